@@ -1,0 +1,97 @@
+"""How the processes of one run talk to each other."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Tally:
+    """A sum over the ranks that is under way in the background."""
+
+    def __init__(self, ranks: "Ranks", topic: str, values: Sequence[float]) -> None:
+        # Every message has one shape and starts with its topic. Ranks that take different paths
+        # then meet in a message and get an error, where they would otherwise wait for ever.
+        self._topic, self._size, self._count = topic, ranks.size, len(values)
+        self._code = zlib.crc32(topic.encode()) & 0xFFFFFF
+        padding = [0.0] * (ranks.width - len(values))
+        self._sums = torch.tensor(
+            [self._code, *values, *padding], dtype=torch.float64, device="cpu"
+        )
+        self._work = dist.all_reduce(self._sums, group=ranks.group, async_op=True)
+
+    def result(self) -> list[float]:
+        """Wait for the sums."""
+        assert self._work is not None
+        self._work.wait()
+        code, *sums = self._sums.tolist()
+        if code != self._code * self._size:
+            raise RuntimeError(
+                f"The ranks are out of step: this one is at {self._topic!r} and another is not. "
+                "Register the same extensions on every rank, report a watched key on all of "
+                "them, and keep calls that need every rank out of `if rank == 0`."
+            )
+        return sums[: self._count]
+
+
+class Ranks:
+    """The processes of a run: one, until `extensions.Distribute` joins more.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        is_main: Whether this is rank 0, which writes the files.
+        shard: Whether loaders need dividing among the ranks. None finds out for each loader.
+    """
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None, shard: bool | None = None) -> None:
+        self.group = group
+        self.shard = shard
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.is_main = self.rank == 0
+        self.width = 1
+
+    def tally(self, topic: str, values: Sequence[float] = ()) -> Tally:
+        """Start summing up to `width` numbers over several ranks, and return at once."""
+        return Tally(self, topic, values)
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        """Return every rank's `value`, in rank order. All ranks call it with the same `topic`."""
+        if self.size == 1:
+            return [value]
+        self.tally(topic).result()
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def from_main(self, topic: str, value: T) -> T:
+        """Return rank 0's `value` on every rank."""
+        return self.exchange(topic, value if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def on_main(self, topic: str, function: Callable[[], T]) -> T:
+        """Call `function` on rank 0. Every rank gets its result, or raises its error."""
+        return self.on_each(topic, function if self.is_main else lambda: None)[0]  # type: ignore[return-value]
+
+    def on_each(self, topic: str, function: Callable[[], T]) -> list[T]:
+        """Call `function` on every rank and return the results. If one raises, all do."""
+        if self.size == 1:
+            return [function()]
+        try:
+            result = function()
+        except Exception as error:
+            self.exchange(topic, (None, f"rank {self.rank} failed at {topic}: {error!r}"))
+            raise
+        outcomes = self.exchange(topic, (result, ""))
+        for _, failure in outcomes:
+            if failure:
+                raise RuntimeError(f"Stopping because {failure}")
+        return [result for result, _ in outcomes]
+
+    def any(self, topic: str, value: bool) -> bool:
+        """Return whether `value` is true on any rank."""
+        return bool(value if self.size == 1 else self.tally(topic, [value]).result()[0])

@@ -1,0 +1,1 @@
+"""Batches, and a run's place in its data."""

@@ -1,0 +1,121 @@
+"""Batches of any nesting: their parts, their size and their device."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def fields_of(batch: Any) -> Mapping[Any, Any] | None:
+    """Return the named parts of a mapping, a namedtuple or a dataclass."""
+    if isinstance(batch, Mapping):
+        return batch
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return dict(zip(batch._fields, batch, strict=True))
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return None
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    """Yield everything in a batch that is no container."""
+    if isinstance(batch, list | tuple):
+        for item in batch:
+            yield from leaves(item)
+    elif not isinstance(batch, Tensor) and (fields := fields_of(batch)) is not None:
+        yield from leaves(list(fields.values()))
+    else:
+        yield batch
+
+
+def batch_size(batch: Any) -> int:
+    """Return the length of the first tensor or array, else the number of texts, else 1."""
+    if isinstance(batch, Tensor):
+        return batch.shape[0] if batch.ndim else 1
+    if isinstance(batch, PackedSequence):
+        return int(batch.batch_sizes[0])
+    texts = 0
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim:
+            return len(leaf)
+        texts += isinstance(leaf, str)
+    return texts or 1
+
+
+def fingerprint(batch: Any) -> int:
+    """Return a checksum of the tensors, arrays, numbers and text in a batch."""
+    checksum = 0
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+            dense = leaf.detach().cpu().clone(memory_format=torch.contiguous_format)
+            leaf = dense.reshape(-1).view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+            checksum = zlib.crc32(leaf.tobytes(), checksum)
+        elif isinstance(leaf, int | float | str | bytes):
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+        elif hasattr(leaf, "__dict__"):  # A graph batch, say.
+            parts = [part for part in leaves(vars(leaf)) if isinstance(part, Tensor | np.ndarray)]
+            checksum = zlib.crc32(b"%d" % fingerprint(parts), checksum)
+    return checksum
+
+
+def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Copy a batch's containers, with `change` applied to whatever has a ``to`` method."""
+    if isinstance(batch, Tensor | PackedSequence):
+        return change(batch)
+    if isinstance(batch, list | tuple):
+        items = [map_batch(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    fields = fields_of(batch)
+    if fields is None:
+        return change(batch) if callable(getattr(batch, "to", None)) else batch
+    changed = {key: map_batch(item, change) for key, item in fields.items()}
+    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+        return changed
+    result = copy.copy(batch)
+    for key, item in changed.items():
+        if isinstance(result, MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
+
+
+def mover(device: torch.device) -> Callable[[Any], Any] | None:
+    """Return a function that puts a batch on `device`, or None if batches are always there."""
+    if device.type == "cpu" and not torch.accelerator.is_available():
+        return None
+    if device.type == "cuda":
+        return _CudaMover(device)
+    return lambda batch: map_batch(batch, lambda part: part.to(device))
+
+
+class _CudaMover:
+    """Copies through pinned memory on a stream of its own.
+
+    The host runs ahead of the device, so a batch travels while the step before it computes.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+
+    def __call__(self, batch: Any) -> Any:
+        moved = map_batch(batch, self._move)
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        return moved
+
+    def _move(self, part: Any) -> Any:
+        if not (isinstance(part, Tensor) and part.is_cpu and part.layout == torch.strided):
+            return part.to(self._device)
+        pinned = part if part.is_pinned() else part.contiguous().pin_memory()
+        with torch.cuda.stream(self._stream):
+            moved = pinned.to(self._device, non_blocking=True)
+        moved.record_stream(torch.cuda.current_stream(self._device))
+        return moved

@@ -1,0 +1,174 @@
+"""Ways to go back to a place in the data: by replay, or by the loader's own state."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from tqdm.auto import tqdm
+
+from ppx_hooks.console import warn_inexact
+from ppx_hooks.data import workers
+from ppx_hooks.random_state import State, Streams, owned_generators
+
+
+def length_of(loader: Any) -> int | None:
+    """Return the number of batches that a loader claims to have, if it claims any."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """List a loader's batch sampler and sampler, and the samplers inside those."""
+    found: list[Any] = []
+    holders = [loader]
+    while holders:
+        holder = holders.pop(0)
+        for name in ("batch_sampler", "sampler"):
+            part = getattr(holder, name, None)
+            if part is not None and all(part is not other for other in found):
+                found.append(part)
+                holders.append(part)
+    return found
+
+
+def is_stock(sampler: Any) -> bool:
+    """Return whether a sampler is torch's own or a plain sequence, and so holds no surprises."""
+    package = type(sampler).__module__.partition(".")[0]
+    return package in ("torch", "torchdata") or isinstance(sampler, list | tuple | range)
+
+
+def is_map_style(loader: Any) -> bool:
+    """Return whether `loader` is a DataLoader that fetches samples by index."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Call ``set_epoch`` on the loader, its samplers and its dataset, wherever it exists."""
+    parts = [loader, *samplers_of(loader)]
+    datasets = [getattr(loader, "dataset", None)]
+    for dataset in datasets:  # Grows as it goes: Subset, ConcatDataset and ChainDataset nest.
+        inner = getattr(dataset, "__dict__", {})
+        datasets += [inner["dataset"]] if "dataset" in inner else []
+        datasets += inner["datasets"] if isinstance(inner.get("datasets"), list | tuple) else []
+    for part in parts + datasets:
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
+
+
+class Source:
+    """Opens passes over a loader, and reopens one in the middle by reading it again.
+
+    `reopen` may leave the random streams in any state: the feed restores them.
+    """
+
+    kind = "replayed"
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.streams = Streams(owned_generators(loader, "loader"))
+        self._start: State = {}
+
+    def length(self) -> int | None:
+        """Return the number of batches in a pass, as far as it is known."""
+        return length_of(self.loader)
+
+    def certain(self) -> int:
+        """Return how many batches the open pass is sure to have. A length may be a guess."""
+        loader = self.loader
+        honest = isinstance(loader, Sequence) or (
+            is_map_style(loader) and is_stock(loader) and all(map(is_stock, samplers_of(loader)))
+        )
+        return (self.length() or 0) if honest else 0
+
+    def open(self, epoch: int) -> Iterator[Any]:
+        """Begin a pass."""
+        set_epoch(self.loader, epoch)
+        self._start = self.streams.capture()
+        return workers.start(self.loader)
+
+    def state(self, position: int) -> State:
+        """Return what `reopen` needs to go on after `position` batches."""
+        return {"start": self._start, "read": position}
+
+    def rest(self) -> State:
+        """Return what `prepare` needs to go on between two passes."""
+        return self.state(0)
+
+    def reopen(self, epoch: int, state: State) -> Iterator[Any]:
+        """Return the rest of a pass."""
+        self.prepare(epoch, state)
+        self.streams.restore(state["start"])
+        iterator = Source.open(self, epoch)
+        read = state["read"]
+        bar = tqdm(desc="Replaying the data", total=read, unit="batch", delay=1, mininterval=1)
+        with bar:
+            for _ in itertools.islice(iterator, read):
+                bar.update()
+        if bar.n < read:
+            raise ValueError(
+                f"The checkpoint was taken after batch {read} of the data, which now ends at "
+                f"batch {bar.n}. Put the data back, or start anew in another out_dir."
+            )
+        return iterator
+
+    def prepare(self, epoch: int, state: State) -> None:
+        """Bring the loader to where it stood before pass `epoch` began."""
+        if epoch and getattr(self.loader, "persistent_workers", False):
+            workers.start(self.loader)  # Only a loader's first pass draws a seed for its workers.
+            warn_inexact(
+                "persistent workers over a stream carry random state from epoch to epoch",
+                "If the stream draws random numbers, use persistent_workers=False.",
+            )
+
+    def resized(self, state: State, before: int) -> State | None:
+        """Translate rank 0's place in a run of `before` ranks. None: it has no equal here."""
+        return state if state.get("split", before == 1) else None
+
+    def rearranged(self) -> bool:
+        """Return whether the open pass is the rest of one that other ranks began."""
+        return False
+
+    def close(self) -> None:
+        """Let go of the loader's workers."""
+
+
+class StatefulSource(Source):
+    """A loader with its own ``state_dict``, such as torchdata's StatefulDataLoader."""
+
+    kind = "stateful"
+
+    def open(self, epoch: int) -> Iterator[Any]:
+        set_epoch(self.loader, epoch)
+        return workers.start(self.loader)
+
+    def state(self, position: int) -> State:
+        return {"own": copy.deepcopy(self.loader.state_dict()), "read": position}
+
+    def reopen(self, epoch: int, state: State) -> Iterator[Any]:
+        set_epoch(self.loader, epoch)
+        self._load(state["own"])
+        if getattr(self.loader, "num_workers", 0):
+            warn_inexact(
+                "a loader's own state_dict leaves out the random state of its workers",
+                "If they draw random numbers, use a plain DataLoader or num_workers=0.",
+            )
+        return workers.start(self.loader)
+
+    def prepare(self, epoch: int, state: State) -> None:
+        own = state["own"]
+        if "_iterator_finished" not in own:
+            self._load(own)
+            return
+        # torchdata would rebuild the spent iterator when the next pass begins, and draw seeds
+        # for it then. Rebuilding it now keeps those draws out of the run.
+        set_epoch(self.loader, epoch - 1)
+        self._load({**own, "_iterator_finished": False})
+        for _ in workers.start(self.loader):
+            pass
+
+    def _load(self, own: State) -> None:
+        self.loader.load_state_dict(copy.deepcopy(own))

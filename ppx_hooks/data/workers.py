@@ -1,0 +1,109 @@
+"""What runs inside a DataLoader's worker processes."""
+
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from ppx_hooks.random_state import State, Streams, owned_generators
+
+NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+def start(loader: Iterable[Any]) -> Iterator[Any]:
+    """Return ``iter(loader)``, with workers that outlive a notice to the whole process group.
+
+    A process that handles SIGTERM needs its workers until it has saved. If it has no handler,
+    they are left to die with it.
+    """
+    if not (
+        isinstance(loader, DataLoader)
+        and loader.num_workers
+        and callable(signal.getsignal(signal.SIGTERM))
+    ):
+        return iter(loader)
+    own = loader.worker_init_fn
+    # Workers inherit the mask, which protects them from their first instruction on.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+    try:
+        loader.worker_init_fn = _Shield(own)
+        return iter(loader)
+    finally:
+        loader.worker_init_fn = own
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _Shield:
+    def __init__(self, own: Callable[[int], None] | None) -> None:
+        self._own, self._parent = own, os.getpid()
+
+    def __call__(self, worker: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+        threading.Thread(target=self._obey_parent, daemon=True).start()
+        if self._own is not None:
+            self._own(worker)
+
+    def _obey_parent(self) -> None:
+        # torch and multiprocessing end a worker with SIGTERM, and then wait for it.
+        if hasattr(signal, "sigwaitinfo"):
+            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self._parent:
+                pass
+        else:
+            signal.sigwait([signal.SIGTERM])
+        os._exit(0)
+
+
+class Courier:
+    """A collate function that sends each batch home with its worker's random state.
+
+    Its `enter` method is the worker_init_fn, which gives a resumed worker its state back. Both
+    travel to a worker in one pickle, so they stay one object there.
+
+    Args:
+        collate, init: The loader's own collate_fn and worker_init_fn.
+        states: By worker, the state that came with its last batch.
+        fillers: How many workers get a batch that only realigns the round robin.
+    """
+
+    def __init__(
+        self,
+        collate: Callable[[Any], Any],
+        init: Callable[[int], None] | None,
+        states: dict[int, State],
+        fillers: int,
+    ) -> None:
+        self._collate, self._init, self._states, self._fillers = collate, init, states, fillers
+
+    def enter(self, worker: int) -> None:
+        if self._init is not None:
+            self._init(worker)
+        info = get_worker_info()
+        assert info is not None
+        self._worker = worker
+        self._streams = Streams(owned_generators([info.dataset, self._collate]))
+        self._streams.restore(self._states.get(worker, {}))
+        self._undo = self._streams.capture() if worker < self._fillers else None
+
+    def __call__(self, samples: Any) -> "Parcel | None":
+        if self._undo is not None:
+            self._streams.restore(self._undo)
+            self._undo = None
+            return None
+        batch = self._collate(samples)
+        return Parcel(batch, self._worker, pickle.dumps(self._streams.capture()))
+
+
+class Parcel:
+    """A batch, the worker that made it, and that worker's pickled random state."""
+
+    def __init__(self, batch: Any, worker: int, state: bytes) -> None:
+        self.batch, self.worker, self.state = batch, worker, state
+
+    def pin_memory(self) -> "Parcel":
+        from torch.utils.data._utils.pin_memory import pin_memory
+
+        return Parcel(pin_memory(self.batch), self.worker, self.state)

@@ -1,0 +1,119 @@
+"""Capture and restore random number generators."""
+
+import contextlib
+import random
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+State = dict[str, Any]
+
+_WORDS = struct.Struct("<625I")
+_GLOBAL: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+
+
+def _get(generator: Any) -> Any:
+    # Arrays, not tensors: a loader worker would send each tensor through shared memory.
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    version, words, gauss = generator.getstate()
+    return version, _WORDS.pack(*words), gauss
+
+
+def _set(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate((state[0], _WORDS.unpack(state[1]), state[2]))
+
+
+class Streams:
+    """The global generators of torch, numpy and `random`, with any that objects own.
+
+    With a `device`, its generators are included.
+    """
+
+    def __init__(
+        self, owned: Mapping[str, Generator] | None = None, device: torch.device | None = None
+    ) -> None:
+        self._generators = {**_GLOBAL, **(owned or {})}
+        self._devices = [] if device is None or device.type in ("cpu", "meta") else [device]
+        if device is not None and device.type == "cuda":  # A model may span several.
+            self._devices = [torch.device("cuda", n) for n in range(torch.cuda.device_count())]
+
+    def capture(self) -> State:
+        """Return the state of every generator."""
+        state = {name: _get(generator) for name, generator in self._generators.items()}
+        for device in self._devices:
+            state[str(device)] = torch.get_device_module(device).get_rng_state(device).numpy()
+        return state
+
+    def restore(self, state: State) -> None:
+        """Put back the generators that `state` knows."""
+        for name, generator in self._generators.items():
+            if name in state:
+                _set(generator, state[name])
+        for device in self._devices:
+            if str(device) in state:
+                saved = torch.from_numpy(state[str(device)])
+                torch.get_device_module(device).set_rng_state(saved, device)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo every draw that the block makes."""
+        state = self.capture()
+        try:
+            yield
+        finally:
+            self.restore(state)
+
+
+def reseed(*entropy: int) -> None:
+    """Seed the global generators from a few whole numbers."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def owned_generators(root: object, name: str = "", depth: int = 5) -> dict[str, Generator]:
+    """Find the generators among an object's attributes, such as a sampler's or a transform's."""
+    found: dict[str, Generator] = {}
+    level, seen = [(name, root)], {id(root)}
+    for _ in range(depth + 1):
+        below = []
+        for path, holder in level:
+            if isinstance(holder, Generator):
+                if not isinstance(holder, random.SystemRandom):
+                    found[path] = holder
+                continue
+            for key, child in _children(holder):
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    below.append((f"{path}.{key}", child))
+        level = below[:2000]
+    return found
+
+
+def _children(holder: Any) -> list[tuple[Any, Any]]:
+    # Long containers hold samples, not transforms.
+    if isinstance(holder, list | tuple):
+        return list(enumerate(holder)) if len(holder) <= 64 else []
+    if isinstance(holder, dict):
+        return list(holder.items()) if len(holder) <= 64 else []
+    if isinstance(holder, type | type(random)):
+        return []
+    attributes = getattr(holder, "__dict__", {})
+    return [(key, child) for key, child in attributes.items() if key != "_iterator"]

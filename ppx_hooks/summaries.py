@@ -1,0 +1,116 @@
+"""Count-weighted means that take no device wait until they are read."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, float32, float64, zeros
+
+Number = float | Tensor
+Sums = dict[str, list[float]]
+
+
+def as_number(value: Any) -> Number | None:
+    """Return a reported scalar as a float, or as a tensor if it is on an accelerator.
+
+    Anything else, such as text or an image, gives None.
+    """
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            return None
+        return value.item() if value.is_cpu else value.detach().reshape(())
+    if isinstance(value, numbers.Real | np.bool_):
+        return float(value)
+    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+        return float(value.item())
+    # ppe lets a function stand for a value that is costly to compute.
+    return as_number(value()) if callable(value) else None
+
+
+def weigh(
+    observation: Mapping[str, Any], counts: Mapping[str, float], default: float = 1
+) -> list[tuple[str, Number, Number]]:
+    """List an observation's scalars as (key, value, count). A ``(value, count)`` has its own."""
+    weighed = []
+    for key, value in observation.items():
+        count: Number | None
+        if type(value) is tuple and len(value) == 2:
+            value, count = value[0], as_number(value[1])
+        else:
+            count = counts.get(key, default)
+        number = as_number(value)
+        if number is not None and count is not None:
+            weighed.append((key, number, count))
+    return weighed
+
+
+class Summary:
+    """The weighted mean of each key, in flat memory.
+
+    Host values are added one by one in float64, so a sum does not depend on when it was saved.
+    """
+
+    def __init__(self) -> None:
+        self._sums: Sums = {}
+        self._on_device: dict[str, Tensor] = {}
+
+    def add(self, weighed: Iterable[tuple[str, Any, Any]]) -> None:
+        """Add (key, value, count) triples. A value with a count of 0 has no effect."""
+        sums = self._sums
+        for key, value, count in weighed:
+            pair = sums.get(key) or sums.setdefault(key, [0.0, 0.0])
+            if type(value) is float and type(count) in (int, float):
+                if count:
+                    pair[0] += value * count
+                    pair[1] += count
+            else:
+                self._add_on_device(key, value, count)
+
+    def _add_on_device(self, key: str, value: Any, count: Any) -> None:
+        if key not in self._on_device:
+            device = (value if isinstance(value, Tensor) else count).device
+            dtype = float32 if device.type == "mps" else float64
+            self._on_device[key] = zeros(2, dtype=dtype, device=device)
+        pair = self._on_device[key]
+        if isinstance(count, Tensor):
+            count = count.to(pair.dtype)
+            pair[0].add_((count * value).where(count != 0, 0))
+            pair[1].add_(count)
+        elif count:
+            pair[0].add_(value, alpha=count)
+            self._sums[key][1] += count
+
+    def merge(self, sums: Sums) -> None:
+        """Add what another summary's `sums` returned."""
+        for key, (total, count) in sums.items():
+            pair = self._sums.setdefault(key, [0.0, 0.0])
+            pair[0] += total
+            pair[1] += count
+
+    def sums(self) -> Sums:
+        """Return [total, count] by key. This waits for the device."""
+        on_device, self._on_device = self._on_device, {}
+        self.merge({key: pair.tolist() for key, pair in on_device.items()})
+        return {key: list(pair) for key, pair in self._sums.items()}
+
+    def pairs(self) -> dict[str, tuple[Number, Number]]:
+        """Return (mean, count) by key, without waiting for the device."""
+        pairs: dict[str, tuple[Number, Number]] = {}
+        for key, (total, count) in self._sums.items():
+            if key in self._on_device:
+                far_total, far_count = self._on_device[key]
+                pairs[key] = ((far_total + total) / (far_count + count), far_count + count)
+            elif count:
+                pairs[key] = (total / count, count)
+        return pairs
+
+
+def means(parts: Iterable[Sums]) -> dict[str, float]:
+    """Join the sums of several ranks by name, and return each key's mean."""
+    joined = Summary()
+    for sums in parts:
+        joined.merge(sums)
+    return {key: float(mean) for key, (mean, _) in joined.pairs().items()}

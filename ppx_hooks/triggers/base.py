@@ -1,0 +1,125 @@
+"""What every trigger has: an event, a condition, and a word on when it could next hold."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from pytorch_pfn_extras.training import trigger as ppe
+
+from ppx_hooks.events import TICK
+from ppx_hooks.windows import Window
+
+
+class Run(Protocol):
+    """The part of a manager that triggers read."""
+
+    iteration: int
+    epoch: int
+    epoch_start: int
+    last_epoch_start: int
+    event: str
+    observation: dict[str, Any]
+    answers: dict[int, tuple[int, bool]]
+
+    @property
+    def iters_per_epoch(self) -> int | None: ...
+    @property
+    def elapsed_time(self) -> float: ...
+    def window(self, name: str, keys: Collection[str] | None = None) -> Window: ...
+    def require(self, key: str, user: str) -> None: ...
+
+
+class Wait(NamedTuple):
+    """A trigger need not be asked again until the first of these happens."""
+
+    iteration: float = math.inf
+    epoch: float = math.inf
+    seconds: float = math.inf
+    keys: tuple[str, ...] = ()
+
+
+ALWAYS = Wait(iteration=0)
+
+
+class Trigger(ppe.Trigger):
+    """The base of the stock triggers. Subclass it with `fires`, and `wait` if you can tell.
+
+    ``a & b`` fires when both do, and ``a | b`` when either does. One side may be a tuple, a
+    predicate or a trigger of ppe.
+    """
+
+    events = frozenset({TICK})
+    #: Whether `fires` has no side effect, so that it may be skipped or asked out of turn.
+    pure = False
+    #: Whether ranks that have made the same iterations always get the same answer.
+    agreed = False
+
+    def fires(self, manager: Any) -> bool:
+        """Return whether the condition holds now."""
+        raise NotImplementedError
+
+    def wait(self, manager: Any) -> Wait:
+        """Return when the condition could next hold. The default is every iteration."""
+        return ALWAYS
+
+    def bind(self, manager: Any, name: str) -> None:
+        """Prepare for a run. `name` is this trigger's own, and the same in a resumed run."""
+
+    def leaves(self) -> Iterator["Trigger"]:
+        """Yield the triggers that this one is made of."""
+        yield self
+
+    @property
+    def identity(self) -> int:
+        """Triggers with one identity share one answer an iteration."""
+        return id(self)
+
+    def __call__(self, manager: Any) -> bool:
+        known = manager.answers.get(self.identity)
+        if known is None or known[0] != manager.iteration:
+            known = manager.answers[self.identity] = (manager.iteration, bool(self.fires(manager)))
+        return known[1]  # type: ignore[no-any-return]
+
+    # `combined` fills these in: its classes derive from this one.
+    _join: dict[str, Callable[[Any, Any], "Trigger"]] = {}  # noqa: RUF012
+
+    def __and__(self, other: Any) -> "Trigger":
+        return self._join["&"](self, other)
+
+    def __rand__(self, other: Any) -> "Trigger":
+        return self._join["&"](other, self)
+
+    def __or__(self, other: Any) -> "Trigger":
+        return self._join["|"](self, other)
+
+    def __ror__(self, other: Any) -> "Trigger":
+        return self._join["|"](other, self)
+
+
+class Predicate(Trigger):
+    """A function of the manager, or a trigger of ppe. It is asked every iteration."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+        self.stateful = hasattr(function, "state_dict") and hasattr(function, "load_state_dict")
+
+    def fires(self, manager: Run) -> bool:
+        return bool(self.function(manager))
+
+    @property
+    def identity(self) -> int:
+        # Each lookup of a method makes a new object.
+        owner = getattr(self.function, "__self__", None)
+        if owner is None:
+            return id(self.function)
+        return hash((id(owner), self.function.__name__))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.function.state_dict() if self.stateful else {}  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.stateful:
+            self.function.load_state_dict(state)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)

@@ -1,0 +1,135 @@
+"""Triggers that become ready at some moment, and stay ready until they have fired."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ppx_hooks import arguments
+from ppx_hooks.triggers.base import Run, Trigger, Wait
+
+
+class Latch(Trigger):
+    """A condition that one rank may meet alone.
+
+    Attributes:
+        shared: Set on several ranks, where a wish goes to a vote.
+        granted: Set on every rank, at the same iteration, once any rank has wished.
+        wakers: Functions that have the manager ask this trigger at the next tick.
+    """
+
+    def __init__(self) -> None:
+        self.shared = self.granted = False
+        self.wakers: list[Callable[[], None]] = []
+
+    def wished(self, manager: Run) -> bool:
+        """Return whether the condition holds on this rank."""
+        raise NotImplementedError
+
+    def consume(self, manager: Run) -> None:
+        """Note a firing."""
+        raise NotImplementedError
+
+    def ready(self, manager: Run) -> bool:
+        """Return whether it would fire, without firing."""
+        return self.granted if self.shared else self.wished(manager)
+
+    def fires(self, manager: Run) -> bool:
+        if not self.ready(manager):
+            return False
+        self.granted = False
+        self.consume(manager)
+        return True
+
+    def wait(self, manager: Run) -> Wait:
+        return Wait(manager.iteration + 1) if self.ready(manager) else Wait()
+
+    def wake(self) -> None:
+        """Have every entry that uses this trigger ask it."""
+        for waker in self.wakers:
+            waker()
+
+
+class ManualTrigger(Latch):
+    """Fires once after each call of `fire`, which is safe from any thread or signal handler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._raised = False
+
+    def fire(self) -> None:
+        """Fire at this tick if its entry has not had its turn yet, else at the next."""
+        self._raised = True
+        self.wake()
+
+    def wished(self, manager: Run) -> bool:
+        return self._raised
+
+    def consume(self, manager: Run) -> None:
+        self._raised = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"raised": self._raised, "granted": self.granted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._raised = self._raised or state["raised"]
+        self.granted = state["granted"]
+
+    def __repr__(self) -> str:
+        return "ManualTrigger()"
+
+
+class OnceTrigger(Latch):
+    """Fires at the first tick of a run, and with `call_on_resume` after each resume too."""
+
+    agreed = True
+
+    def __init__(self, call_on_resume: bool = False) -> None:
+        super().__init__()
+        self._call_on_resume = call_on_resume
+        self._fired = False
+
+    def wished(self, manager: Run) -> bool:
+        return not self._fired
+
+    def consume(self, manager: Run) -> None:
+        self._fired = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fired": self._fired}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._fired = state["fired"] and not self._call_on_resume
+
+    def __repr__(self) -> str:
+        return "OnceTrigger()"
+
+
+class TimeTrigger(Latch):
+    """Fires each time the run's elapsed time passes a multiple of `seconds`.
+
+    A step that outlasts several periods gives one firing. ``(30, "minute")`` is the same.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds = float(arguments.exact("The period", seconds))
+        self._next = self.seconds
+
+    def wished(self, manager: Run) -> bool:
+        return manager.elapsed_time >= self._next
+
+    def consume(self, manager: Run) -> None:
+        passed = manager.elapsed_time // self.seconds
+        self._next = max((passed + 1) * self.seconds, self._next + self.seconds)
+
+    def wait(self, manager: Run) -> Wait:
+        return super().wait(manager) if self.shared else Wait(seconds=self._next)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"next": self._next, "seconds": self.seconds, "granted": self.granted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._next = state["next"] + (self.seconds - state["seconds"])
+        self.granted = state["granted"]
+
+    def __repr__(self) -> str:
+        return f"every {self.seconds:g} s"
