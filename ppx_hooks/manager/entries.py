@@ -1,0 +1,148 @@
+"""Entries: a callable, a trigger and a priority."""
+
+import functools
+import inspect
+import itertools
+import numbers
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from pytorch_pfn_extras.training.extension import PRIORITY_READER, Extension, ExtensionEntry
+
+from ppx_hooks.console import printable
+from ppx_hooks.events import EVENTS, TICK
+from ppx_hooks.triggers import Trigger, get_trigger
+
+Call = Callable[[Any], Any]
+
+
+class Entry:
+    """One registered extension.
+
+    Attributes:
+        name, extension, trigger, priority: As registered, with the extension's defaults.
+        call: What the trigger runs. None if the extension only has event methods.
+        methods: By event, the extension's method of that name.
+        called: Whether the trigger has run it in this process.
+    """
+
+    def __init__(
+        self,
+        extension: Any,
+        name: str | None,
+        trigger: Any,
+        priority: int | None,
+        call_before_training: bool | None,
+        taken: Collection[str],
+    ) -> None:
+        if isinstance(extension, ExtensionEntry):
+            given = extension
+            extension = getattr(given.extension, "_ext", given.extension)
+            name, trigger = name or given.name, given.trigger if trigger is None else trigger
+            priority = given.priority if priority is None else priority
+            call_before_training = call_before_training or given.call_before_training
+        if isinstance(extension, type):
+            raise TypeError(f"extend() needs an object. Write {extension.__name__}(...).")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"The name must be text, not {name!r}. A trigger goes in trigger=.")
+        self.given = extension
+        if hasattr(extension, "as_extension"):
+            extension = extension.as_extension()
+        self.extension = extension
+        self.name = _unique(name or _default_name(extension), taken)
+        self.call: Call | None = _call_of(extension, self.name)
+        self.methods: dict[str, Call] = {
+            event: _checked(method, f"{self.name}.{event}")
+            for event in EVENTS
+            if callable(method := getattr(extension, event, None))
+        }
+        if self.call is None and not self.methods and not isinstance(extension, Extension):
+            raise TypeError(
+                f"{extension!r} is no extension: it is not callable, and has no method named "
+                "after an event."
+            )
+        if self.call is None and trigger is not None:
+            raise TypeError(f"{self.name} has no __call__ for a trigger to run. Leave trigger out.")
+        default = getattr(extension, "trigger", Extension.trigger)
+        self.trigger: Trigger = get_trigger(default if trigger is None else trigger)
+        self.priority = (
+            getattr(extension, "priority", PRIORITY_READER) if priority is None else priority
+        )
+        if not isinstance(self.priority, numbers.Real):
+            raise TypeError(f"The priority must be a number, not {self.priority!r}.")
+        self.call_before_training = bool(call_before_training)
+        self.owns_extension = True
+        self.called = False
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether the extension must be registered, and must run, on every rank together."""
+        return bool(getattr(self.extension, "needs_all_ranks", False))
+
+    def optional(self, method: str, *args: Any) -> Any:
+        """Call a method that the extension need not have."""
+        found = getattr(self.extension, method, None) if self.owns_extension else None
+        return None if found is None else found(*args)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of the extension and of its trigger."""
+        triggers = [[_kind(leaf), leaf.state_dict()] for leaf in self.trigger.leaves()]
+        return {"extension": self.optional("state_dict"), "triggers": triggers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load what `state_dict` gave. A trigger that has changed its kind starts anew."""
+        if state["extension"] is not None:
+            self.optional("load_state_dict", state["extension"])
+        for leaf, (kind, saved) in zip(self.trigger.leaves(), state["triggers"], strict=False):
+            if kind == _kind(leaf):
+                leaf.load_state_dict(saved)
+
+
+def _kind(trigger: Trigger) -> str:
+    return type(getattr(trigger, "function", trigger)).__name__
+
+
+def _default_name(extension: Any) -> str:
+    while isinstance(extension, functools.partial):
+        extension = extension.func
+    for attribute in ("name", "default_name", "__name__"):
+        if isinstance(name := getattr(extension, attribute, None), str) and name:
+            return name.strip("<>")
+    return type(extension).__name__
+
+
+def _unique(name: str, taken: Collection[str]) -> str:
+    numbered = (f"{name}_{n}" for n in itertools.count(1))
+    return next(n for n in itertools.chain([name], numbered) if n not in taken)
+
+
+def _call_of(extension: Any, name: str) -> Call | None:
+    if not callable(extension) or type(extension).__call__ is Extension.__call__:
+        return None
+    # A bound method is quicker to call than the object.
+    return _checked(extension if inspect.isroutine(extension) else extension.__call__, name)
+
+
+def _checked(function: Call, name: str) -> Call:
+    try:
+        inspect.signature(function).bind("manager")
+    except TypeError:
+        raise TypeError(f"{name} must take one argument, the manager.") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return function
+
+
+def describe(entries: Iterable[Entry]) -> str:
+    """Tabulate what runs at each event, in the order that it runs."""
+    split = EVENTS.index("before_test")
+    rows = [("event", "priority", "name", "trigger")]
+    for event, entry in itertools.product([*EVENTS[:split], TICK, *EVENTS[split:]], entries):
+        triggered = entry.call is not None and event in entry.trigger.events
+        if triggered or event in entry.methods:
+            trigger = printable(repr(entry.trigger)) if triggered else "(method)"
+            rows.append((event, str(entry.priority), printable(entry.name), trigger))
+    widths = [max(len(row[n]) for row in rows) for n in range(3)]
+    return "\n".join(
+        f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:{widths[2]}}  {d}" for a, b, c, d in rows
+    )

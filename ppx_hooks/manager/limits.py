@@ -1,0 +1,85 @@
+"""When a run is over."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from pytorch_pfn_extras.training import triggers as ppe
+
+from ppx_hooks import arguments
+from ppx_hooks.triggers import IntervalTrigger, get_trigger
+from ppx_hooks.triggers.base import Run
+from ppx_hooks.triggers.counted import epochs_done, require_length, wait_for_epochs
+
+
+class Limits:
+    """Thresholds of epochs and iterations, and a stop trigger. The first one reached ends a run.
+
+    An interval given as the stop trigger is a threshold too.
+    """
+
+    def __init__(self, max_epochs: Any, max_iterations: Any, stop_trigger: Any) -> None:
+        if max_epochs is None and max_iterations is None and stop_trigger is None:
+            raise ValueError(
+                "The run has no limit. Give max_epochs, max_iterations or stop_trigger."
+            )
+        self.epochs: Fraction | float = math.inf
+        self.iterations: float = math.inf
+        if max_epochs is not None:
+            self.epochs = arguments.exact("max_epochs", max_epochs, zero=True)
+        if max_iterations is not None:
+            self.iterations = arguments.whole("max_iterations", max_iterations, least=0)
+        if type(stop_trigger) is ppe.IntervalTrigger:
+            stop_trigger = stop_trigger.get_training_length()
+        self.trigger = None if stop_trigger is None else get_trigger(stop_trigger)
+        if isinstance(self.trigger, IntervalTrigger):
+            if self.trigger.unit == "epoch":
+                self.epochs = min(self.epochs, Fraction(self.trigger.period))
+            else:
+                self.iterations = min(self.iterations, math.ceil(self.trigger.period))
+            self.trigger = None
+
+    def check(self, run: Run) -> None:
+        """Refuse a limit that the data cannot tell."""
+        if isinstance(self.epochs, Fraction) and self.epochs.denominator > 1:
+            require_length(run, f"max_epochs={float(self.epochs):g}")
+
+    def reached(self, run: Run) -> str | None:
+        """Name the threshold that the run has reached, if any."""
+        if run.iteration >= self.iterations:
+            return f"it has reached its limit of {self.iterations} iterations"
+        if epochs_done(run) >= self.epochs:
+            return f"it has reached its limit of {float(self.epochs):g} epochs"
+        return None
+
+    def next_iteration(self, run: Run) -> float:
+        """Return the first iteration, apart from epoch ends, at which `reached` may change."""
+        if isinstance(self.epochs, Fraction):
+            return min(self.iterations, wait_for_epochs(run, self.epochs).iteration)
+        return self.iterations
+
+    def total_iterations(self, run: Run) -> int | None:
+        """Return the iteration at which a threshold should end the run, if that is known."""
+        total = self.iterations
+        if isinstance(self.epochs, Fraction) and run.iters_per_epoch:
+            left = math.ceil((self.epochs - run.epoch) * run.iters_per_epoch)
+            total = min(total, run.epoch_start + left)
+        return None if total == math.inf else int(total)
+
+    def as_trigger(self, run: Run) -> Any:
+        """Return the length of the run in the form that ppe's ProgressBar reads."""
+        given = getattr(self.trigger, "function", None)
+        if hasattr(given, "get_training_length"):
+            return given
+        total = self.total_iterations(run)
+        if self.iterations == math.inf and self.epochs != math.inf:
+            return IntervalTrigger(self.epochs, "epoch")
+        return IntervalTrigger(total, "iteration") if total else self.trigger
+
+    def state_dict(self) -> list[float]:
+        """Return the thresholds."""
+        return [float(self.epochs), float(self.iterations)]
+
+    def raised_since(self, saved: list[float]) -> bool:
+        """Return whether any threshold is higher than it was."""
+        return any(now > before for now, before in zip(self.state_dict(), saved, strict=True))

@@ -1,0 +1,86 @@
+"""Settings of a script that differ from those that its checkpoint was made with."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+CHOICES = ("raise", "keep", "adopt")
+_NO_SETTING = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+Edit = tuple[str, int, str, Any, Any]
+
+
+def of_optimizers(optimizers: Mapping[str, Optimizer]) -> dict[str, Any]:
+    """Return each optimizer's kind and hyperparameters."""
+    return {
+        name: {
+            "kind": type(optimizer).__name__,
+            "groups": [
+                {
+                    key: value.tolist() if isinstance(value, Tensor) else copy.deepcopy(value)
+                    for key, value in group.items()
+                    if key not in _NO_SETTING
+                }
+                for group in optimizer.param_groups
+            ],
+        }
+        for name, optimizer in optimizers.items()
+    }
+
+
+def kinds(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the class name of each optimizer."""
+    return {name: optimizer["kind"] for name, optimizer in settings.items()}
+
+
+def edits(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> list[Edit]:
+    """List the hyperparameters to adopt, as (optimizer, group, key, old, new)."""
+    found = []
+    for name in before.keys() & now.keys():
+        pairs = zip(before[name]["groups"], now[name]["groups"], strict=False)
+        for number, (old, new) in enumerate(pairs):
+            # A warm-up starts at 0 whatever the rate: then only `initial_lr` shows the change.
+            keys = [key for key in old if key in new and old[key] != new[key]]
+            if "initial_lr" in old and "initial_lr" in new:
+                keys = [key for key in keys if key != "lr"]
+            found += [(name, number, key, old[key], new[key]) for key in keys]
+    if found and changed == "raise":
+        lines = "".join(
+            f"\n  {'learning rate' if key in ('lr', 'initial_lr') else key} of optimizer "
+            f"{name!r}, group {number}: {old} in the checkpoint, {new} in the script"
+            for name, number, key, old, new in found
+        )
+        raise ValueError(
+            f"The script has changed since the checkpoint:{lines}\nPass changed='adopt' to go on "
+            "with the script's values, or changed='keep' for the checkpoint's, to Checkpoint or "
+            "load_state_dict. For a new run, use another out_dir."
+        )
+    return found if changed == "adopt" else []
+
+
+def apply(found: list[Edit], optimizers: Mapping[str, Optimizer]) -> None:
+    """Adopt the script's values. A new learning rate scales the schedule from where it stands."""
+    for name, number, key, old, new in found:
+        group = optimizers[name].param_groups[number]
+        if key in ("lr", "initial_lr") and old:
+            group["lr"] = group["lr"] / old * new
+        if key != "lr" or not old:
+            group[key] = new
+
+
+def same_data(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> bool:
+    """Return whether the saved place still means the same in the data."""
+    keys = [key for key in before if key in now and before[key] != now[key]]
+    if keys and changed != "adopt":
+        lines = "".join(
+            f"\n  {k}: {before[k]} in the checkpoint, {now[k]} in the script" for k in keys
+        )
+        raise ValueError(
+            f"The data has changed since the checkpoint:{lines}\nPut it back to resume exactly, or "
+            "pass changed='adopt' to Checkpoint or load_state_dict to start the current epoch "
+            "again on the new data. For a new run, use another out_dir."
+        )
+    return not set(keys) - {"accumulate"}

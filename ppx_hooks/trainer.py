@@ -1,0 +1,248 @@
+"""Trainer: the training loop."""
+
+import contextlib
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from pytorch_pfn_extras.training.extension import Extension
+from torch import nn
+from torch.optim import Optimizer
+
+from ppx_hooks import arguments
+from ppx_hooks.data.batches import mover
+from ppx_hooks.data.feed import check_loader
+from ppx_hooks.evaluator import Evaluator, as_evaluator
+from ppx_hooks.handler import Handler, as_handler, report_step
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.triggers import TriggerLike
+
+
+class Trainer:
+    """Trains models with a handler, and runs extensions as their triggers fire::
+
+        trainer = Trainer(Handler(F.cross_entropy), models=model, optimizers=sgd, max_epochs=5)
+        trainer.extend(extensions.LogReport())
+        trainer.run(train_loader)
+
+    Args:
+        handler: A `Handler`; a function ``step(manager, batch)`` that makes a whole update and
+            returns None or a mapping of scalars, reported as ``train/<key>``; or one of ppe.
+        models, optimizers: One, which is named "main", or a mapping of names to them.
+        evaluator: An `Evaluator`, ``(evaluator, trigger)``, or a mapping of prefixes to either.
+        max_epochs, max_iterations, stop_trigger: Limits. The first one reached ends the run.
+        device: Where to train. By default, where the model is. Batches follow it.
+        state_objects: Further objects to save, by name. Each has a ``state_dict``.
+        profile: A ``torch.profiler.profile``, which is entered, and stepped each iteration.
+        manager_options: `writer` and `transform_model`, for the `ExtensionsManager`.
+    """
+
+    def __init__(
+        self,
+        handler: Any,
+        *,
+        models: nn.Module | Mapping[str, nn.Module],
+        optimizers: Optimizer | Mapping[str, Optimizer],
+        evaluator: Any = None,
+        max_epochs: float | None = None,
+        max_iterations: int | None = None,
+        stop_trigger: TriggerLike | None = None,
+        out_dir: str | os.PathLike[str] = "result",
+        device: torch.device | str | int | None = None,
+        extensions: Iterable[Any] | None = (),
+        state_objects: Mapping[str, Any] | None = None,
+        profile: torch.profiler.profile | None = None,
+        **manager_options: Any,
+    ) -> None:
+        self.handler = as_handler(handler)
+        self._manager = manager = ExtensionsManager(
+            models,
+            optimizers,
+            max_epochs,
+            max_iterations=max_iterations,
+            stop_trigger=stop_trigger,
+            out_dir=out_dir,
+            device=device,
+            state_objects=state_objects,
+            **manager_options,
+        )
+        manager.trainer = self
+        self.evaluators: dict[str, Evaluator] = {}
+        self._add_evaluators(evaluator)
+        self._profile = profile
+        if isinstance(self.handler, Handler):
+            self.handler.check(manager)
+            manager.extend(_Attach(self.handler), "Handler")
+        if profile is not None:
+            manager.extend(lambda _: profile.step(), "profile", priority=-(10**6))
+        for extension in extensions or ():
+            manager.extend(extension)
+
+    def _add_evaluators(self, given: Any) -> None:
+        named = isinstance(given, Mapping)
+        for name, item in (given if named else {} if given is None else {"": given}).items():
+            item, trigger = item if isinstance(item, tuple | list) else (item, None)
+            evaluator = as_evaluator(item)
+            if named:  # One evaluator may serve under several prefixes.
+                evaluator = copy.copy(evaluator)
+                evaluator.prefix = name
+            self.evaluators[evaluator.prefix] = evaluator
+            self._manager.extend(evaluator, name or "Evaluator", trigger)
+
+    def run(
+        self,
+        train_loader: Iterable[Any],
+        val_loader: Iterable[Any] | None = None,
+        *,
+        train_len: int | None = None,
+        eval_len: int | None = None,
+    ) -> None:
+        """Train until a limit is reached.
+
+        Args:
+            train_loader: Any iterable of batches, with or without a length.
+            val_loader: The data of each evaluator that has none of its own.
+            train_len: The iterations in an epoch. The data goes on where it stopped, and wraps.
+            eval_len: The most batches in an evaluation.
+        """
+        manager = self._manager
+        if manager.stopped:
+            if manager.error is not None:
+                raise RuntimeError(
+                    "This run has failed. Build a new Trainer: Checkpoint resumes it."
+                )
+            return manager.say_why_over()
+        self._give_evaluators(val_loader, eval_len)
+        length = None if train_len is None else arguments.whole("train_len", train_len)
+        manager.use_data(train_loader, length, getattr(self.handler, "accumulate", 1))
+        with manager.guard():
+            manager.start()
+            with self._profile or contextlib.nullcontext():
+                self._loop(wrap=length is not None)
+            manager.finish()
+
+    def _loop(self, wrap: bool) -> None:
+        manager, handler, feed = self._manager, self.handler, self._manager.feed
+        assert feed is not None
+        take, begin, end = feed.take, manager.begin_iteration, manager.end_iteration
+        move = mover(manager.device)
+        is_function = not isinstance(handler, Handler)
+        while not manager.stopped:
+            manager.begin_epoch()
+            while True:
+                if is_function:
+                    batch = take() if move is None else move(take())
+                    begin(batch)
+                    if (values := handler(manager, batch)) is not None:
+                        report_step(manager, values)
+                else:
+                    batches = [take()]
+                    while len(batches) < handler.accumulate and (wrap or not feed.has_ended()):
+                        batches.append(take())
+                    counts = list(map(handler.count, batches))  # On the host: no device wait.
+                    if move is not None:
+                        batches = list(map(move, batches))
+                    begin(batches[-1])
+                    handler.run(batches, counts)
+                if end():
+                    break
+
+    def _give_evaluators(self, val_loader: Any, eval_len: int | None) -> None:
+        if val_loader is not None:
+            check_loader("val_loader", val_loader)
+        evaluators = [
+            e.extension for e in self._manager.entries if isinstance(e.extension, Evaluator)
+        ]
+        if val_loader is not None and not evaluators:
+            warnings.warn("val_loader is not used: the Trainer has no evaluator.", stacklevel=3)
+        for evaluator in evaluators:
+            evaluator.take_data(val_loader, eval_len)
+
+    def extend(
+        self,
+        extension: Any,
+        name: str | None = None,
+        trigger: TriggerLike | None = None,
+        priority: int | None = None,
+        *,
+        call_before_training: bool = False,
+    ) -> None:
+        """Register an extension. See `ExtensionsManager.extend`."""
+        self._manager.extend(
+            extension, name, trigger, priority, call_before_training=call_before_training
+        )
+
+    @property
+    def manager(self) -> ExtensionsManager:
+        """The manager, which extensions receive."""
+        return self._manager
+
+    @property
+    def models(self) -> Mapping[str, nn.Module]:
+        """The models by name, with any wrappers."""
+        return self._manager.raw_models
+
+    @property
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        """The optimizers by name."""
+        return self._manager.optimizers
+
+    @property
+    def epoch(self) -> int:
+        """The epochs made."""
+        return self._manager.epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        """The epochs made, with the fraction of the current one."""
+        return self._manager.epoch_detail
+
+    @property
+    def iteration(self) -> int:
+        """The updates attempted."""
+        return self._manager.iteration
+
+    @property
+    def is_before_training(self) -> bool:
+        """Whether no iteration has been made."""
+        return self._manager.is_before_training
+
+    def get_optimizer(self, name: str) -> Optimizer:
+        """Return the optimizer of that name."""
+        return self.optimizers[arguments.one_of("An optimizer's name", name, self.optimizers)]
+
+    def set_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        """Add or replace an optimizer, before or during the run."""
+        manager = self._manager
+        arguments.named("optimizer", optimizer, "param_groups", "an optimizer")
+        manager.optimizers[name] = optimizer
+        if isinstance(self.handler, Handler):
+            self.handler.check(manager)
+            self.handler.attach(manager)
+
+    def is_epoch_last_iter(self, idx: int) -> bool:
+        """Return whether iteration `idx` of an epoch, counted from 0, is its last."""
+        return idx + 1 == self._manager.iters_per_epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of the run. See `ExtensionsManager.state_dict`."""
+        return self._manager.state_dict()
+
+    def load_state_dict(self, to_load: Mapping[str, Any], *, changed: str = "raise") -> None:
+        """Continue from a saved state. See `ExtensionsManager.load_state_dict`."""
+        self._manager.load_state_dict(to_load, changed=changed)
+
+
+class _Attach(Extension):
+    """Gives the handler the models once they are placed and wrapped."""
+
+    priority = 10**6
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+
+    def initialize(self, manager: Any) -> None:
+        self._handler.attach(manager)
