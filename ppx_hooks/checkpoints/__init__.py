@@ -1,0 +1,1 @@
+"""Checkpoint files: their formats, their folder, and the writer that saves them."""

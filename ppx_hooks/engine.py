@@ -1,0 +1,1 @@
+"""ppe's factory functions."""

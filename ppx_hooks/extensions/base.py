@@ -1,0 +1,75 @@
+"""What the stock extensions share."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from pytorch_pfn_extras.training.extension import Extension
+
+from ppx_hooks.manager import ExtensionsManager
+
+Row = dict[str, float]
+COUNTERS = ("epoch", "iteration", "elapsed_time")
+
+
+if TYPE_CHECKING:
+
+    class StockExtension:
+        """ppe's Extension, whose annotations would promise only ppe's manager."""
+
+        name: str
+        trigger: Any
+        priority: int
+
+else:
+    StockExtension = Extension
+
+
+class RowWriter(StockExtension):
+    """The base of logs. Each firing gives `write` one row: the means since the last.
+
+    What is reported before training gets a row at iteration 0, and the last partial window gets
+    one at the end. Only rank 0 writes.
+
+    Args:
+        keys: The keys to keep. By default, all.
+    """
+
+    trigger = (1, "epoch")
+    needs_all_ranks = True
+
+    def __init__(self, keys: str | Iterable[str] | None = None) -> None:
+        self.keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+    def open(self, manager: ExtensionsManager) -> None:
+        """Prepare to write. It is called on rank 0, after any checkpoint is restored."""
+
+    def write(self, manager: ExtensionsManager, row: Row) -> None:
+        """Write a row, which also has ``epoch``, ``iteration`` and ``elapsed_time``."""
+        raise NotImplementedError
+
+    def initialize(self, manager: ExtensionsManager) -> None:
+        self._window = manager.window(self.name, self.keys)
+
+    def before_train(self, manager: ExtensionsManager) -> None:
+        if manager.ranks.is_main:
+            self.open(manager)
+        if not manager.resumed and not manager.entry_of(self).call_before_training:
+            self._write_unless_empty(manager)
+
+    def __call__(self, manager: ExtensionsManager) -> None:
+        self._write(manager, self._window.take())
+
+    def after_train(self, manager: ExtensionsManager) -> None:
+        self._write_unless_empty(manager)
+
+    def _write_unless_empty(self, manager: ExtensionsManager) -> None:
+        if means := self._window.take():
+            self._write(manager, means)
+
+    def _write(self, manager: ExtensionsManager, means: Row) -> None:
+        if manager.ranks.is_main:
+            for gauge in manager.windows.gauges:
+                means |= {k: v for k, v in gauge().items() if self.keys is None or k in self.keys}
+            row: Row = {"epoch": manager.epoch, "iteration": manager.iteration}
+            row |= {key: value for key, value in means.items() if key not in COUNTERS}
+            self.write(manager, row | {"elapsed_time": manager.elapsed_time})

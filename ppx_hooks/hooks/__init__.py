@@ -1,0 +1,1 @@
+"""Method-style hooks, as other trainers name them."""
