@@ -1,1 +1,0 @@
-"""ppe's factory functions."""

@@ -1,0 +1,18 @@
+"""The adapter for pytorch-pfn-extras (ppe): its factories, handlers, evaluators and snapshots."""
+
+from pytorch_pfn_extras.handler import BaseHandler
+from pytorch_pfn_extras.training import Evaluator
+
+from ppx_hooks.engine.evaluator import PpeEvaluator
+from ppx_hooks.engine.factories import create_evaluator, create_trainer
+from ppx_hooks.engine.handler import PpeHandler
+from ppx_hooks.engine.snapshots import upgrade
+from ppx_hooks.evaluator import as_evaluator
+from ppx_hooks.handler import as_handler
+from ppx_hooks.manager.manager import UPGRADES
+
+__all__ = ["create_evaluator", "create_trainer"]
+
+as_handler.register(BaseHandler, PpeHandler)
+as_evaluator.register(Evaluator, PpeEvaluator)
+UPGRADES.append(upgrade)

@@ -1,0 +1,122 @@
+"""An evaluator of ppe as an Evaluator: ppe's steps and keys, in our loop."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_pfn_extras import reporting
+from pytorch_pfn_extras import training as ppe
+from pytorch_pfn_extras.training._evaluator import DistributedEvaluator
+from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
+from torch import nn
+from tqdm.auto import tqdm
+
+from ppx_hooks import forward, modules
+from ppx_hooks.collectives import Ranks
+from ppx_hooks.evaluator import Evaluator
+from ppx_hooks.forward import Outputs
+from ppx_hooks.handler import Handler
+from ppx_hooks.summaries import Summary
+
+
+class EvaluationSteps(Handler):
+    """Evaluates batches with a handler of ppe, which it holds as `wrapped`.
+
+    Args:
+        evaluator: The evaluator of ppe that the handler is shown. By default, one without metrics.
+    """
+
+    def __init__(self, wrapped: Any, evaluator: ppe.Evaluator | None = None) -> None:
+        super().__init__()
+        self.wrapped, self._evaluator, self._index = wrapped, evaluator, 0
+
+    def place(self, device: torch.device) -> None:
+        """Begin an evaluation, whose batches count from 0."""
+        super().place(device)
+        self._index = 0
+
+    def eval_step(self, models: Mapping[str, nn.Module], batch: Any) -> Outputs:
+        """Run one batch through ppe's ``eval_step``, the metrics and ``eval_post_step``."""
+        evaluator = self._evaluator or ppe.Evaluator(self.wrapped, dict(models))
+        completed = []
+
+        def complete(index: int, outputs: Any) -> None:
+            completed.append(evaluator._process_metrics(batch, outputs))
+            self.wrapped.eval_post_step(evaluator, index, batch, completed[-1])
+
+        self.wrapped.eval_step(evaluator, self._index, batch, complete)
+        if not completed:
+            raise RuntimeError(
+                f"{type(self.wrapped).__name__}.eval_step returned without calling complete_fn. "
+                "Call it within the step: each batch is counted before the next begins."
+            )
+        self._index += 1
+        # ppe singles out no loss: a key of that name is whatever was reported under it.
+        loss: Any = reporting.get_current_reporter().observation.get("loss")
+        return Outputs(completed[0], forward.target_of(batch), loss)
+
+
+class PpeEvaluator(Evaluator):
+    """What a Trainer runs for an evaluator of ppe, which it holds as `wrapped`."""
+
+    priority = PRIORITY_WRITER - 1  # ppe registers evaluators last, so other writers run first.
+
+    def __init__(self, wrapped: ppe.Evaluator) -> None:
+        if type(wrapped).run is not ppe.Evaluator.run:
+            raise TypeError(
+                f"{type(wrapped).__name__} has its own run(), which the Trainer would not call. "
+                "Register it as an extension: trainer.extend(lambda _: evaluator.run(loader), "
+                "trigger=(1, 'epoch'), priority=PRIORITY_WRITER)."
+            )
+        super().__init__(EvaluationSteps(wrapped.handler, wrapped), wrapped.models)
+        self.wrapped = wrapped
+        self._is_set_up = False
+
+    def set_up(self) -> None:
+        """Call the handler's ``eval_setup``, once. It leaves the models in eval mode."""
+        if not self._is_set_up:
+            self._is_set_up = True
+            self.wrapped.handler.eval_setup(self.wrapped, self._loader)
+
+    def before_train(self, manager: Any) -> None:
+        """Set up for a run whose handler is not ppe's, and would not switch the modes back."""
+        with modules.in_mode(self.models.values(), False):
+            self.set_up()
+
+    def _measure(self, batches: Iterable[Any], device: torch.device, ranks: Ranks) -> Summary:
+        wrapped, handler, manager = self.wrapped, self.wrapped.handler, self._manager
+        if manager:
+            handler.train_validation_begin(manager.trainer, wrapped)
+        handler.eval_loop_begin(wrapped)
+        shown = wrapped._progress_bar and ranks.is_main
+        bar = tqdm(desc="validation", total=self.length, leave=False, disable=not shown)
+        with bar, wrapped._profile or contextlib.nullcontext():
+            summary = super()._measure(self._counted(batches, bar), device, ranks)
+        handler.eval_loop_end(wrapped)
+        if manager:
+            handler.train_validation_end(manager.trainer, wrapped)
+        return summary
+
+    def _counted(self, batches: Iterable[Any], bar: Any) -> Iterator[Any]:
+        for batch in batches:
+            yield batch
+            bar.update()
+            if self.wrapped._profile is not None:
+                self.wrapped._profile.step()
+
+    @functools.cached_property
+    def _everyone(self) -> Ranks:
+        return Ranks(dist.new_group(backend="gloo"))
+
+    def _results(self, summary: Summary, ranks: Ranks) -> dict[str, float]:
+        if ranks.size == 1 and isinstance(self.wrapped, DistributedEvaluator):
+            ranks = self._everyone  # The script has divided the data, and joined the group.
+        # ppe's handler names the keys in full, and the script's extensions look for those.
+        prefix, self.prefix = self.prefix, ""
+        try:
+            return super()._results(summary, ranks)
+        finally:
+            self.prefix = prefix

@@ -1,0 +1,103 @@
+"""A handler of ppe as a Handler: its steps, and its callbacks at the matching events."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pytorch_pfn_extras import reporting
+from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
+
+from ppx_hooks import modules
+from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
+from ppx_hooks.manager import ExtensionsManager
+
+
+class PpeHandler(EvaluationSteps):
+    """What a Trainer runs for a handler of ppe, which it holds as `wrapped`."""
+
+    _callbacks: "_Callbacks"
+
+    def check(self, manager: ExtensionsManager) -> None:
+        """Register the callbacks, and whatever the logic has to save."""
+        if hasattr(self, "_callbacks"):  # set_optimizer checks again.
+            return
+        logic = self.wrapped._logic
+        if hasattr(logic, "state_dict") and hasattr(logic, "load_state_dict"):
+            manager.state_objects.setdefault("logic", logic)
+        runtime = getattr(self.wrapped, "_entry_runtime", None)
+        scaler = getattr(logic, "_grad_scaler", None) or getattr(runtime, "_grad_scaler", None)
+        if scaler is not None and scaler.is_enabled():
+            manager.scalers["main"] = scaler
+        self._callbacks = callbacks = _Callbacks(self.wrapped)
+        manager.extend(callbacks, "ppe_handler", priority=10**6)
+        # ppe ends an epoch after its extensions. A snapshot must still see what that changes.
+        manager.extend(callbacks.end_epoch, "train_epoch_end", (1, "epoch"), PRIORITY_SNAPSHOT + 1)
+
+    def run(self, batches: Sequence[Any], counts: list[float]) -> None:
+        """Make one update with ppe's ``train_step``."""
+        manager, (batch,) = self.manager, batches
+        manager.count = counts[0]
+        self._callbacks.before_train_epoch(manager)  # A run may have been closed within an epoch.
+        scaler = manager.scalers.get("main")
+        scale = scaler.get_scale() if scaler else 0
+        start = time.perf_counter()
+
+        def complete(index: int, outputs: Any) -> None:
+            manager.outputs = outputs
+            self.wrapped.train_post_step(manager.trainer, index, batch, outputs)
+            reporting.report({"elapsed_time": time.perf_counter() - start})
+
+        index = manager.iteration - manager.epoch_start
+        self.wrapped.train_step(manager.trainer, index, batch, complete_fn=complete)
+        if scaler:  # It lowers its scale exactly when it skips an update.
+            manager.skipped = [*manager.optimizers.values()] if scaler.get_scale() < scale else ()
+
+
+class _Callbacks:
+    """Calls a ppe handler's set-up, epoch and clean-up methods."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+        self._in_epoch = self._continued = False
+
+    def before_train(self, manager: ExtensionsManager) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._continued and manager.resumed:
+                # These calls switch modes, which the checkpoint knows better.
+                stack.enter_context(modules.in_mode(manager.raw_models.values(), True))
+            self._handler.train_setup(manager.trainer, manager._loader)
+            for entry in manager.entries:
+                if isinstance(entry.extension, PpeEvaluator):
+                    entry.extension.set_up()
+            if self._in_epoch:
+                self._begin_again(manager)
+
+    def _begin_again(self, manager: ExtensionsManager) -> None:
+        """Let the logic redo what it derives from the epoch. What it saves is done already."""
+        logic = manager.state_objects.get("logic")
+        saved = None if logic is None else copy.deepcopy(logic.state_dict())
+        self._handler.train_epoch_begin(manager.trainer, manager._loader)
+        if logic is not None:
+            logic.load_state_dict(saved)
+
+    def before_train_epoch(self, manager: ExtensionsManager) -> None:
+        if not self._in_epoch:
+            self._in_epoch = True
+            self._handler.train_epoch_begin(manager.trainer, manager._loader)
+
+    def end_epoch(self, manager: ExtensionsManager) -> None:
+        if self._in_epoch:
+            self._in_epoch = False
+            self._handler.train_epoch_end(manager.trainer)
+
+    def after_train(self, manager: ExtensionsManager) -> None:
+        self.end_epoch(manager)
+        self._handler.train_cleanup(manager.trainer)
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"in_epoch": self._in_epoch}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        self._in_epoch, self._continued = state["in_epoch"], True
