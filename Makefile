@@ -7,7 +7,7 @@ demo: .venv/.examples
 	$(BIN)/python examples/digits.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 -q
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

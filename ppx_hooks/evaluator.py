@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +21,7 @@ from ppx_hooks.data.sources import length_of, samplers_of
 from ppx_hooks.forward import Outputs
 from ppx_hooks.handler import Handler, as_handler
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.metrics import logits_of
+from ppx_hooks.metrics import Derived, logits_of
 from ppx_hooks.random_state import Streams, owned_generators
 from ppx_hooks.summaries import Summary, means, weigh
 
@@ -38,7 +37,8 @@ class Evaluator(Extension):
         handler: A Handler, or a function ``step(manager, batch)`` that returns a mapping of
             scalars. Outside a run, the function gets the evaluator for the manager.
         metrics: By name, ``fn(output, target)`` that gives a batch's mean, or an object with
-            ``update``, ``compute`` and ``reset``, such as one of torchmetrics.
+            ``update``, ``compute`` and ``reset``, such as one of torchmetrics, or a
+            `metrics.Derived`.
         loader: Its own data, instead of the Trainer's `val_loader`.
         prefix: Goes before each key: "val" gives ``val/loss``.
         mode: "eval", or "train" to keep dropout and batch statistics. Buffers are put back.
@@ -66,6 +66,8 @@ class Evaluator(Extension):
         if metrics is not None and not hasattr(metrics, "items"):
             raise TypeError("metrics must map names to metrics, as in {'accuracy': accuracy}.")
         self.metrics = dict(metrics.items()) if metrics is not None else {}
+        self._derived = {n: m for n, m in self.metrics.items() if isinstance(m, Derived)}
+        self.metrics = {n: m for n, m in self.metrics.items() if n not in self._derived}
         for name, metric in self.metrics.items():
             if isinstance(metric, type) or not (callable(metric) or _accumulates(metric)):
                 raise TypeError(
@@ -107,7 +109,7 @@ class Evaluator(Extension):
                     f"Metric {name!r} cannot be joined over ranks. Derive it from "
                     "torchmetrics.Metric, or make it a function that gives a batch's mean."
                 )
-        if modules.device_of(self.models.values()).type == "cpu":
+        if modules.device_of(self.models.values()).type == "cpu" != manager.device.type:
             for model in self.models.values():
                 model.to(manager.device)
 
@@ -231,6 +233,8 @@ class Evaluator(Extension):
         for name, metric in self.metrics.items():
             if _accumulates(metric):
                 values |= _flattened(name, metric.compute())
+        for name, derived in self._derived.items():
+            values[name] = float(derived.function(values))
         start = f"{self.prefix}/" if self.prefix else ""
         return {key if key.startswith(start) else start + key: v for key, v in values.items()}
 
@@ -263,11 +267,7 @@ def _in_step(batches: Iterable[Any], ranks: Ranks, run: Callable[[Any], Any]) ->
     iterator = iter(batches)
     head = list(itertools.islice(iterator, 1))
     lacking = ranks.any("a first batch", not head)
-    filler = (
-        functools.reduce(operator.iadd, ranks.exchange("a first batch", head), [])[:1]
-        if lacking
-        else head
-    )
+    filler = next(filter(None, ranks.exchange("a first batch", head)), []) if lacking else head
     iterator = itertools.chain(head, iterator)
     while True:
         batch = next(iterator, _END)

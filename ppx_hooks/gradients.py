@@ -51,10 +51,18 @@ def clip(optimizers: Iterable[Optimizer], max_norm: float) -> Tensor:
     return norm.full_tensor() if modules.is_sharded(norm) else norm  # type: ignore[no-any-return]
 
 
-def overflowed(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimizer]) -> bool:
-    """Return whether unscaling met an inf or a NaN. This waits for the device, as torch does."""
+def unscale(scaler: torch.amp.GradScaler, optimizers: list[Optimizer]) -> bool:
+    """Unscale gradients, and return whether all are finite. As in torch, that is a device wait."""
+    records = scaler._per_optimizer_states
+    for optimizer in optimizers:
+        # torch allows an optimizer one step between two updates of the scale. Filing the earlier
+        # record under another key allows more, and the next update still sees its overflow.
+        if id(optimizer) in records:
+            spare = -len(records)
+            records[spare] = records.pop(id(optimizer))
+        scaler.unscale_(optimizer)
     flags = (scaler._found_inf_per_device(optimizer).values() for optimizer in optimizers)
-    return any(flag.item() for found in flags for flag in found)
+    return not any(flag.item() for found in flags for flag in found)
 
 
 def nothing(loss: Tensor, optimizers: Iterable[Optimizer]) -> Tensor:

@@ -70,7 +70,7 @@ class Handler:
         self._shares: gradients.Shares | None = None
         self._optimizers: list[Optimizer] = []
         self._closures: set[Optimizer] = set()
-        self._unscaled: set[Optimizer] = set()
+        self._unscaled = False
         self.device = torch.device("cpu")
 
     # The parts to override.
@@ -133,8 +133,6 @@ class Handler:
         chosen = self._optimizers if optimizers is self._optimizers else self._resolve(optimizers)
         if self._closures and not self._closures.isdisjoint(chosen):
             return self._step_with_closure(chosen, loss_of)
-        if self._unscaled and not self._unscaled.isdisjoint(chosen):
-            self._update_scale()  # The scaler allows one step of an optimizer for each scale.
         loss = self._gradients(chosen, loss_of)
         self.step(chosen)
         return loss
@@ -158,10 +156,8 @@ class Handler:
             for optimizer in chosen:
                 optimizer.step()
             return
-        for optimizer in chosen:
-            self._scaler.unscale_(optimizer)
-        self._unscaled.update(chosen)
-        if gradients.overflowed(self._scaler, chosen):
+        self._unscaled = True
+        if not gradients.unscale(self._scaler, chosen):
             self.manager.skipped = {*self.manager.skipped, *chosen}
             return
         if self.clip_norm is not None:
@@ -246,11 +242,8 @@ class Handler:
                 "its own batch is only the last of the micro-batches."
             )
         if self._unscaled:
-            self._update_scale()
-
-    def _update_scale(self) -> None:
-        self._scaler.update()
-        self._unscaled.clear()
+            self._scaler.update()
+            self._unscaled = False
 
     def _resolve(self, optimizers: Any) -> list[Optimizer]:
         known = self.manager.optimizers
@@ -291,17 +284,14 @@ class Handler:
     ) -> Tensor:
         manager, last = self.manager, len(self._batches) - 1
         alone = manager.ranks.size == 1
-        models = list(manager.raw_models.values())
-        bystanders = []
-        if len(models) > 1 and not alone:
-            bystanders = [m for m in models if not any(modules.trains(o, m) for o in optimizers)]
+        always_local, local_until_last = self._local_models(optimizers)
         outer, reports = manager.reporter.observation, Summary()
         mean: Any = None
         for index, (batch, count) in enumerate(zip(self._batches, shares.counts, strict=True)):
             if alone and not count:
                 continue  # Its loss is a mean over nothing.
             # Ranks exchange gradients once, in the last backward pass.
-            local = models if index < last else bystanders
+            local = local_until_last if index < last else always_local
             with gradients.unsynchronised(local) if local else _NOTHING:
                 inner = manager.reporter.observation = {} if last else outer
                 loss = self._checked_loss(loss_of, batch)
@@ -321,6 +311,16 @@ class Handler:
                     self.backward(gradients.nothing(loss, optimizers))
         outer.update({key: value for key, (value, _) in reports.pairs().items()})
         return torch.zeros((), device=self.device) if mean is None else mean
+
+    def _local_models(self, optimizers: list[Optimizer]) -> tuple[list[Any], list[Any]]:
+        """Return the models that keep their gradients in the last micro-batch, and before it."""
+        models = list(self.manager.raw_models.values())
+        if len(models) == 1:
+            return [], models
+        trained = [m for m in models if any(modules.trains(o, m) for o in optimizers)]
+        # FSDP would keep a bystander's unsent gradients where zero_grad cannot reach them.
+        bystanders = [m for m in models if m not in trained and isinstance(m, modules.PARALLEL)]
+        return bystanders, trained + bystanders
 
     def _step_with_closure(
         self, optimizers: list[Optimizer], loss_of: Callable[[Any], Any]

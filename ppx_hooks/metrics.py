@@ -12,6 +12,20 @@ from ppx_hooks import arguments
 IGNORED = -100
 
 
+class Derived:
+    """A metric computed from an evaluation's finished means, which it gets without the prefix.
+
+    For example, ``Derived(lambda means: means["loss"] ** 0.5)`` is the root of a squared error.
+    """
+
+    def __init__(self, function: Callable[[Mapping[str, float]], float]) -> None:
+        self.function = function
+
+
+#: The exponential of the mean loss. Give the Handler a `count` of tokens, which weights that mean.
+perplexity = Derived(lambda means: torch.tensor(means["loss"], dtype=torch.float64).exp().item())
+
+
 def logits_of(output: Any) -> Any:
     """Return the logits of an output that names them, as Hugging Face's do, else the output."""
     if isinstance(output, Mapping):

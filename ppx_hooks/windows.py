@@ -10,6 +10,7 @@ from ppx_hooks.summaries import Summary, Sums, means, weigh
 
 
 class _Run(Protocol):
+    iteration: int
     observation: dict[str, Any]
     counts: Mapping[str, float]
     ranks: Ranks
@@ -103,7 +104,8 @@ class Windows:
         for name, window in self._open.items():
             copy = Summary()
             copy.merge(window.summary.sums())
-            window.add_unread(copy)
+            if self.run.iteration:  # What comes before training is never recorded.
+                window.add_unread(copy)
             state[name] = copy.sums()
         return {**self._saved, **state}
 

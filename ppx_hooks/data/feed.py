@@ -176,11 +176,19 @@ class Feed:
         source.streams.restore(place["random"])
         if state["ahead"] is not None and same_data and not resized:
             if self.has_ended(savable=True) or fingerprint(self._ahead) != state["ahead"]:
-                warn_inexact(
+                source.doubt = source.doubt or (
                     "the data gave another batch at the saved place",
                     "Give it a seeded generator of its own, or state_dict and load_state_dict.",
                 )
             source.streams.restore(state["random"])
+        if source.doubt is not None:
+            warn_inexact(*source.doubt)
+
+    def begin_at(self, passes: int, position: int) -> None:
+        """Go to a place that only counters tell, by reading the batches before it."""
+        self._passes = passes
+        for _ in range(position):
+            self.take()
 
     def close(self) -> None:
         """Let go of the loader's workers. The place can still be saved."""

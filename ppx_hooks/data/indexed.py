@@ -9,7 +9,6 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from ppx_hooks.collectives import Ranks
-from ppx_hooks.console import warn_inexact
 from ppx_hooks.data import workers
 from ppx_hooks.data.order import Order, undivided, with_order
 from ppx_hooks.data.sources import Source, is_map_style, length_of, set_epoch
@@ -73,7 +72,13 @@ class IndexedSource(Source):
 
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
         set_epoch(self.loader, epoch)
-        indices = self._order.replay(state)
+        indices, same = self._order.replay(state)
+        if not same:
+            self.doubt = (
+                f"{type(self._order.sampler).__name__} gave other indices when it was replayed",
+                "Have it draw the whole order before its first index, or give it a seeded "
+                "generator of its own as an attribute.",
+            )
         # Batch n must reach worker n % num_workers, and a new loader starts with worker 0. So the
         # workers before it get a filler: a copy of the next index, whose result is dropped.
         fillers = state["read"] % (self.loader.num_workers or 1)
@@ -105,7 +110,7 @@ class IndexedSource(Source):
     ) -> Iterator[Any]:
         """Start workers as they were, on the given indices."""
         if state["num_workers"] != self.loader.num_workers:
-            warn_inexact(
+            self.doubt = (
                 f"num_workers was {state['num_workers']} and is {self.loader.num_workers}",
                 "The order of the samples is kept; put it back to keep their augmentation too.",
             )

@@ -15,7 +15,6 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ppx_hooks import plain
 from ppx_hooks.collectives import Ranks
-from ppx_hooks.console import warn_inexact
 from ppx_hooks.data.sources import is_stock, samplers_of
 from ppx_hooks.random_state import State, Streams
 
@@ -202,18 +201,16 @@ class Order:
             "ahead": list(self._recent)[-ahead:] if ahead > 0 else [],
         }
 
-    def replay(self, state: State) -> Iterator[Any]:
-        """Bring the sampler to a saved place without reading a sample, and return the rest."""
+    def replay(self, state: State) -> tuple[Iterator[Any], bool]:
+        """Bring the sampler to a saved place without reading a sample.
+
+        Returns the rest of the pass, and whether the skipped indices were the same as before.
+        """
         self.begin(state["offset"])
         self._origin = state["origin"]
         indices = self._record(self._again())
         collections.deque(itertools.islice(indices, state["drawn"] + state["ended"]), maxlen=0)
-        if self._checksum != state["checksum"]:
-            warn_inexact(
-                f"{type(self.sampler).__name__} gave other indices when its epoch was replayed",
-                "Have it draw the whole order before its first index, or give it a seeded "
-                "generator of its own as an attribute.",
-            )
+        same = self._checksum == state["checksum"]
         self._checksum = state["checksum"]
         self._recent.extend(state["ahead"])
-        return itertools.chain(state["ahead"], indices)
+        return itertools.chain(state["ahead"], indices), same

@@ -95,6 +95,7 @@ class SharedStream(Source):
 
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
         iterator = self._inner.reopen(epoch, state)
+        self.doubt = self._inner.doubt
         self._private = state.get("private") or self._globals.capture()
         self._split = state.get("split", self._split)
         self._place = state
@@ -102,6 +103,7 @@ class SharedStream(Source):
 
     def prepare(self, epoch: int, state: State) -> None:
         self._inner.prepare(epoch, state)
+        self.doubt = self._inner.doubt
 
     def resized(self, state: State, before: int) -> State | None:
         return None if self._split is False else super().resized(state, before)

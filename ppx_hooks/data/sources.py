@@ -8,7 +8,6 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
-from ppx_hooks.console import warn_inexact
 from ppx_hooks.data import workers
 from ppx_hooks.random_state import State, Streams, owned_generators
 
@@ -63,9 +62,13 @@ class Source:
     """Opens passes over a loader, and reopens one in the middle by reading it again.
 
     `reopen` may leave the random streams in any state: the feed restores them.
+
+    Attributes:
+        doubt: Why the last resume may not be exact, and the cure.
     """
 
     kind = "replayed"
+    doubt: tuple[str, str] | None = None
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -119,7 +122,7 @@ class Source:
         """Bring the loader to where it stood before pass `epoch` began."""
         if epoch and getattr(self.loader, "persistent_workers", False):
             workers.start(self.loader)  # Only a loader's first pass draws a seed for its workers.
-            warn_inexact(
+            self.doubt = (
                 "persistent workers over a stream carry random state from epoch to epoch",
                 "If the stream draws random numbers, use persistent_workers=False.",
             )
@@ -152,7 +155,7 @@ class StatefulSource(Source):
         set_epoch(self.loader, epoch)
         self._load(state["own"])
         if getattr(self.loader, "num_workers", 0):
-            warn_inexact(
+            self.doubt = (
                 "a loader's own state_dict leaves out the random state of its workers",
                 "If they draw random numbers, use a plain DataLoader or num_workers=0.",
             )

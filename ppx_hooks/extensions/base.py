@@ -40,6 +40,10 @@ class RowWriter(StockExtension):
     def __init__(self, keys: str | Iterable[str] | None = None) -> None:
         self.keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
+    def writes(self, manager: ExtensionsManager) -> bool:
+        """Return whether this rank writes."""
+        return manager.ranks.is_main
+
     def open(self, manager: ExtensionsManager) -> None:
         """Prepare to write. It is called on rank 0, after any checkpoint is restored."""
 
@@ -51,10 +55,10 @@ class RowWriter(StockExtension):
         self._window = manager.window(self.name, self.keys)
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        if manager.ranks.is_main:
+        if self.writes(manager):
             self.open(manager)
-        if not manager.resumed and not manager.entry_of(self).call_before_training:
-            self._write_unless_empty(manager)
+        if not manager.resumed:  # The first cut comes after all that runs before training.
+            manager.at_cut(self._write_unless_empty)
 
     def __call__(self, manager: ExtensionsManager) -> None:
         self._write(manager, self._window.take())
@@ -67,7 +71,7 @@ class RowWriter(StockExtension):
             self._write(manager, means)
 
     def _write(self, manager: ExtensionsManager, means: Row) -> None:
-        if manager.ranks.is_main:
+        if self.writes(manager):
             for gauge in manager.windows.gauges:
                 means |= {k: v for k, v in gauge().items() if self.keys is None or k in self.keys}
             row: Row = {"epoch": manager.epoch, "iteration": manager.iteration}

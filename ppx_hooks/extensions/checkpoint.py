@@ -52,11 +52,11 @@ class Checkpoint(StockExtension):
         self._keep = None if keep is None else arguments.whole("keep", keep)
         if not isinstance(resume, bool | str | os.PathLike):
             raise TypeError(f"resume must be True, False or a path, not {resume!r}.")
-        self._resume = resume if isinstance(resume, bool) else Path(resume).expanduser()
+        self.resume = resume if isinstance(resume, bool) else Path(resume).expanduser()
         self._background = background
         self._changed = arguments.one_of("changed", changed, CHOICES)
         self._given_folder = None if folder is None else Path(folder).expanduser()
-        self._suffix = files.file_name(suffix)
+        self.suffix = files.file_name(suffix)
         self._written: list[int] = []
         self._origin: str | None = None
         self._written_in: str | None = None
@@ -69,7 +69,7 @@ class Checkpoint(StockExtension):
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         self.folder = self._folder_in(manager)
         siblings = [e.extension for e in manager.entries if isinstance(e.extension, Checkpoint)]
-        places = [(other._folder_in(manager).resolve(), other._suffix) for other in set(siblings)]
+        places = [(other._folder_in(manager).resolve(), other.suffix) for other in set(siblings)]
         if len(set(places)) < len(places):
             raise ValueError(
                 f"Two Checkpoints would write to {self.folder}. Join their triggers, as in "
@@ -98,29 +98,29 @@ class Checkpoint(StockExtension):
         self._written_in = str(self.folder.resolve())
 
     def _asked_origin(self) -> str | None:
-        return None if isinstance(self._resume, bool) else str(self._resume.resolve())
+        return None if isinstance(self.resume, bool) else str(self.resume.resolve())
 
     def _choose(self, manager: ExtensionsManager) -> tuple[Path | None, bool]:
         """Return the checkpoint to resume from, and whether it is this run's own."""
         out_dir = manager.claim_out_dir().resolve()
-        if not self.folder.resolve().is_relative_to(out_dir) and not self._suffix:
+        if not self.folder.resolve().is_relative_to(out_dir) and not self.suffix:
             self._lock = files.FolderLock(self.folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        for debris in self.folder.glob(f".iter_*{self._suffix}.pt*{files.TEMPORARY}"):
+        for debris in self.folder.glob(f".iter_*{self.suffix}.pt*{files.TEMPORARY}"):
             shutil.rmtree(debris) if debris.is_dir() else debris.unlink()
-        present = store.listed(self.folder, self._suffix)
-        if self._resume is False and present:
+        present = store.listed(self.folder, self.suffix)
+        if self.resume is False and present:
             raise FileExistsError(
                 f"{self.folder} holds another run's checkpoints, and resume is False. "
                 "Choose another out_dir, or remove them."
             )
         newer = [p for n, p in present.items() if not manager.resumed or n > manager.iteration]
         newest, damaged = store.first_sound(newer)
-        if isinstance(self._resume, Path) and (newest is None or not self._descends(newest)):
-            path = locate(self._resume)
+        if isinstance(self.resume, Path) and (newest is None or not self._descends(newest)):
+            path = locate(self.resume)
             if present and path.resolve().parent != self.folder.resolve():
                 raise FileExistsError(
-                    f"{self.folder} holds checkpoints that do not descend from {self._resume}. "
+                    f"{self.folder} holds checkpoints that do not descend from {self.resume}. "
                     "Choose another out_dir, or pass resume=True to continue them."
                 )
             return path, False
@@ -135,7 +135,7 @@ class Checkpoint(StockExtension):
 
     def _branch(self, manager: ExtensionsManager, path: Path) -> None:
         """Set aside the checkpoints of the future that going back to `path` gives up."""
-        for iteration, later in store.listed(self.folder, self._suffix).items():
+        for iteration, later in store.listed(self.folder, self.suffix).items():
             if iteration > manager.iteration:
                 manager.say(
                     f"{later} is later than {path.name}: renamed {files.set_aside(later).name}."
@@ -167,7 +167,7 @@ class Checkpoint(StockExtension):
         saver_of(manager).save(manager, path, state, remove_stale, self._background)
 
     def _path(self, iteration: int) -> Path:
-        return self.folder / store.name_of(iteration, self._suffix)
+        return self.folder / store.name_of(iteration, self.suffix)
 
     def _save_and_wait(self, manager: ExtensionsManager) -> None:
         self._save(manager)

@@ -27,18 +27,19 @@ class LRScheduler(StockExtension):
     when the gradient scaler skips an update.
 
     With several optimizers the key is ``lr/<optimizer>``, and with several groups ``lr/<group>``.
+    `log=False` leaves it out.
     """
 
     priority = PRIORITY_EDITOR
     needs_all_ranks = True
 
-    def __init__(self, scheduler: Any, *, key: str | None = None) -> None:
+    def __init__(self, scheduler: Any, *, key: str | None = None, log: bool = True) -> None:
         needs = ("step", "optimizer", "state_dict")
         if not all(hasattr(scheduler, name) for name in needs):
             raise TypeError(
                 f"LRScheduler needs a torch scheduler, not a {type(scheduler).__name__}."
             )
-        self.scheduler = scheduler
+        self.scheduler, self._log = scheduler, log
         self._key: str | None = None
         cyclic = (lr_scheduler.CyclicLR, lr_scheduler.OneCycleLR)
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or key is not None:
@@ -68,7 +69,8 @@ class LRScheduler(StockExtension):
         if self._key is not None:
             self._window = manager.window(self.name, [self._key])
             manager.require(self._key, self.name)
-        manager.windows.gauges.append(lambda: self._rates(manager))
+        if self._log:
+            manager.windows.gauges.append(lambda: self._rates(manager))
 
     def _rates(self, manager: ExtensionsManager) -> dict[str, float]:
         """Return the rates that the latest update used."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_READER, Extension, ExtensionEntry
+from pytorch_pfn_extras.training.extensions._snapshot import _Snapshot
 
 from ppx_hooks.console import printable
 from ppx_hooks.events import EVENTS, TICK
@@ -50,7 +51,7 @@ class Entry:
             extension = extension.as_extension()
         self.extension = extension
         self.name = _unique(name or _default_name(extension), taken)
-        self.call: Call | None = _call_of(extension, self.name)
+        self.call: Call | None = call_of(extension, self.name)
         self.methods: dict[str, Call] = {
             event: _checked(method, f"{self.name}.{event}")
             for event in EVENTS
@@ -116,11 +117,18 @@ def _unique(name: str, taken: Collection[str]) -> str:
     return next(n for n in itertools.chain([name], numbered) if n not in taken)
 
 
-def _call_of(extension: Any, name: str) -> Call | None:
+@functools.singledispatch
+def call_of(extension: Any, name: str) -> Call | None:
+    """Return what an extension's trigger runs. Adapters register their types."""
     if not callable(extension) or type(extension).__call__ is Extension.__call__:
         return None
     # A bound method is quicker to call than the object.
     return _checked(extension if inspect.isroutine(extension) else extension.__call__, name)
+
+
+@call_of.register
+def _(extension: _Snapshot, name: str) -> Call | None:
+    return lambda manager: manager.at_cut(extension)
 
 
 def _checked(function: Call, name: str) -> Call:

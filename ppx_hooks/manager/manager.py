@@ -23,6 +23,7 @@ from ppx_hooks.data.sources import length_of
 from ppx_hooks.events import TICK
 from ppx_hooks.manager import settings
 from ppx_hooks.manager.ballot import Ballot
+from ppx_hooks.manager.entries import Call
 from ppx_hooks.manager.limits import Limits
 from ppx_hooks.manager.run import NO_COUNTS, RunState
 from ppx_hooks.manager.schedule import Schedule
@@ -58,6 +59,7 @@ class ExtensionsManager(RunState):
         skipped: The optimizers whose update the gradient scaler skipped in this iteration.
         evaluator: The evaluator at work, during the events of an evaluation.
         evaluation_contexts: Functions that give a context for each evaluation to run in.
+        cut_wrappers: Functions that each action of `at_cut` passes through, to time it, say.
         resumed: Whether this process continues a saved run.
         stopped: Whether the run is over.
         error: The exception, during `on_exception`.
@@ -96,6 +98,7 @@ class ExtensionsManager(RunState):
         self._keeper = StateKeeper(self)
         self._ballot: Ballot | None = None
         self._cuts: list[Callable[[Any], None]] = []
+        self.cut_wrappers: list[Callable[[Call], Call]] = []
         self._last_cuts: list[Callable[[Any], None]] = []
         self._opening: dict[str, Any] | None = None
         self._deadline = 0.0
@@ -121,6 +124,8 @@ class ExtensionsManager(RunState):
 
     def at_cut(self, action: Callable[[Any], None]) -> None:
         """Call ``action(manager)`` at the next cut, where the state is whole. Any thread may."""
+        for wrapper in self.cut_wrappers:
+            action = wrapper(action)
         self._cuts.append(action)
         self._wake = 0
 
@@ -302,7 +307,6 @@ class ExtensionsManager(RunState):
             if entry.call_before_training and entry.call is not None and not self.resumed:
                 entry.call(self)
         self._reported.update(self.observation)
-        self.windows.recorded = self.observation  # It belongs to no iteration.
         over = self.stop_reason or self.limits.reached(self)
         self._keeper.arrive(going_on=over is None)
         if self.resumed:  # Finding the place again is no training time.
@@ -317,7 +321,7 @@ class ExtensionsManager(RunState):
         self._schedule = Schedule(self, slots, self._wake_up)
         if over is None:
             self._vote(stop_granted=False)
-            self._cut()
+            self._cut()  # What was reported so far belongs to no iteration, and is not recorded.
         else:
             self.say_why_over()
             self.stopped, self._clock_zero = True, None

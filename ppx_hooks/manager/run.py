@@ -141,7 +141,8 @@ class RunState(Dispatcher):
 
     @property
     def out(self) -> str:
-        """`out_dir` as text."""
+        """`out_dir` as text. The folder exists."""
+        self.out_dir.mkdir(parents=True, exist_ok=True)
         return str(self.out_dir)
 
     @property

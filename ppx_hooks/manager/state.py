@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ppx_hooks import modules, plain
 from ppx_hooks.console import warn_inexact
@@ -13,6 +14,7 @@ from ppx_hooks.random_state import Streams, reseed
 
 FORMAT = 1
 State = dict[str, Any]
+_APPLIED_ON_ARRIVAL = ("ranks", "process", "world_size", "switched", "settings")
 
 
 def check_format(state: Any) -> None:
@@ -106,11 +108,12 @@ class StateKeeper:
                 for name, at in self._switch_places().items()
                 if getattr(*at) != switches.get(name, getattr(*at))
             },
+            "process": _process(),
             "world_size": run.ranks.size,
             "ranks": parts,
         }
         if loaded is not None:  # These have not been applied yet.
-            state |= {key: loaded[key] for key in ("ranks", "world_size", "switched", "settings")}
+            state |= {key: loaded[key] for key in _APPLIED_ON_ARRIVAL}
             state["extensions"] = loaded["extensions"] | extensions
         return plain.encode(state)  # type: ignore[no-any-return]
 
@@ -178,7 +181,7 @@ class StateKeeper:
         if found:
             raise ValueError(
                 f"The checkpoint does not fit this run:{modules.list_differences(found)}\n"
-                "Use another out_dir for a new run; load_weights(strict=False) takes the weights that fit."
+                "Use another out_dir for a new run. load_weights(strict=False) takes what fits."
             )
 
     def check_data(self, state: State | None = None) -> None:
@@ -230,6 +233,14 @@ class StateKeeper:
         places = self._switch_places()
         for name in state["switched"].keys() & places.keys():
             setattr(*places[name], state["switched"][name])
+        # Processes that a script has joined without Distribute are each a run of their own.
+        if run.ranks.size == state["world_size"] == 1 and state["process"] != _process():
+            if state["ranks"]:
+                warn_inexact(
+                    "the checkpoint holds the random state and the data of another process",
+                    "Add extensions.Distribute and Checkpoint on every rank.",
+                )
+            state["ranks"] = {}
         own = self._own_part(state)
         if going_on:
             self._loaded = None
@@ -254,11 +265,18 @@ class StateKeeper:
                 "the loop resumes within an epoch, and its loader starts from the top",
                 "Wrap it: loader = manager.resumable(loader).",
             )
-        elif midway:
-            warn_inexact(
-                "the checkpoint has no place in the data, so the epoch's data starts from the top",
-                "Checkpoints that this run writes will have one.",
-            )
+        elif run.feed is not None:
+            done = (run.iteration - run.epoch_start) * run._accumulate
+            run.feed.begin_at(run.epoch, 0 if run._epoch_length else done)
+            if midway:
+                warn_inexact(
+                    "the checkpoint has no place in the data, so this epoch may hold other batches",
+                    "Checkpoints that this run writes will have one.",
+                )
+
+
+def _process() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:

@@ -1,0 +1,185 @@
+"""A small real model, where a trainer's own cost shows most.
+
+An MLP 64-64-10 on batches of 32 that are ready in memory. Each contender steps a scheduler every
+iteration, logs the mean loss every 100, and saves a checkpoint every epoch. All but the
+hand-written loop also draw a progress bar.
+"""
+
+import json
+import time
+from functools import partial
+
+import ignite.engine
+import ignite.handlers
+import ignite.metrics
+import lightning
+import pytorch_pfn_extras as ppe
+import torch
+import torch.nn.functional as F
+from measure import Row, Terminal, interleave, micros, quiet, ratios, table
+from torch import nn
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+
+STEPS, EPOCHS = 1000, 2
+
+
+def parts():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
+
+
+def by_hand(data, folder, model, optimizer, scheduler):
+    total = 0.0
+    for epoch in range(EPOCHS):
+        for step, (inputs, target) in enumerate(data, 1):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(inputs), target)
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            total += loss.item()
+            if step % 100 == 0:
+                with open(f"{folder}/log.jsonl", "a") as log:
+                    print(json.dumps({"epoch": epoch, "loss": total / 100}), file=log)
+                total = 0.0
+        torch.save(
+            [part.state_dict() for part in (model, optimizer, scheduler)], f"{folder}/last.pt"
+        )
+
+
+def ours(data, folder, model, optimizer, scheduler):
+    options = {"models": model, "optimizers": optimizer, "max_epochs": EPOCHS, "out_dir": folder}
+    trainer = ppx.Trainer(ppx.Handler(F.cross_entropy), **options)
+    trainer.extend(ext.LRScheduler(scheduler), trigger=(1, "iteration"))
+    trainer.extend(ext.LogReport(), trigger=(100, "iteration"))
+    trainer.extend(ext.ProgressBar())
+    trainer.extend(ext.Checkpoint())
+    trainer.run(data)
+
+
+def with_ignite(data, folder, model, optimizer, scheduler):
+    events = ignite.engine.Events
+    engine = ignite.engine.create_supervised_trainer(model, optimizer, F.cross_entropy)
+    engine.add_event_handler(events.ITERATION_COMPLETED, lambda: scheduler.step())
+    ignite.metrics.RunningAverage(output_transform=lambda loss: loss).attach(engine, "loss")
+    ignite.handlers.ProgressBar(file=Terminal()).attach(engine, ["loss"])
+
+    @engine.on(events.ITERATION_COMPLETED(every=100))
+    def log():
+        with open(f"{folder}/log.jsonl", "a") as file:
+            print(json.dumps(engine.state.metrics), file=file)
+
+    saved = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "trainer": engine}
+    engine.add_event_handler(events.EPOCH_COMPLETED, ignite.handlers.Checkpoint(saved, folder))
+    engine.run(data, max_epochs=EPOCHS)
+
+
+def with_ppe(data, folder, model, optimizer, scheduler):
+    class WithLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, inputs, target):
+            return {"loss": F.cross_entropy(self.model(inputs), target)}
+
+    stock = ppe.training.extensions
+    extensions = [
+        stock.LRScheduler(scheduler, trigger=(1, "iteration")),
+        stock.LogReport(trigger=(100, "iteration"), filename="log.jsonl", append=True),
+        stock.ProgressBar(out=Terminal()),
+        stock.snapshot(),
+    ]
+    options = {
+        "extensions": extensions,
+        "out_dir": folder,
+        "options": {"train_report_keys": ["loss"]},
+    }
+    ppe.engine.create_trainer(ppe.to(WithLoss(), "cpu"), optimizer, EPOCHS, **options).run(data)
+
+
+def with_lightning(data, folder, model, optimizer, scheduler, device="cpu"):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch):
+            loss = F.cross_entropy(self.model(batch[0]), batch[1])
+            self.log("loss", loss, prog_bar=True)
+            return loss
+
+        def configure_optimizers(self):
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    options = {"log_every_n_steps": 100, "enable_model_summary": False, "default_root_dir": folder}
+    logger = lightning.pytorch.loggers.CSVLogger(folder)
+    trainer = lightning.Trainer(
+        max_epochs=EPOCHS, logger=logger, accelerator=device, devices=1, **options
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(data, None, collate_fn=lambda batch: batch))
+
+
+def train(contender, data, folder):
+    built = parts()
+    start = time.perf_counter()
+    contender(data, folder, *built)
+    return (time.perf_counter() - start) / (len(data) * EPOCHS)
+
+
+def evaluate_by_hand(model, data):
+    model.eval()
+    loss = right = count = 0
+    with torch.no_grad():
+        for inputs, target in data:
+            output = model(inputs)
+            loss += F.cross_entropy(output, target).item() * len(target)
+            right += (output.argmax(1) == target).sum().item()
+            count += len(target)
+    model.train()
+    return {"val/loss": loss / count, "val/accuracy": right / count}
+
+
+def evaluate_ours(model, data):
+    metrics = {"accuracy": ppx.metrics.accuracy}
+    return ppx.Evaluator(ppx.Handler(F.cross_entropy), model, metrics=metrics).run(data)
+
+
+def evaluate(contender, model, data, folder):
+    start = time.perf_counter()
+    contender(model, data)
+    return (time.perf_counter() - start) / len(data)
+
+
+def rows(rounds):
+    data = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(STEPS)]
+    close = {"by hand": by_hand, "ppx_hooks": ours}
+    peers = {
+        "by hand": by_hand,
+        "Ignite": with_ignite,
+        "ppe": with_ppe,
+        "Lightning": with_lightning,
+    }
+    for contenders, times_over in ((close, 6), (peers, 1)):
+        runs = {name: partial(train, run, data) for name, run in contenders.items()}
+        with quiet():
+            times = interleave(runs, rounds * times_over)
+        hand = times.pop("by hand")
+        for name, own in times.items():
+            detail = f"{micros(own)} and {micros(hand)} a step"
+            target = 1.1 if name == "ppx_hooks" else None
+            yield Row(f"MLP training: {name} / by hand", ratios(own, hand), detail, at_most=target)
+    model = parts()[0]
+    torch.testing.assert_close(evaluate_ours(model, data), evaluate_by_hand(model, data))
+    runs = {run: partial(evaluate, run, model, data) for run in (evaluate_ours, evaluate_by_hand)}
+    own, hand = interleave(runs, rounds * 6).values()
+    detail = f"{micros(own)} and {micros(hand)} a batch"
+    yield Row("MLP evaluation: ppx_hooks / by hand", ratios(own, hand), detail, at_most=1.1)
+
+
+if __name__ == "__main__":
+    print(table(rows(5)))

@@ -1,0 +1,93 @@
+"""Two ranks under Distribute, beside a hand-written DDP loop. It launches torchrun itself."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from measure import Row, interleave, micros, ratios, table
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+
+# width: (steps, rounds for each round of the other benchmarks)
+MODELS = {64: (400, 3), 1024: (100, 2)}
+
+
+def parts(width):
+    torch.manual_seed(0)
+    samples = MODELS[width][0] * 64
+    dataset = TensorDataset(torch.randn(samples, width), torch.randint(10, (samples,)))
+    model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+    dist.barrier()
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), dataset
+
+
+def by_hand(width, folder):
+    model, optimizer, dataset = parts(width)
+    start = time.perf_counter()
+    model = nn.parallel.DistributedDataParallel(model)
+    loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
+    total = torch.zeros(())
+    for step, (inputs, target) in enumerate(loader, 1):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(inputs), target)
+        loss.backward()
+        optimizer.step()
+        total += loss.detach()
+        if step % 100 == 0:
+            dist.all_reduce(total)
+            if dist.get_rank() == 0:
+                with open(f"{folder}/log.jsonl", "a") as log:
+                    print(json.dumps({"loss": total.item() / 200}), file=log)
+            total.zero_()
+    return (time.perf_counter() - start) / len(loader)
+
+
+def ours(width, folder):
+    model, optimizer, dataset = parts(width)
+    start = time.perf_counter()
+    options = {"models": model, "optimizers": optimizer, "max_epochs": 1, "out_dir": folder}
+    trainer = ppx.Trainer(ppx.Handler(F.cross_entropy), **options)
+    trainer.extend(ext.Distribute())
+    trainer.extend(ext.LogReport(), trigger=(100, "iteration"))
+    trainer.run(DataLoader(dataset, 32, shuffle=True))
+    return (time.perf_counter() - start) / trainer.iteration
+
+
+def on_each_rank(rounds):
+    dist.init_process_group("gloo")
+    times = {
+        width: interleave(
+            {run.__name__: partial(run, width) for run in (ours, by_hand)}, rounds * more
+        )
+        for width, (_, more) in MODELS.items()
+    }
+    if dist.get_rank() == 0:
+        print(json.dumps(times))
+    dist.destroy_process_group()
+
+
+def rows(rounds):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output([*launcher, __file__, str(rounds)], env=environment, text=True)
+    for width, times in json.loads(output.splitlines()[-1]).items():
+        own, hand = times.values()
+        work = f"2 ranks, MLP {width}-{width}-10: ppx_hooks / DDP by hand"
+        yield Row(work, ratios(own, hand), f"{micros(own)} and {micros(hand)} a step", at_most=1.1)
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        on_each_rank(int(sys.argv[1]))
+    else:
+        print(table(rows(5)))

@@ -1,0 +1,100 @@
+"""Real processes, real signals."""
+
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from ppx_hooks import extensions as ext
+from tests.checkpoints import job
+from tests.support import (
+    ROOT,
+    assert_same,
+    child_environment,
+    idle_trainer,
+    read_log,
+    run_python,
+)
+
+
+def saved():
+    return sorted(path.name for path in Path("run/checkpoints").iterdir())
+
+
+def assert_ends_as_the_straight_run():
+    job.train("run")
+    job.train("straight")
+    assert_same(torch.load("run/final.pt"), torch.load("straight/final.pt"))
+    assert read_log("run/log.jsonl") == read_log("straight/log.jsonl")
+    assert saved() == ["iter_16.pt", "iter_20.pt", "iter_24.pt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "code"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", -signal.SIGINT)]
+)
+def test_a_notice_to_the_whole_group_saves_at_the_next_cut(name, code):
+    done = run_python(job.__file__, "run", name, 6, check=False)
+    assert done.returncode == code, done.stderr
+    assert saved() == ["iter_4.pt", "iter_6.pt"]
+    assert ("the earlier handler ran" in done.stdout) == (name == "SIGUSR1")
+    assert_ends_as_the_straight_run()
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    done = run_python(job.__file__, "run", "twice", 3, check=False)
+    assert (done.returncode, saved()) == (-signal.SIGINT, [])
+
+
+def test_killed_during_a_write():
+    assert run_python(job.__file__, "run", "mid-write", 12, check=False).returncode == -9
+    assert any(name.endswith(".partial") for name in saved())
+    assert_ends_as_the_straight_run()
+
+
+def test_a_write_that_the_system_refuses():
+    done = run_python(job.__file__, "run", "limit", 12, check=False)
+    assert done.returncode == 1
+    assert "OSError: [Errno 27] File too large: 'run/checkpoints/iter_" in done.stderr
+    assert saved()[0] == "iter_4.pt"
+    assert not any(name.endswith(".partial") for name in saved())
+
+
+def test_a_live_run_keeps_others_out_and_a_dead_one_does_not():
+    holder = "from ppx_hooks.files import *; lock = FolderLock(Path('result')); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder], env=child_environment(), **pipes) as live:
+        live.stdout.readline()
+        Path("result/log.jsonl").write_text("the live run's\n")
+        with pytest.raises(RuntimeError, match="Another live run"):
+            idle_trainer(extensions=[ext.LogReport(), ext.Checkpoint()]).run([0])
+        assert Path("result/log.jsonl").read_text() == "the live run's\n"
+        live.kill()
+    idle_trainer(extensions=[ext.Checkpoint()]).run([0])
+    assert not Path("result/.lock").exists()
+
+
+def test_handlers_are_put_back_and_a_thread_needs_none():
+    before, during = signal.getsignal(signal.SIGTERM), []
+
+    def run(out_dir):
+        def step(manager, batch):
+            during.append(signal.getsignal(signal.SIGTERM))
+
+        idle_trainer(step, max_epochs=1, out_dir=out_dir, extensions=[ext.Checkpoint()]).run([0])
+
+    run("main")
+    thread = threading.Thread(target=run, args=["thread"])
+    thread.start()
+    thread.join()
+    assert [handler == before for handler in during] == [False, True]
+    assert signal.getsignal(signal.SIGTERM) == before
+    assert Path("thread/checkpoints/iter_1.pt").exists()
+
+
+def test_a_short_kill_soak():
+    done = run_python(ROOT / "benchmarks/kill_soak.py", "--kills", 8, "--seed", 1)
+    assert "bit-identical" in done.stdout

@@ -1,0 +1,173 @@
+"""Real torchrun launches on 127.0.0.1. Each has a time-out."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.checkpoints import store
+from tests.distributed import scenarios
+from tests.support import assert_same, torchrun
+
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(400)]
+
+
+def launch(name, ranks=2, **options):
+    torchrun(ranks, scenarios.__file__, name, timeout=380, **options)
+    return [torch.load(f"{name}{rank}.pt") for rank in range(ranks)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        results = launch("together")
+    return {name: [result[name] for result in results] for name in results[0]}
+
+
+@pytest.mark.parametrize("name", scenarios.LIKE_ONE_PROCESS)
+def test_two_ranks_match_one_process_with_the_joined_batch(ranks, name):
+    state, log = scenarios.LIKE_ONE_PROCESS[name]("alone")
+    tolerance = 2e-3 if "fp16" in name else 1e-5
+    assert_same(ranks[name][0], ranks[name][1])
+    torch.testing.assert_close(ranks[name][0], (state, log), atol=tolerance, rtol=0)
+
+
+def test_one_gradient_exchange_for_each_update(ranks):
+    assert ranks["synchronisations"] == [[0, 1, 2, 3, 4, 5]] * 2
+
+
+def epochs_of(seen):
+    return seen[: len(seen) // 2], seen[len(seen) // 2 :]
+
+
+def test_a_plain_loader_is_dealt_out_whole(ranks):
+    first, second = (epochs_of(rank["plain"]) for rank in ranks["data"])
+    for own, other in zip(first, second, strict=True):
+        assert [len(batch) for batch in own + other] == [2, 2, 1, 2, 2, 2]
+        assert sorted(index for batch in own + other for index in batch) == list(range(11))
+    assert first[0] != first[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("one left", [[0, 1], [4, 5]], [[2, 3], [6, 7, 8]]),
+        ("drop_last", [[0, 1], [4, 5]], [[2, 3], [6, 7]]),
+        ("sampler", [[0, 2], [4, 6]], [[1, 3], [5, 7]]),
+        ("subsets", [[0], [1], [2]], [[100], [101], [102]]),
+        ("own streams", [0, 1, 2], [100, 101, 102]),
+        ("list", [0, 2, 4], [1, 3, 5]),
+    ],
+)
+def test_uneven_data_ends_by_the_rule(ranks, name, first, second):
+    assert [rank[name] for rank in ranks["data"]] == [first * 2, second * 2]
+
+
+def test_a_stream_is_never_trained_on_in_duplicate(ranks):
+    first, second = (epochs_of(rank["stream"]) for rank in ranks["data"])
+    assert [len({*own, *other}) for own, other in zip(first, second, strict=True)] == [6, 6]
+
+
+def test_validation_counts_each_sample_once(ranks):
+    names = ["plain", "padded", "stream", "one sample", "alone"]
+    assert ranks["validation"] == [pytest.approx(dict.fromkeys(names, 1.0))] * 2
+
+
+def test_one_decision_on_the_same_iteration(ranks):
+    for rank in ranks["decisions"]:
+        assert rank["fired"] == {"manual": [3], "best": [1, 4], "clock": [5, 10], "predicate": [6]}
+        assert rank["stop"] == (10, "rank 1 has had enough", 3)
+
+
+def test_reports_are_joined_by_name_and_written_once(ranks):
+    for stopping, plateau, (row,) in (rank["seen"] for rank in ranks["decisions"]):
+        assert stopping == plateau == row["train/x"] == 2
+        assert row["train/only0"] == row["train/only1"] == 5
+
+
+def test_ranks_draw_different_random_numbers(ranks):
+    first, second = (rank["noise"] for rank in ranks["decisions"])
+    assert not set(first) & set(second)
+
+
+def test_a_signal_to_one_rank_saves_and_ends_all(ranks):
+    assert ranks["signalled"] == [(143, 4, ["iter_4.pt"])] * 2
+
+
+@pytest.mark.parametrize("name", scenarios.RESUMES)
+def test_each_rank_resumes_exactly(ranks, name):
+    for resumed, straight in ranks[name]:
+        assert_same(resumed, straight)
+
+
+def test_errors_reach_every_rank(ranks):
+    assert all("LogReport needs every rank" in error for error in ranks["lopsided"])
+    assert all("without being called" in error for error in ranks["bypassed"])
+    for error, written in ranks["failed_save"]:
+        assert "rank 1's disk has failed" in error
+        assert written == []
+
+
+def test_sharded_weights_load_into_a_plain_model(ranks, folder):
+    model = scenarios.Net(noisy=True)
+    ppx.load_weights(model, folder / "resume-fsdp")
+    assert_same(model.state_dict(), ranks["resume-fsdp"][0][0][0]["models"]["main"])
+    assert ppx.load_weights(model, folder / "resume-fsdp/best") == {}
+
+
+def test_sharded_checkpoints_are_verified_and_run_no_code(ranks, folder):
+    copy = Path(shutil.copytree(folder / "resume-fsdp/checkpoints/iter_10.pt", "iter_10.pt"))
+    files = [path for path in copy.rglob("*") if path.is_file()]
+    assert len(files) == 4
+    for path in files:
+        sound = path.read_bytes()
+        path.write_bytes(sound[:300] + bytes([sound[300] ^ 1]) + sound[301:])
+        with pytest.raises(ppx.DamagedCheckpointError):
+            store.verify(copy)
+        path.write_bytes(sound)
+    (copy / "shards/.metadata").write_bytes(pickle.dumps(os.getcwd))
+    with pytest.raises(ValueError, match="not safe"):
+        store.read(copy)
+
+
+def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):
+    for name in scenarios.RESIZES:
+        shutil.copytree(folder / name, name)
+    on_three = launch("resized", ranks=3)
+    for name, scenario in scenarios.RESIZES.items():
+        two, three, one = ranks[name], [rank[name] for rank in on_three], scenario(name)
+        assert_same(three[0]["arrived"], two[0]["left"])
+        assert_same(one["arrived"], three[0]["left"])
+        seen = [index for part in (*two, *three, one) for index in part["seen"]]
+        assert sorted(seen) == list(range(36 if "stream" in name else 37)), name
+
+
+def test_a_killed_rank_is_restarted_and_ends_as_the_straight_run():
+    for rank in launch("restarted", restarts=1):
+        killed, straight, restarts = rank["restarted"]
+        assert restarts == "1"
+        assert_same(killed, straight)
+
+
+def test_an_error_on_one_rank_ends_all():
+    done = torchrun(2, scenarios.__file__, "crash", check=False)
+    assert done.returncode != 0
+    assert "only rank 1 fails" in done.stderr
+
+
+def test_bad_options_fail_in_one_process_too():
+    with pytest.raises(ValueError, match="find_unused_parameters"):
+        ext.Distribute(find_unused_params=True)
+    with pytest.raises(ValueError, match="'ddp', 'fsdp'"):
+        ext.Distribute("zero")
