@@ -38,6 +38,7 @@ class EMA(StockExtension):
     trigger = (1, "iteration")
     priority = PRIORITY_WRITER + 100  # Before any evaluation.
     needs_all_ranks = replicated = True
+    reports = False
 
     def __init__(
         self,

@@ -1,0 +1,197 @@
+"""BaseHook: a hook in the style of ColossalAI, with a method for each event."""
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
+from torch import Tensor
+
+from ppx_hooks.events import EVENTS
+from ppx_hooks.forward import Outputs, target_of
+from ppx_hooks.hooks.methods import MethodHook, default
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager.entries import Call
+
+
+class BaseHook(MethodHook):
+    """Override the methods that you need. The others cost nothing::
+
+        class Shout(BaseHook):
+            def after_train_iter(self, trainer, output, label, loss):
+                print(trainer.iteration, float(loss))
+
+        trainer.extend(Shout(priority=10))
+
+    `trainer` is the Trainer, or the manager of a hand-written loop. Its `states` is a dict that
+    hooks share and checkpoints hold. A method named after another event, such as
+    ``on_exception(trainer)``, is called too.
+
+    Args:
+        priority: Small runs first. The manager, where high runs first, gets ``200 - priority``.
+    """
+
+    priority: float = 10
+
+    def __init__(self, priority: float = 10) -> None:
+        if isinstance(priority, bool) or not isinstance(priority, numbers.Real):
+            raise TypeError(f"priority must be a number, not {priority!r}.")
+        self.priority = priority
+
+    @default
+    def after_hook_is_attached(self, trainer: Any) -> None:
+        """Run once, when the run starts and before anything else."""
+
+    @default
+    def before_train(self, trainer: Any) -> None:
+        """Run before the first iteration of each process, after any checkpoint is restored."""
+
+    @default
+    def before_train_epoch(self, trainer: Any) -> None:
+        """Run before an epoch's first iteration."""
+
+    @default
+    def before_train_iter(self, trainer: Any) -> None:
+        """Run before each update."""
+
+    @default
+    def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
+        """Run after each update, with the model's output, the target and the loss."""
+
+    @default
+    def after_train_epoch(self, trainer: Any) -> None:
+        """Run after an epoch's last update, before its evaluation."""
+
+    @default
+    def before_test(self, trainer: Any) -> None:
+        """Run before an evaluation."""
+
+    @default
+    def before_test_epoch(self, trainer: Any) -> None:
+        """Run before an evaluation's pass over its data."""
+
+    @default
+    def before_test_iter(self, trainer: Any) -> None:
+        """Run before each batch of an evaluation."""
+
+    @default
+    def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
+        """Run after each batch of an evaluation, with its output, target and loss."""
+
+    @default
+    def after_test_epoch(self, trainer: Any) -> None:
+        """Run after an evaluation's pass, when its means are in the manager's observation."""
+
+    @default
+    def after_test(self, trainer: Any) -> None:
+        """Run after an evaluation."""
+
+    @default
+    def after_train(self, trainer: Any) -> None:
+        """Run when the run ends without an error."""
+
+    def init_runner_states(self, trainer: Any, key: Any, val: Any) -> None:
+        """Set ``trainer.states[key]`` to `val`, unless it has a value, as after a resume."""
+        states_of(trainer).setdefault(key, val)
+
+    def as_extension(self) -> Any:
+        extension = super().as_extension()
+        extension.priority = PRIORITY_EDITOR - self.priority
+        return extension
+
+    def _listeners(self) -> dict[str, Call]:
+        listeners: dict[str, Call] = {}
+        for event in EVENTS:
+            more = ("output", "label", "loss") if event in _RESULTS else ()
+            if method := self._own(event, "trainer", *more):
+                listeners[event] = functools.partial(_call, method, _RESULTS.get(event))
+        attached = listeners.get("after_hook_is_attached", lambda manager: None)
+        listeners["after_hook_is_attached"] = lambda m: (states_of(m), attached(m))
+        return listeners
+
+
+class Preset(BaseHook):
+    """A hook whose work is done by one stock extension, with that trigger as its default."""
+
+    def __init__(self, extension: Any, trigger: Any, priority: float) -> None:
+        super().__init__(priority)
+        self.extension, extension.trigger = extension, trigger
+
+    def _extension(self) -> Any:
+        return self.extension
+
+
+def manager_of(trainer: Any) -> ExtensionsManager:
+    """Return the manager behind the `trainer` that a hook's method receives."""
+    return getattr(trainer, "manager", trainer)  # type: ignore[no-any-return]
+
+
+class States(dict[Any, Any]):
+    """``trainer.states``. A value that has a ``state_dict`` is saved by that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unclaimed: dict[Any, Any] = {}
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # A hook may make its object in `before_train`, after the checkpoint has been loaded.
+        if key in self._unclaimed and hasattr(value, "load_state_dict"):
+            value.load_state_dict(self._unclaimed.pop(key))
+        super().__setitem__(key, value)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the plain values, and the states of the others."""
+        objects = {k: v.state_dict() for k, v in self.items() if hasattr(v, "state_dict")}
+        values = {key: value for key, value in self.items() if key not in objects}
+        return {"values": values, "objects": self._unclaimed | objects}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load what `state_dict` gave."""
+        self._unclaimed = dict(state["objects"])
+        for key, value in [*self.items(), *state["values"].items()]:
+            self[key] = value
+
+
+def states_of(trainer: Any) -> States:
+    """Return the run's `States`, which the first hook to ask for them creates."""
+    manager = manager_of(trainer)
+    if "hooks" not in manager.state_objects:
+        owner: Any = manager.trainer or manager
+        states = manager.state_objects["hooks"] = States()
+        states.update(getattr(owner, "states", {}))
+        owner.states = states
+    return manager.state_objects["hooks"]  # type: ignore[no-any-return]
+
+
+def _call(
+    method: Callable[..., Any], results: Callable[[Any], Any] | None, manager: ExtensionsManager
+) -> None:
+    method(manager.trainer or manager, *(results(manager) if results else ()))
+
+
+def _results(manager: ExtensionsManager) -> Outputs:
+    outputs = manager.outputs
+    if isinstance(outputs, Outputs):
+        return outputs
+    # A step function shows no output, but may return a loss.
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+    return Outputs(None, target_of(manager.batch), loss)
+
+
+def _train_results(manager: ExtensionsManager) -> list[Any]:
+    output, label, loss = _results(manager)
+    loss = manager.observation.get("train/loss", loss)  # That of all the micro-batches.
+    # A hook that keeps one must not keep the graph.
+    return [v.detach() if isinstance(v, Tensor) else v for v in (output, label, loss)]
+
+
+_RESULTS: dict[str, Callable[[Any], Any]] = {
+    "after_train_iter": _train_results,
+    "after_test_iter": _results,
+}

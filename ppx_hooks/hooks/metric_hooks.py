@@ -1,0 +1,130 @@
+"""ColossalAI's hooks that measure, and the one that steps a scheduler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pytorch_pfn_extras.reporting import report
+
+from ppx_hooks import arguments
+from ppx_hooks.extensions import LRScheduler, Throughput
+from ppx_hooks.extensions.updates import items_in_batch
+from ppx_hooks.hooks.base_hook import BaseHook, Preset, manager_of, states_of
+from ppx_hooks.summaries import as_number
+from ppx_hooks.triggers import On
+
+
+class MetricHook(BaseHook):
+    """The base of hooks that measure something. Call `record` from the methods for batches."""
+
+    def record(self, trainer: Any, name: str, value: Any, count: float | None = None) -> None:
+        """Report a batch's mean as ``train/<name>``, or under the evaluator's prefix.
+
+        Logs weight it by `count`, by default the batch's items. The latest value is also in
+        ``trainer.states["metrics"]["train"][name]``, or under "test".
+        """
+        manager = manager_of(trainer)
+        value = self._keep(trainer, name, value)
+        if manager.evaluator is None:
+            name, count = f"train/{name}", items_in_batch(manager) if count is None else count
+        report({name: value if count is None else (value, count)})  # type: ignore[dict-item]
+
+    def _keep(self, trainer: Any, name: str, value: Any) -> Any:
+        if (number := as_number(value)) is None:
+            raise ValueError(f"Metric {name!r} must be one number, not {value!r}.")
+        metrics = states_of(trainer).setdefault("metrics", {"train": {}, "test": {}})
+        metrics["train" if manager_of(trainer).evaluator is None else "test"][name] = number
+        return number
+
+
+class LossHook(MetricHook):
+    """Keeps the latest loss in ``trainer.states["metrics"]``, and reports it if nothing has."""
+
+    def __init__(self, priority: float = 0) -> None:
+        super().__init__(priority)
+
+    def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
+        if loss is None:
+            raise ValueError(_NO_OUTPUTS.format("LossHook", "loss"))
+        if "train/loss" in manager_of(trainer).observation:
+            self._keep(trainer, "loss", loss[0] if type(loss) is tuple else loss)
+        else:
+            self.record(trainer, "loss", loss)
+
+    def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
+        if loss is not None:  # The evaluator reports it.
+            self._keep(trainer, "loss", loss[0] if type(loss) is tuple else loss)
+
+
+class AccuracyHook(MetricHook):
+    """Reports ``train/accuracy`` and ``val/accuracy``: right answers over items.
+
+    Args:
+        accuracy_func: ``accuracy_func(output, label)``, the number of right answers in a batch.
+            Items are the batch size, or what the Handler's `count` gives.
+    """
+
+    def __init__(self, accuracy_func: Callable[[Any, Any], Any], priority: float = 0) -> None:
+        super().__init__(priority)
+        if isinstance(accuracy_func, type) or not callable(accuracy_func):
+            raise TypeError(f"accuracy_func must be fn(output, label), not {accuracy_func!r}.")
+        self.accuracy_func = accuracy_func
+
+    def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
+        self._measure(trainer, output, label, items_in_batch(manager_of(trainer)))
+
+    def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
+        self._measure(trainer, output, label, manager_of(trainer).count or 0)
+
+    @torch.no_grad()
+    def _measure(self, trainer: Any, output: Any, label: Any, items: float) -> None:
+        if output is None:
+            raise ValueError(_NO_OUTPUTS.format("AccuracyHook", "output"))
+        given = self.accuracy_func(output, label)
+        right = as_number(given)
+        # A count that is on the device would have to be waited for, so it goes unchecked.
+        if right is None or (isinstance(right, float) and (right % 1 or not 0 <= right <= items)):
+            raise ValueError(
+                f"accuracy_func must return how many of the batch's {items:g} items are right, "
+                f"not {given!r}. For a share, use Evaluator(metrics=...) and BatchMetrics; to "
+                "count tokens, give the Handler a count."
+            )
+        if items:
+            self.record(trainer, "accuracy", right / items, items)
+
+
+class ThroughputHook(Preset, MetricHook):
+    """`extensions.Throughput`, which leaves out the first `ignored_steps` iterations."""
+
+    def __init__(self, ignored_steps: int = 0, priority: float = 10) -> None:
+        throughput = Throughput(arguments.whole("ignored_steps", ignored_steps, least=0))
+        # At this event it comes before every log, whatever their priorities.
+        super().__init__(throughput, On("after_train_iter"), priority)
+
+
+class LRSchedulerHook(Preset, MetricHook):
+    """`extensions.LRScheduler`, after each epoch or after each iteration.
+
+    Args:
+        store_lr_in_state: Whether the rate goes into the logs as ``lr``, and into
+            ``trainer.states["metrics"]["train"]``.
+    """
+
+    def __init__(
+        self, lr_scheduler: Any, by_epoch: bool, store_lr_in_state: bool = True, priority: float = 1
+    ) -> None:
+        if not isinstance(by_epoch, bool):
+            raise TypeError(f"by_epoch must be True or False, not {by_epoch!r}.")
+        self.lr_scheduler, self._store = lr_scheduler, store_lr_in_state
+        trigger = (1, "epoch" if by_epoch else "iteration")
+        super().__init__(LRScheduler(lr_scheduler, log=store_lr_in_state), trigger, priority)
+
+    def before_train_iter(self, trainer: Any) -> None:
+        if self._store:
+            self._keep(trainer, "lr", self.lr_scheduler.optimizer.param_groups[0]["lr"])
+
+
+_NO_OUTPUTS = (
+    "{} got no {}. In a step or a loop of your own, set "
+    "manager.outputs = ppx_hooks.Outputs(output, target, loss)."
+)

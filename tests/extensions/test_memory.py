@@ -1,0 +1,40 @@
+import psutil
+import pytest
+import torch
+
+from ppx_hooks import extensions as ext
+from ppx_hooks.extensions.memory import measure
+from tests.support import idle_trainer, read_log
+
+
+def test_every_row_has_the_current_memory_and_the_peak():
+    held = []
+    trainer = idle_trainer(lambda _, n: held.append(torch.ones(n * 2**18)) if n else held.clear())
+    trainer.extend(ext.Memory())
+    trainer.extend(ext.LogReport(), trigger=(1, "iteration"))
+    trainer.run([0, 100, 0])
+    before, during, after = read_log()[3:]
+    assert during["memory/process"] - before["memory/process"] == pytest.approx(100, abs=10)
+    assert after["memory/process"] == pytest.approx(
+        psutil.Process().memory_info().rss / 2**20, 0.05
+    )
+    assert after["memory/process_peak"] > after["memory/process"] + 90
+    assert "memory/device" not in after
+
+
+def test_its_trigger_reports_to_other_extensions():
+    trainer, seen = idle_trainer(max_epochs=1), []
+    trainer.extend(ext.Memory(), trigger=(2, "iteration"))
+    trainer.extend(lambda manager: seen.append("memory/process" in manager.observation))
+    trainer.run(range(4))
+    assert seen == [False, True, False, True]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_devices_memory():
+    device = torch.device("cuda")
+    before = measure(device)["memory/device"]
+    held = torch.ones(2**20, device=device)
+    assert measure(device)["memory/device"] == before + 4
+    del held
+    assert measure(device)["memory/device_peak"] >= before + 4
