@@ -2,17 +2,23 @@
 
 from pytorch_pfn_extras.handler import BaseHandler
 from pytorch_pfn_extras.training import Evaluator
+from pytorch_pfn_extras.training.extensions import ProgressBarCLI
+from pytorch_pfn_extras.training.extensions._snapshot import _Snapshot
 
 from ppx_hooks.engine.evaluator import PpeEvaluator
+from ppx_hooks.engine.extensions import progress_bar_call, snapshot_call
 from ppx_hooks.engine.factories import create_evaluator, create_trainer
 from ppx_hooks.engine.handler import PpeHandler
 from ppx_hooks.engine.snapshots import upgrade
 from ppx_hooks.evaluator import as_evaluator
 from ppx_hooks.handler import as_handler
+from ppx_hooks.manager.entries import call_of
 from ppx_hooks.manager.manager import UPGRADES
 
 __all__ = ["create_evaluator", "create_trainer"]
 
 as_handler.register(BaseHandler, PpeHandler)
 as_evaluator.register(Evaluator, PpeEvaluator)
+call_of.register(_Snapshot, snapshot_call)
+call_of.register(ProgressBarCLI, progress_bar_call)
 UPGRADES.append(upgrade)

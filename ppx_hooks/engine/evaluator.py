@@ -91,8 +91,8 @@ class PpeEvaluator(Evaluator):
         if manager:
             handler.train_validation_begin(manager.trainer, wrapped)
         handler.eval_loop_begin(wrapped)
-        shown = wrapped._progress_bar and ranks.is_main
-        bar = tqdm(desc="validation", total=self.length, leave=False, disable=not shown)
+        hidden = None if wrapped._progress_bar and ranks.is_main else True  # None: in a file.
+        bar = tqdm(desc="validation", total=self.length, leave=False, disable=hidden)
         with bar, wrapped._profile or contextlib.nullcontext():
             summary = super()._measure(self._counted(batches, bar), device, ranks)
         handler.eval_loop_end(wrapped)

@@ -11,6 +11,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 
 from ppx_hooks import modules
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
+from ppx_hooks.engine.gradients import CarriedGradients
 from ppx_hooks.manager import ExtensionsManager
 
 
@@ -32,6 +33,7 @@ class PpeHandler(EvaluationSteps):
             manager.scalers["main"] = scaler
         self._callbacks = callbacks = _Callbacks(self.wrapped)
         manager.extend(callbacks, "ppe_handler", priority=10**6)
+        manager.extend(CarriedGradients(manager), "ppe_gradients")
         # ppe ends an epoch after its extensions. A snapshot must still see what that changes.
         manager.extend(callbacks.end_epoch, "train_epoch_end", (1, "epoch"), PRIORITY_SNAPSHOT + 1)
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from pytorch_pfn_extras.training.extension import Extension
 from pytorch_pfn_extras.training.trigger import Trigger
-from torch import nn
 
-from ppx_hooks import modules, plain
+from ppx_hooks import modules
 from ppx_hooks.extensions import LRScheduler
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Entry
@@ -52,7 +51,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
         "started": iteration > 0,
         "stop": {"reason": None, "limits": manager.limits.state_dict()},
         "models": {
-            name: _plain_keys(weights, manager.models.get(name))
+            name: modules.plain_keys(weights, manager.models.get(name))
             for name, weights in state["models"].items()
         },
         "optimizers": state["optimizers"],
@@ -63,6 +62,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
         "settings": {},
         "switched": {},
         "world_size": manager.ranks.size,
+        "process": 0,
         "ranks": {},
     }
 
@@ -80,17 +80,6 @@ class _Waiting(Extension):
     def state_dict(self) -> State:
         # A state taken before the start must not lose what has yet to be loaded.
         return {key: part for key, part in (self.snapshot or {}).items() if key not in _LOADED}
-
-
-def _plain_keys(weights: State, model: nn.Module | None) -> State:
-    """Drop what torch.compile and DDP add to keys. ppe saves it, and our models never have it."""
-    names = {key: key.replace("_orig_mod.", "") for key in weights}
-    own = {} if model is None else modules.plain_state(model)
-    if not own.keys() & names.values():
-        names = {key: name.removeprefix("module.") for key, name in names.items()}
-    if all(key == name for key, name in names.items()):
-        return weights
-    return plain.rebuild(weights, ((names[key], value) for key, value in weights.items()))
 
 
 def _extensions(manager: ExtensionsManager, saved: Mapping[str, State]) -> State:

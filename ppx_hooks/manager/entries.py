@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_READER, Extension, ExtensionEntry
-from pytorch_pfn_extras.training.extensions._snapshot import _Snapshot
 
 from ppx_hooks.console import printable
 from ppx_hooks.events import EVENTS, TICK
@@ -124,11 +123,6 @@ def call_of(extension: Any, name: str) -> Call | None:
         return None
     # A bound method is quicker to call than the object.
     return _checked(extension if inspect.isroutine(extension) else extension.__call__, name)
-
-
-@call_of.register
-def _(extension: _Snapshot, name: str) -> Call | None:
-    return lambda manager: manager.at_cut(extension)
 
 
 def _checked(function: Call, name: str) -> Call:

@@ -1,0 +1,56 @@
+"""The gradients that a logic of ppe carries from one iteration into the next."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ppx_hooks import modules
+from ppx_hooks.manager import ExtensionsManager
+
+Gradients = dict[str, list[Tensor | None]]
+
+
+class CarriedGradients:
+    """Saves the gradients of each optimizer that the last iteration did not step.
+
+    In ppe, accumulating means stepping only every few iterations, so a cut may fall in between.
+    """
+
+    def __init__(self, manager: ExtensionsManager) -> None:
+        self._manager = manager
+        self._stepped: set[int] = set()
+        self._loaded: Gradients | None = None
+        self._hook: Any = None
+
+    def before_train(self, manager: ExtensionsManager) -> None:
+        # The hook is global because optimizers that wrap another often take none of their own.
+        self._hook = register_optimizer_step_post_hook(self._note_step)
+        loaded, self._loaded = self._loaded or {}, None
+        for name, gradients in loaded.items():
+            parameters = modules.parameters_of(manager.optimizers[name])
+            for parameter, saved in zip(parameters, gradients, strict=True):
+                parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
+
+    def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._stepped.add(id(optimizer))
+
+    def before_train_iter(self, manager: ExtensionsManager) -> None:
+        self._stepped.clear()
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def state_dict(self) -> Gradients:
+        if self._loaded is not None:
+            return self._loaded
+        return {
+            name: [parameter.grad for parameter in modules.parameters_of(optimizer)]
+            for name, optimizer in self._manager.optimizers.items()
+            if id(optimizer) not in self._stepped
+        }
+
+    def load_state_dict(self, state: Gradients) -> None:
+        self._loaded = state
