@@ -22,7 +22,7 @@ class HardestDigit(hooks.BaseHook):
 
     def after_train(self, trainer):
         mistakes = trainer.states["mistakes"]
-        print(f"The hardest digit is {mistakes.argmax()}, with {mistakes.max()} mistakes.")
+        print(f"The hardest digit is {mistakes.argmax()}. Mistakes by digit: {mistakes.tolist()}")
 
 
 class Orthogonal(hooks.InitializationHook):

@@ -72,6 +72,8 @@ def figure_of(curves: Mapping[str, Curve], x_label: str) -> Any:
         axes.set_title(printable(title), loc="left", fontweight="bold", size=11, parse_math=False)
         axes.set_xlabel(printable(x_label), parse_math=False)
         _draw(axes, lines)
+        if title == _UNITS["time"] and axes.dataLim.y0 > 0:
+            axes.set_yscale("log")  # The parts differ by orders of magnitude.
     return figure
 
 
@@ -83,6 +85,7 @@ def _draw(axes: Any, lines: dict[str, Curve]) -> None:
         labels.sort(key=lambda label: -np.nan_to_num(arrays[label][1]).mean())
     first = int(labels[0] == "val" and "train" not in labels)
     handles = []
+    style: dict[str, Any]
     for number, label in enumerate(sorted(labels, key=lambda label: label != "train"), first):
         x, y, low, high = arrays[label]
         colour = _COLOURS[number] if number < len(_COLOURS) else "#cbd5e0"
@@ -99,8 +102,9 @@ def _draw(axes: Any, lines: dict[str, Curve]) -> None:
     axes.locator_params("x", nbins=5, integer=True, steps=[1, 2, 5, 10])
     axes.spines[["top", "right"]].set_visible(False)
     if any(labels):
-        size = 9 if len(labels) <= 4 else 7
-        legend = axes.legend(handles=handles[: len(_COLOURS)], fontsize=size, edgecolor="none")
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handlelength": 1, "fontsize": 7}
+        style = beside if len(labels) > 3 else {"fontsize": 9}
+        legend = axes.legend(handles=handles[: len(_COLOURS)], edgecolor="none", **style)
         for text in legend.get_texts():
             text.set_parse_math(False)
 

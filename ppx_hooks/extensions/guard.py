@@ -37,7 +37,7 @@ class NonFiniteGuard(StockExtension):
         self._keys = None if keys is None else [check_key(key) for key in listed]
         self._first_bad: dict[str, int] = {}
         self._flags: dict[str, _Flag] = {}
-        self._has_seen = False
+        self._has_seen = keys is not None  # The manager checks keys that are named.
         self._alarm = ManualTrigger()  # The ranks vote on it, and so all raise together.
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:

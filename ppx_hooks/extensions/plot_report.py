@@ -22,9 +22,9 @@ _MOST_SHARE = 0.02
 class PlotReport(RowWriter):
     """Adds a point of means to each curve when its trigger fires, and draws ``<out_dir>/plot.png``.
 
-    Keys such as ``train/loss`` and ``val/loss`` share a panel. The picture is drawn at the first
-    point and at the end, and in between as often as 2% of the run's time allows. The points are
-    kept in a hidden file beside it, so the curves are whole after a resume.
+    Keys such as ``train/loss`` and ``val/loss`` share a panel. The picture is drawn at the end,
+    and before that as often as 2% of the run's time allows. The points are kept in a hidden file
+    beside it, so the curves are whole after a resume.
 
     Args:
         keys: The keys to draw. By default, all.
@@ -65,6 +65,7 @@ class PlotReport(RowWriter):
         self._file.open(manager, self._path.with_name(f".{self._path.name}.jsonl"))
         for row in self._file:
             self._add(row)
+        self._next_drawing = perf_counter() + _LEAST_SECONDS
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         row = row | {"epoch": manager.epoch_detail}

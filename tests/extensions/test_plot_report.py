@@ -44,12 +44,12 @@ def test_curves_are_whole_after_a_resume(drawings):
     }
 
 
-def test_it_draws_at_the_start_at_the_end_and_now_and_then(drawings, monkeypatch):
+def test_it_draws_now_and_then_and_at_the_end(drawings, monkeypatch):
     trainer = idle_trainer(lambda *_: {"x": 1}, max_epochs=1)
     monkeypatch.setattr(plot_report, "perf_counter", lambda: trainer.iteration)
     trainer.extend(ext.PlotReport(), trigger=(1, "iteration"))
     trainer.run(range(12))
-    assert [len(drawing["train/x"]) for drawing in drawings] == [1, 6, 11, 12]
+    assert [len(drawing["train/x"]) for drawing in drawings] == [5, 10, 12]
 
 
 def test_keys_and_epochs_on_the_x_axis(drawings, capsys):

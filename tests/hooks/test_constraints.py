@@ -77,6 +77,21 @@ def test_a_copy_is_constrained_too_and_no_model_is_kept_alive():
     assert reference() is None
 
 
+def test_a_compiled_model_needs_one_graph():
+    graphs = []
+
+    def prepare(model):
+        torch.compiler.reset()
+        Clamp(model, "3.weight", -0.1, 0.1).register()
+        Clamp(model[0], "bias", min=-100).register()
+        model.forward = torch.compile(
+            model.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )
+
+    assert_same(by_hand(prepare=prepare), by_hand(CASES[0][1]))
+    assert len(graphs) == 1
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
