@@ -6,12 +6,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from ppx_hooks import arguments, files
-from ppx_hooks.extensions.base import COUNTERS, Row, RowWriter
+from ppx_hooks.extensions.base import COUNTERS, Row
 from ppx_hooks.extensions.curves import Curve, picture_of
-from ppx_hooks.extensions.log_report import RowFile
+from ppx_hooks.extensions.log_report import LogReport
 from ppx_hooks.manager import ExtensionsManager
 
 _KINDS = (".png", ".svg", ".pdf", ".jpg")
@@ -19,7 +18,7 @@ _LEAST_SECONDS = 5
 _MOST_SHARE = 0.02
 
 
-class PlotReport(RowWriter):
+class PlotReport(LogReport):
     """Adds a point of means to each curve when its trigger fires, and draws ``<out_dir>/plot.png``.
 
     Keys such as ``train/loss`` and ``val/loss`` share a panel. The picture is drawn at the end,
@@ -43,33 +42,31 @@ class PlotReport(RowWriter):
     ) -> None:
         if importlib.util.find_spec("matplotlib") is None:
             raise ImportError("PlotReport needs matplotlib: pip install 'ppx-hooks[plot]'.")
-        super().__init__(keys)
         self._x_key = arguments.one_of("x_key", x_key, COUNTERS)
-        self._filename = Path(filename)
-        arguments.one_of("The filename's ending", self._filename.suffix.lower(), _KINDS)
+        self._picture = Path(filename)
+        arguments.one_of("The filename's ending", self._picture.suffix.lower(), _KINDS)
         self.curves: dict[str, Curve] = collections.defaultdict(Curve)
-        self._file = RowFile()
+        super().__init__(keys, self._picture.with_name(f".{self._picture.name}.jsonl"))
         self._is_stale = False
         self._next_drawing = 0.0
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        super().initialize(manager)
-        self._path = manager.out_dir / self._filename
+        self._target = manager.out_dir / self._picture
         for other in (entry.extension for entry in manager.entries):
             if isinstance(other, PlotReport) and other is not self:
-                if other._filename == self._filename:
-                    raise ValueError(f"Two PlotReports would draw {self._path}. Give a filename.")
+                if other._picture == self._picture:
+                    raise ValueError(f"Two PlotReports would draw {self._target}. Give a filename.")
+        super().initialize(manager)
 
     def open(self, manager: ExtensionsManager) -> None:
-        manager.claim_out_dir()
-        self._file.open(manager, self._path.with_name(f".{self._path.name}.jsonl"))
+        super().open(manager)
         for row in self._file:
             self._add(row)
         self._next_drawing = perf_counter() + _LEAST_SECONDS
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         row = row | {"epoch": manager.epoch_detail}
-        self._file.append(row)
+        super().write(manager, row)
         self._add(row)
         if perf_counter() >= self._next_drawing:
             self._draw()
@@ -86,8 +83,8 @@ class PlotReport(RowWriter):
             curves = {
                 key: self.curves[key] for key in self.keys or self.curves if key in self.curves
             }
-            picture = picture_of(curves, self._x_key, self._path.suffix[1:].lower())
-            with files.atomic(self._path) as file:
+            picture = picture_of(curves, self._x_key, self._target.suffix[1:].lower())
+            with files.atomic(self._target) as file:
                 file.write(picture)
             self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
 
@@ -96,13 +93,3 @@ class PlotReport(RowWriter):
         if self._file.path is not None and manager.error is None:
             for key in (key for key in self.keys or () if key not in self.curves):
                 manager.say(f"{self.name} has no curve of {key!r}, which was never reported.")
-
-    def sync_files(self) -> None:
-        """Put the points on the disk. A checkpoint's writer calls this first."""
-        self._file.sync()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._file.state_dict()
-
-    def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._file.load_state_dict(to_load)
