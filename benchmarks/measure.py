@@ -84,10 +84,13 @@ class Terminal(io.TextIOBase):
 @contextlib.contextmanager
 def quiet():
     logging.disable(logging.WARNING)
-    with contextlib.redirect_stdout(Terminal()), contextlib.redirect_stderr(Terminal()):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
+    with (
+        contextlib.redirect_stdout(Terminal()),
+        contextlib.redirect_stderr(Terminal()),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
 
 
 def table(rows):

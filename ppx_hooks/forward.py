@@ -34,7 +34,7 @@ def target_of(batch: Any) -> Any:
 
 def split(batch: Any) -> tuple[Any, Any]:
     """Return a batch's inputs and its target."""
-    fields = None if type(batch) in (list, tuple) else fields_of(batch)
+    fields = fields_of(batch)
     if fields is not None and len(fields) > 1:
         name = _target_name(fields)
         if isinstance(batch, Mapping) and name is not None:
@@ -65,8 +65,6 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
     def call(inputs: Any) -> Any:
         if type(inputs) in (list, tuple) and (only is None or len(inputs) == 1):
             return model(*inputs)
-        if isinstance(inputs, Tensor):
-            return model(inputs)
         if isinstance(inputs, Mapping) and (only is None or list(inputs) == [only]):
             return model(**inputs)
         if only is None and (fields := fields_of(inputs)) is not None and len(parameters) > 1:

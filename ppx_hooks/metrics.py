@@ -1,9 +1,11 @@
 """Metrics: functions of a batch's output and target that give the batch's mean."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,19 +30,28 @@ perplexity = Derived(lambda means: torch.tensor(means["loss"], dtype=torch.float
 
 def logits_of(output: Any) -> Any:
     """Return the logits of an output that names them, as Hugging Face's do, else the output."""
+    if type(output) is Tensor:
+        return output
     if isinstance(output, Mapping):
         return output.get("logits", output)
-    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
+    return getattr(output, "logits", output)
 
 
-def accuracy(output: Any, target: Tensor) -> Tensor:
+def accuracy(output: Any, target: Tensor) -> Tensor | float:
     """Return the share of targets that have the highest score.
 
     Classes lie along dimension 1, as for ``cross_entropy``, or along the last one if only that
     fits the target. One score an item is a binary logit. Targets of -100 are left out; give the
     Handler a `count` of the others, so that batches are weighted by it.
     """
-    return _top_k(output, target, 1)
+    scores, target, axis = _aligned(output, target)
+    best = scores.argmax(axis)
+    if best.is_cpu and target.dtype is torch.int64:
+        # On a batch's few numbers, numpy is several times quicker than torch.
+        wanted = target.numpy()
+        counted = int(np.count_nonzero(wanted != IGNORED))
+        return int(np.count_nonzero(best.numpy() == wanted)) / counted if counted else math.nan
+    return _share(best == target, target)
 
 
 def top_k(k: int) -> Callable[[Any, Tensor], Tensor]:
@@ -49,32 +60,35 @@ def top_k(k: int) -> Callable[[Any, Tensor], Tensor]:
 
 
 def _top_k(output: Any, target: Tensor, k: int) -> Tensor:
+    scores, target, axis = _aligned(output, target)
+    best = scores.topk(min(k, scores.shape[axis]), axis).indices
+    return _share((best == target.unsqueeze(axis)).any(axis), target)
+
+
+def _share(hits: Tensor, target: Tensor) -> Tensor:
+    exact = torch.float32 if hits.is_mps else torch.float64
+    # As a byte, -100 would be class 156.
+    return hits.sum(dtype=exact) / (target.long() != IGNORED).count_nonzero()
+
+
+def _aligned(output: Any, target: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Return scores, class numbers, and the dimension of the scores that runs over classes."""
     scores = logits_of(output)
     if not isinstance(scores, Tensor) or not isinstance(target, Tensor):
         raise TypeError(
             f"Accuracy needs tensors, but the output is a {type(scores).__name__} and the target "
             f"a {type(target).__name__}. Wrap it in a metric that picks them out."
         )
-    shape = scores.shape
-    if shape == target.shape and len(shape) > 1 and shape[1] > 1:  # One-hot or soft targets.
-        target = target.argmax(1)
-    elif scores.numel() == target.numel():
-        scores, target = scores.reshape(-1, 1), target.reshape(-1)
-        scores, shape = (
-            torch.cat([torch.zeros_like(scores), scores], 1),
-            torch.Size([len(target), 2]),
-        )
-    if shape[:1] + shape[2:] == target.shape:
-        axis = 1
-    elif shape[:-1] == target.shape:
-        axis = -1
-    else:
-        raise ValueError(
-            f"Scores of shape {tuple(shape)} do not fit targets of {tuple(target.shape)}."
-        )
-    if k == 1:
-        hits = scores.argmax(axis) == target
-    else:
-        hits = (scores.topk(min(k, shape[axis]), axis).indices == target.unsqueeze(axis)).any(axis)
-    exact = torch.float32 if hits.is_mps else torch.float64
-    return hits.sum(dtype=exact) / (target != IGNORED).count_nonzero()
+    shape, wanted = scores.shape, target.shape
+    if len(shape) == 2 and shape[1] > 1 and wanted in ((shape[0],), (shape[0], 1)):
+        return scores, target if len(wanted) == 1 else target[:, 0], 1
+    if shape == wanted and len(shape) > 1 and shape[1] > 1:  # One-hot or soft targets.
+        return scores, target.argmax(1), 1
+    if scores.numel() == target.numel():
+        column = scores.reshape(-1, 1)
+        return torch.cat([torch.zeros_like(column), column], 1), target.reshape(-1), 1
+    if shape[:1] + shape[2:] == wanted:
+        return scores, target, 1
+    if shape[:-1] == wanted:
+        return scores, target, -1
+    raise ValueError(f"Scores of shape {tuple(shape)} do not fit targets of {tuple(wanted)}.")

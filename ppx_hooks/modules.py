@@ -11,6 +11,8 @@ import torch
 from pytorch_pfn_extras.nn.parallel import DistributedDataParallel as PpeDataParallel
 from torch import Tensor, nn
 
+from ppx_hooks.plain import rebuild
+
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, PpeDataParallel)
 
 
@@ -51,6 +53,17 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
     plain: Any = collections.OrderedDict((plain_name(model, k), v) for k, v in state.items())
     plain._metadata = {plain_name(model, k): v for k, v in getattr(state, "_metadata", {}).items()}
     return plain  # type: ignore[no-any-return]
+
+
+def plain_keys(weights: dict[str, Any], model: nn.Module | None) -> dict[str, Any]:
+    """Drop what torch.compile and DDP have added to the keys of weights that others saved."""
+    names = {key: key.replace("_orig_mod.", "") for key in weights}
+    own = {} if model is None else plain_state(model)
+    if not own.keys() & names.values():
+        names = {key: name.removeprefix("module.") for key, name in names.items()}
+    if all(key == name for key, name in names.items()):
+        return weights
+    return rebuild(weights, ((names[key], value) for key, value in weights.items()))
 
 
 def differences(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:

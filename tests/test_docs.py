@@ -48,7 +48,7 @@ def test_sample_runs(code):
     exec(code, names)
     manager = names.get("manager", names["trainer"].manager)
     if not manager.started:
-        names["trainer"].run(names["train_loader"], names["val_loader"])
+        names["trainer"].run(names["train_loader"])
     assert manager.stopped
     assert manager.error is None
 

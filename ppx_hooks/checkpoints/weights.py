@@ -82,7 +82,7 @@ def load_weights(
     Returns:
         The keys that were left, each with the reason.
     """
-    weights = read_weights(source, name)
+    weights = modules.plain_keys(read_weights(source, name), model)
     left = modules.differences(model, weights)
     fitting = [(key, value) for key, value in weights.items() if key not in left]
     if left and (strict or not fitting):

@@ -94,8 +94,10 @@ class LRScheduler(StockExtension):
             if not values:
                 return
         # A rate may be a tensor, which the scheduler changes in place.
-        rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._used = [rate if type(rate) is float else copy.deepcopy(rate) for rate in rates]
+        self._used = used = []
+        for group in self._optimizer.param_groups:
+            rate = group["lr"]
+            used.append(rate if type(rate) is float else copy.deepcopy(rate))
         self._stepped_at = manager.iteration
         self.scheduler.step(*values)
 

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ppx_hooks import arguments
 from ppx_hooks.console import printable
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import COUNTERS, StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.summaries import weigh
 from ppx_hooks.triggers import OnceTrigger, TimeTrigger
@@ -77,6 +77,7 @@ class ProgressBar(StockExtension):
         epoch = manager.epoch + (manager.iteration > manager.epoch_start)
         limit = "" if manager.max_epochs is None else f"/{float(manager.max_epochs):g}"
         values = self._values | manager.windows.latest | self._values
+        values = {key: value for key, value in values.items() if key not in COUNTERS}
         return f"epoch {epoch}{limit}", ", ".join(
             f"{printable(k)}={v:.4g}" for k, v in values.items()
         )

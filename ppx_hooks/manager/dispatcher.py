@@ -134,7 +134,13 @@ class Dispatcher:
             del self._required[key]
         if not self._required:
             return
-        writers = [e for e in self._entries.values() if e.call and e.priority > PRIORITY_EDITOR]
+        writers = [
+            entry
+            for entry in self._entries.values()
+            if entry.call
+            and entry.priority > PRIORITY_EDITOR
+            and getattr(entry.extension, "reports", True)
+        ]
         # A user's function that runs every iteration may be keeping a schedule of its own.
         unsure = any(
             entry.trigger.wait(self) is ALWAYS

@@ -80,7 +80,6 @@ class RunState(Dispatcher):
         self._stop_wish: str | None = None
         self._elapsed = 0.0
         self._clock_zero: float | None = None
-        self._wake: float = 0
 
     @property
     def models(self) -> dict[str, nn.Module]:

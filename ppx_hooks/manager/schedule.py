@@ -61,6 +61,11 @@ class Schedule:
             else:
                 self._enqueue(turn)
         self._is_polled = frozenset(self._polled)
+        self.is_polling = bool(self._polled)
+        self._routine = [
+            (made, None if self._certain[turn] else slots[turn][1], slots[turn][2])
+            for made, turn in enumerate(self._polled, 1)
+        ]
 
     def _call_up(self, turn: int) -> None:
         self._woken.append(turn)  # Atomic, so any thread may do it.
@@ -76,25 +81,35 @@ class Schedule:
 
     @property
     def next_iteration(self) -> float:
-        """The first iteration with work, apart from epoch ends, clocks and reported keys."""
-        return 0 if self._polled or self._woken else self._iterations.first
+        """The first iteration with work, apart from polls, epoch ends, clocks and keys."""
+        return 0 if self._woken else self._iterations.first
 
     @property
     def next_seconds(self) -> float:
         """The first elapsed time with work."""
         return self._seconds.first
 
+    def poll(self) -> bool:
+        """The tick when nothing is due: run the entries that are asked every iteration."""
+        run, watched = self._run, self.watched
+        for made, ask, call in self._routine:
+            if ask is None or ask(run):
+                call(run)
+                if self._woken or (watched and not watched.keys().isdisjoint(run.observation)):
+                    return self._take_turns(self._polled[made:], self._polled[:made], set())
+        return False
+
     def tick(self) -> bool:
         """Run the entries that fire. Return whether any but the polled ones had a turn."""
-        run, woken, watched = self._run, self._woken, self.watched
+        run = self._run
         due: set[int] = set()
-        if self._iterations.first <= run.iteration or self._epochs.first <= run.epoch:
-            self._iterations.release(run.iteration, due)
-            self._epochs.release(run.epoch, due)
-        if self._seconds.first != math.inf and self._seconds.first <= run.elapsed_time:
-            self._seconds.release(run.elapsed_time, due)
-        turns = sorted(due.union(self._polled)) if due else self._polled.copy()
-        done: list[int] = []
+        self._iterations.release(run.iteration, due)
+        self._epochs.release(run.epoch, due)
+        self._seconds.release(run.elapsed_time, due)
+        return self._take_turns(sorted(due.union(self._polled)), [], due)
+
+    def _take_turns(self, turns: list[int], done: list[int], due: set[int]) -> bool:
+        run, woken, watched = self._run, self._woken, self.watched
         observation, keys_seen = run.observation, 0
         while True:
             # An entry may report a key, or fire a trigger, that another one waits for.
@@ -109,7 +124,7 @@ class Schedule:
             if self._certain[turn] or ask(run):
                 entry.called = True
                 call(run)
-        for turn in due - self._is_polled if due else ():
+        for turn in due - self._is_polled:
             self._enqueue(turn)
         return bool(due)
 

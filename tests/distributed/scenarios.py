@@ -407,7 +407,10 @@ if __name__ == "__main__":
     warnings.simplefilter("error", ppx.InexactResumeWarning)
     launches = {
         "together": TOGETHER,
-        "resized": {name: partial(scenario, kill=6) for name, scenario in RESIZES.items()},
+        "resized": {
+            **{name: partial(scenario, kill=6) for name, scenario in RESIZES.items()},
+            "resume": partial(resume, strategy="ddp", make_data=partial(make_loader, 60)),
+        },
         "restarted": {"restarted": restarted},
         "crash": {"crash": crash},
     }

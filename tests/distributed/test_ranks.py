@@ -145,6 +145,8 @@ def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):
     for name in scenarios.RESIZES:
         shutil.copytree(folder / name, name)
     on_three = launch("resized", ranks=3)
+    for rank in on_three:  # A sum of three depends on its order, which a sum of two does not.
+        assert_same(*rank["resume"])
     for name, scenario in scenarios.RESIZES.items():
         two, three, one = ranks[name], [rank[name] for rank in on_three], scenario(name)
         assert_same(three[0]["arrived"], two[0]["left"])

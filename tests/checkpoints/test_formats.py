@@ -1,0 +1,76 @@
+"""What a release wrote opens in every later one. `fixtures/format_<n>` never changes.
+
+For a new format, write its fixture with ``python -m tests.checkpoints.test_formats FOLDER``,
+and the same under ``torchrun --nproc-per-node 2 -m``.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.manager.state import FORMAT
+from tests.checkpoints.test_safety import Holder
+from tests.data.parts import Noisy
+from tests.distributed.scenarios import Net
+from tests.support import make_trainer, read_log, weights
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def train(out_dir, iterations, note=None):
+    holder = Holder(note)
+    options = {"max_iterations": iterations, "out_dir": out_dir, "state_objects": {"note": holder}}
+    trainer = make_trainer(evaluate=(3, "iteration"), **options)
+    scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizers["main"], 1, 0.5)
+    trainer.extend(ext.LRScheduler(scheduler))
+    trainer.extend(ext.EMA(0.5))
+    trainer.extend(ext.EarlyStopping("val/loss", "min", 99))
+    trainer.extend(ext.LogReport(), trigger=(5, "iteration"))
+    trainer.extend(ext.Checkpoint(keep=1))
+    trainer.run(DataLoader(Noisy(), 4, shuffle=True))
+    return trainer, holder.value
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_an_old_run_resumes_whole(version):
+    shutil.copytree(FIXTURES / f"format_{version}/run", "old")
+    assert torch.load("old/checkpoints/iter_8.pt", weights_only=True)["format"] == version
+    (resumed, note), (straight, _) = train("old", 14), train("straight", 14)
+    assert note.tolist() == [0, 1, 2]
+    # Another processor may round otherwise than the one that wrote the fixture.
+    torch.testing.assert_close(weights(resumed), weights(straight))
+    rows = read_log("old/log.jsonl"), read_log("straight/log.jsonl")
+    torch.testing.assert_close(*rows, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_an_old_sharded_checkpoint_opens(version):
+    model, folder = Net(), FIXTURES / f"format_{version}"
+    ppx.load_weights(model, folder / "sharded")
+    torch.testing.assert_close(model.state_dict(), torch.load(folder / "sharded_weights.pt"))
+
+
+def write_fixture(folder):
+    """Under python, write `run`. Under torchrun, write `sharded` and the weights in it."""
+    from tests.distributed import scenarios
+
+    if scenarios.SIZE == 1:
+        train(folder / "run", 8, np.arange(3))
+        return
+    trainer = scenarios.build(folder / "sharded", "fsdp", max_epochs=1)
+    trainer.extend(ext.Checkpoint())
+    trainer.run(DataLoader(Noisy(), 4))
+    whole = scenarios.outcome(trainer)["models"]["main"]
+    if scenarios.RANK == 0:
+        torch.save(whole, folder / "sharded_weights.pt")
+
+
+if __name__ == "__main__":
+    write_fixture(Path(sys.argv[1]))
