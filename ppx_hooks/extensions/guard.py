@@ -11,6 +11,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import Tensor
 
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.forward import Outputs
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.summaries import weigh
 from ppx_hooks.triggers import ManualTrigger
@@ -24,7 +25,8 @@ class NonFiniteGuard(StockExtension):
     device, so there the error may come a few iterations late; it names the first bad one.
 
     Args:
-        keys: What to watch. By default, each key of the update that has "loss" in it.
+        keys: What to watch. By default, each key of the update that has "loss" in it, or for
+            want of one the loss of ``manager.outputs``.
     """
 
     trigger = (1, "iteration")
@@ -54,6 +56,8 @@ class NonFiniteGuard(StockExtension):
             for key, value in manager.observation.items()
             if ("loss" in key.lower() if keys is None else key in keys)
         }
+        if not watched and keys is None and isinstance(manager.outputs, Outputs):
+            watched = {"The loss": manager.outputs.loss}
         for key, value, count in weigh(watched, manager.counts):
             self._has_seen = True
             # A mean over no items is a NaN that does no harm.

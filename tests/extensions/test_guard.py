@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ppx_hooks import Outputs
 from ppx_hooks import extensions as ext
 from tests.extensions.far import Far, far
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
@@ -68,6 +69,14 @@ def test_a_finding_survives_a_resume():
         run(kill_at(3))
     with pytest.raises(FloatingPointError, match="iteration 1"):
         run()
+
+
+def test_a_loss_that_is_only_in_the_outputs():
+    def step(manager, loss):
+        manager.outputs = Outputs(None, None, torch.tensor(loss))
+
+    with pytest.raises(FloatingPointError, match="iteration 2"):
+        idle_trainer(step, extensions=[ext.NonFiniteGuard()]).run([1.0, math.nan])
 
 
 def test_keys():
