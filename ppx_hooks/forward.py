@@ -70,7 +70,14 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
         if only is None and (fields := fields_of(inputs)) is not None and len(parameters) > 1:
             by_name = fields.keys() <= {parameter.name for parameter in parameters}
             return model(**fields) if by_name else model(inputs)
-        return model(inputs)
+        try:
+            return model(inputs)
+        except TypeError as error:
+            raise TypeError(
+                f"{error}\nThe model takes one argument, and was given the batch's inputs as a "
+                f"{type(inputs).__name__}. If they hold more than it needs, such as an index, pick "
+                "them out in a collate_fn or by overriding Handler.forward."
+            ) from error
 
     return call
 

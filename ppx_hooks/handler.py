@@ -32,6 +32,9 @@ class Handler(Updater):
         step: ``step(manager, batch)``, which makes the whole update with `update`, or with
             `autocast`, `backward` and `step`. It may return scalars to report.
 
+    Attributes:
+        observers: Functions that get the outputs and the count of each training micro-batch.
+
     To change one part, override `forward`, `backward`, `step`, `train_step` or `eval_step`.
     """
 
@@ -52,7 +55,9 @@ class Handler(Updater):
                 )
         super().__init__(accumulate, clip_norm, precision)
         self.loss_fn, self._count, self._step_function = loss_fn, count, step
-        self._from_torch = getattr(loss_fn, "__module__", "").startswith("torch.")
+        inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
+        self._from_torch = getattr(inner, "__module__", "").startswith("torch.")
+        self.observers: list[Callable[[Outputs, float], None]] = []
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
 
     # The parts to override.
@@ -97,6 +102,8 @@ class Handler(Updater):
 
     def _loss(self, batch: Any) -> Any:
         outputs = self.manager.outputs = self.forward(self._model, batch)
+        for observer in self.observers:
+            observer(outputs, self.count(batch))
         return outputs.loss
 
     def eval_step(self, models: Mapping[str, nn.Module], batch: Any) -> Outputs:
@@ -128,13 +135,12 @@ class Handler(Updater):
                     "parameters, or write a step function."
                 )
             seen.update(own)
-        if isinstance(self.loss_fn, nn.Module) and not seen.isdisjoint(self.loss_fn.parameters()):
-            if not any(model is self.loss_fn for model in manager.raw_models.values()):
-                manager.raw_models = {
-                    "main": trained[0],
-                    **manager.raw_models,
-                    "loss": self.loss_fn,
-                }
+        loss = self.loss_fn
+        if isinstance(loss, nn.Module) and loss not in manager.raw_models.values():
+            if not seen.isdisjoint(loss.parameters()):
+                manager.raw_models = {"main": trained[0], **manager.raw_models, "loss": loss}
+            elif not self._from_torch and next(loss.buffers(), None) is not None:
+                manager.state_objects.setdefault("loss", loss)  # A running centre, say.
 
     def attach(self, manager: ExtensionsManager) -> None:
         super().attach(manager)

@@ -82,8 +82,11 @@ def _aligned(output: Any, target: Tensor) -> tuple[Tensor, Tensor, int]:
     shape, wanted = scores.shape, target.shape
     if len(shape) == 2 and shape[1] > 1 and wanted in ((shape[0],), (shape[0], 1)):
         return scores, target if len(wanted) == 1 else target[:, 0], 1
-    if shape == wanted and len(shape) > 1 and shape[1] > 1:  # One-hot or soft targets.
-        return scores, target.argmax(1), 1
+    if shape == wanted and len(shape) > 1 and shape[1] > 1:
+        raise ValueError(
+            f"Scores and targets both have shape {tuple(shape)}, and accuracy needs class numbers. "
+            "For one-hot targets, pass target.argmax(1); for several labels, flatten both."
+        )
     if scores.numel() == target.numel():
         column = scores.reshape(-1, 1)
         return torch.cat([torch.zeros_like(column), column], 1), target.reshape(-1), 1

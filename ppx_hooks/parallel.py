@@ -84,6 +84,57 @@ def _units(model: nn.Module, classes: Any) -> list[nn.Module]:
     return list(dict.fromkeys(units))
 
 
+def average_strays(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> list[Any]:
+    """Average the gradients that no wrapper will, and return the hooks that do it.
+
+    They are those of parameters outside the models, and of any that are frozen now and thaw later.
+    """
+    covered: set[Tensor] = set()
+    for part in (part for model in models for part in model.modules()):
+        if isinstance(part, modules.PARALLEL) or isinstance(part._compiled_call_impl, Detour):
+            covered.update(p for p in part.parameters() if p.requires_grad)
+    trained = (p for optimizer in optimizers for p in modules.parameters_of(optimizer))
+    hooks = []
+    for parameter in dict.fromkeys(trained):
+        if parameter not in covered and not modules.is_sharded(parameter):
+            broadcast(parameter)
+            if parameter.is_floating_point():
+                thawed = parameter.requires_grad  # torch hooks only a tensor that wants gradients.
+                hooks.append(
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(_average)
+                )
+                parameter.requires_grad_(thawed)
+    return hooks
+
+
+def _average(parameter: Any) -> None:
+    dist.all_reduce(parameter.grad)
+    parameter.grad.div_(dist.get_world_size())
+
+
+def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Give DDP's gradient buckets their final layout before the first step.
+
+    DDP lays them out anew after a process's first backward pass, and a sum over three or more
+    ranks depends on the layout. A resumed run's first step would then round otherwise than the
+    same step of the straight run. A pass that computes nothing takes that first place.
+    """
+    model = wrapper.module
+    sparse = any(getattr(part, "sparse", False) is True for part in model.modules())
+    # The first of these never lays out anew. The others would object to such a pass.
+    if wrapper.find_unused_parameters or wrapper.static_graph or sparse:
+        return
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    earlier, gradients = model._compiled_call_impl, [parameter.grad for parameter in parameters]
+    model._compiled_call_impl = lambda: sum(p.reshape(-1)[:0].sum() for p in parameters)
+    model.zero_grad()
+    with torch.enable_grad():
+        wrapper().backward()
+    model._compiled_call_impl = earlier
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
 class Detour:
     """Sends calls of the plain model through its DDP wrapper, for as long as it is entered.
 

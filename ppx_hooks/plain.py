@@ -129,14 +129,28 @@ def rebuild(mapping: dict[Any, Any], items: Any) -> dict[Any, Any]:
     return result
 
 
+def _plain_tensor(tensor: torch.Tensor, where: str) -> torch.Tensor:
+    kind = type(tensor)
+    if kind in (torch.Tensor, torch.nn.Parameter) or kind in torch.serialization.get_safe_globals():
+        return tensor
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor.as_subclass(torch.Tensor)
+    raise TypeError(
+        f"{where} is a {kind.__name__}, which torch would refuse to load. "
+        "Allow it with torch.serialization.add_safe_globals."
+    )
+
+
 def encode(value: Any, where: str = "state") -> Any:
     """Return `value` in new containers of plain data. Tensors are shared, not copied."""
     kind = type(value)
     if kind in _AS_IS and (kind is not int or value.bit_length() < 2000):
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach() if value.requires_grad else value
+        return _plain_tensor(value.detach() if value.requires_grad else value, where)
     if kind is list or kind is tuple:
+        if set(map(type, value)) == {int} and max(map(abs, value)).bit_length() < 2000:
+            return kind(value)  # A sampler's indices may be millions.
         return kind(encode(item, f"{where}[{n}]") for n, item in enumerate(value))
     if (
         kind in (dict, collections.OrderedDict)

@@ -53,6 +53,10 @@ class Streams:
         if device is not None and device.type == "cuda":  # A model may span several.
             self._devices = [torch.device("cuda", n) for n in range(torch.cuda.device_count())]
 
+    def own(self, owned: Mapping[str, Generator]) -> None:
+        """Replace the generators that objects own."""
+        self._generators = {**_GLOBAL, **owned}
+
     def capture(self) -> State:
         """Return the state of every generator."""
         state = {name: _get(generator) for name, generator in self._generators.items()}
@@ -78,6 +82,21 @@ class Streams:
             yield
         finally:
             self.restore(state)
+
+
+class Saved:
+    """Gives a generator the two methods of a state object."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> State:
+        """Return the generator's state."""
+        return {"state": _get(self._generator)}
+
+    def load_state_dict(self, state: State) -> None:
+        """Put it back."""
+        _set(self._generator, state["state"])
 
 
 def reseed(*entropy: int) -> None:

@@ -94,6 +94,9 @@ class Updater:
             for optimizer in chosen:
                 optimizer.step()
             return
+        chosen = [o for o in chosen if any(p.grad is not None for p in modules.parameters_of(o))]
+        if not chosen:  # An update with no items. The scaler would object.
+            return
         self._unscaled = True
         if not gradients.unscale(self._scaler, chosen):
             self.manager.skipped = {*self.manager.skipped, *chosen}
@@ -143,7 +146,8 @@ class Updater:
         manager, last = self.manager, len(self._batches) - 1
         alone = manager.ranks.size == 1
         always_local, local_until_last = self._local_models(optimizers)
-        outer, reports = manager.reporter.observation, Summary()
+        outer: dict[str, Any] = manager.reporter.observation
+        reports = Summary()
         mean: Any = None
         for index, (batch, count) in enumerate(zip(self._batches, shares.counts, strict=True)):
             if alone and not count:
@@ -167,7 +171,10 @@ class Updater:
                     mean = part if mean is None else mean + part
                 else:
                     self.backward(gradients.nothing(loss, optimizers))
-        outer.update({key: value for key, (value, _) in reports.pairs().items()})
+        for key, (value, items) in reports.pairs().items():
+            # A value keeps its count unless that is the update's own.
+            is_usual = type(items) is float and items == sum(shares.counts)
+            outer[key] = value if is_usual else (value, items)
         return torch.zeros((), device=self.device) if mean is None else mean
 
     def _local_models(self, optimizers: list[Optimizer]) -> tuple[list[Any], list[Any]]:

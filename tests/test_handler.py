@@ -329,3 +329,26 @@ def test_the_toolkit_causes_no_graph_break_or_recompilation(child):
     assert len(graphs) == 2  # One with gradients, and one without.
     assert list(weights(trainer)) == ["layer.weight", "layer.bias"]
     assert {"main/size", "val/main/size"} < set(read_log()[-1])
+
+
+def test_a_report_with_its_own_count_keeps_it_over_micro_batches():
+    def loss(output, target):
+        ppx.report({"hit": (float(len(target) == 1), 49 if len(target) == 1 else 1)})
+        return F.cross_entropy(output, target)
+
+    batches = [(X[:1], Y[:1])] * 2 + [(X, Y)] * 2
+    train(ppx.Handler(loss, accumulate=2), linear(), batches, extensions=[ext.LogReport()])
+    assert read_log()[0]["hit"] == 0.98
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_batch_with_no_items_changes_nothing(precision):
+    model = linear()
+    handler = ppx.Handler(F.cross_entropy, count=count_tokens, precision=precision)
+    train(handler, model, [tokens(0)])
+    assert_same(model.state_dict(), linear().state_dict())
+
+
+def test_a_batch_with_a_spare_field_is_explained():
+    with pytest.raises(TypeError, match="such as an index"):
+        train(ppx.Handler(F.cross_entropy), linear(), [(X, Y, torch.arange(6))])

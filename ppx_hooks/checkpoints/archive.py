@@ -16,6 +16,7 @@ from ppx_hooks import files
 
 _STAMP = b"ppx_hooks crc32=%08x"
 _STAMP_SIZE = len(_STAMP % 0)
+_LEGACY_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 _BLOCK = 1 << 22
 
 
@@ -86,6 +87,8 @@ def verify(path: Path) -> None:
 
 def _members_are_sound(path: Path) -> bool:
     """Check a file that plain torch.save wrote by the zip's own checksums, if it has them."""
+    if _is_legacy(path):
+        return True
     try:
         with zipfile.ZipFile(path) as archive:
             return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
@@ -93,8 +96,15 @@ def _members_are_sound(path: Path) -> bool:
         return False
 
 
+def _is_legacy(path: Path) -> bool:
+    """Return whether the file has torch's format from before 1.6, which has no checksums."""
+    with path.open("rb") as file:
+        return file.read(len(_LEGACY_START)) == _LEGACY_START
+
+
 def read(path: Path, mapped: bool = False) -> Any:
     """Load a file onto the host. With `mapped`, tensors are read only as they are used."""
+    mapped = mapped and not _is_legacy(path)
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:

@@ -33,13 +33,11 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._cancel = threading.Event()
-        self._sharded = any(modules.is_sharded(t) for _, _, t in _parameters(manager))
+        self._sharded = any(modules.is_sharded(t) for _, _, t in _weights(manager))
         # The background thread's messages must not mix with those of the loop.
         self._ranks = Ranks(dist.new_group(backend="gloo")) if self._sharded else Ranks()
-        # A mask of -inf may be a parameter by design.
-        self._born_infinite = {
-            (name, key) for name, key, tensor in _parameters(manager) if _fault(tensor) == "inf"
-        }
+        # A mask of -inf may be a parameter by design, and a NaN may mark a buffer as unset.
+        self._born_with = {(name, key): _fault(tensor) for name, key, tensor in _weights(manager)}
 
     def save(
         self,
@@ -54,7 +52,7 @@ class Saver:
             return
         self.wait()
         staged = self._stage.copy(state) if background or self._sharded else state
-        weights = [(name, key) for name, key, _ in _parameters(manager)]
+        weights = [(n, key, isinstance(t, torch.nn.Parameter)) for n, key, t in _weights(manager)]
         syncs = [
             e.extension.sync_files for e in manager.entries if hasattr(e.extension, "sync_files")
         ]
@@ -83,12 +81,14 @@ class Saver:
         else:
             write()
 
-    def _check(self, state: dict[str, Any], weights: list[tuple[str, str]]) -> None:
-        for name, key in weights:
+    def _check(self, state: dict[str, Any], weights: list[tuple[str, str, bool]]) -> None:
+        for name, key, is_parameter in weights:
             fault = _fault(state.get("training_models", state["models"])[name].get(key))
-            if fault == "NaN" or (fault and (name, key) not in self._born_infinite):
+            if (fault == "NaN" or (fault and is_parameter)) and fault != self._born_with.get(
+                (name, key)
+            ):
                 raise FloatingPointError(
-                    f"Parameter {key!r} of model {name!r} holds {fault} at iteration "
+                    f"{key!r} of model {name!r} holds {fault} at iteration "
                     f"{state['iteration']}. No checkpoint was written, and the last good one "
                     "stays. Lower the learning rate, or clip the gradients."
                 )
@@ -114,9 +114,9 @@ class Saver:
             self._stage = Stage()
 
 
-def _parameters(manager: ExtensionsManager) -> Iterator[tuple[str, str, torch.Tensor]]:
+def _weights(manager: ExtensionsManager) -> Iterator[tuple[str, str, torch.Tensor]]:
     for name, model in manager.models.items():
-        for key, parameter in model.named_parameters():
+        for key, parameter in [*model.named_parameters(), *model.named_buffers()]:
             yield name, modules.plain_name(model, key), parameter
 
 

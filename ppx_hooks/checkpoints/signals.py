@@ -10,6 +10,10 @@ from typing import Any, NoReturn
 from ppx_hooks.data.workers import NOTICES
 
 
+class _CtrlC(SystemExit, KeyboardInterrupt):
+    """``except KeyboardInterrupt`` catches it. Uncaught, it exits without a traceback."""
+
+
 class Notices:
     """Handles SIGTERM, SIGUSR1 and Ctrl-C between `install` and `remove`.
 
@@ -55,6 +59,6 @@ class Notices:
         """Call the earlier handler, and exit as the signal would have had the process do."""
         self.received = 0
         earlier = self._earlier.get(number)
-        if callable(earlier):
+        if callable(earlier) and earlier is not signal.default_int_handler:
             earlier(number, None)
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        raise (_CtrlC if number == signal.SIGINT else SystemExit)(128 + number)

@@ -13,7 +13,7 @@ class Stage:
     """Holds at most one copy of the state. Reusing its buffers spares the page faults."""
 
     def __init__(self) -> None:
-        self._buffers: list[Tensor] = []
+        self._buffers: list[tuple[Any, Tensor]] = []
 
     def copy(self, state: Any) -> Any:
         """Return a copy of encoded state. It stays valid until the next call."""
@@ -23,22 +23,16 @@ class Stage:
         )
         dense = {key: tensor for key, tensor in sources.items() if _is_dense(tensor)}
         spare = collections.defaultdict(list)
-        for buffer in self._buffers:
-            spare[buffer.shape, buffer.dtype].append(buffer)
-        copies = {
-            key: spare[t.shape, t.dtype].pop()
-            for key, t in dense.items()
-            if spare[t.shape, t.dtype]
-        }
+        while self._buffers:
+            form, buffer = self._buffers.pop()
+            spare[form].append(buffer)
+        copies = {key: spare[_form(t)].pop() for key, t in dense.items() if spare[_form(t)]}
         spare.clear()  # Free what no longer fits before making what is missing.
-        self._buffers = []
         for key, tensor in dense.items():
-            if key not in copies:
-                copies[key] = torch.empty(
-                    tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-                )
+            if key not in copies:  # With the same strides, on which fused optimizers rely.
+                copies[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
             copies[key].copy_(tensor, non_blocking=tensor.is_cuda)
-        self._buffers = list(copies.values())
+        self._buffers = [(_form(dense[key]), copy) for key, copy in copies.items()]
         for device in {tensor.device for tensor in dense.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
 
@@ -51,6 +45,10 @@ class Stage:
             return copy
 
         return plain.map_tensors(state, staged)
+
+
+def _form(tensor: Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _local(tensor: Any) -> Tensor:

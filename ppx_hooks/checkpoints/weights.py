@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def locate(source: PathLike) -> Path:
         store.verify(path)
         return path
     records = [path / RECORD] if (path / RECORD).exists() else sorted(path.glob(f"*/{RECORD}"))
+    records = [r for r in records if r.parent == path or not re.search(r"\.old\d+$", r.parent.name)]
     if len(records) > 1:
         raise ValueError(f"Choose one of {[str(record.parent) for record in records]}.")
     if records:

@@ -148,6 +148,7 @@ class Feed:
             "passes": self._passes,
             "position": self.position,
             "place": before or self._place(),
+            "memory": self._source.memory(),
             "ahead": fingerprint(self._ahead) if before else None,
             "random": self._source.streams.capture() if before else None,
         }
@@ -181,6 +182,8 @@ class Feed:
                     "Give it a seeded generator of its own, or state_dict and load_state_dict.",
                 )
             source.streams.restore(state["random"])
+        if same_data and state["memory"] is not None:
+            source.recall(state["memory"])
         if source.doubt is not None:
             warn_inexact(*source.doubt)
 

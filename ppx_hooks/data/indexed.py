@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from ppx_hooks.collectives import Ranks
 from ppx_hooks.data import workers
-from ppx_hooks.data.order import Order, undivided, with_order
+from ppx_hooks.data.order import Order, fewest, undivided, with_order
 from ppx_hooks.data.sources import Source, is_map_style, length_of, set_epoch
 from ppx_hooks.random_state import State
 
@@ -41,7 +41,7 @@ class IndexedSource(Source):
         rounds, sampler = math.ceil(batches / size), self._order.sampler
         if type(sampler) is BatchSampler and rounds > 1:
             left = len(sampler.sampler) - (rounds - 1) * size * sampler.batch_size  # type: ignore[arg-type]
-            rounds -= left < size
+            rounds -= left < fewest(size, sampler.batch_size)
         return rounds
 
     def certain(self) -> int:
@@ -51,7 +51,7 @@ class IndexedSource(Source):
         return self._order.offset > 0
 
     def open(self, epoch: int) -> Iterator[Any]:
-        set_epoch(self.loader, epoch)
+        self.set_epoch(epoch)
         self._order.begin()
         if self._twin is None or not self.loader.persistent_workers:
             self._order.seeding, self._workers = None, {}
@@ -68,10 +68,16 @@ class IndexedSource(Source):
         }
 
     def rest(self) -> State:
-        return {**self.state(0), "origin": {}, "ahead": [], "memory": self._order.memory.capture()}
+        return {**self.state(0), "origin": {}, "ahead": []}
+
+    def memory(self) -> Any:
+        return self._order.memory.capture()
+
+    def recall(self, memory: Any) -> None:
+        self._order.memory.restore(memory)
 
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
-        set_epoch(self.loader, epoch)
+        self.set_epoch(epoch)
         indices, same = self._order.replay(state)
         if not same:
             self.doubt = (
@@ -87,7 +93,6 @@ class IndexedSource(Source):
         return self._revive(epoch, state, indices, fillers if head else 0)
 
     def prepare(self, epoch: int, state: State) -> None:
-        self._order.memory.restore(state["memory"])
         if self.loader.persistent_workers:
             self._revive(epoch, state, iter(()), fillers=0)
 
@@ -117,10 +122,11 @@ class IndexedSource(Source):
         self._order.seeding, self._order.prepared = state["seeding"], indices
         self._workers = {worker: pickle.dumps(saved) for worker, saved in state["workers"].items()}
         self._build(fillers)
-        # Persistent workers keep the dataset as it was in the first epoch.
-        set_epoch(self.loader.dataset, 0 if self.loader.persistent_workers else epoch)
+        if self.loader.persistent_workers:  # They keep the dataset as it was in the first epoch.
+            set_epoch(self.loader.dataset, 0)
         batches = self._start_pass(fillers)
-        set_epoch(self.loader.dataset, epoch)
+        if self.loader.persistent_workers:
+            set_epoch(self.loader.dataset, epoch)
         self._order.prepared = None
         return batches
 

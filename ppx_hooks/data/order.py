@@ -11,7 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from ppx_hooks import plain
 from ppx_hooks.collectives import Ranks
@@ -39,24 +45,29 @@ def undivided(loader: DataLoader[Any]) -> Any | None:
     sampler = index_sampler(loader)
     batched = type(sampler) is BatchSampler
     inner = sampler.sampler if batched else sampler
-    if type(inner) is not DistributedSampler:
+    if getattr(type(inner), "__iter__", None) is not DistributedSampler.__iter__:
         return None
     whole: Any = DistributedSampler(inner.dataset, 1, 0, inner.shuffle, inner.seed)
     whole.set_epoch(inner.epoch)
     return BatchSampler(whole, sampler.batch_size, sampler.drop_last) if batched else whole
 
 
+def fewest(ranks: int, batch_size: int) -> int:
+    """Return the fewest samples that make a round of their own. BatchNorm needs two a rank."""
+    return ranks * min(batch_size, 2)
+
+
 def deal(batches: list[Any], ranks: Ranks, spread: bool) -> list[Any]:
     """Return this rank's share: the batches go round, and every rank gets as many.
 
     With `spread`, the samples of the last round are shared out evenly, and join the round before
-    if there are fewer of them than ranks. Without, an incomplete last round is left out.
+    if there are too few of them. Without, an incomplete last round is left out.
     """
     rank, size = ranks.rank, ranks.size
     if not spread or not batches:
         return batches[rank : len(batches) - len(batches) % size : size]
     last = (len(batches) - 1) // size * size
-    if last and sum(map(len, batches[last:])) < size:
+    if last and sum(map(len, batches[last:])) < fewest(size, len(batches[0])):
         last -= size
     rest = [index for batch in batches[last:] for index in batch]
     share = rest[rank * len(rest) // size : (rank + 1) * len(rest) // size]
@@ -64,13 +75,19 @@ def deal(batches: list[Any], ranks: Ranks, spread: bool) -> list[Any]:
     return [*batches[rank:last:size], share or rest[:1]]
 
 
+def _may_change(sampler: Any) -> bool:
+    """Return whether a sampler has data that it, or the script, may change."""
+    return not is_stock(sampler) or isinstance(sampler, WeightedRandomSampler | SubsetRandomSampler)
+
+
 class Memory:
-    """What custom samplers remember between passes: a counter, a list shuffled in place."""
+    """What samplers remember: a counter, a list shuffled in place, weights that a run adjusts."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset: object = loader.dataset
-        self._samplers = [s for s in samplers_of(loader) if not is_stock(s)]
+        self._samplers = list(filter(_may_change, samplers_of(loader)))
         self._at_first = self._checksums()
+        self._first = self._copies(self._at_first)
 
     def _checksums(self) -> dict[tuple[int, str], int]:
         checksums = {}
@@ -81,21 +98,34 @@ class Memory:
                         checksums[n, name] = zlib.crc32(pickle.dumps(value))
         return checksums
 
+    def _changed(self) -> list[tuple[int, str]]:
+        return [at for at, now in self._checksums().items() if now != self._at_first.get(at)]
+
+    def _copies(self, places: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Any]:
+        copies = {}
+        for n, name in places:
+            # What cannot be saved is left to the check of the replayed order.
+            with contextlib.suppress(TypeError):
+                saved = plain.encode(getattr(self._samplers[n], name))
+                copies[n, name] = plain.map_tensors(saved, torch.clone)
+        return copies
+
     def capture(self) -> list[Any]:
         """Return the attributes that have changed since the script built the samplers."""
-        changed = []
-        for (n, name), checksum in self._checksums().items():
-            if checksum != self._at_first.get((n, name)):
-                # What cannot be saved is left to the check of the replayed order.
-                with contextlib.suppress(TypeError):
-                    saved = plain.encode(getattr(self._samplers[n], name))
-                    changed.append([n, name, plain.map_tensors(saved, torch.clone)])
-        return changed
+        return [[*at, value] for at, value in self._copies(self._changed()).items()]
 
     def restore(self, changed: list[Any]) -> None:
-        """Put captured attributes back."""
-        for n, name, value in changed:
-            setattr(self._samplers[n], name, plain.decode(plain.map_tensors(value, torch.clone)))
+        """Make the attributes what they were, in place: the script may hold them too."""
+        values = {at: self._first[at] for at in self._changed() if at in self._first}
+        values |= {(n, name): value for n, name, value in changed if n < len(self._samplers)}
+        for (n, name), saved in values.items():
+            value = plain.decode(plain.map_tensors(saved, torch.clone))
+            own: Any = getattr(self._samplers[n], name, None)
+            is_array = isinstance(own, np.ndarray | torch.Tensor) and own.ndim > 0
+            if isinstance(own, list) or (is_array and own.shape == value.shape):
+                own[:] = value
+            else:
+                setattr(self._samplers[n], name, value)
 
 
 class Order:
@@ -113,7 +143,7 @@ class Order:
         self._loader, self._streams, self._ranks, self.divide = loader, streams, ranks, divide
         self.sampler = index_sampler(loader)
         self.memory = Memory(loader)
-        self._custom = not all(map(is_stock, samplers_of(loader)))
+        self._custom = not all(map(is_stock, samplers_of(loader))) or isinstance(self.sampler, list)
         self._prefetched = loader.num_workers * (loader.prefetch_factor or 0)
         self.seeding: State | None = None
         self.prepared: Iterator[Any] | None = None

@@ -162,6 +162,11 @@ def evaluation_share(loader: Any, ranks: Ranks, limit: int | None) -> Iterable[A
         if whole is not None:
             share = list(itertools.islice(whole, ranks.rank, limit, ranks.size))
             return workers.start(with_order(loader, share))
+        if any(getattr(s, "total_size", 0) > len(loader.dataset) for s in samplers_of(loader)):
+            raise ValueError(
+                "The validation loader's sampler pads the data, so some samples would count twice. "
+                "Leave the sampler out: the loader is divided among the ranks for you."
+            )
         return itertools.islice(workers.start(loader), limit)
     batches = workers.start(loader)
     head = list(itertools.islice(batches, 1))

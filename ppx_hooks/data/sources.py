@@ -75,6 +75,11 @@ class Source:
         self.streams = Streams(owned_generators(loader, "loader"))
         self._start: State = {}
 
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the loader's parts the epoch, for which they may make new generators."""
+        set_epoch(self.loader, epoch)
+        self.streams.own(owned_generators(self.loader, "loader"))
+
     def length(self) -> int | None:
         """Return the number of batches in a pass, as far as it is known."""
         return length_of(self.loader)
@@ -89,7 +94,7 @@ class Source:
 
     def open(self, epoch: int) -> Iterator[Any]:
         """Begin a pass."""
-        set_epoch(self.loader, epoch)
+        self.set_epoch(epoch)
         self._start = self.streams.capture()
         return workers.start(self.loader)
 
@@ -104,8 +109,10 @@ class Source:
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
         """Return the rest of a pass."""
         self.prepare(epoch, state)
-        self.streams.restore(state["start"])
-        iterator = Source.open(self, epoch)
+        self.set_epoch(epoch)
+        self._start = state["start"]
+        self.streams.restore(self._start)
+        iterator = workers.start(self.loader)
         read = state["read"]
         bar = tqdm(desc="Replaying the data", total=read, unit="batch", delay=1, mininterval=1)
         with bar:
@@ -131,6 +138,12 @@ class Source:
         """Translate rank 0's place in a run of `before` ranks. None: it has no equal here."""
         return state if state.get("split", before == 1) else None
 
+    def memory(self) -> Any:
+        """Return what the loader's parts hold at this moment. It may be slow to compute."""
+
+    def recall(self, memory: Any) -> None:
+        """Put back what `memory` gave."""
+
     def rearranged(self) -> bool:
         """Return whether the open pass is the rest of one that other ranks began."""
         return False
@@ -145,14 +158,14 @@ class StatefulSource(Source):
     kind = "stateful"
 
     def open(self, epoch: int) -> Iterator[Any]:
-        set_epoch(self.loader, epoch)
+        self.set_epoch(epoch)
         return workers.start(self.loader)
 
     def state(self, position: int) -> State:
         return {"own": copy.deepcopy(self.loader.state_dict()), "read": position}
 
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
-        set_epoch(self.loader, epoch)
+        self.set_epoch(epoch)
         self._load(state["own"])
         if getattr(self.loader, "num_workers", 0):
             self.doubt = (
@@ -168,7 +181,7 @@ class StatefulSource(Source):
             return
         # torchdata would rebuild the spent iterator when the next pass begins, and draw seeds
         # for it then. Rebuilding it now keeps those draws out of the run.
-        set_epoch(self.loader, epoch - 1)
+        self.set_epoch(epoch - 1)
         self._load({**own, "_iterator_finished": False})
         for _ in workers.start(self.loader):
             pass

@@ -2,11 +2,12 @@
 
 from pytorch_pfn_extras.handler import BaseHandler
 from pytorch_pfn_extras.training import Evaluator
+from pytorch_pfn_extras.training.extensions import Evaluator as EvaluatorExtension
 from pytorch_pfn_extras.training.extensions import ProgressBarCLI
 from pytorch_pfn_extras.training.extensions._snapshot import _Snapshot
 
 from ppx_hooks.engine.evaluator import PpeEvaluator
-from ppx_hooks.engine.extensions import progress_bar_call, snapshot_call
+from ppx_hooks.engine.extensions import evaluator_call, progress_bar_call, snapshot_call
 from ppx_hooks.engine.factories import create_evaluator, create_trainer
 from ppx_hooks.engine.handler import PpeHandler
 from ppx_hooks.engine.snapshots import upgrade
@@ -21,4 +22,5 @@ as_handler.register(BaseHandler, PpeHandler)
 as_evaluator.register(Evaluator, PpeEvaluator)
 call_of.register(_Snapshot, snapshot_call)
 call_of.register(ProgressBarCLI, progress_bar_call)
+call_of.register(EvaluatorExtension, evaluator_call)
 UPGRADES.append(upgrade)

@@ -1,4 +1,4 @@
-"""The two stock extensions of ppe that need more than a plain call."""
+"""The stock extensions of ppe that need more than a plain call."""
 
 from typing import Any
 
@@ -11,6 +11,16 @@ _LONG_EPOCH = 1000
 def snapshot_call(snapshot: Any, name: str) -> Call:
     """Take ppe's snapshot at the cut, where the state is whole, like any other checkpoint."""
     return lambda manager: manager.at_cut(snapshot)
+
+
+def evaluator_call(evaluator: Any, name: str) -> Call:
+    """Run ppe's Evaluator extension on the weights that evaluations see, such as EMA's."""
+
+    def call(manager: ExtensionsManager) -> None:
+        with manager.evaluating():
+            evaluator(manager)
+
+    return call
 
 
 def progress_bar_call(bar: Any, name: str) -> Call:

@@ -39,6 +39,7 @@ class RowWriter(StockExtension):
 
     def __init__(self, keys: str | Iterable[str] | None = None) -> None:
         self.keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+        self._unseen = set(self.keys or ()).difference(COUNTERS)
 
     def writes(self, manager: ExtensionsManager) -> bool:
         """Return whether this rank writes."""
@@ -76,4 +77,15 @@ class RowWriter(StockExtension):
                 means |= {k: v for k, v in gauge().items() if self.keys is None or k in self.keys}
             row: Row = {"epoch": manager.epoch, "iteration": manager.iteration}
             row |= {key: value for key, value in means.items() if key not in COUNTERS}
+            if self._unseen:
+                self._name_unseen(manager, row)
             self.write(manager, row | {"elapsed_time": manager.elapsed_time})
+
+    def _name_unseen(self, manager: ExtensionsManager, row: Row) -> None:
+        self._unseen.difference_update(row)
+        if self._unseen and (manager.epoch or manager.stopped):
+            known = sorted(manager.reported.union(manager.observation))
+            manager.say(
+                f"{self.name} has not seen {sorted(self._unseen)} yet. The keys are {known}."
+            )
+            self._unseen.clear()

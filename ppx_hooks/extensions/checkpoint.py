@@ -68,6 +68,8 @@ class Checkpoint(StockExtension):
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         self.folder = self._folder_in(manager)
+        if "on_exception" in manager.entry_of(self).trigger.events:
+            raise ValueError("A Checkpoint cannot run on_exception: the state is not whole there.")
         siblings = [e.extension for e in manager.entries if isinstance(e.extension, Checkpoint)]
         places = [(other._folder_in(manager).resolve(), other.suffix) for other in set(siblings)]
         if len(set(places)) < len(places):
@@ -86,8 +88,11 @@ class Checkpoint(StockExtension):
     def restore(self, manager: ExtensionsManager) -> None:
         path, is_own = manager.ranks.on_main("finding a checkpoint", lambda: self._choose(manager))
         if path is not None:
+            if manager.resumed and is_own:
+                manager.say(f"{path} is later than the state that was loaded, and replaces it.")
             state = store.read(path, like=manager.models.values())
             manager.load_state_dict(state, changed=self._changed)
+            manager.resumed_in_place = is_own
             manager.say(f"Resuming from {path}, at iteration {manager.iteration}.")
         if not is_own and self._written_in != str(self.folder.resolve()):
             self._written = []
@@ -118,7 +123,9 @@ class Checkpoint(StockExtension):
         newest, damaged = store.first_sound(newer)
         if isinstance(self.resume, Path) and (newest is None or not self._descends(newest)):
             path = locate(self.resume)
-            if present and path.resolve().parent != self.folder.resolve():
+            if present and not any(
+                map(path.resolve().is_relative_to, (out_dir, self.folder.resolve()))
+            ):
                 raise FileExistsError(
                     f"{self.folder} holds checkpoints that do not descend from {self.resume}. "
                     "Choose another out_dir, or pass resume=True to continue them."

@@ -98,6 +98,10 @@ class Distribute(StockExtension):
         if ranks.size == 1:
             return
         self.wrap_models(manager)
+        for hook in parallel.average_strays(
+            manager.raw_models.values(), manager.optimizers.values()
+        ):
+            self._detours.callback(hook.remove)
         seed = ranks.from_main("the seed", torch.initial_seed())
         if not ranks.is_main:  # Rank 0 keeps the streams of a single process.
             reseed(seed, ranks.rank)
@@ -123,6 +127,8 @@ class Distribute(StockExtension):
             parallel.copy_from_main(model)
             return model
         wrapper = nn.parallel.DistributedDataParallel(model, **self._options)
+        if manager.ranks.size > 2:
+            parallel.settle_buckets(wrapper)
         self._detours.enter_context(parallel.Detour(wrapper, optimizers))
         return wrapper
 

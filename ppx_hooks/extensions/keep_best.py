@@ -78,11 +78,12 @@ class KeepBest(StockExtension):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         value = self._fresh(manager)
-        # A resumed run meets again what it recorded after its checkpoint.
-        if value is None or any(item["iteration"] == manager.iteration for item in self.kept):
+        if value is None:
             return
+        # A resumed run meets again the iterations that it recorded after its checkpoint.
+        again = [item["value"] for item in self.kept if item["iteration"] == manager.iteration]
         worst = self.kept[self._keep - 1]["value"] if len(self.kept) >= self._keep else None
-        if is_better(value, worst, self.mode):
+        if is_better(value, again[0] if again else worst, self.mode):
             manager.at_cut(lambda _: self._save(manager, value))
 
     def _fresh(self, manager: ExtensionsManager) -> float | None:
@@ -92,7 +93,13 @@ class KeepBest(StockExtension):
             return mean
         now = Summary()
         now.add(item for item in weigh(manager.observation, {}) if item[0] == self.key)
-        return means(manager.ranks.exchange(self.name, now.sums())).get(self.key)
+        value = means(manager.ranks.exchange(self.name, now.sums())).get(self.key)
+        if value is None and mean is not None:
+            raise ValueError(
+                f"{self.name} fired when {self.key!r} belonged to earlier weights. Leave its "
+                "trigger out, or give it one that fires together with the evaluation."
+            )
+        return value
 
     def _path(self, iteration: int) -> Path:
         return self.folder / store.name_of(iteration)
@@ -105,6 +112,7 @@ class KeepBest(StockExtension):
             "epoch": manager.epoch,
             "file": path.name,
         }
+        self.kept = [item for item in self.kept if item["iteration"] != manager.iteration]
         sign = 1 if self.mode == "min" else -1
         ranked = sorted(
             [*self.kept, new], key=lambda item: (sign * item["value"], item["iteration"])

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,12 +29,18 @@ class RowFile:
         """Continue the file at `path`. One that another run wrote is renamed, not overwritten."""
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and path.stat().st_size:
-            if self._is_continued(path):
+        if path.exists() and (size := path.stat().st_size):
+            continued = self._is_continued(path)
+            # After a crash the rows past the checkpoint come again. Any others must not be lost.
+            if not (manager.resumed_in_place and self._restored and (continued or not self._size)):
+                if not continued or size > self._size:
+                    aside = files.set_aside(path)
+                    manager.say(f"{path} has rows of an earlier run: kept as {aside.name}.")
+                    if continued:
+                        shutil.copyfile(aside, path)
+            if continued:
                 os.truncate(path, self._size)
                 return
-            if not (manager.resumed and self._restored and self._size == 0):
-                manager.say(f"{path} is from an earlier run: renamed {files.set_aside(path).name}.")
         path.write_bytes(b"")
         self._size = self._last_size = self._last_checksum = 0
 

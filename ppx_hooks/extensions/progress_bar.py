@@ -76,11 +76,13 @@ class ProgressBar(StockExtension):
     def _texts(self, manager: ExtensionsManager) -> tuple[str, str]:
         epoch = manager.epoch + (manager.iteration > manager.epoch_start)
         limit = "" if manager.max_epochs is None else f"/{float(manager.max_epochs):g}"
-        values = self._values | manager.windows.latest | self._values
-        values = {key: value for key, value in values.items() if key not in COUNTERS}
-        return f"epoch {epoch}{limit}", ", ".join(
-            f"{printable(k)}={v:.4g}" for k, v in values.items()
+        values = manager.windows.latest | self._values
+        # The update's values and the evaluations' come first, as a narrow terminal cuts the line.
+        keys = sorted(
+            values.keys() - COUNTERS, key=lambda k: (not k.startswith(("train/", "val")), k)
         )
+        texts = (f"{printable(key)}={values[key]:.4g}" for key in keys)
+        return f"epoch {epoch}{limit}", ", ".join(texts)
 
     def _draw(self, manager: ExtensionsManager) -> None:
         title, values = self._texts(manager)

@@ -9,6 +9,7 @@ from pytorch_pfn_extras.reporting import report
 from ppx_hooks import arguments
 from ppx_hooks.extensions import LRScheduler, Throughput
 from ppx_hooks.extensions.updates import items_in_batch
+from ppx_hooks.handler import Handler
 from ppx_hooks.hooks.base_hook import BaseHook, Preset, manager_of, states_of
 from ppx_hooks.summaries import as_number
 from ppx_hooks.triggers import On
@@ -70,8 +71,16 @@ class AccuracyHook(MetricHook):
             raise TypeError(f"accuracy_func must be fn(output, label), not {accuracy_func!r}.")
         self.accuracy_func = accuracy_func
 
+    def before_train(self, trainer: Any) -> None:
+        handler = getattr(trainer, "handler", None)
+        if isinstance(handler, Handler) and handler.accumulate > 1:
+            # The Handler joins what its micro-batches report.
+            handler.observers.append(lambda made, items: self._measure(trainer, *made[:2], items))
+
     def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
-        self._measure(trainer, output, label, items_in_batch(manager_of(trainer)))
+        manager = manager_of(trainer)
+        if "train/accuracy" not in manager.observation:
+            self._measure(trainer, output, label, items_in_batch(manager))
 
     def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
         self._measure(trainer, output, label, manager_of(trainer).count or 0)

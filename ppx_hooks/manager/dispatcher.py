@@ -1,5 +1,6 @@
 """The registry of entries, and the calls that an event makes."""
 
+import difflib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR, Extension
 
 from ppx_hooks import arguments
+from ppx_hooks.console import say
 from ppx_hooks.events import EVENTS, TICK
 from ppx_hooks.manager.entries import Call, Entry, describe
 from ppx_hooks.triggers import TriggerLike
@@ -18,6 +20,7 @@ class Dispatcher:
 
     Attributes:
         event: The event that is being dispatched, or ``"tick"``.
+        reported: Every key that the run has reported.
         listeners: By event, what it calls. A hot loop can skip an event with none.
     """
 
@@ -28,7 +31,7 @@ class Dispatcher:
         self._entries: dict[str, Entry] = {}
         self._by_object: dict[int, Entry] = {}
         self._wrappers: list[Callable[[Entry, Call], Call]] = []
-        self._reported: set[str] = set()
+        self.reported: set[str] = set()
         self._required: dict[str, str] = {}
         self._sealed = False
 
@@ -130,7 +133,7 @@ class Dispatcher:
 
     def _check_required(self, epoch_done: bool, run_done: bool) -> None:
         """Raise for a missing key once everything that could report it has had a turn."""
-        for key in self._reported.intersection(self._required):
+        for key in self.reported.intersection(self._required):
             del self._required[key]
         if not self._required:
             return
@@ -148,11 +151,18 @@ class Dispatcher:
             for entry in writers
         )
         waiting = [entry for entry in writers if entry.trigger.wait(self) is not ALWAYS]
+        # So may the step. Only what looks like a misspelling is taken for one before the end.
+        key, user = next(iter(self._required.items()))
+        close = difflib.get_close_matches(key, self.reported, cutoff=0.85)
+        unsure = unsure or (key.startswith("train/") and not close)
         if run_done or (not unsure and all(e.called for e in waiting) and (waiting or epoch_done)):
-            key, user = next(iter(self._required.items()))
+            if idle := [entry for entry in waiting if not entry.called]:
+                names = ", ".join(f"{entry.name} at {entry.trigger!r}" for entry in idle)
+                say(f"{user} never saw {key!r}: the run ended before the turn of {names}.")
+                return
             raise ValueError(
                 f"{user} watches {key!r}, which was never reported. The keys are "
-                f"{sorted(self._reported)}.{arguments.hint(key, self._reported)} "
+                f"{sorted(self.reported)}.{arguments.hint(key, self.reported)} "
                 "An extension that reports it later needs priority=PRIORITY_WRITER."
             )
 

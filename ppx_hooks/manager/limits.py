@@ -76,10 +76,12 @@ class Limits:
             return IntervalTrigger(self.epochs, "epoch")
         return IntervalTrigger(total, "iteration") if total else self.trigger
 
-    def state_dict(self) -> list[float]:
-        """Return the thresholds."""
-        return [float(self.epochs), float(self.iterations)]
+    def state_dict(self) -> list[Any]:
+        """Return the thresholds, and the stop trigger's description."""
+        return [float(self.epochs), float(self.iterations), repr(self.trigger)]
 
-    def raised_since(self, saved: list[float]) -> bool:
-        """Return whether any threshold is higher than it was."""
-        return any(now > before for now, before in zip(self.state_dict(), saved, strict=True))
+    def raised_since(self, saved: list[Any]) -> bool:
+        """Return whether a threshold is higher than it was or new, or the stop trigger another."""
+        *thresholds, trigger = self.state_dict()
+        pairs = zip(thresholds, saved, strict=False)
+        return trigger != saved[2] or any(now > was or was == math.inf > now for now, was in pairs)

@@ -32,7 +32,7 @@ class Loop(RunState):
         self._wake: float = 0
         self._deadline = 0.0
         self._limit_check: float = 0
-        self._epoch_begun = False
+        self._epoch_begun = self._cuts_held = False
         self._opening: dict[str, Any] | None = None
         self._before_iter = self.listeners["before_train_iter"]
         self._after_iter = self.listeners["after_train_iter"]
@@ -107,7 +107,7 @@ class Loop(RunState):
         return self.stopped
 
     def _record(self) -> None:
-        self._reported.update(self.observation)
+        self.reported.update(self.observation)
         self.windows.record()
         self.counts, self._opening = NO_COUNTS, None
 
@@ -141,7 +141,7 @@ class Loop(RunState):
                 self._elapsed, self._clock_zero = self.elapsed_time, None
                 self._cuts += self._last_cuts
                 self._last_cuts = []
-        while self._cuts:
+        while self._cuts and (self.stopped or not self._cuts_held):
             self._cuts.pop(0)(self)
         schedule = self._schedule
         seconds = schedule.next_seconds

@@ -48,6 +48,8 @@ class ExtensionsManager(Lifecycle):
         evaluation_contexts: Functions that give a context for each evaluation to run in.
         cut_wrappers: Functions that each action of `at_cut` passes through, to time it, say.
         resumed: Whether this process continues a saved run.
+        resumed_in_place: Whether that is from the newest checkpoint of this very `out_dir`.
+        changed: What `load_state_dict` was told to do about settings that have changed.
         stopped: Whether the run is over.
         error: The exception, during `on_exception`.
         ranks, device, out_dir, trainer: Where and by what the run is made.
@@ -74,6 +76,7 @@ class ExtensionsManager(Lifecycle):
             models, optimizers, limits, out_dir, writer, transform_model, state_objects
         )
         self.max_epochs = max_epochs
+        self._between_passes = False
         if iters_per_epoch is not None:
             self._epoch_length = arguments.whole("iters_per_epoch", iters_per_epoch)
         self.device_given = device is not None
@@ -115,12 +118,23 @@ class ExtensionsManager(Lifecycle):
             with self.guard():
                 self._cut()
                 self.finish()
+        if self._between_passes and not self.stopped:
+            with self.guard():
+                self._release_cuts()
         return self.stopped
+
+    def _release_cuts(self) -> None:
+        """Make the cut that has waited for the loop's own code after `run_iteration`."""
+        self._cuts_held = self._between_passes = False
+        if self._cuts:
+            self._cut()
 
     def resumable(self, loader: Iterable[Any]) -> Iterable[Any]:
         """Return `loader` as an iterable that a resumed run continues at the right batch.
 
         Each ``for`` over it gives the rest of one pass, and ends early when the run is over.
+        Checkpoints wait until the loop asks for its next batch, or after a pass until it looks at
+        `stop_trigger`, so they include what it does after `run_iteration` and after the ``for``.
         """
         if self._epoch_length == length_of(loader):
             self._epoch_length = None  # The loader knows best: ranks may divide it.
@@ -137,6 +151,7 @@ class ExtensionsManager(Lifecycle):
         if self.stop_trigger:
             raise RuntimeError("The run is over. Leave the loop when manager.stop_trigger is true.")
         with self.guard():
+            self._release_cuts()
             self.begin_epoch()
             self.begin_iteration(self.batch)
             for optimizer in optimizers:
@@ -145,6 +160,7 @@ class ExtensionsManager(Lifecycle):
             for optimizer in optimizers:
                 optimizer.step()
             self._wake = 0  # The loop may ask for the state after any iteration.
+            self._cuts_held = self.feed is not None
             self.end_iteration()
             if self.stopped:
                 self.finish()
@@ -188,9 +204,11 @@ class _Resumable:
         while not manager.stop_trigger:
             assert manager.feed is not None
             with manager.guard():
+                manager._release_cuts()
                 manager.begin_epoch()
                 manager.batch = manager.feed.take()
             yield manager.batch
             with manager.guard():
                 if not manager.stopped and manager.feed.has_ended(savable=True):
+                    manager._between_passes = True
                     return

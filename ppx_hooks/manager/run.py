@@ -23,6 +23,7 @@ from ppx_hooks.data.feed import Feed
 from ppx_hooks.files import FolderLock
 from ppx_hooks.manager.dispatcher import Dispatcher
 from ppx_hooks.manager.limits import Limits
+from ppx_hooks.random_state import Generator, Saved
 from ppx_hooks.triggers.counted import epochs_done
 from ppx_hooks.windows import Window, Windows
 
@@ -45,6 +46,10 @@ class RunState(Dispatcher):
         super().__init__()
         self.raw_models = arguments.named("models", models, "named_modules", "a torch.nn.Module")
         self.optimizers = arguments.named("optimizers", optimizers, "param_groups", "an optimizer")
+        if isinstance(state_objects, Mapping):
+            state_objects = {
+                n: Saved(o) if isinstance(o, Generator) else o for n, o in state_objects.items()
+            }
         self.state_objects: dict[str, Any] = arguments.named(
             "state_objects", state_objects or {}, "load_state_dict", "an object with a state_dict"
         )
@@ -58,7 +63,8 @@ class RunState(Dispatcher):
         self.evaluation_contexts: list[Callable[[], AbstractContextManager[Any]]] = []
 
         self.iteration = self.epoch = self.epoch_start = self.last_epoch_start = 0
-        self.resumed = False
+        self.resumed = self.resumed_in_place = False
+        self.changed = "raise"
         self.stop_reason: str | None = None
         self.error: BaseException | None = None
 

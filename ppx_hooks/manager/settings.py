@@ -14,33 +14,34 @@ Edit = tuple[str, int, str, Any, Any]
 
 
 def of_optimizers(optimizers: Mapping[str, Optimizer]) -> dict[str, Any]:
-    """Return each optimizer's kind and hyperparameters."""
+    """Return each optimizer's hyperparameters, by group."""
     return {
-        name: {
-            "kind": type(optimizer).__name__,
-            "groups": [
-                {
-                    key: value.tolist() if isinstance(value, Tensor) else copy.deepcopy(value)
-                    for key, value in group.items()
-                    if key not in _NO_SETTING
-                }
-                for group in optimizer.param_groups
-            ],
-        }
+        name: [
+            {
+                key: value.tolist() if isinstance(value, Tensor) else copy.deepcopy(value)
+                for key, value in group.items()
+                if key not in _NO_SETTING
+            }
+            for group in optimizer.param_groups
+        ]
         for name, optimizer in optimizers.items()
     }
 
 
-def kinds(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return the class name of each optimizer."""
-    return {name: optimizer["kind"] for name, optimizer in settings.items()}
+def refusal(lines: str) -> ValueError:
+    """Return the error for settings that differ, one to a line."""
+    return ValueError(
+        f"The script has changed since the checkpoint:{lines}\nPass changed='adopt' to go on "
+        "with the script's values, or changed='keep' for the checkpoint's, to Checkpoint or "
+        "load_state_dict. For a new run, use another out_dir."
+    )
 
 
 def edits(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> list[Edit]:
     """List the hyperparameters to adopt, as (optimizer, group, key, old, new)."""
     found = []
     for name in before.keys() & now.keys():
-        pairs = zip(before[name]["groups"], now[name]["groups"], strict=False)
+        pairs = zip(before[name], now[name], strict=False)
         for number, (old, new) in enumerate(pairs):
             # A warm-up starts at 0 whatever the rate: then only `initial_lr` shows the change.
             keys = [key for key in old if key in new and old[key] != new[key]]
@@ -53,11 +54,7 @@ def edits(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> li
             f"{name!r}, group {number}: {old} in the checkpoint, {new} in the script"
             for name, number, key, old, new in found
         )
-        raise ValueError(
-            f"The script has changed since the checkpoint:{lines}\nPass changed='adopt' to go on "
-            "with the script's values, or changed='keep' for the checkpoint's, to Checkpoint or "
-            "load_state_dict. For a new run, use another out_dir."
-        )
+        raise refusal(lines)
     return found if changed == "adopt" else []
 
 

@@ -41,7 +41,6 @@ class StateKeeper:
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._loaded: State | None = None
-        self._changed = "raise"
         self._settings: State | None = None
         self._switches: dict[str, bool] | None = None
         self.same_data = True
@@ -97,10 +96,12 @@ class StateKeeper:
             "stop": {"reason": run.stop_reason, "limits": run.limits.state_dict()},
             "models": {name: modules.plain_state(model) for name, model in run.models.items()},
             "optimizers": {name: o.state_dict() for name, o in run.optimizers.items()},
+            "optimizer_kinds": {name: type(o).__name__ for name, o in run.optimizers.items()},
+            "loose_parameters": self._loose_parameters(),
             "scaler": {name: scaler.state_dict() for name, scaler in run.scalers.items()},
             "state_objects": state_objects,
             "extensions": extensions,
-            "reported": sorted(run._reported),
+            "reported": sorted(run.reported),
             "settings": self._settings or {},
             # What the run itself has frozen or put in eval mode, but not what the script has.
             "switched": {
@@ -116,6 +117,16 @@ class StateKeeper:
             state |= {key: loaded[key] for key in _APPLIED_ON_ARRIVAL}
             state["extensions"] = loaded["extensions"] | extensions
         return plain.encode(state)  # type: ignore[no-any-return]
+
+    def _loose_parameters(self) -> dict[str, torch.Tensor]:
+        """Return what the optimizers train outside the models, such as a learned temperature."""
+        held = {p for model in self._run.raw_models.values() for p in model.parameters()}
+        return {
+            f"{name}/{number}": parameter
+            for name, optimizer in self._run.optimizers.items()
+            for number, parameter in enumerate(modules.parameters_of(optimizer))
+            if parameter not in held
+        }
 
     def _rank_part(self, extensions: State, state_objects: State) -> State:
         """Return what may differ from rank 0's state."""
@@ -137,7 +148,7 @@ class StateKeeper:
         run, state = self._run, plain.decode(dict(encoded))
         self._note_optimizers()
         self._check_fit(state)
-        self._changed = changed
+        run.changed = changed
         assert self._settings is not None
         before = state["settings"].get("optimizers", {})
         edits = settings.edits(before, self._settings["optimizers"], changed)
@@ -147,13 +158,16 @@ class StateKeeper:
             modules.load_plain_state(model, state.get("training_models", state["models"])[name])
         for name, optimizer in run.optimizers.items():
             load_optimizer(optimizer, state["optimizers"][name])
+        for name, parameter in self._loose_parameters().items():
+            if name in (loose := state.get("loose_parameters", {})):
+                parameter.detach().copy_(modules.laid_out_like(parameter, loose[name]))
         settings.apply(edits, run.optimizers)
         run.iteration, run.epoch = state["iteration"], state["epoch"]
         run.last_epoch_start, run.epoch_start = state["epoch_starts"]
         run._elapsed, run.resumed = state["elapsed_time"], state["started"]
         raised = run.limits.raised_since(state["stop"]["limits"])
         run.stop_reason = None if raised else state["stop"]["reason"]
-        run._reported.update(state["reported"])
+        run.reported.update(state["reported"])
         # The weights are in the models now. Holding them here would double the memory.
         self._loaded = {k: v for k, v in state.items() if not k.endswith(("models", "optimizers"))}
         self.load_members()
@@ -172,8 +186,7 @@ class StateKeeper:
             own_sizes = [len(group["params"]) for group in run.optimizers[name].param_groups]
             if saved != own_sizes:
                 found[f"optimizers[{name!r}]"] = f"groups of {saved} parameters, now {own_sizes}"
-        kinds = settings.kinds(state["settings"].get("optimizers", {}))
-        for name, kind in kinds.items():
+        for name, kind in state.get("optimizer_kinds", {}).items():
             if name in run.optimizers and kind != type(run.optimizers[name]).__name__:
                 found[f"optimizers[{name!r}]"] = (
                     f"{kind}, now {type(run.optimizers[name]).__name__}"
@@ -191,7 +204,7 @@ class StateKeeper:
             before = state["settings"].get("data", {})
             if state["world_size"] != self._run.ranks.size:  # A shard's length changes with it.
                 before = {key: value for key, value in before.items() if key != "data length"}
-            self.same_data = settings.same_data(before, self._settings["data"], self._changed)
+            self.same_data = settings.same_data(before, self._settings["data"], self._run.changed)
 
     def _own_part(self, state: State) -> State | None:
         ranks = self._run.ranks
@@ -287,7 +300,12 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:
     for number, parameter in zip(numbers, parameters, strict=True):
 
         def fit(tensor: torch.Tensor, like: torch.Tensor = parameter) -> Any:
-            return modules.laid_out_like(like, tensor) if tensor.shape == like.shape else tensor
+            # A copy, or training would change the caller's state. It gets the parameter's order in
+            # memory, by which a fused optimizer pairs the two.
+            if tensor.shape != like.shape or tensor.layout != torch.strided or not like.ndim:
+                return tensor.clone()
+            copy = torch.empty_like(like, dtype=tensor.dtype)
+            return copy.copy_(modules.laid_out_like(like, tensor))
 
         if number in state:
             state[number] = plain.map_tensors(state[number], fit)

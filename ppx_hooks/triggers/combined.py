@@ -89,6 +89,12 @@ class Both(_Joined):
         self.events = frozenset.intersection(*at_events) if at_events else frozenset({TICK})
         if not self.events:
             raise ValueError(f"{self} can never fire: its events differ. Join them with |.")
+        if self.events == {"after_train_iter"} and any(
+            getattr(p, "unit", "") == "epoch" for p in self.parts
+        ):
+            raise ValueError(
+                f"In {self}, the epoch has not ended yet. Use On('after_train_epoch')."
+            )
         # These count events or calls, so they must see every one.
         self._always = [
             part

@@ -145,7 +145,7 @@ class ManualScheduleTrigger(_Points):
         return self.points[index] if index < len(self.points) else None
 
     def __repr__(self) -> str:
-        more = ", ..." if len(self.points) > 5 else ""
+        more = f", ..., {float(self.points[-1]):g}" if len(self.points) > 5 else ""
         return f"at {self.unit} {', '.join(f'{float(p):g}' for p in self.points[:5])}{more}"
 
 

@@ -112,23 +112,25 @@ class TimeTrigger(Latch):
     def __init__(self, seconds: float) -> None:
         super().__init__()
         self.seconds = float(arguments.exact("The period", seconds))
-        self._next = self.seconds
+        self._next, self._last = self.seconds, 0.0
 
     def wished(self, manager: Run) -> bool:
         return manager.elapsed_time >= self._next
 
     def consume(self, manager: Run) -> None:
-        passed = manager.elapsed_time // self.seconds
+        self._last = manager.elapsed_time
+        passed = self._last // self.seconds
         self._next = max((passed + 1) * self.seconds, self._next + self.seconds)
 
     def wait(self, manager: Run) -> Wait:
         return super().wait(manager) if self.shared else Wait(seconds=self._next)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"next": self._next, "seconds": self.seconds, "granted": self.granted}
+        return {"last": self._last, "granted": self.granted}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._next = state["next"] + (self.seconds - state["seconds"])
+        self._last = state["last"]
+        self._next = (self._last // self.seconds + 1) * self.seconds
         self.granted = state["granted"]
 
     def __repr__(self) -> str:

@@ -33,9 +33,7 @@ def assert_ends_as_the_straight_run():
     assert saved() == ["iter_16.pt", "iter_20.pt", "iter_24.pt"]
 
 
-@pytest.mark.parametrize(
-    ("name", "code"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", -signal.SIGINT)]
-)
+@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130)])
 def test_a_notice_to_the_whole_group_saves_at_the_next_cut(name, code):
     done = run_python(job.__file__, "run", name, 6, check=False)
     assert done.returncode == code, done.stderr

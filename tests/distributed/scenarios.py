@@ -134,6 +134,19 @@ def two_players(out, strategy):
     return outcome(trainer), []
 
 
+def strays(out):
+    """A parameter outside the model, and a layer that thaws during the run."""
+    scale = nn.Parameter(torch.tensor(1.0 + RANK))
+    handler = ppx.Handler(
+        lambda output, target: F.cross_entropy(output * scale, target), accumulate=2
+    )
+    trainer = build(out, handler=handler, kind=lambda own: torch.optim.SGD([*own, scale], lr=0.1))
+    head = trainer.models["main"].head.requires_grad_(False)
+    trainer.extend(lambda manager: head.requires_grad_(), trigger=(1, "epoch"))
+    trainer.run(make_loader(24, 4 // SIZE))
+    return [outcome(trainer), scale.detach()], []
+
+
 def synchronisations(out):
     calls = []
 
@@ -177,7 +190,7 @@ class Numbers:
 def data(out):
     own = range(100 * RANK, 100 * RANK + (3, 5)[RANK])
     loaders = {
-        "plain": DataLoader(range(11), 2, shuffle=True),
+        "plain": DataLoader(range(17), 3, shuffle=True),
         "one left": DataLoader(range(9), 2),
         "drop_last": DataLoader(range(11), 2, drop_last=True),
         "sampler": DataLoader(range(8), 2, sampler=DistributedSampler(range(8), shuffle=False)),
@@ -362,6 +375,7 @@ def crash(out):
 LIKE_ONE_PROCESS = {
     "lbfgs": lbfgs,
     "closure": closure_step,
+    "strays": strays,
     **{
         f"{name}-{strategy}": partial(function, strategy=strategy, **options)
         for strategy in ("ddp", "fsdp")

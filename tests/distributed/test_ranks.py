@@ -54,8 +54,8 @@ def epochs_of(seen):
 def test_a_plain_loader_is_dealt_out_whole(ranks):
     first, second = (epochs_of(rank["plain"]) for rank in ranks["data"])
     for own, other in zip(first, second, strict=True):
-        assert [len(batch) for batch in own + other] == [2, 2, 1, 2, 2, 2]
-        assert sorted(index for batch in own + other for index in batch) == list(range(11))
+        assert [len(batch) for batch in own + other] == [3, 3, 2, 3, 3, 3]
+        assert sorted(index for batch in own + other for index in batch) == list(range(17))
     assert first[0] != first[1]
 
 

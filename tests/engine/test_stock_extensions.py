@@ -20,7 +20,7 @@ from tests.engine.scripts import (
     run,
     triggers,
 )
-from tests.support import assert_same, make_loader
+from tests.support import assert_same, make_loader, make_trainer
 
 schedulers = torch.optim.lr_scheduler
 ACCUMULATORS = [name for name in dir(extensions) if name.endswith("Accumulate")]
@@ -300,3 +300,17 @@ def test_our_extensions_run_beside_them():
     lines = Path(trainer.manager.out, "log.jsonl").read_text().splitlines()
     for line, row in zip(lines, log_of(trainer), strict=True):
         assert {key: json.loads(line)[key] for key in row} == pytest.approx(row)
+
+
+def test_the_evaluator_extension_of_ppe_sees_averaged_weights():
+    trainer, seen = make_trainer(max_epochs=1, extensions=[ppx.extensions.EMA(0.9)]), []
+    model = trainer.models["main"]
+
+    def look(*batch):
+        seen.append(model[0].weight.clone())
+
+    trainer.extend(ppe.training.extensions.Evaluator(make_loader(4), model, eval_func=look))
+    trainer.run(make_loader())
+    assert not torch.equal(seen[0], model[0].weight)
+    with trainer.manager.evaluating():
+        assert torch.equal(seen[0], model[0].weight)

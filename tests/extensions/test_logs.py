@@ -188,3 +188,8 @@ def test_the_progress_bar_draws_in_a_terminal():
     assert out.getvalue().count("\n") == 1
     assert "epoch 2/2 |" in out.getvalue().split("\r")[-1]
     assert "12/12" in out.getvalue().split("\r")[-1]
+
+
+def test_a_misspelt_key_is_named(capsys):
+    make_trainer(extensions=[ext.LogReport(["epoch", "loss"])]).run(make_loader())
+    assert capsys.readouterr().err.count("not seen ['loss'] yet. The keys are ['train/loss']") == 1

@@ -160,3 +160,30 @@ def test_the_mode_is_never_guessed():
         ext.KeepBest("val/loss")
     with pytest.raises(ValueError, match="'min', 'max'"):
         ext.EarlyStopping("val/loss", "auto")
+
+
+def test_a_key_that_is_merely_late_is_no_error(capsys):
+    def step(manager, batch):
+        return {"fid": 1} if manager.iteration == 9 else None
+
+    stopping = ext.EarlyStopping("train/fid", "min")
+    idle_trainer(step, extensions=[stopping]).run(range(6))
+    assert stopping.best == 1
+    smoke = make_trainer(evaluate=True, max_iterations=3)
+    smoke.extend(ext.KeepBest("val/loss", "min"))
+    smoke.run(make_loader())
+    assert "before the turn of Evaluator at (1, 'epoch')" in capsys.readouterr().err
+
+
+def test_set_ups_that_cannot_work_are_refused():
+    trainer = make_trainer()
+    optimizer = trainer.optimizers["main"]
+    with pytest.raises(ValueError, match="key="):
+        ext.LRScheduler(schedulers.ReduceLROnPlateau(optimizer, "max"))
+    trainer.extend(ext.LRScheduler(schedulers.LambdaLR(optimizer, lambda step: step / 100)))
+    with pytest.raises(ValueError, match="whole first epoch"):
+        trainer.run(make_loader())
+    trainer = make_trainer(evaluate=(4, "iteration"))
+    trainer.extend(ext.KeepBest("val/loss", "min"), trigger=(1, "epoch"))
+    with pytest.raises(ValueError, match="earlier weights"):
+        trainer.run(make_loader())

@@ -35,15 +35,19 @@ def test_accuracy_is_right_answers_over_items(accumulate):
     handler = ppx.Handler(F.cross_entropy, accumulate=accumulate)
     trainer, metrics = make_trainer(handler), {"expected": ppx.metrics.accuracy}
     trainer.extend(ppx.Evaluator(handler, trainer.models, metrics=metrics, loader=make_loader(10)))
-    for extension in (
-        hooks.AccuracyHook(right_answers),
-        ext.BatchMetrics(metrics),
-        ext.LogReport(),
-    ):
-        trainer.extend(extension)
+    right = [0, 0]
+
+    def loss_fn(output, label):
+        if output.requires_grad:
+            right[trainer.epoch] += (output.argmax(1) == label).sum().item()
+        return F.cross_entropy(output, label)
+
+    handler.loss_fn = loss_fn
+    trainer.extend(hooks.AccuracyHook(right_answers))
+    trainer.extend(ext.LogReport())
     trainer.run(make_loader(23))
-    for row in read_log():
-        assert 0 < row["train/accuracy"] == pytest.approx(row["train/expected"])
+    for row, count in zip(read_log(), right, strict=True):
+        assert 0 < row["train/accuracy"] == pytest.approx(count / 23)
         assert 0 < row["val/accuracy"] == pytest.approx(row["val/expected"])
 
 
