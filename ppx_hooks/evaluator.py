@@ -16,8 +16,8 @@ from ppx_hooks import arguments, modules
 from ppx_hooks.collectives import Ranks
 from ppx_hooks.data.batches import batch_size, mover
 from ppx_hooks.data.feed import check_loader
+from ppx_hooks.data.loaders import length_of, samplers_of
 from ppx_hooks.data.sharding import evaluation_share
-from ppx_hooks.data.sources import length_of, samplers_of
 from ppx_hooks.forward import Outputs
 from ppx_hooks.handler import Handler, as_handler
 from ppx_hooks.manager import ExtensionsManager

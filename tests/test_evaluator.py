@@ -93,6 +93,7 @@ def test_memory_is_flat():
         tracemalloc.stop()
         return size
 
+    peak(5000)  # Fills the free lists of the interpreter, which would look like growth.
     assert peak(5000) < peak(50) + 10_000
 
 

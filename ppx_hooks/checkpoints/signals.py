@@ -19,6 +19,7 @@ class Notices:
 
     Attributes:
         received: The number of the first signal that is yet to be obeyed, or 0.
+        has_work: Until this is set there is nothing to save, and a signal is obeyed at once.
         impatient: Whether Ctrl-C was pressed while one was waiting.
     """
 
@@ -26,7 +27,7 @@ class Notices:
         self._on_notice = on_notice
         self._earlier: dict[int, Any] = {}
         self.received = 0
-        self.impatient = False
+        self.impatient = self.has_work = False
 
     def install(self) -> None:
         """Take over the signals, if this is the main thread. Ignored ones stay ignored."""
@@ -46,6 +47,8 @@ class Notices:
         if os.getpid() != self._process:  # A forked child has no run to save.
             self.remove()
             signal.raise_signal(number)
+        elif not self.has_work:
+            self.obey(number)
         elif not self.received:
             self.received = number
             self._on_notice()

@@ -87,6 +87,11 @@ def load_weights(
     weights = modules.plain_keys(read_weights(source, name), model)
     left = modules.differences(model, weights)
     fitting = [(key, value) for key, value in weights.items() if key not in left]
+    # safetensors files hold tied weights under one of their names.
+    named = model.named_parameters(remove_duplicate=False)
+    own = {modules.plain_name(model, key): parameter for key, parameter in named}
+    covered = {own[key] for key, _ in fitting if key in own}
+    left = {k: why for k, why in left.items() if k in weights or own.get(k) not in covered}
     if left and (strict or not fitting):
         cure = "strict=False loads the keys that fit." if fitting else "No key fits."
         raise ValueError(

@@ -10,8 +10,9 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from ppx_hooks.collectives import Ranks
 from ppx_hooks.data import workers
+from ppx_hooks.data.loaders import is_map_style, length_of, set_epoch
 from ppx_hooks.data.order import Order, fewest, undivided, with_order
-from ppx_hooks.data.sources import Source, is_map_style, length_of, set_epoch
+from ppx_hooks.data.sources import Source
 from ppx_hooks.random_state import State
 
 
@@ -134,7 +135,8 @@ class IndexedSource(Source):
         self._twin = twin = with_order(self.loader, self._order)
         if twin.num_workers:
             states = {worker: pickle.loads(state) for worker, state in self._workers.items()}
-            courier = workers.Courier(twin.collate_fn, twin.worker_init_fn, states, fillers)
+            rank = self._ranks.rank if self._order.divide and twin.generator is not None else 0
+            courier = workers.Courier(twin.collate_fn, twin.worker_init_fn, states, rank, fillers)
             twin.collate_fn, twin.worker_init_fn = courier, courier.enter
 
     def _start_pass(self, fillers: int) -> Iterator[Any]:

@@ -4,27 +4,20 @@ import collections
 import contextlib
 import copy
 import itertools
-import pickle
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     DistributedSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
 )
 
-from ppx_hooks import plain
 from ppx_hooks.collectives import Ranks
-from ppx_hooks.data.sources import is_stock, samplers_of
+from ppx_hooks.data.loaders import is_stock, samplers_of
+from ppx_hooks.data.memory import Memory
 from ppx_hooks.random_state import State, Streams
-
-_DATA = (int, float, list, dict, set, collections.deque, np.ndarray, torch.Tensor)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -73,59 +66,6 @@ def deal(batches: list[Any], ranks: Ranks, spread: bool) -> list[Any]:
     share = rest[rank * len(rest) // size : (rank + 1) * len(rest) // size]
     # Only data with fewer samples than ranks leaves a rank none. It cannot sit a step out.
     return [*batches[rank:last:size], share or rest[:1]]
-
-
-def _may_change(sampler: Any) -> bool:
-    """Return whether a sampler has data that it, or the script, may change."""
-    return not is_stock(sampler) or isinstance(sampler, WeightedRandomSampler | SubsetRandomSampler)
-
-
-class Memory:
-    """What samplers remember: a counter, a list shuffled in place, weights that a run adjusts."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset: object = loader.dataset
-        self._samplers = list(filter(_may_change, samplers_of(loader)))
-        self._at_first = self._checksums()
-        self._first = self._copies(self._at_first)
-
-    def _checksums(self) -> dict[tuple[int, str], int]:
-        checksums = {}
-        for n, sampler in enumerate(self._samplers):
-            for name, value in getattr(sampler, "__dict__", {}).items():
-                if isinstance(value, _DATA) and value is not self._dataset:
-                    with contextlib.suppress(TypeError, AttributeError, pickle.PicklingError):
-                        checksums[n, name] = zlib.crc32(pickle.dumps(value))
-        return checksums
-
-    def _changed(self) -> list[tuple[int, str]]:
-        return [at for at, now in self._checksums().items() if now != self._at_first.get(at)]
-
-    def _copies(self, places: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Any]:
-        copies = {}
-        for n, name in places:
-            # What cannot be saved is left to the check of the replayed order.
-            with contextlib.suppress(TypeError):
-                saved = plain.encode(getattr(self._samplers[n], name))
-                copies[n, name] = plain.map_tensors(saved, torch.clone)
-        return copies
-
-    def capture(self) -> list[Any]:
-        """Return the attributes that have changed since the script built the samplers."""
-        return [[*at, value] for at, value in self._copies(self._changed()).items()]
-
-    def restore(self, changed: list[Any]) -> None:
-        """Make the attributes what they were, in place: the script may hold them too."""
-        values = {at: self._first[at] for at in self._changed() if at in self._first}
-        values |= {(n, name): value for n, name, value in changed if n < len(self._samplers)}
-        for (n, name), saved in values.items():
-            value = plain.decode(plain.map_tensors(saved, torch.clone))
-            own: Any = getattr(self._samplers[n], name, None)
-            is_array = isinstance(own, np.ndarray | torch.Tensor) and own.ndim > 0
-            if isinstance(own, list) or (is_array and own.shape == value.shape):
-                own[:] = value
-            else:
-                setattr(self._samplers[n], name, value)
 
 
 class Order:

@@ -5,57 +5,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from ppx_hooks.data import workers
+from ppx_hooks.data.loaders import is_map_style, is_stock, length_of, samplers_of, set_epoch
+from ppx_hooks.data.memory import StreamMemory
 from ppx_hooks.random_state import State, Streams, owned_generators
-
-
-def length_of(loader: Any) -> int | None:
-    """Return the number of batches that a loader claims to have, if it claims any."""
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def samplers_of(loader: Any) -> list[Any]:
-    """List a loader's batch sampler and sampler, and the samplers inside those."""
-    found: list[Any] = []
-    holders = [loader]
-    while holders:
-        holder = holders.pop(0)
-        for name in ("batch_sampler", "sampler"):
-            part = getattr(holder, name, None)
-            if part is not None and all(part is not other for other in found):
-                found.append(part)
-                holders.append(part)
-    return found
-
-
-def is_stock(sampler: Any) -> bool:
-    """Return whether a sampler is torch's own or a plain sequence, and so holds no surprises."""
-    package = type(sampler).__module__.partition(".")[0]
-    return package in ("torch", "torchdata") or isinstance(sampler, list | tuple | range)
-
-
-def is_map_style(loader: Any) -> bool:
-    """Return whether `loader` is a DataLoader that fetches samples by index."""
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Call ``set_epoch`` on the loader, its samplers and its dataset, wherever it exists."""
-    parts = [loader, *samplers_of(loader)]
-    datasets = [getattr(loader, "dataset", None)]
-    for dataset in datasets:  # Grows as it goes: Subset, ConcatDataset and ChainDataset nest.
-        inner = getattr(dataset, "__dict__", {})
-        datasets += [inner["dataset"]] if "dataset" in inner else []
-        datasets += inner["datasets"] if isinstance(inner.get("datasets"), list | tuple) else []
-    for part in parts + datasets:
-        if callable(getattr(part, "set_epoch", None)):
-            part.set_epoch(epoch)
 
 
 class Source:
@@ -74,6 +30,8 @@ class Source:
         self.loader = loader
         self.streams = Streams(owned_generators(loader, "loader"))
         self._start: State = {}
+        self._remembered: list[Any] = []
+        self._stream_memory = StreamMemory(None if is_map_style(loader) else loader)
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the loader's parts the epoch, for which they may make new generators."""
@@ -95,22 +53,22 @@ class Source:
     def open(self, epoch: int) -> Iterator[Any]:
         """Begin a pass."""
         self.set_epoch(epoch)
-        self._start = self.streams.capture()
+        self._start, self._remembered = self.streams.capture(), self._stream_memory.capture()
         return workers.start(self.loader)
 
     def state(self, position: int) -> State:
         """Return what `reopen` needs to go on after `position` batches."""
-        return {"start": self._start, "read": position}
+        return {"start": self._start, "remembered": self._remembered, "read": position}
 
     def rest(self) -> State:
         """Return what `prepare` needs to go on between two passes."""
-        return self.state(0)
+        return {**self.state(0), "remembered": self._stream_memory.capture()}
 
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
         """Return the rest of a pass."""
         self.prepare(epoch, state)
         self.set_epoch(epoch)
-        self._start = state["start"]
+        self._start, self._remembered = state["start"], state["remembered"]
         self.streams.restore(self._start)
         iterator = workers.start(self.loader)
         read = state["read"]
@@ -127,11 +85,15 @@ class Source:
 
     def prepare(self, epoch: int, state: State) -> None:
         """Bring the loader to where it stood before pass `epoch` began."""
-        if epoch and getattr(self.loader, "persistent_workers", False):
-            workers.start(self.loader)  # Only a loader's first pass draws a seed for its workers.
+        self._stream_memory.restore(state["remembered"])
+        parts = [self.loader, *getattr(self.loader, "__dict__", {}).values()]
+        for loader in (
+            p for p in parts if epoch and isinstance(p, DataLoader) and p.persistent_workers
+        ):
+            workers.start(loader)  # Only a loader's first pass draws a seed for its workers.
             self.doubt = (
-                "persistent workers over a stream carry random state from epoch to epoch",
-                "If the stream draws random numbers, use persistent_workers=False.",
+                "persistent workers of replayed data carry random state from epoch to epoch",
+                "If they draw random numbers, use persistent_workers=False.",
             )
 
     def resized(self, state: State, before: int) -> State | None:
@@ -163,6 +125,9 @@ class StatefulSource(Source):
 
     def state(self, position: int) -> State:
         return {"own": copy.deepcopy(self.loader.state_dict()), "read": position}
+
+    def rest(self) -> State:
+        return self.state(0)
 
     def reopen(self, epoch: int, state: State) -> Iterator[Any]:
         self.set_epoch(epoch)

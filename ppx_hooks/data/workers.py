@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from ppx_hooks.random_state import State, Streams, owned_generators
+from ppx_hooks.random_state import State, Streams, owned_generators, reseed
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -66,6 +66,7 @@ class Courier:
     Args:
         collate, init: The loader's own collate_fn and worker_init_fn.
         states: By worker, the state that came with its last batch.
+        rank: Not 0 if other ranks' workers have the same seeds, from which these must differ.
         fillers: How many workers get a batch that only realigns the round robin.
     """
 
@@ -74,15 +75,19 @@ class Courier:
         collate: Callable[[Any], Any],
         init: Callable[[int], None] | None,
         states: dict[int, State],
+        rank: int,
         fillers: int,
     ) -> None:
+        self._rank = rank
         self._collate, self._init, self._states, self._fillers = collate, init, states, fillers
 
     def enter(self, worker: int) -> None:
-        if self._init is not None:
-            self._init(worker)
         info = get_worker_info()
         assert info is not None
+        if self._rank:
+            reseed(info.seed, self._rank)
+        if self._init is not None:
+            self._init(worker)
         self._worker = worker
         self._streams = Streams(owned_generators([info.dataset, self._collate]))
         self._streams.restore(self._states.get(worker, {}))

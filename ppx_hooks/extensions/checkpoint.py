@@ -152,6 +152,7 @@ class Checkpoint(StockExtension):
         self._saver = saver_of(manager)
         if self._handles_signals:
             self._notices.install()
+            manager.at_cut(lambda _: setattr(self._notices, "has_work", True))  # After any replay.
 
     def __call__(self, manager: ExtensionsManager) -> None:
         manager.at_cut(self._save)

@@ -37,8 +37,13 @@ class Loop(RunState):
         self._before_iter = self.listeners["before_train_iter"]
         self._after_iter = self.listeners["after_train_iter"]
 
-    def stop(self, reason: str = "manager.stop() was called") -> None:
-        """End the run after this iteration. It stays ended until a limit is raised."""
+    def stop(self, reason: str = "manager.stop() was called", *, by: str | None = None) -> None:
+        """End the run after this iteration.
+
+        It stays ended until a limit is raised, or the extension that is named `by` is removed.
+        """
+        if self.stop_reason is None and self._stop_wish is None:
+            self._stopped_by = by
         if self.ranks.size == 1:
             self.stop_reason = self.stop_reason or reason
         else:

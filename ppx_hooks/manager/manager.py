@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks import arguments, modules
-from ppx_hooks.data.sources import length_of
+from ppx_hooks.data.loaders import length_of
 from ppx_hooks.manager import settings
 from ppx_hooks.manager.lifecycle import Lifecycle
 from ppx_hooks.manager.limits import Limits

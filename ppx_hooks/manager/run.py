@@ -83,6 +83,7 @@ class RunState(Dispatcher):
         self._lock: FolderLock | None = None
         self._epoch_length: int | None = None
         self._accumulate = 1
+        self._stopped_by: str | None = None
         self._stop_wish: str | None = None
         self._elapsed = 0.0
         self._clock_zero: float | None = None

@@ -93,7 +93,11 @@ class StateKeeper:
             "epoch_starts": [run.last_epoch_start, run.epoch_start],
             "elapsed_time": run.elapsed_time,
             "started": run._sealed or run.resumed,
-            "stop": {"reason": run.stop_reason, "limits": run.limits.state_dict()},
+            "stop": {
+                "reason": run.stop_reason,
+                "by": run._stopped_by,
+                "limits": run.limits.state_dict(),
+            },
             "models": {name: modules.plain_state(model) for name, model in run.models.items()},
             "optimizers": {name: o.state_dict() for name, o in run.optimizers.items()},
             "optimizer_kinds": {name: type(o).__name__ for name, o in run.optimizers.items()},
@@ -167,6 +171,7 @@ class StateKeeper:
         run._elapsed, run.resumed = state["elapsed_time"], state["started"]
         raised = run.limits.raised_since(state["stop"]["limits"])
         run.stop_reason = None if raised else state["stop"]["reason"]
+        run._stopped_by = state["stop"].get("by")
         run.reported.update(state["reported"])
         # The weights are in the models now. Holding them here would double the memory.
         self._loaded = {k: v for k, v in state.items() if not k.endswith(("models", "optimizers"))}
@@ -215,6 +220,8 @@ class StateKeeper:
         run, state = self._run, self._loaded
         if state is None:
             return
+        if run._sealed and run._stopped_by not in (None, *run._entries):
+            run.stop_reason = None
         own = self._own_part(state) or {}
         for key, members in (
             ("extensions", run._entries),

@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
@@ -22,7 +23,7 @@ def train(out_dir, what=None, at=None):
         if what == "limit":  # Writes past this size fail as they do on a full disk.
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         elif what == "mid-write":
-            os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         elif what == "twice":
             for _ in range(2):
                 os.kill(os.getpid(), signal.SIGINT)

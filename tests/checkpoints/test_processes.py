@@ -96,3 +96,19 @@ def test_handlers_are_put_back_and_a_thread_needs_none():
 def test_a_short_kill_soak():
     done = run_python(ROOT / "benchmarks/kill_soak.py", "--kills", 8, "--seed", 1)
     assert "bit-identical" in done.stdout
+
+
+def test_a_notice_during_a_replay_is_obeyed_at_once():
+    read = []
+
+    def stream(notice_at=None):
+        for number in range(99):
+            read.append(number)
+            if number == notice_at:
+                signal.raise_signal(signal.SIGTERM)
+            yield number
+
+    idle_trainer(max_iterations=50, extensions=[ext.Checkpoint()]).run(stream())
+    with pytest.raises(SystemExit, match="143"):
+        idle_trainer(max_iterations=60, extensions=[ext.Checkpoint()]).run(stream(notice_at=2))
+    assert read[-1] == 2

@@ -387,3 +387,5 @@ def test_tied_weights_are_exported():
     trainer_of(model, extensions=[ext.Checkpoint()]).run(make_loader())
     ppx.export_safetensors("result", "tied.safetensors")
     assert_same(safetensors.torch.load_file("tied.safetensors"), model.state_dict())
+    safetensors.torch.save_model(model, "once.safetensors")
+    assert ppx.load_weights(model, "once.safetensors") == {}

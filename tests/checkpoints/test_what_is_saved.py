@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 import time
 from pathlib import Path
 
@@ -84,6 +85,19 @@ def a_generator_as_a_state_object(**options):
     return make_trainer(handler, state_objects={"noise": generator}, **options), make_loader()
 
 
+def a_stream_that_shuffles_its_own_list(**options):
+    class Shuffled:
+        def __init__(self):
+            self.batches, self.passes = list(make_loader(16)), 0
+
+        def __iter__(self):
+            random.shuffle(self.batches)
+            self.passes += 1
+            return ((inputs * self.passes, target) for inputs, target in self.batches)
+
+    return make_trainer(max_epochs=3, **options), Shuffled()
+
+
 def sampler_weights_that_the_run_adjusts(**options):
     sampler = WeightedRandomSampler(torch.ones(24), 24)
     trainer, held = make_trainer(**options), sampler.weights
@@ -91,7 +105,7 @@ def sampler_weights_that_the_run_adjusts(**options):
     return trainer, DataLoader(make_dataset(), 4, sampler=sampler)
 
 
-@pytest.mark.parametrize("kill", [4, 9])
+@pytest.mark.parametrize("kill", [4, 7, 9])
 @pytest.mark.parametrize(
     "build",
     [
@@ -100,6 +114,7 @@ def sampler_weights_that_the_run_adjusts(**options):
         a_loss_with_a_buffer,
         a_generator_for_each_epoch,
         a_generator_as_a_state_object,
+        a_stream_that_shuffles_its_own_list,
         sampler_weights_that_the_run_adjusts,
     ],
 )

@@ -198,6 +198,13 @@ def data(out):
         "stream": Numbers(range(7), shuffle=True),
         "own streams": Numbers(own),
         "list": list(range(7)),
+        "noise": DataLoader(
+            range(4),
+            1,
+            collate_fn=lambda _: random.random(),
+            num_workers=1,
+            generator=torch.Generator(),
+        ),
     }
     return {name: seen_in(out, loader) for name, loader in loaders.items()}
 

@@ -97,8 +97,9 @@ def test_reports_are_joined_by_name_and_written_once(ranks):
 
 
 def test_ranks_draw_different_random_numbers(ranks):
-    first, second = (rank["noise"] for rank in ranks["decisions"])
-    assert not set(first) & set(second)
+    for scenario in ("decisions", "data"):
+        first, second = (rank["noise"] for rank in ranks[scenario])
+        assert not set(first) & set(second)
 
 
 def test_a_signal_to_one_rank_saves_and_ends_all(ranks):

@@ -99,6 +99,7 @@ def test_early_stopping_counts_on_after_a_resume(capsys):
     assert scored(values, ext.EarlyStopping("val/score", "min", 3)).epoch == 5
     assert "Nothing to do at iteration 10: it stopped early" in capsys.readouterr().err
     assert scored(values, ext.EarlyStopping("val/score", "min", 4)).epoch == 6
+    assert scored(values).epoch == 8
 
 
 def test_a_watcher_sees_a_key_from_an_extension_of_lower_priority():
