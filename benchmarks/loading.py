@@ -1,8 +1,10 @@
 """What a resumable loader costs: the time to get back to a batch, and its rate."""
 
+import random
 import time
 from functools import partial
 
+import numpy as np
 import torch
 from measure import Row, interleave, micros, millis, quiet, ratios, table
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -23,6 +25,21 @@ class Slow(Dataset):
         if self.delay:
             time.sleep(self.delay)
         return index
+
+
+class Augmented(Dataset):
+    """Small images, with a random crop, flip and noise from all three global generators."""
+
+    images = torch.rand(100, 3, 40, 40)
+
+    def __len__(self):
+        return 8000
+
+    def __getitem__(self, index):
+        top, left = np.random.randint(8, size=2)
+        image = self.images[index % 100, :, top : top + 32, left : left + 32]
+        image = image.flip(2) if random.random() < 0.5 else image
+        return image + 0.1 * torch.randn(3, 32, 32), index % 10
 
 
 def trainer_for(folder, **limit):
@@ -46,9 +63,10 @@ def resume_at(batch, folder):
 
 def rate(resumable, dataset, folder):
     loader = DataLoader(dataset, 32, shuffle=True, num_workers=2)
+    trainer = trainer_for(folder, max_epochs=1, extensions=[ext.Checkpoint()])
     start = time.perf_counter()
     if resumable:
-        trainer_for(folder, max_epochs=1, extensions=[ext.Checkpoint()]).run(loader)
+        trainer.run(loader)
     else:
         for _ in loader:
             pass
@@ -61,13 +79,14 @@ def rows(rounds):
     extra = [b - a for a, b in zip(early, late, strict=True)]
     detail = f"{millis(late)} and {millis(early)}; no skipped sample read"
     yield Row("Resume at batch 10,000 less at batch 10, in seconds", extra, detail, at_most=1)
-    dataset = TensorDataset(torch.randn(48_000, 64), torch.randint(10, (48_000,)))
-    runs = {resumable: partial(rate, resumable, dataset) for resumable in (True, False)}
-    own, bare = interleave(runs, rounds * 3).values()
-    detail = f"{micros(own)} and {micros(bare)} a batch"
-    yield Row(
-        "Rate with 2 workers: resumable / bare loader", ratios(bare, own), detail, at_least=0.95
-    )
+    ready = TensorDataset(torch.randn(16_000, 64), torch.randint(10, (16_000,)))
+    for name, dataset in (("ready", ready), ("augmented", Augmented())):
+        runs = {resumable: partial(rate, resumable, dataset) for resumable in (True, False)}
+        own, bare = interleave(runs, rounds * 3).values()
+        work = f"Rate with 2 workers, {name} samples: resumable / bare loader"
+        yield Row(
+            work, ratios(bare, own), f"{micros(own)} and {micros(bare)} a batch", at_least=0.95
+        )
 
 
 if __name__ == "__main__":

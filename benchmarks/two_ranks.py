@@ -1,4 +1,7 @@
-"""Two ranks under Distribute, beside a hand-written DDP loop. It launches torchrun itself."""
+"""Two ranks under Distribute, beside a hand-written DDP loop. It launches torchrun itself.
+
+Both log the mean loss every 100 steps. Set-up, which joins and wraps, is left out of both.
+"""
 
 import json
 import os
@@ -18,7 +21,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
 # width: (steps, rounds for each round of the other benchmarks)
-MODELS = {64: (400, 3), 1024: (100, 2)}
+MODELS = {64: (200, 3), 1024: (100, 2)}
 
 
 def parts(width):
@@ -32,8 +35,8 @@ def parts(width):
 
 def by_hand(width, folder):
     model, optimizer, dataset = parts(width)
-    start = time.perf_counter()
     model = nn.parallel.DistributedDataParallel(model)
+    start = time.perf_counter()
     loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
     total = torch.zeros(())
     for step, (inputs, target) in enumerate(loader, 1):
@@ -51,23 +54,23 @@ def by_hand(width, folder):
     return (time.perf_counter() - start) / len(loader)
 
 
-def ours(width, folder):
+def ours(width, folder, hooked=False):
     model, optimizer, dataset = parts(width)
-    start = time.perf_counter()
     options = {"models": model, "optimizers": optimizer, "max_epochs": 1, "out_dir": folder}
     trainer = ppx.Trainer(ppx.Handler(F.cross_entropy), **options)
     trainer.extend(ext.Distribute())
     trainer.extend(ext.LogReport(), trigger=(100, "iteration"))
+    if hooked:  # The ranks must then vote in every iteration.
+        trainer.extend(lambda manager: None)
     trainer.run(DataLoader(dataset, 32, shuffle=True))
-    return (time.perf_counter() - start) / trainer.iteration
+    return trainer.manager.elapsed_time / trainer.iteration
 
 
 def on_each_rank(rounds):
     dist.init_process_group("gloo")
+    runs = {"ours": ours, "by hand": by_hand, "hooked": partial(ours, hooked=True)}
     times = {
-        width: interleave(
-            {run.__name__: partial(run, width) for run in (ours, by_hand)}, rounds * more
-        )
+        width: interleave({name: partial(run, width) for name, run in runs.items()}, rounds * more)
         for width, (_, more) in MODELS.items()
     }
     if dist.get_rank() == 0:
@@ -81,9 +84,13 @@ def rows(rounds):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     output = subprocess.check_output([*launcher, __file__, str(rounds)], env=environment, text=True)
     for width, times in json.loads(output.splitlines()[-1]).items():
-        own, hand = times.values()
-        work = f"2 ranks, MLP {width}-{width}-10: ppx_hooks / DDP by hand"
-        yield Row(work, ratios(own, hand), f"{micros(own)} and {micros(hand)} a step", at_most=1.1)
+        hand = times.pop("by hand")
+        for name, own in times.items():
+            note = ", your own hook on every step" if name == "hooked" else ""
+            work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / DDP by hand"
+            yield Row(
+                work, ratios(own, hand), f"{micros(own)} and {micros(hand)} a step", at_most=1.1
+            )
 
 
 if __name__ == "__main__":

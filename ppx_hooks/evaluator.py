@@ -219,10 +219,9 @@ class Evaluator(Extension):
                 if manager and after:
                     manager.outputs = outputs
                     manager.emit("after_test_iter")
-                weighed = weigh(observation, {}, count)
                 if self._batches == 1:
-                    _check_scalars([name for name, _ in functions], weighed, observation)
-                summary.add(weighed)
+                    _check_scalars([name for name, _ in functions], observation)
+                summary.observe(observation, count)
         return summary
 
     def _results(self, summary: Summary, ranks: Ranks) -> dict[str, float]:
@@ -243,8 +242,8 @@ def _accumulates(metric: Any) -> bool:
     return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
 
 
-def _check_scalars(names: list[str], weighed: list[Any], observation: dict[str, Any]) -> None:
-    for name in set(names).difference(key for key, _, _ in weighed):
+def _check_scalars(names: list[str], observation: dict[str, Any]) -> None:
+    for name in set(names).difference(key for key, _, _ in weigh(observation, {})):
         found = getattr(observation[name], "shape", type(observation[name]).__name__)
         raise ValueError(f"Metric {name!r} must give one number, the batch's mean, not {found}.")
 

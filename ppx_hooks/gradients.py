@@ -15,12 +15,17 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Shares:
-    """What each micro-batch's loss is divided by, so that the sum is the joined batch's mean."""
+    """What each micro-batch's loss is divided by, so that the sum is the joined batch's mean.
 
-    def __init__(self, counts: list[float], ranks: Ranks) -> None:
+    `even` says that all ranks are known to have the same counts.
+    """
+
+    def __init__(self, counts: list[float], ranks: Ranks, even: bool) -> None:
         self.counts, self._size = counts, ranks.size
         # The sum over the ranks travels during the first forward pass.
-        self._tally = ranks.tally("an update", [sum(counts)]) if ranks.size > 1 else None
+        self._tally = (
+            ranks.tally("an update", [sum(counts)]) if ranks.size > 1 and not even else None
+        )
         self._total = sum(counts)
 
     def divisor(self, index: int) -> float:

@@ -54,7 +54,7 @@ class Handler(Updater):
                     f"{name} must be a function or a callable object, not {function!r}."
                 )
         super().__init__(accumulate, clip_norm, precision)
-        self.loss_fn, self._count, self._step_function = loss_fn, count, step
+        self.loss_fn, self._count, self.step_function = loss_fn, count, step
         inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
         self._from_torch = getattr(inner, "__module__", "").startswith("torch.")
         self.observers: list[Callable[[Outputs, float], None]] = []
@@ -74,7 +74,7 @@ class Handler(Updater):
             as_is = type(output) is Tensor or not self._from_torch
             result = self.loss_fn(output if as_is else logits_of(output), target)
         if type(result) is Tensor and not result.ndim:
-            return Outputs(output, target, result)
+            return tuple.__new__(Outputs, (output, target, result))  # Spares a Python call.
         loss, others = forward.take_loss(result, "The model" if self.loss_fn is None else "loss_fn")
         prefix = "train/" if torch.is_grad_enabled() else ""  # An evaluator adds its own.
         report({prefix + key: value for key, value in others.items()})
@@ -96,8 +96,8 @@ class Handler(Updater):
 
     def train_step(self, manager: ExtensionsManager, batch: Any) -> Mapping[str, Any] | None:
         """Make one update, and return the scalars to report as ``train/<key>``."""
-        if self._step_function is not None:
-            return self._step_function(manager, batch)
+        if self.step_function is not None:
+            return self.step_function(manager, batch)
         return {"loss": self.update(self._optimizers, self._loss)}
 
     def _loss(self, batch: Any) -> Any:
@@ -108,16 +108,17 @@ class Handler(Updater):
 
     def eval_step(self, models: Mapping[str, nn.Module], batch: Any) -> Outputs:
         """Run one batch of an evaluation."""
+        model = models["main"] if "main" in models else _main(models)
         if self._dtype is None:
-            return self.forward(_main(models), batch)
+            return self.forward(model, batch)
         with self.autocast():
-            return self.forward(_main(models), batch)
+            return self.forward(model, batch)
 
     # What the Trainer and the Evaluator call.
 
     def check(self, manager: ExtensionsManager) -> None:
         """Refuse models and optimizers that the default `train_step` would get wrong."""
-        if self._step_function is not None or type(self).train_step is not Handler.train_step:
+        if self.step_function is not None or type(self).train_step is not Handler.train_step:
             return
         if not manager.optimizers:
             raise ValueError("There is no optimizer to step. Give the Trainer one.")
@@ -158,8 +159,12 @@ class Handler(Updater):
         """Make one iteration's update from its micro-batches, which are on the device."""
         manager = self.manager
         self._batches, manager.count = batches, sum(counts)
-        simple = len(batches) == 1 and manager.ranks.size == 1 and counts[0]
-        self._shares = None if simple else gradients.Shares(counts, manager.ranks)
+        if len(batches) == 1 and manager.ranks.size == 1 and counts[0]:
+            self._shares = None
+        else:
+            by_size = self._count is None and type(self).count is Handler.count
+            even = by_size and manager.feed is not None and manager.feed.were_full(len(batches))
+            self._shares = gradients.Shares(counts, manager.ranks, even)
         self._updated = False
         manager.skipped = ()
         if (values := self.train_step(manager, batches[-1])) is not None:

@@ -2,10 +2,10 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,14 +44,16 @@ def accuracy(output: Any, target: Tensor) -> Tensor | float:
     fits the target. One score an item is a binary logit. Targets of -100 are left out; give the
     Handler a `count` of the others, so that batches are weighted by it.
     """
+    if type(output) is type(target) is Tensor and output.is_cpu and output.dtype is torch.float32:
+        # On a batch's few numbers, numpy and lists are much quicker than torch.
+        rows, wanted = output.numpy(force=output.requires_grad), target.numpy()
+        if rows.ndim == 2 and wanted.ndim == 1 and len(rows) == len(wanted) and rows.shape[1] > 1:
+            classes = wanted.tolist()
+            counted = len(classes) - classes.count(IGNORED)
+            right: int = sum(map(operator.eq, rows.argmax(1).tolist(), classes))
+            return right / counted if counted else math.nan
     scores, target, axis = _aligned(output, target)
-    best = scores.argmax(axis)
-    if best.is_cpu and target.dtype is torch.int64:
-        # On a batch's few numbers, numpy is several times quicker than torch.
-        wanted = target.numpy()
-        counted = int(np.count_nonzero(wanted != IGNORED))
-        return int(np.count_nonzero(best.numpy() == wanted)) / counted if counted else math.nan
-    return _share(best == target, target)
+    return _share(scores.argmax(axis) == target, target)
 
 
 def top_k(k: int) -> Callable[[Any, Tensor], Tensor]:

@@ -1,9 +1,10 @@
 """Capture and restore random number generators."""
 
 import contextlib
+import ctypes
 import random
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,46 @@ class Streams:
             yield
         finally:
             self.restore(state)
+
+
+class Touched:
+    """Captures only the generators that have been drawn from, which is much quicker if none is.
+
+    Args:
+        known: The names of generators to capture in any case.
+    """
+
+    def __init__(self, streams: Streams, known: Collection[str]) -> None:
+        self._generators = streams._generators
+        self._marks = {name: (look, look()) for name, look in _looks().items() if name not in known}
+
+    def capture(self) -> State:
+        """Return the state of each generator that is no longer as it was at first."""
+        state = {}
+        for name, generator in self._generators.items():
+            mark = self._marks.get(name)
+            if mark is None or mark[0]() != mark[1]:
+                self._marks.pop(name, None)
+                state[name] = _get(generator)
+        return state
+
+
+def _looks() -> dict[str, Callable[[], Any]]:
+    """Return for each global generator a quick function whose value changes with its state.
+
+    `random` and numpy take tens of microseconds to export a state, so their memory is read
+    instead. That misses the use of a spare normal number, so one that holds such gets no function.
+    """
+    looks: dict[str, Callable[[], Any]] = {"torch": lambda: _get(_GLOBAL["torch"]).tobytes()}
+    if random.getstate()[2] is None:
+        words = id(_GLOBAL["python"].random.__self__) + object.__basicsize__
+        looks["python"] = memoryview((ctypes.c_char * _WORDS.size).from_address(words)).tobytes
+    current = _GLOBAL["numpy"].get_bit_generator
+    bits = current()
+    if type(bits) is np.random.MT19937 and not np.random.get_state(legacy=False)["has_gauss"]:
+        view = memoryview((ctypes.c_char * _WORDS.size).from_address(bits.ctypes.state_address))
+        looks["numpy"] = lambda: current() is bits and view.tobytes()
+    return looks
 
 
 class Saved:

@@ -18,7 +18,7 @@ def as_number(value: Any) -> Number | None:
     """
     if type(value) is float:
         return value
-    if isinstance(value, Tensor):
+    if type(value) is Tensor or isinstance(value, Tensor):  # The first test is the quicker.
         if value.numel() != 1:
             return None
         return value.item() if value.is_cpu else value.detach().reshape(())
@@ -34,7 +34,7 @@ def weigh(
     observation: Mapping[str, Any], counts: Mapping[str, float], default: float = 1
 ) -> list[tuple[str, Number, Number]]:
     """List an observation's scalars as (key, value, count). A ``(value, count)`` has its own."""
-    weighed = []
+    weighed: list[tuple[str, Number, Number]] = []
     for key, value in observation.items():
         count: Number | None
         if type(value) is tuple and len(value) == 2:
@@ -62,12 +62,24 @@ class Summary:
         sums = self._sums
         for key, value, count in weighed:
             pair = sums.get(key) or sums.setdefault(key, [0.0, 0.0])
-            if type(value) is float and type(count) in (int, float):
+            if type(value) is float and type(count) is not Tensor:
                 if count:
                     pair[0] += value * count
                     pair[1] += count
             else:
                 self._add_on_device(key, value, count)
+
+    def observe(self, observation: Mapping[str, Any], count: float) -> None:
+        """Add an observation whose values are means over `count` items. The usual kinds go fast."""
+        sums = self._sums
+        for key, value in observation.items():
+            if type(value) is Tensor and value.is_cpu and not value.ndim:
+                value = value.item()
+            if type(value) is float and count and (pair := sums.get(key)):
+                pair[0] += value * count
+                pair[1] += count
+            else:
+                self.add(weigh({key: value}, {}, count))
 
     def _add_on_device(self, key: str, value: Any, count: Any) -> None:
         if key not in self._on_device:

@@ -117,7 +117,8 @@ class Trainer:
             return manager.say_why_over()
         self._give_evaluators(val_loader, eval_len)
         length = None if train_len is None else arguments.whole("train_len", train_len)
-        manager.use_data(train_loader, length, getattr(self.handler, "accumulate", 1))
+        is_stock = type(self.handler) is Handler and self.handler.step_function is None
+        manager.use_data(train_loader, length, getattr(self.handler, "accumulate", 1), not is_stock)
         with manager.guard():
             manager.start()
             with self._profile or contextlib.nullcontext():

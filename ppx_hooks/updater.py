@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ppx_hooks import arguments, forward, gradients, modules
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.summaries import Summary, weigh
+from ppx_hooks.summaries import Summary
 
 _NOTHING = contextlib.nullcontext()
 _ALIASES = {"32": "fp32", "float32": "fp32", "bfloat16": "bf16", "16": "fp16", "float16": "fp16"}
@@ -159,7 +159,7 @@ class Updater:
                 loss = self._checked_loss(loss_of, batch)
                 manager.reporter.observation = outer
                 if last:
-                    reports.add(weigh(inner, {}, count))
+                    reports.observe(inner, count)
                 if count:
                     divisor = shares.divisor(index)
                     self.backward(loss if divisor == 1 else loss / divisor)

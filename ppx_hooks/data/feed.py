@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from ppx_hooks.collectives import Ranks
 from ppx_hooks.console import warn_inexact
 from ppx_hooks.data.batches import fingerprint
@@ -40,6 +42,9 @@ class Feed:
         self._loader, self._ranks = loader, ranks
         self._cut_to_shortest = False
         self._source = self._choose_source()
+        plain = is_plain(loader) and loader.collate_fn is default_collate
+        sizes = ranks.exchange("the batch size", loader.batch_size if plain else None)
+        self._alike = None not in sizes and len(set(sizes)) == 1
         self._passes = self.position = self.certain = 0
         self._iterator = _SPENT
         self._ahead = _NONE
@@ -105,6 +110,10 @@ class Feed:
             return True
         self._before_ahead = before
         return False
+
+    def were_full(self, batches: int) -> bool:
+        """Return whether the last few batches are sure to have had one size on all ranks."""
+        return self._alike and batches <= self.position < self.certain
 
     def _measure(self) -> None:
         self.length, self.certain = self._source.length(), self._source.certain()

@@ -149,6 +149,7 @@ class IndexedSource(Source):
         return self._unpack(iterator)
 
     def _unpack(self, parcels: Iterator[workers.Parcel]) -> Iterator[Any]:
-        for parcel in parcels:
-            self._workers[parcel.worker] = parcel.state
-            yield parcel.batch
+        for batch, worker, state in parcels:
+            if state is not None:
+                self._workers[worker] = state
+            yield batch

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from ppx_hooks.random_state import State, Streams, owned_generators, reseed
+from ppx_hooks.random_state import State, Streams, Touched, owned_generators, reseed
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+#: A batch, the worker that made it, and its pickled random state if it has drawn any number.
+Parcel = tuple[Any, int, bytes | None]
 
 
 def start(loader: Iterable[Any]) -> Iterator[Any]:
@@ -91,24 +93,14 @@ class Courier:
         self._worker = worker
         self._streams = Streams(owned_generators([info.dataset, self._collate]))
         self._streams.restore(self._states.get(worker, {}))
+        self._touched = Touched(self._streams, self._states.get(worker, {}))
         self._undo = self._streams.capture() if worker < self._fillers else None
 
-    def __call__(self, samples: Any) -> "Parcel | None":
+    def __call__(self, samples: Any) -> Parcel | None:
         if self._undo is not None:
             self._streams.restore(self._undo)
             self._undo = None
             return None
         batch = self._collate(samples)
-        return Parcel(batch, self._worker, pickle.dumps(self._streams.capture()))
-
-
-class Parcel:
-    """A batch, the worker that made it, and that worker's pickled random state."""
-
-    def __init__(self, batch: Any, worker: int, state: bytes) -> None:
-        self.batch, self.worker, self.state = batch, worker, state
-
-    def pin_memory(self) -> "Parcel":
-        from torch.utils.data._utils.pin_memory import pin_memory
-
-        return Parcel(pin_memory(self.batch), self.worker, self.state)
+        state = self._touched.capture()
+        return batch, self._worker, pickle.dumps(state) if state else None

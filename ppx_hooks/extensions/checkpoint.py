@@ -1,5 +1,6 @@
 """Checkpoint: save the run, and resume it when the script runs again."""
 
+import hashlib
 import os
 import shutil
 import signal
@@ -94,16 +95,16 @@ class Checkpoint(StockExtension):
             manager.load_state_dict(state, changed=self._changed)
             manager.resumed_in_place = is_own
             manager.say(f"Resuming from {path}, at iteration {manager.iteration}.")
-        if not is_own and self._written_in != str(self.folder.resolve()):
+        if not is_own and self._written_in != _token(self.folder):
             self._written = []
         if path is not None and not is_own:
             self._origin = self._asked_origin()
             manager.ranks.on_main("going back to a checkpoint", lambda: self._branch(manager, path))
             self._written = [n for n in self._written if n < manager.iteration]
-        self._written_in = str(self.folder.resolve())
+        self._written_in = _token(self.folder)
 
     def _asked_origin(self) -> str | None:
-        return None if isinstance(self.resume, bool) else str(self.resume.resolve())
+        return None if isinstance(self.resume, bool) else _token(self.resume)
 
     def _choose(self, manager: ExtensionsManager) -> tuple[Path | None, bool]:
         """Return the checkpoint to resume from, and whether it is this run's own."""
@@ -209,3 +210,8 @@ class Checkpoint(StockExtension):
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._written, self._written_in = to_load["written"], to_load["folder"]
         self._origin = to_load["origin"]
+
+
+def _token(path: Path) -> str:
+    """Stand for a path without revealing it: people pass checkpoints on."""
+    return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]

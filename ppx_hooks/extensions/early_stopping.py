@@ -54,7 +54,7 @@ class EarlyStopping(StockExtension):
             self._reason = (
                 f"it stopped early, as {self.key} had not improved {self._waited} times in a row"
             )
-            manager.stop(self._reason, by=self.name)
+            manager.stop(self._reason, by=self.name, agreed=True)
             manager.say(
                 f"Stopping early: {self.key} has not improved {self._waited} times in a row."
             )

@@ -145,11 +145,7 @@ class Dispatcher:
             and getattr(entry.extension, "reports", True)
         ]
         # A user's function that runs every iteration may be keeping a schedule of its own.
-        unsure = any(
-            entry.trigger.wait(self) is ALWAYS
-            and not type(entry.extension).__module__.startswith("ppx_hooks")
-            for entry in writers
-        )
+        unsure = any(entry.trigger.wait(self) is ALWAYS and not entry.is_stock for entry in writers)
         waiting = [entry for entry in writers if entry.trigger.wait(self) is not ALWAYS]
         # So may the step. Only what looks like a misspelling is taken for one before the end.
         key, user = next(iter(self._required.items()))

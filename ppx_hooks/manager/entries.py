@@ -79,6 +79,12 @@ class Entry:
         """Whether the extension must be registered, and must run, on every rank together."""
         return bool(getattr(self.extension, "needs_all_ranks", False))
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether it runs none of the user's code, which could do anything at any time."""
+        owner = type(getattr(self.extension, "__self__", self.extension)).__module__
+        return owner.startswith("ppx_hooks.") and not owner.startswith("ppx_hooks.hooks")
+
     def optional(self, method: str, *args: Any) -> Any:
         """Call a method that the extension need not have."""
         found = getattr(self.extension, method, None) if self.owns_extension else None

@@ -24,14 +24,18 @@ class Lifecycle(Loop):
         self.started = self.device_given = False
         self._finalized = self._busy = False
         self._loader: Any = None
+        self._own_step = True
         self._keeper = StateKeeper(self)
 
-    def use_data(self, loader: Any, epoch_length: int | None, accumulate: int = 1) -> None:
-        """Take charge of the training loader."""
+    def use_data(
+        self, loader: Any, epoch_length: int | None, accumulate: int = 1, own_step: bool = True
+    ) -> None:
+        """Take charge of the training loader. `own_step`: the user's code makes the updates."""
         check_loader("The training loader", loader)
         if self._sealed or self._loader is not None:
             raise RuntimeError("A run has one training loader, given before the run starts.")
         self._loader, self._epoch_length, self._accumulate = loader, epoch_length, accumulate
+        self._own_step = own_step
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -106,7 +110,7 @@ class Lifecycle(Loop):
     def _begin_training(self) -> None:
         entries = self.entries
         if self.ranks.size > 1:
-            self._ballot = Ballot(self, self.ranks, entries)
+            self._ballot = Ballot(self, self.ranks, entries, self._own_step)
             self._listen(entries, self._ballot.asker)
         self.started = True
         self._clock_zero = time.perf_counter() - self._elapsed

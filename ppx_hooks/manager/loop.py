@@ -37,14 +37,21 @@ class Loop(RunState):
         self._before_iter = self.listeners["before_train_iter"]
         self._after_iter = self.listeners["after_train_iter"]
 
-    def stop(self, reason: str = "manager.stop() was called", *, by: str | None = None) -> None:
+    def stop(
+        self,
+        reason: str = "manager.stop() was called",
+        *,
+        by: str | None = None,
+        agreed: bool = False,
+    ) -> None:
         """End the run after this iteration.
 
         It stays ended until a limit is raised, or the extension that is named `by` is removed.
+        `agreed` promises that every rank makes this call now, which spares the vote.
         """
         if self.stop_reason is None and self._stop_wish is None:
             self._stopped_by = by
-        if self.ranks.size == 1:
+        if self.ranks.size == 1 or agreed:
             self.stop_reason = self.stop_reason or reason
         else:
             self._stop_wish = self._stop_wish or reason

@@ -360,6 +360,24 @@ def signalled(out):
         return exit.code, trainer.iteration, os.listdir(f"{out}/checkpoints")
 
 
+def stock_only(out):
+    """No code of the user's runs each iteration, so votes are rare."""
+
+    def loss(output, target):
+        if RANK == 1 and trainer.iteration == 70:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return F.cross_entropy(output, target)
+
+    stopping = build(out, max_epochs=99)
+    stopping.extend(lambda m: RANK == 1 and m.stop(), trigger=(31, "iteration"))
+    stopping.run(make_loader(800))
+    trainer = build(out, handler=ppx.Handler(loss), max_epochs=9)
+    trainer.extend(ext.Checkpoint(), trigger=(1000, "iteration"))
+    with contextlib.suppress(SystemExit):
+        trainer.run(make_loader(800))
+    return stopping.iteration, trainer.iteration, os.listdir(f"{out}/checkpoints")
+
+
 def restarted(out):
     def die(manager):
         if (RANK, manager.iteration, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 7, "0"):
@@ -415,7 +433,17 @@ RESIZES = {
         ("ddp", "stream"),
     ]
 }
-OTHERS = [synchronisations, data, validation, decisions, lopsided, bypassed, failed_save, signalled]
+OTHERS = [
+    synchronisations,
+    data,
+    validation,
+    decisions,
+    lopsided,
+    bypassed,
+    failed_save,
+    signalled,
+    stock_only,
+]
 TOGETHER = {
     **LIKE_ONE_PROCESS,
     **RESUMES,

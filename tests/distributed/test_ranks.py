@@ -106,6 +106,15 @@ def test_a_signal_to_one_rank_saves_and_ends_all(ranks):
     assert ranks["signalled"] == [(143, 4, ["iter_4.pt"])] * 2
 
 
+def test_decisions_hold_when_votes_are_rare(ranks):
+    first, second = ranks["stock_only"]
+    stopped, signalled, written = first
+    assert first == second
+    assert stopped == 32
+    assert 71 < signalled <= 71 + 51
+    assert written == [f"iter_{signalled}.pt"]
+
+
 @pytest.mark.parametrize("name", scenarios.RESUMES)
 def test_each_rank_resumes_exactly(ranks, name):
     for resumed, straight in ranks[name]:
