@@ -14,6 +14,7 @@ BENCHMARKS = ["overhead", "mlp", "saving", "loading", "long_run", "two_ranks", "
 
 
 def rows_of(name, rounds):
+    multiprocessing.set_start_method(None, force=True)  # Loaders get the usual one, not spawn.
     return list(importlib.import_module(name).rows(rounds))
 
 

@@ -41,7 +41,7 @@ class PlotReport(LogReport):
         filename: str | os.PathLike[str] = "plot.png",
     ) -> None:
         if importlib.util.find_spec("matplotlib") is None:
-            raise ImportError("PlotReport needs matplotlib: pip install 'ppx-hooks[plot]'.")
+            raise ImportError("PlotReport needs matplotlib: pip install matplotlib.")
         self._x_key = arguments.one_of("x_key", x_key, COUNTERS)
         self._picture = Path(filename)
         arguments.one_of("The filename's ending", self._picture.suffix.lower(), _KINDS)

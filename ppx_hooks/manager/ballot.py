@@ -46,9 +46,10 @@ class Ballot:
 
     def asker(self, entry: Entry) -> Call:
         """Return the function that asks an entry's trigger."""
-        return functools.partial(
-            self._ask, entry, entry.needs_all_ranks and not self._agreed(entry)
-        )
+        compare = entry.needs_all_ranks and not self._agreed(entry)
+        if entry.is_stock and not compare:
+            return entry.trigger
+        return functools.partial(self._ask, entry, compare)
 
     def _ask(self, entry: Entry, compare: bool, run: Run) -> bool:
         fires = entry.trigger(run)

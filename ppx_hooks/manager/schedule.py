@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppx_hooks.manager.entries import Call, Entry
-from ppx_hooks.triggers import IntervalTrigger, Trigger
+from ppx_hooks.triggers import IntervalTrigger
 from ppx_hooks.triggers.base import ALWAYS, Run
 from ppx_hooks.triggers.latches import Latch
 
@@ -50,7 +50,7 @@ class Schedule:
         self._iterations, self._epochs, self._seconds = _Queue(), _Queue(), _Queue()
         self._woken: list[int] = []
         self._polled: list[int] = []
-        self._certain = [_is_certain(entry.trigger) for entry, _, _ in slots]
+        self._certain = [_is_certain(ask) for _, ask, _ in slots]
         self.watched: dict[str, set[int]] = {}
         for turn, (entry, _, _) in enumerate(slots):
             for leaf in entry.trigger.leaves():
@@ -142,5 +142,5 @@ class Schedule:
             heapq.heappush(turns, turn)
 
 
-def _is_certain(trigger: Trigger) -> bool:
-    return type(trigger) is IntervalTrigger and trigger.each_iteration
+def _is_certain(ask: Call) -> bool:
+    return type(ask) is IntervalTrigger and ask.each_iteration

@@ -109,5 +109,5 @@ def test_wrong_arguments(make, message):
 
 def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"ppx-hooks\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         ext.PlotReport()
