@@ -16,16 +16,23 @@ from ppx_hooks import extensions as ext
 SPAN = 10_000
 
 
+def trainer_for(folder, iterations, extensions=()):
+    return ppx.Trainer(
+        lambda manager, batch: {"loss": 1 / (1 + manager.iteration), "batch": batch},
+        models=torch.nn.Linear(64, 64),
+        optimizers={},
+        max_iterations=iterations,
+        out_dir=folder,
+        extensions=extensions,
+    )
+
+
 def rows(rounds):
     marks = [(time.perf_counter(), 0)]
     with tempfile.TemporaryDirectory() as folder, quiet():
-        trainer = ppx.Trainer(
-            lambda manager, batch: {"loss": 1 / (1 + manager.iteration), "batch": batch},
-            models=torch.nn.Linear(64, 64),
-            optimizers={},
-            max_iterations=1_000_000,
-            out_dir=folder,
-        )
+        # matplotlib's first drawing loads it, once. That would fall just after the first mark.
+        trainer_for(f"{folder}/warm-up", 10, [ext.PlotReport()]).run(range(5))
+        trainer = trainer_for(folder, 1_000_000)
         for log in (ext.LogReport(), ext.PrintReport(), ext.TensorBoard(), ext.PlotReport()):
             trainer.extend(log, trigger=(100, "iteration"))
         for extension in (ext.ProgressBar(), ext.Throughput(), ext.Timing(), ext.Memory()):

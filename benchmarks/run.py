@@ -19,7 +19,7 @@ def rows_of(name, rounds):
 
 
 def draw(rows, path):
-    chart = Figure(figsize=(10, 0.3 * len(rows) + 1), layout="constrained")
+    chart = Figure(figsize=(11.5, 0.3 * len(rows) + 1), layout="constrained")
     axes = chart.subplots()
     colours = {True: "#2a7f62", False: "#c0392b", None: "#8a8f98"}
     for line, row in enumerate(rows):
@@ -31,8 +31,8 @@ def draw(rows, path):
         edge = max(high, target or 0), line
         axes.annotate(figure(row.median), edge, (8, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(rows)), [row.work for row in rows])
-    axes.set(xscale="log", xlabel="median and quartiles; | is the target; grey rows are peers")
-    axes.margins(x=0.12, y=0.03)
+    axes.set(xscale="log", xlabel="median and quartiles; | target; grey: peers")
+    axes.margins(x=0.15, y=0.03)
     axes.invert_yaxis()
     axes.grid(axis="y", color="#eeeeee")
     path.parent.mkdir(parents=True, exist_ok=True)

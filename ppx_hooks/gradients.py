@@ -23,9 +23,7 @@ class Shares:
     def __init__(self, counts: list[float], ranks: Ranks, even: bool) -> None:
         self.counts, self._size = counts, ranks.size
         # The sum over the ranks travels during the first forward pass.
-        self._tally = (
-            ranks.tally("an update", [sum(counts)]) if ranks.size > 1 and not even else None
-        )
+        self._tally = ranks.tally("an update", [sum(counts)]) if not even else None
         self._total = sum(counts)
 
     def divisor(self, index: int) -> float:

@@ -98,13 +98,14 @@ class Handler(Updater):
         """Make one update, and return the scalars to report as ``train/<key>``."""
         if self.step_function is not None:
             return self.step_function(manager, batch)
-        return {"loss": self.update(self._optimizers, self._loss)}
 
-    def _loss(self, batch: Any) -> Any:
-        outputs = self.manager.outputs = self.forward(self._model, batch)
-        for observer in self.observers:
-            observer(outputs, self.count(batch))
-        return outputs.loss
+        def loss_of(batch: Any) -> Any:
+            outputs = manager.outputs = self.forward(self._model, batch)
+            for observer in self.observers:
+                observer(outputs, self.count(batch))
+            return outputs.loss
+
+        return {"loss": self.update(self._optimizers, loss_of)}
 
     def eval_step(self, models: Mapping[str, nn.Module], batch: Any) -> Outputs:
         """Run one batch of an evaluation."""
@@ -146,6 +147,9 @@ class Handler(Updater):
     def attach(self, manager: ExtensionsManager) -> None:
         super().attach(manager)
         self.place(manager.device)
+        options = self.step_function, self._dtype, self._closures
+        self._is_plain = type(self) is Handler and not any(options)
+        self._has_bystanders = manager.ranks.size > 1 and len(manager.raw_models) > 1
         if "main" in manager.raw_models or len(manager.raw_models) == 1:
             self._model = _main(manager.raw_models)
 
@@ -159,12 +163,20 @@ class Handler(Updater):
         """Make one iteration's update from its micro-batches, which are on the device."""
         manager = self.manager
         self._batches, manager.count = batches, sum(counts)
-        if len(batches) == 1 and manager.ranks.size == 1 and counts[0]:
-            self._shares = None
-        else:
-            by_size = self._count is None and type(self).count is Handler.count
-            even = by_size and manager.feed is not None and manager.feed.were_full(len(batches))
-            self._shares = gradients.Shares(counts, manager.ranks, even)
+        even = manager.ranks.size == 1 or self._is_even(manager, len(batches))
+        whole = even and len(batches) == 1 and counts[0] and not self._has_bystanders
+        if whole and self._is_plain and self.clip_norm is None and not self.observers:
+            # What the rest comes to with every default. On a small model its calls would show.
+            for optimizer in self._optimizers:
+                optimizer.zero_grad()
+            manager.outputs = self.forward(self._model, batches[0])
+            loss = manager.outputs.loss
+            loss.backward()
+            for optimizer in self._optimizers:
+                optimizer.step()
+            manager.observation["train/loss"] = loss.detach()
+            return
+        self._shares = None if whole else gradients.Shares(counts, manager.ranks, even)
         self._updated = False
         manager.skipped = ()
         if (values := self.train_step(manager, batches[-1])) is not None:
@@ -177,6 +189,11 @@ class Handler(Updater):
         if self._unscaled:
             self._scaler.update()
             self._unscaled = False
+
+    def _is_even(self, manager: ExtensionsManager, batches: int) -> bool:
+        """Return whether all ranks are sure to have this update's counts."""
+        by_size = self._count is None and type(self).count is Handler.count
+        return by_size and manager.feed is not None and manager.feed.were_full(batches)
 
 
 def _main(models: Mapping[str, nn.Module]) -> nn.Module:
@@ -199,7 +216,7 @@ def report_step(manager: ExtensionsManager, values: Any) -> None:
         )
     observation = manager.observation
     for key, value in values.items():
-        detach = isinstance(value, Tensor) and value.requires_grad
+        detach = getattr(value, "requires_grad", False)
         observation[f"train/{key}"] = value.detach() if detach else value
 
 

@@ -1,7 +1,7 @@
 """Count-weighted means that take no device wait until they are read."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor, float32, float64, zeros
 
 Number = float | Tensor
 Sums = dict[str, list[float]]
+NO_COUNTS: Mapping[str, float] = {}
 
 
 def as_number(value: Any) -> Number | None:
@@ -69,17 +70,30 @@ class Summary:
             else:
                 self._add_on_device(key, value, count)
 
-    def observe(self, observation: Mapping[str, Any], count: float) -> None:
-        """Add an observation whose values are means over `count` items. The usual kinds go fast."""
+    def observe(
+        self,
+        observation: Mapping[str, Any],
+        default: float = 1,
+        counts: Mapping[str, float] = NO_COUNTS,
+        keys: Collection[str] | None = None,
+    ) -> None:
+        """Add an observation's scalars, or those of `keys`, weighted as by `weigh`."""
         sums = self._sums
         for key, value in observation.items():
+            if keys is not None and key not in keys:
+                continue
+            count = counts.get(key, default)
+            # The usual kinds, which come in every iteration, take a short cut.
             if type(value) is Tensor and value.is_cpu and not value.ndim:
                 value = value.item()
+            elif type(value) is tuple and len(value) == 2 and type(value[0]) is float:
+                if type(value[1]) in (int, float):
+                    value, count = value
             if type(value) is float and count and (pair := sums.get(key)):
                 pair[0] += value * count
                 pair[1] += count
             else:
-                self.add(weigh({key: value}, {}, count))
+                self.add(weigh({key: value}, NO_COUNTS, count))
 
     def _add_on_device(self, key: str, value: Any, count: Any) -> None:
         if key not in self._on_device:

@@ -20,7 +20,7 @@ class Window:
     """Collects reported scalars. Get one from `ExtensionsManager.window`."""
 
     def __init__(self, owner: "Windows", name: str, keys: Collection[str] | None) -> None:
-        self._owner, self.name, self._keys = owner, name, keys
+        self._owner, self.name, self.keys = owner, name, keys
         self.summary = Summary()
         self.read_from: Mapping[str, Any] | None = None
         self._read_keys = 0
@@ -38,23 +38,20 @@ class Window:
         owner.latest.update(row)
         return row
 
-    def add(self, weighed: list[Any], summary: Summary) -> None:
-        keys = self._keys
-        summary.add(weighed if keys is None else [item for item in weighed if item[0] in keys])
-
     def add_unread(self, summary: Summary) -> list[str]:
         """Add what the current observation has gained since `take` last saw it."""
         run = self._owner.run
         if run.observation is self._owner.recorded:
             return []
-        seen = self._read_keys if self.read_from is run.observation else 0
-        weighed = weigh(dict(itertools.islice(run.observation.items(), seen, None)), run.counts)
-        self.add(weighed, summary)
-        return [key for key, _, _ in weighed] if self._keys is None else []
+        is_late = self.read_from is run.observation
+        seen = self._read_keys if is_late else 0
+        unread = dict(itertools.islice(run.observation.items(), seen, None))
+        summary.observe(unread, 1, run.counts, self.keys)
+        return [key for key, _, _ in weigh(unread, {})] if is_late and self.keys is None else []
 
 
 class Windows:
-    """All windows of a run. An iteration's values are converted once for all of them.
+    """All windows of a run.
 
     Attributes:
         latest: By key, the last mean that any window gave.
@@ -79,14 +76,12 @@ class Windows:
 
     def record(self) -> None:
         """Add the finished iteration's observation to every window."""
-        observation = self.run.observation
-        if self._open:
-            weighed = weigh(observation, self.run.counts)
-            for window in self._open.values():
-                if window.read_from is observation:
-                    self._warn_late(window.add_unread(window.summary), window.name)
-                else:
-                    window.add(weighed, window.summary)
+        observation, counts = self.run.observation, self.run.counts
+        for window in self._open.values():
+            if window.read_from is observation:
+                self._warn_late(window.add_unread(window.summary), window.name)
+            else:
+                window.summary.observe(observation, 1, counts, window.keys)
         self.recorded = observation
 
     def _warn_late(self, keys: list[str], reader: str) -> None:

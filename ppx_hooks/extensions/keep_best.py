@@ -13,7 +13,7 @@ from ppx_hooks.checkpoints.saver import Saver, saver_of
 from ppx_hooks.checkpoints.weights import RECORD
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.summaries import Summary, means, weigh
+from ppx_hooks.summaries import Summary, means
 from ppx_hooks.triggers import Reported
 from ppx_hooks.triggers.values import is_better
 
@@ -92,7 +92,7 @@ class KeepBest(StockExtension):
         if self.key in manager.counts:  # The update reports it, batch by batch.
             return mean
         now = Summary()
-        now.add(item for item in weigh(manager.observation, {}) if item[0] == self.key)
+        now.observe(manager.observation, keys=[self.key])
         value = means(manager.ranks.exchange(self.name, now.sums())).get(self.key)
         if value is None and mean is not None:
             raise ValueError(

@@ -9,8 +9,9 @@ from ppx_hooks.data.batches import batch_size
 from ppx_hooks.events import TICK
 from ppx_hooks.manager.ballot import Ballot
 from ppx_hooks.manager.entries import Call
-from ppx_hooks.manager.run import NO_COUNTS, RunState
+from ppx_hooks.manager.run import RunState
 from ppx_hooks.manager.schedule import Schedule
+from ppx_hooks.summaries import NO_COUNTS
 
 _clock = time.perf_counter
 

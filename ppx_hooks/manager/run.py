@@ -24,10 +24,9 @@ from ppx_hooks.files import FolderLock
 from ppx_hooks.manager.dispatcher import Dispatcher
 from ppx_hooks.manager.limits import Limits
 from ppx_hooks.random_state import Generator, Saved
+from ppx_hooks.summaries import NO_COUNTS
 from ppx_hooks.triggers.counted import epochs_done
 from ppx_hooks.windows import Window, Windows
-
-NO_COUNTS: Mapping[str, float] = {}
 
 
 class RunState(Dispatcher):
