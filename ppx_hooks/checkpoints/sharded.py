@@ -6,7 +6,6 @@ marker in place of each of them, and the checksum of each file in ``shards/``.
 
 import pickle
 import shutil
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.distributed.tensor as dtensor
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
 from ppx_hooks import files, modules, plain
 from ppx_hooks.checkpoints import archive
@@ -114,9 +114,8 @@ def read(path: Path, mesh: Any, select: Callable[[Any], Any]) -> Any:
     state = fill(select(archive.read(path / "state.pt")["state"]))
     reader = _Reader(path / "shards")
     reader.read_metadata()  # So that a refusal is raised as itself.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        dcp.load(shards, storage_reader=reader, no_dist=True)
+    # Each process reads for itself, which dcp.load cannot be asked to do in torch 2.6.
+    _load_state_dict(shards, reader, no_dist=True)
     return state
 
 

@@ -28,6 +28,7 @@ def train(out_dir, iterations, note=None):
     holder = Holder(note)
     options = {"max_iterations": iterations, "out_dir": out_dir, "state_objects": {"note": holder}}
     trainer = make_trainer(evaluate=(3, "iteration"), **options)
+    trainer.models["main"][2].p = 0  # Builds of torch draw dropout masks in different ways.
     scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizers["main"], 1, 0.5)
     trainer.extend(ext.LRScheduler(scheduler))
     trainer.extend(ext.EMA(0.5))
