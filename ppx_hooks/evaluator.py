@@ -168,8 +168,7 @@ class Evaluator(Extension):
         training = self.mode == "train"
         with modules.in_mode(models, training), modules.buffers_kept(models if training else []):
             yield
-        for unit in modules.sharded_units(models):
-            unit.reshard()  # With no backward pass, FSDP leaves the outermost parameters whole.
+        modules.reshard(models)
 
     def _measure(self, batches: Iterable[Any], device: torch.device, ranks: Ranks) -> Summary:
         handler, manager = self.handler, self._manager

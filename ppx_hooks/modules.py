@@ -109,6 +109,12 @@ def is_sharded(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local_part(tensor: Any) -> Tensor:
+    """Return this rank's shard of a tensor, or all of one that is not sharded."""
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
 def laid_out_like(target: Any, value: Any) -> Any:
     """Return a saved tensor whole or sharded, as `target` is."""
     if not is_sharded(target):
@@ -124,6 +130,12 @@ def sharded_units(models: Iterable[nn.Module]) -> list[Any]:
     """List the modules that FSDP shards."""
     modules = (module for model in models for module in model.modules())
     return [module for module in modules if hasattr(type(module), "set_requires_gradient_sync")]
+
+
+def reshard(models: Iterable[nn.Module]) -> None:
+    """Shard again the parameters that FSDP leaves whole after a forward pass with no backward."""
+    for unit in sharded_units(models):
+        unit.reshard()
 
 
 def device_of(models: Iterable[nn.Module]) -> torch.device:

@@ -123,7 +123,7 @@ def _weights(manager: ExtensionsManager) -> Iterator[tuple[str, str, torch.Tenso
 def _fault(tensor: Any) -> str | None:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
-    tensor = (tensor.to_local() if modules.is_sharded(tensor) else tensor).detach()  # type: ignore[attr-defined]
+    tensor = modules.local_part(tensor).detach()
     # A finite sum clears a tensor without the memory of a mask.
     if not tensor.is_floating_point() or tensor.element_size() < 2 or tensor.sum().isfinite():
         return None

@@ -19,7 +19,7 @@ class Stage:
         """Return a copy of encoded state. It stays valid until the next call."""
         sources: dict[Any, Tensor] = {}
         plain.map_tensors(
-            state, lambda tensor: sources.setdefault(_identity(tensor), _local(tensor))
+            state, lambda tensor: sources.setdefault(_identity(tensor), modules.local_part(tensor))
         )
         dense = {key: tensor for key, tensor in sources.items() if _is_dense(tensor)}
         spare = collections.defaultdict(list)
@@ -51,10 +51,6 @@ def _form(tensor: Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if modules.is_sharded(tensor) else tensor  # type: ignore[no-any-return]
-
-
 def _is_dense(tensor: Tensor) -> bool:
     plain_type = type(tensor) in (Tensor, torch.nn.Parameter)
     return plain_type and tensor.layout == torch.strided and not tensor.is_quantized
@@ -62,7 +58,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _identity(tensor: Tensor) -> Any:
     """Tied weights have one identity, and so stay one tensor in the file."""
-    local = _local(tensor)
+    local = modules.local_part(tensor)
     if not _is_dense(local):
         return id(tensor)
     return local.data_ptr(), local.shape, local.stride(), local.dtype, local.device

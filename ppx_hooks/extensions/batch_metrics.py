@@ -76,8 +76,7 @@ class BatchMetrics(StockExtension):
             reporting.report_scope({}),
         ):
             outputs = self._handler.eval_step(manager.models, manager.batch)
-        for unit in modules.sharded_units(models):
-            unit.reshard()
+        modules.reshard(models)
         return outputs
 
 

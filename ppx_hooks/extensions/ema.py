@@ -135,8 +135,8 @@ class _Average:
             live, average = getattr(*place), self.values.get(key)
             if average is not None and average.shape == live.shape:
                 averages, lives = groups[average.device, average.dtype]
-                averages.append(_local(average))
-                lives.append(_local(live).to(average.dtype))
+                averages.append(modules.local_part(average))
+                lives.append(modules.local_part(live).to(average.dtype))
             elif live.requires_grad or not isinstance(live, nn.Parameter):
                 if not nn.parameter.is_lazy(live):
                     self.values[key] = live.detach().to(_precise(live), copy=True)
@@ -146,29 +146,20 @@ class _Average:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        self._reshard()
+        modules.reshard([self.model])
         training = {key: getattr(*self._places[key]).detach().clone() for key in self.values}
         try:
             self._set(self.values)
             yield
         finally:
-            self._reshard()
+            modules.reshard([self.model])
             self._set(training)
-
-    def _reshard(self) -> None:
-        # After a forward pass alone, FSDP leaves whole copies in place of some parameters.
-        for unit in modules.sharded_units([self.model]):
-            unit.reshard()
 
     @torch.no_grad()
     def _set(self, values: dict[str, Tensor]) -> None:
         for key, value in values.items():
             # Through `data`, so that a backward pass that is still to come stays valid.
-            _local(getattr(*self._places[key])).data.copy_(_local(value))
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if modules.is_sharded(tensor) else tensor
+            modules.local_part(getattr(*self._places[key])).data.copy_(modules.local_part(value))
 
 
 def _precise(tensor: Tensor) -> torch.dtype:
