@@ -1,5 +1,6 @@
 """What runs inside a DataLoader's worker processes."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -17,37 +18,48 @@ Parcel = tuple[Any, int, bytes | None]
 
 
 def start(loader: Iterable[Any]) -> Iterator[Any]:
-    """Return ``iter(loader)``, with workers that outlive a notice to the whole process group.
+    """Return ``iter(loader)``, with workers that live as long as this process and no longer.
 
-    A process that handles SIGTERM needs its workers until it has saved. If it has no handler,
-    they are left to die with it.
+    A process that handles SIGTERM needs its workers until it has saved, so they outlive a notice
+    to the whole process group. If it has no handler, they are left to die with it.
     """
-    if not (
-        isinstance(loader, DataLoader)
-        and loader.num_workers
-        and callable(signal.getsignal(signal.SIGTERM))
-    ):
+    if not (isinstance(loader, DataLoader) and loader.num_workers):
         return iter(loader)
     own = loader.worker_init_fn
+    shielded = callable(signal.getsignal(signal.SIGTERM))
     # Workers inherit the mask, which protects them from their first instruction on.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES if shielded else ())
     try:
-        loader.worker_init_fn = _Shield(own)
+        loader.worker_init_fn = _Tether(own, shielded)
         return iter(loader)
     finally:
         loader.worker_init_fn = own
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class _Shield:
-    def __init__(self, own: Callable[[int], None] | None) -> None:
-        self._own, self._parent = own, os.getpid()
+class _Tether:
+    """A worker_init_fn that leaves the end of a worker to its parent."""
+
+    def __init__(self, own: Callable[[int], None] | None, shielded: bool) -> None:
+        self._own, self._shielded, self._parent = own, shielded, os.getpid()
 
     def __call__(self, worker: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
-        threading.Thread(target=self._obey_parent, daemon=True).start()
+        if self._shielded:  # First, since each new thread takes over this one's mask.
+            signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+            threading.Thread(target=self._obey_parent, daemon=True).start()
+        threading.Thread(target=self._follow_parent, args=[os.getppid()], daemon=True).start()
         if self._own is not None:
             self._own(worker)
+
+    def _follow_parent(self, forked_by: int) -> None:
+        # torch's own watch misses a parent that died while the worker was starting, and a worker
+        # that it does stop waits for ever to send the batches that nobody reads.
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        # A later fork of the parent keeps `is_alive` true, and a fork server keeps the ppid.
+        while parent.is_alive() and os.getppid() == forked_by:
+            parent.join(1)
+        os._exit(1)
 
     def _obey_parent(self) -> None:
         # torch and multiprocessing end a worker with SIGTERM, and then wait for it.
