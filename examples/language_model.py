@@ -42,11 +42,6 @@ def pad(rows):
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels != IGNORED, "labels": labels}
 
 
-def predicted_tokens(batch):
-    """Count what the model's loss is a mean over. It weights both the gradients and the logs."""
-    return (batch["labels"][:, 1:] != IGNORED).sum()
-
-
 def python_reference():
     # Topics repeat each other, which would put training text into the validation set.
     paragraphs = "\n\n".join(topics.values()).split("\n\n")
@@ -120,7 +115,7 @@ def main():
     adam = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     scheduler = warm_up_then_decay(adam, steps)
 
-    handler = ppx.Handler(accumulate=args.accumulate, clip_norm=1.0, count=predicted_tokens)
+    handler = ppx.Handler(accumulate=args.accumulate, clip_norm=1.0)
     trainer = ppx.Trainer(handler, models=model, optimizers=adam, max_iterations=steps, out_dir=out)
     every = ppx.triggers.ManualScheduleTrigger([*range(0, steps, args.every)[1:], steps], "step")
     for name, loader in val_loaders.items():

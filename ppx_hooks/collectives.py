@@ -1,5 +1,6 @@
 """How the processes of one run talk to each other."""
 
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -95,3 +96,13 @@ class Ranks:
     def any(self, topic: str, value: bool) -> bool:
         """Return whether `value` is true on any rank."""
         return bool(value if self.size == 1 else self.tally(topic, [value]).result()[0])
+
+
+def everyone() -> Ranks:
+    """Return the processes that the script has joined, for work outside a distributed run."""
+    return _ranks_of(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)  # A group holds its sockets and threads until the world ends.
+def _ranks_of(world: object) -> Ranks:
+    return Ranks(dist.new_group(backend="gloo"))

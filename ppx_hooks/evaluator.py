@@ -13,7 +13,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER, Extension
 from torch import nn
 
 from ppx_hooks import arguments, modules
-from ppx_hooks.collectives import Ranks
+from ppx_hooks.collectives import Ranks, everyone
 from ppx_hooks.data.batches import batch_size, mover
 from ppx_hooks.data.feed import check_loader
 from ppx_hooks.data.loaders import length_of, samplers_of
@@ -21,9 +21,9 @@ from ppx_hooks.data.sharding import evaluation_share
 from ppx_hooks.forward import Outputs
 from ppx_hooks.handler import Handler, as_handler
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.metrics import Derived, logits_of
+from ppx_hooks.metrics import Derived, logits_of, with_count
 from ppx_hooks.random_state import Streams, owned_generators
-from ppx_hooks.summaries import Summary, means, weigh
+from ppx_hooks.summaries import NO_COUNTS, Summary, means, weigh
 
 _END: Any = object()
 
@@ -156,9 +156,7 @@ class Evaluator(Extension):
             return self._manager.ranks
         # Alone, each process reads the whole loader, unless that holds one rank's share.
         sharded = any(getattr(s, "num_replicas", 1) > 1 for s in samplers_of(loader))
-        return (
-            Ranks(dist.new_group(backend="gloo")) if sharded and dist.is_initialized() else Ranks()
-        )
+        return everyone() if sharded and dist.is_initialized() else Ranks()
 
     @contextlib.contextmanager
     def _in_mode(self) -> Iterator[None]:
@@ -175,17 +173,24 @@ class Evaluator(Extension):
         # A parallel wrapper would wait for ranks that have run out of batches.
         models = {name: modules.without_parallel(name, m) for name, m in self.models.items()}
         objects = [metric for metric in self.metrics.values() if _accumulates(metric)]
-        functions = [(name, fn) for name, fn in self.metrics.items() if not _accumulates(fn)]
         for metric in objects:
             metric.reset()
             if isinstance(metric, nn.Module):
                 metric.to(device)
         step: Callable[[Any], Any]
+        class_loss = terms_of = None
         if isinstance(handler, Handler):
             handler.place(device)
             step, count_of = functools.partial(handler.eval_step, models), handler.count
+            class_loss = handler.class_loss(models, "eval_step")
+            terms_of = class_loss.count if class_loss and handler.counts_by_size else None
         else:
             step, count_of = functools.partial(handler, manager or self), batch_size
+        functions = [
+            (name, with_count(fn, class_loss))
+            for name, fn in self.metrics.items()
+            if not _accumulates(fn)
+        ]
         move = mover(device)
         if ranks.size > 1 and modules.sharded_units(models.values()):
             batches = _in_step(batches, ranks, lambda b: step(move(b) if move else b))
@@ -199,6 +204,7 @@ class Evaluator(Extension):
             for batch in batches:
                 self._batches += 1
                 count = count_of(batch)
+                terms = terms_of(batch) if terms_of else None
                 batch = move(batch) if move else batch
                 observation: dict[str, Any] = {}
                 reporter.observation = observation
@@ -220,7 +226,7 @@ class Evaluator(Extension):
                     manager.emit("after_test_iter")
                 if self._batches == 1:
                     _check_scalars([name for name, _ in functions], observation)
-                summary.observe(observation, count)
+                summary.observe(observation, count, NO_COUNTS if terms is None else {"loss": terms})
         return summary
 
     def _results(self, summary: Summary, ranks: Ranks) -> dict[str, float]:

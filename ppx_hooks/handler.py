@@ -9,6 +9,7 @@ from pytorch_pfn_extras.reporting import report
 from torch import Tensor, nn
 
 from ppx_hooks import forward, gradients, modules
+from ppx_hooks.class_loss import ClassLoss, class_loss_of
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.forward import Outputs
 from ppx_hooks.manager import ExtensionsManager
@@ -16,6 +17,7 @@ from ppx_hooks.metrics import logits_of
 from ppx_hooks.updater import Updater
 
 Step = Callable[[ExtensionsManager, Any], Mapping[str, Any] | None]
+Weights = tuple[list[float], list[float]]
 _SEQUENCES = (list, tuple)
 
 
@@ -28,7 +30,8 @@ class Handler(Updater):
         accumulate: The batches in one update. Its gradient is that of the joined batch.
         clip_norm: The largest gradient norm. The norm is reported as ``train/grad_norm``.
         precision: "fp32", "bf16", or "fp16", which adds a gradient scaler.
-        count: ``count(batch)``, the items that the loss is a mean over. Default: the batch size.
+        count: ``count(batch)``, the items that the loss is a mean over. Default: the batch size,
+            but a cross-entropy of torch or Hugging Face is weighted by the targets that it scores.
         step: ``step(manager, batch)``, which makes the whole update with `update`, or with
             `autocast`, `backward` and `step`. It may return scalars to report.
 
@@ -59,6 +62,7 @@ class Handler(Updater):
         self._from_torch = getattr(inner, "__module__", "").startswith("torch.")
         self.observers: list[Callable[[Outputs, float], None]] = []
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
+        self._class_loss: ClassLoss | None = None
 
     # The parts to override.
 
@@ -117,10 +121,31 @@ class Handler(Updater):
 
     # What the Trainer and the Evaluator call.
 
+    @property
+    def counts_by_size(self) -> bool:
+        """Whether `count` is the default."""
+        return self._count is None and type(self).count is Handler.count
+
+    def class_loss(self, models: Mapping[str, nn.Module], step: str) -> ClassLoss | None:
+        """Return what is known of the loss that the method named `step` computes."""
+        if any(getattr(type(self), own) is not getattr(Handler, own) for own in ("forward", step)):
+            return None
+        return class_loss_of(self.loss_fn, _main(models))
+
     def check(self, manager: ExtensionsManager) -> None:
-        """Refuse models and optimizers that the default `train_step` would get wrong."""
-        if self.step_function is not None or type(self).train_step is not Handler.train_step:
-            return
+        """Refuse what the default `train_step` would get wrong, and have the loss saved."""
+        if self.step_function is None and type(self).train_step is Handler.train_step:
+            self._check_optimizers(manager)
+        loss = self.loss_fn
+        if isinstance(loss, nn.Module) and loss not in manager.raw_models.values():
+            if any(modules.trains(optimizer, loss) for optimizer in manager.optimizers.values()):
+                models = manager.raw_models
+                main = {"main": _main(models)} if len(models) == 1 else {}
+                manager.raw_models = {**main, **models, "loss": loss}
+            elif not self._from_torch and next(loss.buffers(), None) is not None:
+                manager.state_objects.setdefault("loss", loss)  # A running centre, say.
+
+    def _check_optimizers(self, manager: ExtensionsManager) -> None:
         if not manager.optimizers:
             raise ValueError("There is no optimizer to step. Give the Trainer one.")
         trained = [_main(manager.raw_models)]
@@ -137,12 +162,6 @@ class Handler(Updater):
                     "parameters, or write a step function."
                 )
             seen.update(own)
-        loss = self.loss_fn
-        if isinstance(loss, nn.Module) and loss not in manager.raw_models.values():
-            if not seen.isdisjoint(loss.parameters()):
-                manager.raw_models = {"main": trained[0], **manager.raw_models, "loss": loss}
-            elif not self._from_torch and next(loss.buffers(), None) is not None:
-                manager.state_objects.setdefault("loss", loss)  # A running centre, say.
 
     def attach(self, manager: ExtensionsManager) -> None:
         super().attach(manager)
@@ -152,6 +171,8 @@ class Handler(Updater):
         self._has_bystanders = manager.ranks.size > 1 and len(manager.raw_models) > 1
         if "main" in manager.raw_models or len(manager.raw_models) == 1:
             self._model = _main(manager.raw_models)
+            if self.step_function is None and self.counts_by_size:
+                self._class_loss = self.class_loss(manager.raw_models, "train_step")
 
     def place(self, device: torch.device) -> None:
         """Note the device of the models, and move the loss function there."""
@@ -159,11 +180,20 @@ class Handler(Updater):
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.to(device)
 
-    def run(self, batches: Sequence[Any], counts: list[float]) -> None:
+    def weigh(self, batches: Sequence[Any]) -> Weights:
+        """Return the items of each batch, and what its loss is a mean over."""
+        counts = list(map(self.count, batches))
+        if self._class_loss is None:
+            return counts, counts
+        terms: list[Any] = list(map(self._class_loss.count, batches))
+        return counts, counts if None in terms else terms
+
+    def run(self, batches: Sequence[Any], weights: Weights) -> None:
         """Make one iteration's update from its micro-batches, which are on the device."""
-        manager = self.manager
+        manager, (counts, terms) = self.manager, weights
         self._batches, manager.count = batches, sum(counts)
-        even = manager.ranks.size == 1 or self._is_even(manager, len(batches))
+        manager.loss_count = None if terms == counts else sum(terms)
+        even = manager.ranks.size == 1 or self._is_even(manager, batches)
         whole = even and len(batches) == 1 and counts[0] and not self._has_bystanders
         if whole and self._is_plain and self.clip_norm is None and not self.observers:
             # What the rest comes to with every default. On a small model its calls would show.
@@ -176,7 +206,8 @@ class Handler(Updater):
                 optimizer.step()
             manager.observation["train/loss"] = loss.detach()
             return
-        self._shares = None if whole else gradients.Shares(counts, manager.ranks, even)
+        self._shares = None if whole else gradients.Shares(terms, manager.ranks, even)
+        self._counts = counts
         self._updated = False
         manager.skipped = ()
         if (values := self.train_step(manager, batches[-1])) is not None:
@@ -190,10 +221,12 @@ class Handler(Updater):
             self._scaler.update()
             self._unscaled = False
 
-    def _is_even(self, manager: ExtensionsManager, batches: int) -> bool:
-        """Return whether all ranks are sure to have this update's counts."""
-        by_size = self._count is None and type(self).count is Handler.count
-        return by_size and manager.feed is not None and manager.feed.were_full(batches)
+    def _is_even(self, manager: ExtensionsManager, batches: Sequence[Any]) -> bool:
+        """Return whether all ranks are taken to have this update's counts, without a message."""
+        plain = self.counts_by_size and (
+            self._class_loss is None or self._class_loss.is_plain(batches[0])
+        )
+        return plain and manager.feed is not None and manager.feed.were_full(len(batches))
 
 
 def _main(models: Mapping[str, nn.Module]) -> nn.Module:

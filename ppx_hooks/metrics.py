@@ -1,6 +1,5 @@
 """Metrics: functions of a batch's output and target that give the batch's mean."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ppx_hooks import arguments
+from ppx_hooks.class_loss import IGNORED, ClassLoss
 
-IGNORED = -100
+Metric = Callable[[Any, Any], Any]
 
 
 class Derived:
@@ -24,7 +24,7 @@ class Derived:
         self.function = function
 
 
-#: The exponential of the mean loss. Give the Handler a `count` of tokens, which weights that mean.
+#: The exponential of the mean loss. For a loss of your own, give the Handler a `count` of tokens.
 perplexity = Derived(lambda means: torch.tensor(means["loss"], dtype=torch.float64).exp().item())
 
 
@@ -41,36 +41,56 @@ def accuracy(output: Any, target: Tensor) -> Tensor | float:
     """Return the share of targets that have the highest score.
 
     Classes lie along dimension 1, as for ``cross_entropy``, or along the last one if only that
-    fits the target. One score an item is a binary logit. Targets of -100 are left out; give the
-    Handler a `count` of the others, so that batches are weighted by it.
+    fits the target. One score an item is a binary logit. Targets of -100 are left out.
     """
+    return _accuracy(output, target)[0]
+
+
+def _accuracy(output: Any, target: Tensor) -> tuple[Tensor | float, Tensor | int]:
     if type(output) is type(target) is Tensor and output.is_cpu and output.dtype is torch.float32:
         # On a batch's few numbers, numpy and lists are much quicker than torch.
-        rows, wanted = output.numpy(force=output.requires_grad), target.numpy()
-        if rows.ndim == 2 and wanted.ndim == 1 and len(rows) == len(wanted) and rows.shape[1] > 1:
-            classes = wanted.tolist()
-            counted = len(classes) - classes.count(IGNORED)
-            right: int = sum(map(operator.eq, rows.argmax(1).tolist(), classes))
-            return right / counted if counted else math.nan
+        if output.ndim == 2 and target.ndim == 1:
+            rows, classes = output.numpy(force=output.requires_grad), target.tolist()
+            if len(rows) == len(classes) and rows.shape[1] > 1:
+                counted = len(classes) - classes.count(IGNORED)
+                right: int = sum(map(operator.eq, rows.argmax(1).tolist(), classes))
+                return right / counted if counted else math.nan, counted
     scores, target, axis = _aligned(output, target)
     return _share(scores.argmax(axis) == target, target)
 
 
 def top_k(k: int) -> Callable[[Any, Tensor], Tensor]:
     """Return a metric: the share of targets that are among the `k` highest scores."""
-    return functools.partial(_top_k, k=arguments.whole("k", k))
+    return _TopK(arguments.whole("k", k))
 
 
-def _top_k(output: Any, target: Tensor, k: int) -> Tensor:
-    scores, target, axis = _aligned(output, target)
-    best = scores.topk(min(k, scores.shape[axis]), axis).indices
-    return _share((best == target.unsqueeze(axis)).any(axis), target)
+class _TopK:
+    def __init__(self, k: int) -> None:
+        self._k = k
+
+    def __call__(self, output: Any, target: Tensor) -> Tensor:
+        return self.counted(output, target)[0]
+
+    def counted(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+        scores, target, axis = _aligned(output, target)
+        best = scores.topk(min(self._k, scores.shape[axis]), axis).indices
+        return _share((best == target.unsqueeze(axis)).any(axis), target)
 
 
-def _share(hits: Tensor, target: Tensor) -> Tensor:
+def with_count(metric: Metric, loss: ClassLoss | None) -> Metric:
+    """Make a stock metric give (mean, count) of the targets that `loss` scores. Others stay."""
+    if metric is not accuracy and not isinstance(metric, _TopK):
+        return metric
+    counted: Metric = metric.counted if isinstance(metric, _TopK) else _accuracy
+    if loss is None or not loss.rewrites:
+        return counted
+    return lambda output, target: counted(output, loss.scored(target))
+
+
+def _share(hits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     exact = torch.float32 if hits.is_mps else torch.float64
-    # As a byte, -100 would be class 156.
-    return hits.sum(dtype=exact) / (target.long() != IGNORED).count_nonzero()
+    count = (target.long() != IGNORED).count_nonzero()  # As a byte, -100 would be class 156.
+    return hits.sum(dtype=exact) / count, count
 
 
 def _aligned(output: Any, target: Tensor) -> tuple[Tensor, Tensor, int]:

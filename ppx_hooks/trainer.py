@@ -143,11 +143,11 @@ class Trainer:
                     batches = [take()]
                     while len(batches) < handler.accumulate and (wrap or not feed.has_ended()):
                         batches.append(take())
-                    counts = list(map(handler.count, batches))  # On the host: no device wait.
+                    weights = handler.weigh(batches)  # On the host: no device wait.
                     if move is not None:
                         batches = list(map(move, batches))
                     begin(batches[-1])
-                    handler.run(batches, counts)
+                    handler.run(batches, weights)
                 if end():
                     break
 

@@ -35,6 +35,7 @@ class Updater:
         self._closures: set[Optimizer] = set()
         # The iteration under way.
         self._batches: Sequence[Any] = ()
+        self._counts: list[float] = []
         self._shares: gradients.Shares | None = None
         self._updated = self._unscaled = False
 
@@ -159,7 +160,7 @@ class Updater:
                 loss = self._checked_loss(loss_of, batch)
                 manager.reporter.observation = outer
                 if last:
-                    reports.observe(inner, count)
+                    reports.observe(inner, self._counts[index])
                 if count:
                     divisor = shares.divisor(index)
                     self.backward(loss if divisor == 1 else loss / divisor)
@@ -173,7 +174,7 @@ class Updater:
                     self.backward(gradients.nothing(loss, optimizers))
         for key, (value, items) in reports.pairs().items():
             # A value keeps its count unless that is the update's own.
-            is_usual = type(items) is float and items == sum(shares.counts)
+            is_usual = type(items) is float and items == sum(self._counts)
             outer[key] = value if is_usual else (value, items)
         return torch.zeros((), device=self.device) if mean is None else mean
 
@@ -201,8 +202,7 @@ class Updater:
             if ranks.size == 1:
                 return losses[-1]
             # A line search must see one loss on all ranks.
-            assert self._shares is not None
-            count = sum(self._shares.counts)
+            count = 1 if self._shares is None else sum(self._shares.counts)
             sums = ranks.exchange("a closure's loss", (float(losses[-1]) * count, count))
             return torch.tensor(sum(s for s, _ in sums) / sum(n for _, n in sums))
 

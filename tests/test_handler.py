@@ -101,6 +101,7 @@ def test_only_the_loss_that_a_model_returns_trains(kind, batch):
     assert not any(value.requires_grad for value in trainer.manager.observation.values())
 
 
+@pytest.mark.xdist_group("transformers")
 def test_a_hugging_face_model_and_batch():
     from transformers import BatchEncoding, BertConfig, BertForSequenceClassification
 

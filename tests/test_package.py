@@ -15,7 +15,7 @@ ROWS = [
     "parallel data",
     "triggers",
     "manager",
-    "forward gradients updater handler metrics evaluator",
+    "forward class_loss gradients updater handler metrics evaluator",
     "trainer",
     "checkpoints",
     "extensions",

@@ -1,12 +1,10 @@
 """An evaluator of ppe as an Evaluator: ppe's steps and keys, in our loop."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras import training as ppe
 from pytorch_pfn_extras.training._evaluator import DistributedEvaluator
@@ -15,7 +13,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from ppx_hooks import forward, modules
-from ppx_hooks.collectives import Ranks
+from ppx_hooks.collectives import Ranks, everyone
 from ppx_hooks.evaluator import Evaluator
 from ppx_hooks.forward import Outputs
 from ppx_hooks.handler import Handler
@@ -93,7 +91,8 @@ class PpeEvaluator(Evaluator):
         handler.eval_loop_begin(wrapped)
         hidden = None if wrapped._progress_bar and ranks.is_main else True  # None: in a file.
         bar = tqdm(desc="validation", total=self.length, leave=False, disable=hidden)
-        with bar, wrapped._profile or contextlib.nullcontext():
+        local = _kept_local(self.models.values() if ranks.size > 1 else ())
+        with bar, wrapped._profile or contextlib.nullcontext(), local:
             summary = super()._measure(self._counted(batches, bar), device, ranks)
         handler.eval_loop_end(wrapped)
         if manager:
@@ -107,16 +106,26 @@ class PpeEvaluator(Evaluator):
             if self.wrapped._profile is not None:
                 self.wrapped._profile.step()
 
-    @functools.cached_property
-    def _everyone(self) -> Ranks:
-        return Ranks(dist.new_group(backend="gloo"))
-
     def _results(self, summary: Summary, ranks: Ranks) -> dict[str, float]:
         if ranks.size == 1 and isinstance(self.wrapped, DistributedEvaluator):
-            ranks = self._everyone  # The script has divided the data, and joined the group.
+            ranks = everyone()  # The script has divided the data, and joined the group.
         # ppe's handler names the keys in full, and the script's extensions look for those.
         prefix, self.prefix = self.prefix, ""
         try:
             return super()._results(summary, ranks)
         finally:
             self.prefix = prefix
+
+
+@contextlib.contextmanager
+def _kept_local(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep DDP, which ppe's logic calls, from sending its buffers to a rank that has no batch."""
+    parts = (part for model in models for part in model.modules())
+    due = [part for part in parts if getattr(part, "require_forward_param_sync", False)]
+    for wrapper in due:
+        vars(wrapper)["require_forward_param_sync"] = False
+    try:
+        yield
+    finally:
+        for wrapper in due:
+            vars(wrapper)["require_forward_param_sync"] = True

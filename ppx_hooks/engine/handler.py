@@ -12,6 +12,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 from ppx_hooks import modules
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
 from ppx_hooks.engine.gradients import CarriedGradients
+from ppx_hooks.handler import Weights
 from ppx_hooks.manager import ExtensionsManager
 
 
@@ -37,10 +38,10 @@ class PpeHandler(EvaluationSteps):
         # ppe ends an epoch after its extensions. A snapshot must still see what that changes.
         manager.extend(callbacks.end_epoch, "train_epoch_end", (1, "epoch"), PRIORITY_SNAPSHOT + 1)
 
-    def run(self, batches: Sequence[Any], counts: list[float]) -> None:
+    def run(self, batches: Sequence[Any], weights: Weights) -> None:
         """Make one update with ppe's ``train_step``."""
         manager, (batch,) = self.manager, batches
-        manager.count = counts[0]
+        (manager.count,), _ = weights
         self._callbacks.before_train_epoch(manager)  # A run may have been closed within an epoch.
         scaler = manager.scalers.get("main")
         scale = scaler.get_scale() if scaler else 0

@@ -14,7 +14,7 @@ from ppx_hooks.extensions.updates import items_in_batch
 from ppx_hooks.forward import Outputs
 from ppx_hooks.handler import Handler
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.metrics import logits_of
+from ppx_hooks.metrics import logits_of, with_count
 from ppx_hooks.random_state import Streams
 
 
@@ -46,6 +46,11 @@ class BatchMetrics(StockExtension):
                 f"{self.name} needs a Trainer with a Handler to run the model again. Leave mode "
                 "out, and have the step set manager.outputs = Outputs(output, target, loss)."
             )
+        loss = None
+        if isinstance(self._handler, Handler) and self._handler.step_function is None:
+            step = "train_step" if self._mode is None else "eval_step"
+            loss = self._handler.class_loss(manager.models, step)
+        self._metrics = {name: with_count(fn, loss) for name, fn in self._metrics.items()}
         for metric in self._metrics.values():
             if isinstance(metric, torch.nn.Module):
                 metric.to(manager.device)

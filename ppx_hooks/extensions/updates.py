@@ -6,8 +6,8 @@ from ppx_hooks.manager import ExtensionsManager
 
 def items_in_update(manager: ExtensionsManager) -> float:
     """Return the items of the latest update on this rank, as the handler counts them."""
-    for count in manager.counts.values():
-        return count
+    if manager.counts:
+        return manager.items
     return batch_size(manager.batch) if manager.count is None else manager.count
 
 

@@ -98,7 +98,10 @@ class Loop(RunState):
             count, self.count = self.count, None
             if count is None:
                 count = 1 if self.batch is None else batch_size(self.batch)
-            self.counts = dict.fromkeys(observation, count)
+            self.items = count
+            self.counts = counts = dict.fromkeys(observation, count)
+            if self.loss_count is not None:
+                counts["train/loss"] = self.loss_count
         if self._after_iter:
             self.emit("after_train_iter")
         due = iteration >= self._wake or (self._deadline and _clock() >= self._deadline)

@@ -70,7 +70,9 @@ class RunState(Dispatcher):
         self.batch: Any = None
         self.outputs: Any = None
         self.count: float | None = None
+        self.loss_count: float | None = None
         self.counts = NO_COUNTS
+        self.items: float = 0
         self.skipped: Collection[Optimizer] = ()
         self.reporter = reporting.Reporter()
         self.observation: dict[str, Any] = self.reporter.observation

@@ -53,17 +53,26 @@ def a_parameter_outside_the_model(**options):
     return trainer, make_loader()
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, output, target):
+        self.centre.lerp_(output.detach().mean(0), 0.5)
+        return F.cross_entropy(output - self.centre, target)
+
+
 def a_loss_with_a_buffer(**options):
-    class Centred(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("centre", torch.zeros(3))
-
-        def forward(self, output, target):
-            self.centre.lerp_(output.detach().mean(0), 0.5)
-            return F.cross_entropy(output - self.centre, target)
-
     return make_trainer(ppx.Handler(Centred()), **options), make_loader()
+
+
+def such_a_loss_under_a_step_function(**options):
+    def step(manager, batch):
+        handler.update("main", lambda batch: handler.forward(manager.models["main"], batch).loss)
+
+    handler = ppx.Handler(Centred(), step=step)
+    return make_trainer(handler, **options), make_loader()
 
 
 def a_generator_for_each_epoch(**options):
@@ -112,6 +121,7 @@ def sampler_weights_that_the_run_adjusts(**options):
         channels_last_with_a_fused_optimizer,
         a_parameter_outside_the_model,
         a_loss_with_a_buffer,
+        such_a_loss_under_a_step_function,
         a_generator_for_each_epoch,
         a_generator_as_a_state_object,
         a_stream_that_shuffles_its_own_list,

@@ -13,6 +13,7 @@ import time
 import warnings
 from functools import partial
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -92,10 +93,18 @@ def tokens(out, strategy, valid):
     return outcome(trainer), log_of(out)
 
 
+def class_weights(out):
+    """Full batches of one size, whose losses are means over different weights."""
+    handler = ppx.Handler(nn.CrossEntropyLoss(torch.tensor([0.2, 1, 7])))
+    trainer = build(out, handler=handler, val=make_loader(11), extensions=[ext.LogReport()])
+    trainer.run(make_loader(32, 8 // SIZE))
+    return outcome(trainer), log_of(out)
+
+
 def lbfgs(out):
     kind = partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
     trainer = build(out, kind=kind, max_epochs=1)
-    trainer.run(make_loader(7, 8 // SIZE))
+    trainer.run(make_loader(15, 8 // SIZE))  # A full round, and an uneven one.
     return outcome(trainer)["models"], []
 
 
@@ -225,7 +234,11 @@ def validation(out):
         trainer.run(range(2))
         results[name] = trainer.manager.observation["val/mean"]
     alone = ppx.Evaluator(lambda m, batch: {"mean": batch.mean()}, nn.Identity())
-    return results | {"alone": alone.run(loaders["padded"])["val/mean"]}
+    results["alone"], held = alone.run(loaders["padded"])["val/mean"], psutil.Process().num_fds()
+    for _ in range(3):
+        alone.run(loaders["padded"])
+    assert psutil.Process().num_fds() <= held
+    return results
 
 
 def decisions(out):
@@ -399,6 +412,7 @@ def crash(out):
 
 LIKE_ONE_PROCESS = {
     "lbfgs": lbfgs,
+    "class weights": class_weights,
     "closure": closure_step,
     "strays": strays,
     **{

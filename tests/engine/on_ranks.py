@@ -26,7 +26,7 @@ dist.init_process_group("gloo")
 RANK = dist.get_rank()
 
 
-def script(engine, *more, out_dir=None):
+def script(engine, *more, out_dir=None, val_size=16):
     model, optimizer = make_parts()
     torch.manual_seed(RANK)
     parallel = DistributedDataParallel(model)
@@ -50,12 +50,9 @@ def script(engine, *more, out_dir=None):
         trainer.extend(extensions.snapshot(saver_rank=0))
     dataset = make_dataset()
     loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset))
-    trainer.run(loader, val_batches(16)[RANK::2] if out_dir is None else make_validation())
+    validation = val_batches(val_size)
+    trainer.run(loader, validation[RANK::2] if out_dir is None else DataLoader(validation, None))
     return trainer
-
-
-def make_validation():
-    return DataLoader(val_batches(16), None)
 
 
 theirs, ours = both(script)
@@ -74,6 +71,10 @@ straight = resumable("straight")
 with pytest.raises(Killed):
     resumable("resumed", kill_at(5))
 assert_same_training(straight, resumable("resumed"))
+# Rank 1 has no batch to evaluate, and the wrapper must not wait for it.
+assert_same_training(
+    straight, script(ppx.engine, ppx.extensions.Distribute(), out_dir="one", val_size=4)
+)
 
 
 def own_draw():
