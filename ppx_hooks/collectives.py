@@ -1,6 +1,6 @@
 """How the processes of one run talk to each other."""
 
-import functools
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -50,12 +50,22 @@ class Ranks:
     """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None, shard: bool | None = None) -> None:
-        self.group = group
+        # torch holds the group until it is destroyed. If that did not end its threads, one could
+        # still be letting go of a tensor when Python exits, which aborts the process.
+        self._group = None if group is None else weakref.ref(group)
         self.shard = shard
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.is_main = self.rank == 0
         self.width = 1
+
+    @property
+    def group(self) -> "dist.ProcessGroup":
+        """The gloo group of several ranks."""
+        group = None if self._group is None else self._group()
+        if group is None:
+            raise RuntimeError("The ranks cannot talk: their process group has been destroyed.")
+        return group
 
     def tally(self, topic: str, values: Sequence[float] = ()) -> Tally:
         """Start summing up to `width` numbers over several ranks, and return at once."""
@@ -98,11 +108,12 @@ class Ranks:
         return bool(value if self.size == 1 else self.tally(topic, [value]).result()[0])
 
 
+_EVERYONE: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
+
+
 def everyone() -> Ranks:
     """Return the processes that the script has joined, for work outside a distributed run."""
-    return _ranks_of(dist.group.WORLD)
-
-
-@functools.lru_cache(maxsize=1)  # A group holds its sockets and threads until the world ends.
-def _ranks_of(world: object) -> Ranks:
-    return Ranks(dist.new_group(backend="gloo"))
+    world = dist.group.WORLD
+    if world not in _EVERYONE:  # A group holds its sockets and threads until the world ends.
+        _EVERYONE[world] = Ranks(dist.new_group(backend="gloo"))
+    return _EVERYONE[world]

@@ -90,3 +90,6 @@ with pytest.warns(ppx.InexactResumeWarning) if RANK else contextlib.nullcontext(
 assert draws[0] != draws[1]
 print(f"rank {RANK} agrees")
 dist.destroy_process_group()
+# A group that a run kept alive would keep its threads, which can abort the process as it exits.
+with pytest.raises(RuntimeError, match="has been destroyed"):
+    straight.manager.ranks.exchange("too late", None)
