@@ -50,8 +50,8 @@ def train(out_dir, iterations, steps):
     evaluator = (ppx.Evaluator(handler, model), (25, "iteration"))
     options = {"evaluator": evaluator, "max_iterations": iterations, "out_dir": out_dir}
     trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
-    one_cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=iterations)
-    trainer.extend(ext.LRScheduler(one_cycle))
+    scheduler = torch.optim.lr_scheduler.CyclicLR(optimizer, 1e-4, 0.01, step_size_up=50)
+    trainer.extend(ext.LRScheduler(scheduler))
     trainer.extend(ext.LogReport(), trigger=(7, "iteration"))
     trainer.extend(ext.KeepBest("val/loss", "min", keep=2))
     trainer.extend(ext.Checkpoint(keep=2), trigger=(5, "iteration"))
@@ -61,7 +61,7 @@ def train(out_dir, iterations, steps):
 
 
 def live(out_dir, iterations, how=None, chance=None):
-    """Run one life, and return its exit code."""
+    """Run one life, and return its exit code and the iterations that it made."""
     context = multiprocessing.get_context("fork")
     steps = context.RawValue("i", 0)
     process = context.Process(target=train, args=(out_dir, iterations, steps))
@@ -77,7 +77,7 @@ def live(out_dir, iterations, how=None, chance=None):
             os.setpgid(process.pid, process.pid)  # It may not have got that far itself.
             os.killpg(process.pid, signal.SIGTERM if how == "SIGTERM" else signal.SIGKILL)
     process.join()
-    return process.exitcode
+    return process.exitcode, steps.value
 
 
 def partial_files(out_dir):
@@ -100,17 +100,18 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(1)
     chance, kills = random.Random(args.seed), collections.Counter()
-    iterations = (args.kills + 2) * STEPS_PER_LIFE
+    iterations = STEPS_PER_LIFE  # Grows, to lie beyond wherever the lives have got to.
     with tempfile.TemporaryDirectory() as folder:
         straight, killed = Path(folder, "straight"), Path(folder, "killed")
-        codes = {live(straight, iterations)}
         for _ in range(args.kills):
             how = chance.choice(["SIGKILL", "SIGKILL", "mid-write", "SIGTERM"])
-            if live(killed, iterations, how, chance) != (143 if how == "SIGTERM" else -9):
+            code, made = live(killed, 10**9, how, chance)
+            iterations += made
+            if code != (143 if how == "SIGTERM" else -9):
                 sys.exit(f"A life ended by itself:\n{killed.with_suffix('.stderr').read_text()}")
             kills[how if how == "SIGTERM" else "SIGKILL"] += 1
             kills["of which left half a file"] += bool(partial_files(killed))
-        if codes | {live(killed, iterations)} != {0}:
+        if any(live(run, iterations)[0] for run in (straight, killed)):
             sys.exit(f"A run failed:\n{killed.with_suffix('.stderr').read_text()}")
         expected, found = outcome(straight, iterations), outcome(killed, iterations)
     torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)

@@ -1,4 +1,5 @@
 import random
+import gc
 import tracemalloc
 
 import numpy as np
@@ -93,6 +94,7 @@ def test_memory_is_flat():
         tracemalloc.stop()
         return size
 
+    gc.collect()  # A later collection would empty the lists again.
     peak(5000)  # Fills the free lists of the interpreter, which would look like growth.
     assert peak(5000) < peak(50) + 10_000
 

@@ -1,9 +1,9 @@
 """How a run starts, and how it ends, well or badly."""
 
 import contextlib
-import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -113,7 +113,7 @@ class Lifecycle(Loop):
             self._ballot = Ballot(self, self.ranks, entries, self._own_step)
             self._listen(entries, self._ballot.asker)
         self.started = True
-        self._clock_zero = time.perf_counter() - self._elapsed
+        self._clock_zero = perf_counter() - self._elapsed
         self.emit("before_train")
         for entry in entries:
             if entry.call_before_training and entry.call is not None and not self.resumed:
@@ -122,7 +122,7 @@ class Lifecycle(Loop):
         over = self.stop_reason or self.limits.reached(self)
         self._keeper.arrive(going_on=over is None)
         if self.resumed:  # Finding the place again is no training time.
-            self._clock_zero = time.perf_counter() - self._elapsed
+            self._clock_zero = perf_counter() - self._elapsed
         self._plan()
         if over is None:
             self._vote(stop_granted=False)

@@ -1,8 +1,8 @@
 """The steps of an iteration: its events, its tick and its cut."""
 
 import math
-import time
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from ppx_hooks.data.batches import batch_size
@@ -12,8 +12,6 @@ from ppx_hooks.manager.entries import Call
 from ppx_hooks.manager.run import RunState
 from ppx_hooks.manager.schedule import Schedule
 from ppx_hooks.summaries import NO_COUNTS
-
-_clock = time.perf_counter
 
 
 class Loop(RunState):
@@ -104,7 +102,7 @@ class Loop(RunState):
                 counts["train/loss"] = self.loss_count
         if self._after_iter:
             self.emit("after_train_iter")
-        due = iteration >= self._wake or (self._deadline and _clock() >= self._deadline)
+        due = iteration >= self._wake or (self._deadline and perf_counter() >= self._deadline)
         if self._watched and not due:
             due = not self._watched.keys().isdisjoint(observation)
         epoch_over = iteration >= self._epoch_end

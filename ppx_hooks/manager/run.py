@@ -4,11 +4,11 @@ import contextlib
 import math
 import os
 import sys
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from fractions import Fraction
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -114,7 +114,7 @@ class RunState(Dispatcher):
     @property
     def elapsed_time(self) -> float:
         """Seconds of training, over all the processes that this run has been resumed in."""
-        return self._elapsed if self._clock_zero is None else time.perf_counter() - self._clock_zero
+        return self._elapsed if self._clock_zero is None else perf_counter() - self._clock_zero
 
     @property
     def is_before_training(self) -> bool:

@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.checkpoints.test_safety import round_trip
 from tests.data.parts import Noisy
+from tests.extensions.clock import Clock
 from tests.support import (
     Killed,
     assert_same,
@@ -212,18 +212,16 @@ def test_a_swapped_optimizer_is_refused():
         run()
 
 
-def test_another_stop_trigger_continues_the_run():
+def test_another_stop_trigger_continues_the_run(monkeypatch):
+    step = Clock(monkeypatch).spend(1)
+
     def run(seconds):
-        trainer = idle_trainer(lambda *_: time.sleep(0.01), stop_trigger=(seconds, "second"))
+        trainer = idle_trainer(step, stop_trigger=(seconds, "second"))
         trainer.extend(ext.Checkpoint(), trigger=(1, "hour"))
         trainer.run(range(9))
         return trainer
 
-    first = run(0.02).iteration
-    assert run(0.02).iteration == first
-    longer = run(0.3)
-    assert longer.iteration > first
-    assert longer.manager.elapsed_time >= 0.3
+    assert [run(seconds).iteration for seconds in (2, 2, 30)] == [2, 2, 30]
 
 
 def test_going_back_to_the_best_loses_no_row_and_no_better_model():

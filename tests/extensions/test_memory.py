@@ -1,3 +1,6 @@
+import gc
+import mmap
+
 import psutil
 import pytest
 import torch
@@ -8,8 +11,14 @@ from tests.support import idle_trainer, read_log
 
 
 def test_every_row_has_the_current_memory_and_the_peak():
-    held = []
-    trainer = idle_trainer(lambda _, n: held.append(torch.ones(n * 2**18)) if n else held.clear())
+    def step(manager, mebibytes):
+        held.clear()
+        if mebibytes:  # New pages: malloc might hand out some that earlier tests have touched.
+            held.append(torch.frombuffer(mmap.mmap(-1, mebibytes * 2**20), dtype=torch.uint8))
+            held[0].fill_(1)
+
+    gc.collect()
+    held, trainer = [], idle_trainer(step)
     trainer.extend(ext.Memory())
     trainer.extend(ext.LogReport(), trigger=(1, "iteration"))
     trainer.run([0, 100, 0])

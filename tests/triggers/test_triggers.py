@@ -1,6 +1,5 @@
 import math
 import threading
-import time
 from fractions import Fraction
 
 import numpy as np
@@ -23,6 +22,7 @@ from ppx_hooks.triggers import (
     Trigger,
     Wait,
 )
+from tests.extensions.clock import Clock
 from tests.support import idle_trainer
 
 
@@ -156,18 +156,21 @@ def test_manual_trigger_fired_within_a_tick(priority, expected):
     assert fired == expected
 
 
-def slow_at(*batches):
-    return lambda manager, batch: time.sleep(0.7) if batch in batches else None
+@pytest.fixture
+def slow_at(monkeypatch):
+    """Makes a step that takes 7 seconds on one batch, and no time on the others."""
+    spend = Clock(monkeypatch).spend(7)
+    return lambda slow: lambda manager, batch: spend() if batch == slow else None
 
 
-def test_a_long_step_gives_one_firing_of_the_clock():
-    assert firings(TimeTrigger(0.3), 12, 12, slow_at(3))[0] == 4
+def test_a_long_step_gives_one_firing_of_the_clock(slow_at):
+    assert firings(TimeTrigger(3), 12, 12, slow_at(3)) == [4]
     assert firings((1, "hour")) == []
     assert ppx.triggers.get_trigger((30, "minutes")).seconds == 1800
 
 
-def test_a_clock_waits_for_the_other_side():
-    assert firings(TimeTrigger(0.6) & (5, "iteration"), step=slow_at(1)) == [5]
+def test_a_clock_waits_for_the_other_side(slow_at):
+    assert firings(TimeTrigger(6) & (5, "iteration"), step=slow_at(1)) == [5]
 
 
 def test_a_predicate_beside_an_interval_is_asked_only_then():
