@@ -5,7 +5,7 @@ of batches add up to the mean of all only if each is weighted by that same numbe
 """
 
 import functools
-import re
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +15,8 @@ from torch import Tensor, nn
 from ppx_hooks import forward, modules
 
 IGNORED = -100
-_HUGGING_FACE = re.compile(
-    r"\w+(?:(?P<writes>ForCausalLM|LMHeadModel|ForConditionalGeneration)"
-    r"|ForMaskedLM|ForTokenClassification)\.forward"
-)
+_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+_TAGGERS = ("ForMaskedLM", "ForTokenClassification")
 _FEW = 256
 
 
@@ -88,16 +86,23 @@ class ClassLoss:
 def class_loss_of(loss_fn: Any, model: nn.Module) -> ClassLoss | None:
     """Recognise torch's own cross-entropy, or without a `loss_fn` that of a Hugging Face model."""
     if loss_fn is None:
-        inner: Any = modules.unwrap(model)
-        inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner  # PEFT
-        function = type(inner).forward
-        name = _HUGGING_FACE.fullmatch(function.__qualname__)
-        if name is None or not function.__module__.startswith("transformers"):
-            return None
-        shifted = bool(name["writes"]) and not inner.config.is_encoder_decoder
-        return ClassLoss(nn.NLLLoss(), in_model=True, shifted=shifted)
+        return _of_hugging_face(modules.unwrap(model))
     options = loss_fn.keywords if isinstance(loss_fn, functools.partial) else {}
     if getattr(loss_fn, "func", loss_fn) in (F.cross_entropy, F.nll_loss):
         loss_fn = nn.NLLLoss(**{k: v for k, v in options.items() if k != "label_smoothing"})
     is_known = type(loss_fn) in (nn.CrossEntropyLoss, nn.NLLLoss) and loss_fn.reduction == "mean"
     return ClassLoss(loss_fn) if is_known else None
+
+
+def _of_hugging_face(model: Any) -> ClassLoss | None:
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    if not owner.__module__.startswith("transformers"):
+        return None
+    writes = owner.__name__.endswith(_WRITERS)
+    if owner.__name__.endswith(_TAGGERS) or (writes and model.config.is_encoder_decoder):
+        return ClassLoss(nn.NLLLoss(), in_model=True)
+    # The library's shared loss shifts the labels. Of decoders with their own, only some do.
+    if writes and "loss_function" in inspect.unwrap(vars(owner)["forward"]).__code__.co_names:
+        return ClassLoss(nn.NLLLoss(), in_model=True, shifted=True)
+    return None

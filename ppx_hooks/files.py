@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import itertools
 import os
 import urllib.parse
@@ -17,6 +18,11 @@ def file_name(text: str) -> str:
     """Turn any text into one harmless part of a path: ``val/loss`` gives ``val_loss``."""
     quoted = urllib.parse.quote(text.replace("/", "_"), safe="")
     return "%2E" + quoted[1:] if quoted.startswith(".") else quoted
+
+
+def token(path: Path) -> str:
+    """Stand for a path without revealing it: people pass checkpoints on."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
 def temporary_name(path: Path) -> Path:

@@ -41,7 +41,7 @@ def plain_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != _inner_name(module):
             kept.append(part)
-        module = None if module is None else module._modules.get(part)
+        module = module._modules[part] if module is not None and part in module._modules else None
     return ".".join(kept)
 
 

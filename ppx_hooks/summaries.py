@@ -20,9 +20,9 @@ def as_number(value: Any) -> Number | None:
     if type(value) is float:
         return value
     if type(value) is Tensor or isinstance(value, Tensor):  # The first test is the quicker.
-        if value.numel() != 1:
+        if value.numel() != 1 or value.is_complex():
             return None
-        return value.item() if value.is_cpu else value.detach().reshape(())
+        return float(value.item()) if value.is_cpu else value.detach().reshape(())
     if isinstance(value, numbers.Real | np.bool_):
         return float(value)
     if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":

@@ -140,6 +140,18 @@ def tiny(kind):
 
 
 @pytest.mark.xdist_group("transformers")
+def test_a_decoder_that_does_not_shift_its_labels_is_measured_as_it_stands():
+    import transformers as hf
+
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+    model = hf.BartForCausalLM(hf.BartConfig(vocab_size=9, d_model=8, **sizes)).eval()
+    tokens = torch.arange(8).reshape(2, 4)
+    batch = {"input_ids": tokens, "labels": model(tokens).logits.argmax(2)}
+    evaluator = ppx.Evaluator(ppx.Handler(), model, metrics=METRICS)
+    assert evaluator.run([batch])["val/accuracy"] == 1
+
+
+@pytest.mark.xdist_group("transformers")
 @pytest.mark.parametrize("kind", ["causal", "masked", "sequence to sequence"])
 def test_hugging_face_models_are_weighted_by_the_tokens_that_they_predict(kind):
     model, tokens = tiny(kind).eval(), torch.randint(9, (5, 12))

@@ -1,5 +1,5 @@
-import random
 import gc
+import random
 import tracemalloc
 
 import numpy as np

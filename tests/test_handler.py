@@ -350,6 +350,27 @@ def test_a_batch_with_no_items_changes_nothing(precision):
     assert_same(model.state_dict(), linear().state_dict())
 
 
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = linear()
+
+    def forward(self, inputs, target):
+        return F.cross_entropy(self.layer(inputs), target)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_a_torchscript_model_trains_and_resumes(own_loss):
+    for epochs in (1, 2):
+        model = torch.jit.script(WithLoss() if own_loss else nn.Sequential(linear()))
+        handler = ppx.Handler(None if own_loss else F.cross_entropy)
+        train(handler, model, [(X, Y)], max_epochs=epochs, extensions=[ext.Checkpoint()])
+    plain = linear()
+    train(ppx.Handler(F.cross_entropy), plain, [(X, Y)], max_epochs=2)
+    torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
+
+
 def test_a_batch_with_a_spare_field_is_explained():
     with pytest.raises(TypeError, match="such as an index"):
         train(ppx.Handler(F.cross_entropy), linear(), [(X, Y, torch.arange(6))])

@@ -13,11 +13,22 @@ from torch import nn
 
 from ppx_hooks import arguments, files, modules, plain
 from ppx_hooks.checkpoints import store
+from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.console import say
 from ppx_hooks.manager.state import check_format
 
 RECORD = "best.json"
 PathLike = str | os.PathLike[str]
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Return what `KeepBest` has noted of the checkpoints in its folder."""
+    try:
+        return json.loads(path.read_bytes())  # type: ignore[no-any-return]
+    except ValueError as error:
+        raise DamagedCheckpointError(
+            f"{path} is damaged. The checkpoints beside it can be loaded by their own names."
+        ) from error
 
 
 def locate(source: PathLike) -> Path:
@@ -33,11 +44,15 @@ def locate(source: PathLike) -> Path:
         store.verify(path)
         return path
     records = [path / RECORD] if (path / RECORD).exists() else sorted(path.glob(f"*/{RECORD}"))
-    records = [r for r in records if r.parent == path or not re.search(r"\.old\d+$", r.parent.name)]
+    records = [
+        r
+        for r in records
+        if r.parent == path or not re.search(r"\.(old|damaged)\d+$", r.parent.name)
+    ]
     if len(records) > 1:
         raise ValueError(f"Choose one of {[str(record.parent) for record in records]}.")
     if records:
-        kept = json.loads(records[0].read_bytes())["kept"]
+        kept = read_record(records[0])["kept"]
         candidates = [records[0].parent / store.name_of(item["iteration"]) for item in kept]
     else:
         candidates = list((store.listed(path) or store.listed(path / "checkpoints")).values())

@@ -40,7 +40,7 @@ class Feed:
 
     def __init__(self, loader: Any, ranks: Ranks) -> None:
         self._loader, self._ranks = loader, ranks
-        self._cut_to_shortest = False
+        self._cut_to_shortest = self._end_unclaimed = False
         self._source = self._choose_source()
         plain = is_plain(loader) and loader.collate_fn is default_collate
         sizes = ranks.exchange("the batch size", loader.batch_size if plain else None)
@@ -107,9 +107,16 @@ class Feed:
             self._ahead = next(self._iterator, _NONE)
         if self._ahead is _NONE:
             self._end_pass()
+            self._end_unclaimed = True
             return True
         self._before_ahead = before
         return False
+
+    def claim_end(self, savable: bool) -> bool:
+        """As `has_ended`, but true only once for each pass."""
+        ended = self.has_ended(savable) and self._end_unclaimed
+        self._end_unclaimed = False
+        return ended
 
     def were_full(self, batches: int) -> bool:
         """Return whether the last few batches are sure to have had one size on all ranks."""

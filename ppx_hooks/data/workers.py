@@ -1,5 +1,7 @@
 """What runs inside a DataLoader's worker processes."""
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from ppx_hooks.random_state import State, Streams, Touched, owned_generators, reseed
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_DISMISSAL = signal.SIGVTALRM  # Takes the place of SIGTERM. No scheduler sends it.
 #: A batch, the worker that made it, and its pickled random state if it has drawn any number.
 Parcel = tuple[Any, int, bytes | None]
 
@@ -25,28 +28,41 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
     """
     if not (isinstance(loader, DataLoader) and loader.num_workers):
         return iter(loader)
-    own = loader.worker_init_fn
+    own, others = loader.worker_init_fn, multiprocessing.active_children()
     shielded = callable(signal.getsignal(signal.SIGTERM))
     # Workers inherit the mask, which protects them from their first instruction on.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES if shielded else ())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*NOTICES, _DISMISSAL) if shielded else ())
     try:
         loader.worker_init_fn = _Tether(own, shielded)
         return iter(loader)
     finally:
         loader.worker_init_fn = own
+        new: Any = set(multiprocessing.active_children()).difference(others) if shielded else ()
+        for worker in new:  # torch and multiprocessing end one by this call, and then wait for it.
+            worker._popen.terminate = functools.partial(_dismiss, worker.pid)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _dismiss(worker: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(worker, _DISMISSAL)
 
 
 class _Tether:
     """A worker_init_fn that leaves the end of a worker to its parent."""
 
     def __init__(self, own: Callable[[int], None] | None, shielded: bool) -> None:
-        self._own, self._shielded, self._parent = own, shielded, os.getpid()
+        self._own, self._shielded = own, shielded
 
     def __call__(self, worker: int) -> None:
         if self._shielded:  # First, since each new thread takes over this one's mask.
-            signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
-            threading.Thread(target=self._obey_parent, daemon=True).start()
+            signal.pthread_sigmask(signal.SIG_BLOCK, [_DISMISSAL])
+            threading.Thread(target=self._await_dismissal, daemon=True).start()
+            # Programs that the dataset starts would inherit a mask or SIG_IGN, but no handler.
+            for number in NOTICES:
+                signal.signal(number, lambda *_: None)
+                signal.siginterrupt(number, False)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
         threading.Thread(target=self._follow_parent, args=[os.getppid()], daemon=True).start()
         if self._own is not None:
             self._own(worker)
@@ -61,13 +77,8 @@ class _Tether:
             parent.join(1)
         os._exit(1)
 
-    def _obey_parent(self) -> None:
-        # torch and multiprocessing end a worker with SIGTERM, and then wait for it.
-        if hasattr(signal, "sigwaitinfo"):
-            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self._parent:
-                pass
-        else:
-            signal.sigwait([signal.SIGTERM])
+    def _await_dismissal(self) -> None:
+        signal.sigwait([_DISMISSAL])
         os._exit(0)
 
 

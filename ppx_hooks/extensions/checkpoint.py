@@ -1,6 +1,5 @@
 """Checkpoint: save the run, and resume it when the script runs again."""
 
-import hashlib
 import os
 import shutil
 import signal
@@ -59,9 +58,9 @@ class Checkpoint(StockExtension):
         self._given_folder = None if folder is None else Path(folder).expanduser()
         self.suffix = files.file_name(suffix)
         self._written: list[int] = []
-        self._origin: str | None = None
+        self._origin: list[str] | None = None
         self._written_in: str | None = None
-        self._saved: tuple[int, str | None] | None = None
+        self._saved: tuple[int, int, str | None] | None = None
         self._saver: Saver | None = None
         self._lock: files.FolderLock | None = None
         self._noticed = ManualTrigger()
@@ -95,16 +94,18 @@ class Checkpoint(StockExtension):
             manager.load_state_dict(state, changed=self._changed)
             manager.resumed_in_place = is_own
             manager.say(f"Resuming from {path}, at iteration {manager.iteration}.")
-        if not is_own and self._written_in != _token(self.folder):
+        if not is_own and self._written_in != files.token(self.folder.resolve()):
             self._written = []
         if path is not None and not is_own:
             self._origin = self._asked_origin()
             manager.ranks.on_main("going back to a checkpoint", lambda: self._branch(manager, path))
             self._written = [n for n in self._written if n < manager.iteration]
-        self._written_in = _token(self.folder)
+        self._written_in = files.token(self.folder.resolve())
 
-    def _asked_origin(self) -> str | None:
-        return None if isinstance(self.resume, bool) else _token(self.resume)
+    def _asked_origin(self) -> list[str]:
+        """Name `resume` as written, which outlasts a move of the project, and as resolved."""
+        paths = [] if isinstance(self.resume, bool) else [self.resume, self.resume.resolve()]
+        return list(map(files.token, paths))
 
     def _choose(self, manager: ExtensionsManager) -> tuple[Path | None, bool]:
         """Return the checkpoint to resume from, and whether it is this run's own."""
@@ -139,7 +140,8 @@ class Checkpoint(StockExtension):
 
     def _descends(self, path: Path) -> bool:
         saved = plain.decode(store.read(path, select=lambda s: s["extensions"].get(self.name, {})))
-        return bool(saved) and saved["extension"]["origin"] == self._asked_origin()
+        origin = saved["extension"]["origin"] if saved else None
+        return not set(origin or ()).isdisjoint(self._asked_origin())
 
     def _branch(self, manager: ExtensionsManager, path: Path) -> None:
         """Set aside the checkpoints of the future that going back to `path` gives up."""
@@ -150,7 +152,7 @@ class Checkpoint(StockExtension):
                 )
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        self._saver = saver_of(manager)
+        self._saver, self._saved = saver_of(manager), None
         if self._handles_signals:
             self._notices.install()
             manager.at_cut(lambda _: setattr(self._notices, "has_work", True))  # After any replay.
@@ -159,9 +161,10 @@ class Checkpoint(StockExtension):
         manager.at_cut(self._save)
 
     def _save(self, manager: ExtensionsManager) -> None:
-        if self._saved == (manager.iteration, manager.stop_reason):
+        moment = manager.iteration, manager.epoch, manager.stop_reason
+        if self._saved == moment:
             return
-        self._saved = manager.iteration, manager.stop_reason
+        self._saved = moment
         # The file lists those that are about to go, so a crash before they do leaves none for ever.
         self._written = sorted({*self._written, manager.iteration})
         state = manager.state_dict(all_ranks=True)
@@ -210,8 +213,3 @@ class Checkpoint(StockExtension):
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._written, self._written_in = to_load["written"], to_load["folder"]
         self._origin = to_load["origin"]
-
-
-def _token(path: Path) -> str:
-    """Stand for a path without revealing it: people pass checkpoints on."""
-    return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]

@@ -39,6 +39,8 @@ class EarlyStopping(StockExtension):
         manager.require(self.key, self.name)
 
     def before_train(self, manager: ExtensionsManager) -> None:
+        if not manager.resumed:  # It may have watched another run, such as an earlier fold.
+            self.best, self._waited, self._reason = None, 0, None
         if manager.stop_reason == self._reason and self._waited < self.patience:
             manager.stop_reason = None
 

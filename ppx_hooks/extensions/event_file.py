@@ -3,9 +3,11 @@
 import itertools
 import os
 import re
+import shutil
 import struct
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +36,23 @@ class EventFile(FileWriter):  # type: ignore[misc]
         self._lock = threading.Lock()
         self.place: dict[str, int] | None = None
 
-    def open(self, manager: ExtensionsManager, folder: Path, saved: dict[str, int] | None) -> bool:
-        """Start a new part after the `saved` place. Return whether earlier parts lead up to it."""
+    def open(
+        self, manager: ExtensionsManager, folder: Path, saved: dict[str, int] | None, again: bool
+    ) -> bool:
+        """Start a new part after the `saved` place. Return whether earlier parts lead up to it.
+
+        `again` says that this run will write again what came after that place.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         run = time.time_ns() if saved is None else saved["run"]
         found = {p: match for p in folder.iterdir() if (match := _NAME.fullmatch(p.name))}
         parts = {int(match[2]): path for path, match in found.items() if int(match[1]) == run}
         _put_away(manager, folder, [path for path in found if path not in parts.values()])
-        was_cut = saved is not None and _cut_back(parts, saved["part"], saved["size"])
+        ends = {} if saved is None else _beyond(parts, saved["part"], saved["size"])
+        if ends and not again:
+            _put_away(manager, folder, list(parts.values()), shutil.copyfile)
+        for path, end in ends.items():
+            os.truncate(path, end)
         part = max([*parts, saved["part"] if saved else -1]) + 1
         self._manager, self._folder = manager, folder
         self._path = folder / f"events.out.tfevents.{run}.part{part:06}"
@@ -49,9 +60,9 @@ class EventFile(FileWriter):  # type: ignore[misc]
         self.add_event(Event(file_version="brain.Event:2"), 0)
         # A TensorBoard that is running has read what was cut. A start tells it to forget that,
         # unless it is the first start that it sees.
-        if was_cut or not parts:
+        if ends or not parts:
             start = Event(session_log=SessionLog(status=SessionLog.START))
-            self.add_event(start, manager.iteration + 1 if was_cut else 0)
+            self.add_event(start, manager.iteration + 1 if ends else 0)
         early, self._early = self._early, []
         for event in early:
             self.add_event(*event)
@@ -115,21 +126,23 @@ class Writer(SummaryWriter):  # type: ignore[misc]
             self.add_scalar(f"{main_tag}/{tag}", value, global_step, walltime)
 
 
-def _cut_back(parts: dict[int, Path], last: int, size: int) -> bool:
-    """Remove what was written after a place, and return whether there was any."""
+def _beyond(parts: dict[int, Path], last: int, size: int) -> dict[Path, int]:
+    """Return the files that go on after a place, each with the size that it had there."""
     # Later parts stay as empty files: a running TensorBoard stalls if the one it reads is gone.
     ends = {path: size if part == last else 0 for part, path in parts.items() if part >= last}
-    longer = [path for path, end in ends.items() if path.stat().st_size > end]
-    for path in longer:
-        os.truncate(path, ends[path])
-    return bool(longer)
+    return {path: end for path, end in ends.items() if path.stat().st_size > end}
 
 
-def _put_away(manager: ExtensionsManager, folder: Path, paths: list[Path]) -> None:
-    """Move an earlier run's files to a subfolder, which TensorBoard shows as a run of its own."""
+def _put_away(
+    manager: ExtensionsManager,
+    folder: Path,
+    paths: list[Path],
+    move: Callable[[Path, Path], object] = Path.rename,
+) -> None:
+    """Keep an earlier run's files in a subfolder, which TensorBoard shows as a run of its own."""
     if paths:
         aside = next(p for n in itertools.count(1) if not (p := folder / f"old{n}").exists())
         aside.mkdir()
         for path in paths:
-            path.rename(aside / path.name)
-        manager.say(f"{folder} has the events of an earlier run: moved to {aside.name}.")
+            move(path, aside / path.name)
+        manager.say(f"{folder} has the events of an earlier run: kept in {aside.name}.")

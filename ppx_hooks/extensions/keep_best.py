@@ -9,8 +9,9 @@ import torch
 
 from ppx_hooks import arguments, files, modules, plain
 from ppx_hooks.checkpoints import store
+from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.saver import Saver, saver_of
-from ppx_hooks.checkpoints.weights import RECORD
+from ppx_hooks.checkpoints.weights import RECORD, read_record
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.summaries import Summary, means
@@ -43,6 +44,8 @@ class KeepBest(StockExtension):
         self._keep = arguments.whole("keep", keep)
         self.kept: Kept = []
         self._saver: Saver | None = None
+        self._here: str | None = None
+        self._written_in: str | None = None
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self.folder = manager.out_dir / "best" / files.file_name(self.key)
@@ -56,7 +59,7 @@ class KeepBest(StockExtension):
         manager.at_last_cut(lambda _: manager.at_cut(self._wait))
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        self._saver = saver_of(manager)
+        self._saver, self._here = saver_of(manager), files.token(self.folder.resolve())
         self.kept = manager.ranks.on_main("reading the best so far", lambda: self._open(manager))
 
     def _open(self, manager: ExtensionsManager) -> Kept:
@@ -64,8 +67,15 @@ class KeepBest(StockExtension):
         manager.claim_out_dir()
         if not (self.folder / RECORD).exists():
             return []
-        record = json.loads((self.folder / RECORD).read_bytes())
-        if not manager.resumed or (record["key"], record["mode"]) != (self.key, self.mode):
+        try:
+            record = read_record(self.folder / RECORD)
+        except DamagedCheckpointError:
+            aside = files.set_aside(self.folder, "damaged")
+            manager.say(f"{self.folder / RECORD} is damaged: its folder is renamed {aside.name}.")
+            return []
+        in_place = manager.resumed_in_place and self._written_in is not None
+        is_own = manager.resumed and (in_place or self._written_in == self._here)
+        if not is_own or (record["key"], record["mode"]) != (self.key, self.mode):
             aside = files.set_aside(self.folder)
             manager.say(f"{self.folder} is from an earlier run: renamed {aside.name}.")
             return []
@@ -144,3 +154,9 @@ class KeepBest(StockExtension):
     def finalize(self, manager: ExtensionsManager) -> None:
         if self._saver is not None:
             self._saver.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"folder": self._here or self._written_in}
+
+    def load_state_dict(self, to_load: dict[str, Any]) -> None:
+        self._written_in = to_load["folder"]

@@ -108,7 +108,7 @@ class Loop(RunState):
         epoch_over = iteration >= self._epoch_end
         feed = self.feed
         if feed is not None and feed.position >= feed.certain:
-            data_over = feed.has_ended(savable=bool(due or epoch_over or self._polling))
+            data_over = feed.claim_end(savable=bool(due or epoch_over or self._polling))
             epoch_over = epoch_over or (data_over and self._epoch_length is None)
         if due or epoch_over:
             self._tick(epoch_over)
@@ -125,7 +125,7 @@ class Loop(RunState):
         self.windows.record()
         self.counts, self._opening = NO_COUNTS, None
 
-    def _tick(self, epoch_over: bool) -> None:
+    def _tick(self, epoch_over: bool, poll: bool = True) -> None:
         if epoch_over:
             self.epoch += 1
             self.last_epoch_start, self.epoch_start = self.epoch_start, self.iteration
@@ -134,7 +134,7 @@ class Loop(RunState):
             self._limit_check = 0
             self.emit("after_train_epoch")
         stop_granted = self._ballot is not None and self._ballot.count()
-        eventful = self._schedule.tick()
+        eventful = self._schedule.tick(poll)
         self._record()
         if self._ballot is not None:
             self._vote(stop_granted)

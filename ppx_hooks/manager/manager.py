@@ -130,6 +130,15 @@ class ExtensionsManager(Lifecycle):
         if self._cuts:
             self._cut()
 
+    def _end_skipped_pass(self) -> None:
+        """End the epoch if its pass is over, and the loop made no iteration of the last batch."""
+        if self.feed and self.feed.claim_end(savable=True) and self._epoch_length is None:
+            self.observation = self.reporter.observation = {}
+            self.answers, self._cuts_held = {}, True
+            self._tick(epoch_over=True, poll=False)
+            if self.stopped:
+                self.finish()
+
     def resumable(self, loader: Iterable[Any]) -> Iterable[Any]:
         """Return `loader` as an iterable that a resumed run continues at the right batch.
 
@@ -202,6 +211,9 @@ class _Resumable:
 
     def __iter__(self) -> Iterator[Any]:
         manager = self._manager
+        if not manager.stop_trigger:
+            with manager.guard():
+                manager._end_skipped_pass()  # The last ``for`` may have been left by ``break``.
         while not manager.stop_trigger:
             assert manager.feed is not None
             with manager.guard():
@@ -211,5 +223,6 @@ class _Resumable:
             yield manager.batch
             with manager.guard():
                 if not manager.stopped and manager.feed.has_ended(savable=True):
+                    manager._end_skipped_pass()
                     manager._between_passes = True
                     return

@@ -99,14 +99,14 @@ class Schedule:
                     return self._take_turns(self._polled[made:], self._polled[:made], set())
         return False
 
-    def tick(self) -> bool:
+    def tick(self, poll: bool) -> bool:
         """Run the entries that fire. Return whether any but the polled ones had a turn."""
         run = self._run
         due: set[int] = set()
         self._iterations.release(run.iteration, due)
         self._epochs.release(run.epoch, due)
         self._seconds.release(run.elapsed_time, due)
-        return self._take_turns(sorted(due.union(self._polled)), [], due)
+        return self._take_turns(sorted(due.union(self._polled if poll else ())), [], due)
 
     def _take_turns(self, turns: list[int], done: list[int], due: set[int]) -> bool:
         run, woken, watched = self._run, self._woken, self.watched

@@ -245,6 +245,50 @@ def test_the_best_of_an_earlier_run_is_not_in_the_way():
     assert ppx.load_weights(make_model(), "result/best") == {}
 
 
+def keeping_best(*more, **options):
+    best = ext.KeepBest("val/loss", "min")
+    make_trainer(evaluate=True, extensions=[best, *more], **options).run(make_loader())
+    return best.kept[0]["iteration"]
+
+
+def test_a_run_from_another_folders_checkpoint_leaves_the_best_that_it_finds():
+    keeping_best(ext.Checkpoint(), out_dir="pretrained", max_epochs=3)
+    first = keeping_best(max_epochs=1)
+    assert keeping_best(ext.Checkpoint(resume="pretrained"), max_epochs=4) == 24
+    assert Path(f"result/best/val_loss.old1/iter_{first}.pt").exists()
+
+
+def test_a_damaged_record_of_the_best_is_named_and_does_not_stop_the_run(capsys):
+    first = keeping_best(ext.Checkpoint())
+    Path("result/best/val_loss/best.json").write_bytes(b"{\xff")
+    with pytest.raises(ppx.DamagedCheckpointError, match=r"best\.json is damaged"):
+        ppx.load_weights(make_model(), "result/best")
+    assert keeping_best(ext.Checkpoint(), max_epochs=3) == 18
+    assert "best.json is damaged" in capsys.readouterr().err
+    assert Path(f"result/best/val_loss.damaged1/iter_{first}.pt").exists()
+    assert ppx.load_weights(make_model(), "result/best") == {}
+
+
+def test_a_project_that_has_moved_goes_on_from_its_own_checkpoints(monkeypatch, capsys):
+    Path("here").mkdir()
+    monkeypatch.chdir("here")
+    keeping_best(ext.Checkpoint(), out_dir="pretrained", max_epochs=1)
+    keeping_best(ext.Checkpoint(resume="pretrained"))
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("there")))
+    keeping_best(ext.Checkpoint(resume="pretrained"), max_epochs=3)
+    assert "Resuming from result/checkpoints/iter_12.pt" in capsys.readouterr().err
+    assert not list(Path().rglob("*.old*"))
+
+
+def test_extensions_can_serve_one_fold_after_another():
+    saver, stopping = ext.Checkpoint(), ext.EarlyStopping("train/x", "min", 1)
+    for fold, values in enumerate([[2, 1, 3], [9, 8, 9]]):
+        trainer = idle_trainer(lambda _, x: {"x": x}, out_dir=f"{fold}", extensions=[stopping])
+        trainer.extend(saver, trigger=(1, "hour"))
+        trainer.run(values)
+        assert Path(f"{fold}/checkpoints/iter_3.pt").exists()
+
+
 def test_a_nan_in_a_buffer_is_not_saved():
     trainer = make_trainer(extensions=[ext.Checkpoint()])
     trainer.models["main"].register_buffer("mean", torch.zeros(1))

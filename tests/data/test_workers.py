@@ -1,4 +1,4 @@
-"""Loader workers end with a run that is killed, whatever they were doing."""
+"""Loader workers live as long as their run, and no longer."""
 
 import contextlib
 import multiprocessing
@@ -9,10 +9,12 @@ import sys
 import time
 
 import pytest
+from torch import nn
 from torch.utils.data import DataLoader
 
+import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.support import child_environment, idle_trainer
+from tests.support import child_environment, idle_trainer, run_python
 
 
 def kill_the_run_while_starting(worker):
@@ -48,5 +50,40 @@ def test_no_worker_outlives_a_killed_run(moment, method):
                 os.killpg(run.pid, signal.SIGKILL)
 
 
+def collate_with_a_program(samples):
+    with subprocess.Popen(["sleep", "60"]) as decoder:
+        decoder.terminate()
+        return decoder.wait()
+
+
+def test_a_program_that_a_worker_starts_can_be_terminated():
+    codes = []
+    trainer = idle_trainer(lambda _, code: codes.append(code), max_epochs=1)
+    trainer.extend(ext.Checkpoint())
+    trainer.run(DataLoader([0], num_workers=1, collate_fn=collate_with_a_program))
+    assert codes == [-signal.SIGTERM]
+
+
+def give_notice_early():
+    """After the notice the iteration needs many more batches, and at exit workers are left."""
+
+    def notice(manager):
+        if manager.batch == 1:
+            os.killpg(0, signal.SIGTERM)
+
+    os.setpgid(0, 0)
+    loader = DataLoader(range(30), num_workers=2, persistent_workers=True)
+    evaluator = ppx.Evaluator(lambda manager, batch: {"x": batch}, nn.Identity(), loader=loader)
+    trainer = idle_trainer(evaluator=(evaluator, (1, "iteration")), extensions=[ext.Checkpoint()])
+    trainer.extend(notice, trigger=ppx.triggers.On("after_test_iter"))
+    trainer.run([0])
+
+
+def test_workers_outlive_a_notice_to_the_group_and_do_not_hold_up_the_exit():
+    done = run_python(__file__, check=False)
+    assert done.returncode == 143, done.stderr
+    assert os.listdir("result/checkpoints") == ["iter_1.pt"]
+
+
 if __name__ == "__main__":
-    train(*sys.argv[1:])
+    train(*sys.argv[1:]) if sys.argv[1:] else give_notice_early()

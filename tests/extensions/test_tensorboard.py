@@ -1,4 +1,5 @@
 import argparse
+import shutil
 import signal
 from pathlib import Path
 
@@ -88,6 +89,21 @@ def test_an_earlier_run_becomes_a_run_of_its_own():
         make_trainer(max_epochs=epochs, extensions=[ext.TensorBoard("board")]).run(make_loader())
     assert steps(read_board("board"), "train/loss") == [6]
     assert steps(read_board("board/old1"), "train/loss") == [6, 12, 18]
+
+
+@pytest.mark.parametrize("how", ["back", "branch", "copy"])
+def test_events_that_will_not_come_again_are_kept(how):
+    def train(epochs, out_dir="result", **checkpoint):
+        stock = [ext.TensorBoard("board"), ext.Checkpoint(keep=None, **checkpoint)]
+        make_trainer(max_epochs=epochs, out_dir=out_dir, extensions=stock).run(make_loader())
+
+    train(1)
+    shutil.copytree("result", "copy")
+    train(4)
+    resume = how == "copy" or "result/checkpoints/iter_6.pt"
+    train(2, "result" if how == "back" else how, resume=resume)
+    assert steps(read_board("board"), "train/loss") == [6, 12]
+    assert steps(read_board("board/old1"), "train/loss") == [6, 12, 18, 24]
 
 
 def test_odd_keys_and_values():

@@ -281,6 +281,53 @@ def test_a_loop_that_does_not_wrap_its_loader_is_told():
         second.start()
 
 
+def loop_that_leaves_out_the_last_batch(how, out_dir, *extensions):
+    seed()
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    manager = ppx.ExtensionsManager(model, optimizer, 3, out_dir=out_dir, extensions=extensions)
+    manager.extend(ppx.Evaluator(ppx.Handler(F.cross_entropy), model, loader=make_loader(4)))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    manager.extend(ext.LRScheduler(scheduler), trigger=(1, "iteration"))
+    manager.extend(ext.LogReport())
+    manager.extend(ext.Checkpoint(), trigger=(1, "iteration"))
+    loader = manager.resumable(make_loader(9, shuffle=True))
+    while not manager.stop_trigger:
+        for inputs, target in loader:
+            if len(target) > 1:
+                with manager.run_iteration(step_optimizers=["main"]):
+                    F.cross_entropy(model(inputs), target).backward()
+            elif how == "break":
+                break
+    assert scheduler.last_epoch == manager.iteration
+    return model.state_dict(), read_log(f"{out_dir}/log.jsonl")
+
+
+@pytest.mark.parametrize("how", ["continue", "break"])
+def test_a_pass_ends_its_epoch_also_if_the_last_batch_is_left_out(how):
+    run = functools.partial(loop_that_leaves_out_the_last_batch, how)
+    straight = run("straight")
+    assert [(row["epoch"], row["iteration"]) for row in straight[1]] == [(1, 2), (2, 4), (3, 6)]
+    assert all("val/loss" in row for row in straight[1])
+    for iteration in (2, 3, 5):
+        with pytest.raises(Killed):
+            run("killed", kill_at(iteration))
+    assert_same(run("killed"), straight)
+    assert_same(run("killed"), straight)
+
+
+def test_two_iterations_on_the_last_batch_end_one_epoch():
+    manager, passes = ppx.ExtensionsManager(make_model(), {}, max_iterations=8), []
+    loader = manager.resumable(range(2))
+    while not manager.stop_trigger:
+        for _ in loader:
+            for _ in range(2):
+                with manager.run_iteration():
+                    pass
+        passes.append(manager.epoch)
+    assert passes == [1, 2]
+
+
 def test_what_the_run_froze_stays_frozen_after_a_resume():
     def freeze(manager):
         manager.models["main"][0].requires_grad_(False)
