@@ -141,7 +141,10 @@ class Evaluator(Extension):
         with Streams(owned_generators(loader), device).preserved(), self._in_mode():
             emit("before_test")
             emit("before_test_epoch")
-            with torch.no_grad():
+            with (
+                torch.no_grad(),
+                modules.kept_local(self.models.values() if ranks.size > 1 else ()),
+            ):
                 summary = self._measure(evaluation_share(loader, ranks, limit), device, ranks)
             result = self._results(summary, ranks)
             reporting.report(result)
@@ -158,12 +161,15 @@ class Evaluator(Extension):
         sharded = any(getattr(s, "num_replicas", 1) > 1 for s in samplers_of(loader))
         return everyone() if sharded and dist.is_initialized() else Ranks()
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """What an evaluation calls: the models, and the loss if it is a module."""
+        loss_fn = getattr(self.handler, "loss_fn", None)
+        return [*self.models.values(), *([loss_fn] if isinstance(loss_fn, nn.Module) else [])]
+
     @contextlib.contextmanager
     def _in_mode(self) -> Iterator[None]:
-        models = list(self.models.values())
-        loss_fn = getattr(self.handler, "loss_fn", None)
-        models += [loss_fn] if isinstance(loss_fn, nn.Module) else []
-        training = self.mode == "train"
+        models, training = self.modules, self.mode == "train"
         with modules.in_mode(models, training), modules.buffers_kept(models if training else []):
             yield
         modules.reshard(models)
@@ -236,6 +242,8 @@ class Evaluator(Extension):
         values = means(sums for _, sums in parts)
         for name, metric in self.metrics.items():
             if _accumulates(metric):
+                if not all(batches for batches, _ in parts):
+                    _shape_empty_states(metric, ranks)
                 values |= _flattened(name, metric.compute())
         for name, derived in self._derived.items():
             values[name] = float(derived.function(values))
@@ -245,6 +253,16 @@ class Evaluator(Extension):
 
 def _accumulates(metric: Any) -> bool:
     return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
+
+
+def _shape_empty_states(metric: Any, ranks: Ranks) -> None:
+    """Give a rank that had no batch empty tensors like the others', which torchmetrics can join."""
+    for part in metric.modules() if isinstance(metric, nn.Module) else ():
+        for state in getattr(part, "metric_state", {}).values():
+            if isinstance(state, list):
+                own = [torch.atleast_1d(first)[:0].cpu().clone() for first in state[:1]]
+                like = next(filter(None, ranks.exchange("a metric's state", own)), [])
+                state += [] if state else [empty.to(part.device) for empty in like]
 
 
 def _check_scalars(names: list[str], observation: dict[str, Any]) -> None:

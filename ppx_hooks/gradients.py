@@ -50,8 +50,18 @@ def unsynchronised(models: Iterable[nn.Module]) -> Iterator[None]:
 def clip(optimizers: Iterable[Optimizer], max_norm: float) -> Tensor:
     """Clip the optimizers' gradients together, and return their norm before clipping."""
     parameters = [p for optimizer in optimizers for p in modules.parameters_of(optimizer)]
-    norm: Any = nn.utils.clip_grad_norm_(parameters, max_norm)
-    return norm.full_tensor() if modules.is_sharded(norm) else norm  # type: ignore[no-any-return]
+    sharded = [p for p in parameters if modules.is_sharded(p) and p.grad is not None]
+    if not sharded:
+        return nn.utils.clip_grad_norm_(parameters, max_norm)
+    # torch cannot mix the two kinds in one operation.
+    whole = [p for p in parameters if not modules.is_sharded(p) and p.grad is not None]
+    partial: Any = nn.utils.get_total_norm([p.grad for p in sharded])  # type: ignore[misc]
+    norm: Tensor = partial.full_tensor()
+    if whole:
+        norm = norm.hypot(nn.utils.get_total_norm([p.grad for p in whole]))  # type: ignore[misc]
+    for group in (sharded, whole):
+        nn.utils.clip_grads_with_norm_(group, max_norm, norm)
+    return norm
 
 
 def unscale(scaler: torch.amp.GradScaler, optimizers: list[Optimizer]) -> bool:
@@ -68,10 +78,25 @@ def unscale(scaler: torch.amp.GradScaler, optimizers: list[Optimizer]) -> bool:
     return not any(flag.item() for found in flags for flag in found)
 
 
-def nothing(loss: Tensor, optimizers: Iterable[Optimizer]) -> Tensor:
-    """Return a loss with zero gradients, for a rank with no items that must join the exchange."""
-    parameters = [p for o in optimizers for p in modules.parameters_of(o) if p.requires_grad]
-    if any(map(modules.is_sharded, parameters)):
-        return loss * 0  # FSDP exchanges gradients only on the way back through its modules.
-    # The loss itself is a mean over nothing, and may send NaNs back.
-    return torch.stack([parameter.reshape(-1)[:0].sum() for parameter in parameters]).sum()
+@contextlib.contextmanager
+def zeroed(loss: Tensor) -> Iterator[None]:
+    """Make the backward pass of `loss` add nothing, for a rank with no items.
+
+    Such a rank must still send its gradients, in the order that the others do. Its loss is a mean
+    over nothing, so a factor of 0 would not stop the NaNs.
+    """
+    nodes: list[Any] = [loss.grad_fn]
+    hooks: dict[Any, Any] = {}
+    for node in nodes:  # Grows as it goes.
+        if node is not None and node not in hooks:
+            hooks[node] = node.register_prehook(_zeros)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    try:
+        yield
+    finally:
+        for hook in hooks.values():
+            hook.remove()
+
+
+def _zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)

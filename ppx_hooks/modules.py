@@ -103,6 +103,25 @@ def load_plain_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     model.load_state_dict(state, strict=False)
 
 
+def replicas(models: Iterable[nn.Module]) -> list[nn.parallel.DistributedDataParallel]:
+    """List torch's DDP wrappers in the models."""
+    parts = (part for model in models for part in model.modules())
+    return [part for part in parts if isinstance(part, nn.parallel.DistributedDataParallel)]
+
+
+@contextlib.contextmanager
+def kept_local(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep DDP from sending its buffers in the block's calls, which some ranks may not make."""
+    due = [wrapper for wrapper in replicas(models) if wrapper.require_forward_param_sync]
+    for wrapper in due:
+        wrapper.require_forward_param_sync = False
+    try:
+        yield
+    finally:
+        for wrapper in due:
+            wrapper.require_forward_param_sync = True
+
+
 def is_sharded(value: Any) -> bool:
     """Return whether `value` is a tensor that is spread over ranks."""
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and rarely needed.

@@ -171,7 +171,10 @@ class Updater:
                     )
                     mean = part if mean is None else mean + part
                 else:
-                    self.backward(gradients.nothing(loss, optimizers))
+                    with gradients.zeroed(loss):
+                        self.backward(loss)
+        for wrapper in modules.replicas(always_local):  # As a resumed run will find it.
+            wrapper.require_forward_param_sync = True
         for key, (value, items) in reports.pairs().items():
             # A value keeps its count unless that is the update's own.
             is_usual = type(items) is float and items == sum(self._counts)
@@ -204,7 +207,7 @@ class Updater:
             # A line search must see one loss on all ranks.
             count = 1 if self._shares is None else sum(self._shares.counts)
             sums = ranks.exchange("a closure's loss", (float(losses[-1]) * count, count))
-            return torch.tensor(sum(s for s, _ in sums) / sum(n for _, n in sums))
+            return torch.tensor(sum(s for s, _ in sums) / (sum(n for _, n in sums) or 1))
 
         optimizers[0].step(closure)
         return losses[0]

@@ -91,8 +91,7 @@ class PpeEvaluator(Evaluator):
         handler.eval_loop_begin(wrapped)
         hidden = None if wrapped._progress_bar and ranks.is_main else True  # None: in a file.
         bar = tqdm(desc="validation", total=self.length, leave=False, disable=hidden)
-        local = _kept_local(self.models.values() if ranks.size > 1 else ())
-        with bar, wrapped._profile or contextlib.nullcontext(), local:
+        with bar, wrapped._profile or contextlib.nullcontext():
             summary = super()._measure(self._counted(batches, bar), device, ranks)
         handler.eval_loop_end(wrapped)
         if manager:
@@ -115,17 +114,3 @@ class PpeEvaluator(Evaluator):
             return super()._results(summary, ranks)
         finally:
             self.prefix = prefix
-
-
-@contextlib.contextmanager
-def _kept_local(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Keep DDP, which ppe's logic calls, from sending its buffers to a rank that has no batch."""
-    parts = (part for model in models for part in model.modules())
-    due = [part for part in parts if getattr(part, "require_forward_param_sync", False)]
-    for wrapper in due:
-        vars(wrapper)["require_forward_param_sync"] = False
-    try:
-        yield
-    finally:
-        for wrapper in due:
-            vars(wrapper)["require_forward_param_sync"] = True

@@ -135,7 +135,7 @@ class Distribute(StockExtension):
     def before_test(self, manager: ExtensionsManager) -> None:
         """Evaluate with rank 0's buffers, which are those that a checkpoint's weights have."""
         if manager.ranks.size > 1:
-            models = manager.evaluator.models.values()
+            models = manager.evaluator.modules
             for buffer in self._own_buffers.enter_context(modules.buffers_kept(models)):
                 parallel.broadcast(buffer)
 

@@ -105,6 +105,7 @@ class _Average:
 
     def __init__(self, model: nn.Module, use_buffers: bool) -> None:
         self.model, self._use_buffers = model, use_buffers
+        self._sharded = [model] if modules.sharded_units([model]) else []
         self.updates = 0
         self.values: dict[str, Tensor] = {}
         # A module may replace its tensors, so these say where each one is: (module, attribute).
@@ -130,6 +131,7 @@ class _Average:
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
+        modules.reshard(self._sharded)
         groups: Any = collections.defaultdict(lambda: ([], []))
         for key, place in self._places.items():
             live, average = getattr(*place), self.values.get(key)
@@ -146,13 +148,13 @@ class _Average:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        modules.reshard([self.model])
+        modules.reshard(self._sharded)
         training = {key: getattr(*self._places[key]).detach().clone() for key in self.values}
         try:
             self._set(self.values)
             yield
         finally:
-            modules.reshard([self.model])
+            modules.reshard(self._sharded)
             self._set(training)
 
     @torch.no_grad()

@@ -83,11 +83,19 @@ def joined(out, strategy, val_size=11, **handler):
     return outcome(trainer), log_of(out)
 
 
+def padded(valid):
+    inputs, target = make_dataset(20).tensors
+    return [(inputs + n, target.masked_fill(torch.arange(20) >= n, -100)) for n in valid]
+
+
+def count_tokens(batch):
+    return (batch[1] != -100).sum()
+
+
 def tokens(out, strategy, valid):
     """Micro-batches with uneven numbers of valid tokens, all in one update."""
-    inputs, target = make_dataset(20).tensors
-    batches = [(inputs + n, target.masked_fill(torch.arange(20) >= n, -100)) for n in valid]
-    handler = ppx.Handler(F.cross_entropy, accumulate=9, count=lambda b: (b[1] != -100).sum())
+    batches = padded(valid)
+    handler = ppx.Handler(F.cross_entropy, accumulate=9, count=count_tokens)
     trainer = build(out, strategy, handler, max_epochs=1, extensions=[ext.LogReport()])
     trainer.run(batches)
     return outcome(trainer), log_of(out)
@@ -99,6 +107,56 @@ def class_weights(out):
     trainer = build(out, handler=handler, val=make_loader(11), extensions=[ext.LogReport()])
     trainer.run(make_loader(32, 8 // SIZE))
     return outcome(trainer), log_of(out)
+
+
+def idle_rank(out, strategy):
+    """Rank 1 has no items, so its loss is 0/0. Two trained vectors lie outside the model."""
+
+    def loss(output, target):
+        kept = target != -100
+        losses = F.cross_entropy((output + shift) * scale, target, reduction="none")
+        return (losses * kept).sum() / kept.sum()
+
+    shift, scale = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.ones(3))
+    handler = ppx.Handler(loss, accumulate=2 // SIZE, clip_norm=0.1, count=count_tokens)
+    trainer = build(
+        out, strategy, handler, kind=lambda own: torch.optim.SGD([scale, *own, shift], 1)
+    )
+    trainer.run(padded([7, 0]))
+    return (outcome(trainer), whole([shift.detach(), scale.detach()])), []
+
+
+def idle_evaluation(out):
+    """Rank 1 has no validation batch. The script wraps the model itself, and compiles that."""
+
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(3))
+
+        def forward(self, output, target):
+            return F.cross_entropy(output - self.centre, target)
+
+    seed()
+    model, handler = Net(), ppx.Handler(Centred())
+    model.register_buffer("unused", torch.zeros(1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if SIZE > 1:
+        model = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+    metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=3)}
+    evaluators = {
+        name: ppx.Evaluator(handler, model, metrics=metrics, loader=make_loader(20, size))
+        for name, size in [("one", 20), ("two", 10)]
+    }
+    options = {"evaluator": evaluators, "max_epochs": 1, "out_dir": out}
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
+    trainer.extend(ext.Distribute())
+    trainer.extend(ext.LogReport())
+    trainer.extend(
+        lambda m: m.iteration == 3 and handler.loss_fn.centre[0].fill_(RANK), priority=999
+    )
+    trainer.run(make_loader(24, 8 // SIZE))
+    return {}, log_of(out)
 
 
 def lbfgs(out):
@@ -154,6 +212,37 @@ def strays(out):
     trainer.extend(lambda manager: head.requires_grad_(), trigger=(1, "epoch"))
     trainer.run(make_loader(24, 4 // SIZE))
     return [outcome(trainer), scale.detach()], []
+
+
+def critic(out, strategy):
+    """G runs without a backward pass in every other step, and D's output reads a running mean."""
+
+    class Critic(nn.Linear):
+        def forward(self, inputs):
+            self.mean.lerp_(inputs.detach().mean(0), 0.5)
+            return super().forward(inputs - self.mean)
+
+    def run(out, *extensions):
+        def step(manager, batch):
+            handler.update("D", lambda b: D(b[0] - G(b[0]).detach()).square().mean())
+            if manager.iteration % 2:
+                handler.update("G", lambda b: D(G(b[0])).square().mean())
+
+        seed()
+        G, D = nn.Linear(4, 4), Critic(4, 1)
+        D.register_buffer("mean", torch.zeros(4))
+        models, handler, ema = {"G": G, "D": D}, ppx.Handler(step=step), ext.EMA(0.5, model="G")
+        optimizers = {name: torch.optim.SGD(m.parameters(), lr=0.1) for name, m in models.items()}
+        options = {"max_epochs": 2, "out_dir": out, "extensions": [ema, *extensions]}
+        trainer = ppx.Trainer(handler, models=models, optimizers=optimizers, **options)
+        trainer.extend(ext.Distribute(strategy))
+        trainer.extend(ext.Checkpoint(), trigger=(2, "iteration"))
+        trainer.run(make_loader())
+        return whole([trainer.state_dict()["models"], ema.state_dict()])
+
+    with contextlib.suppress(Killed):
+        run(out, kill_at(3))
+    return run(out), run(out + "-straight")
 
 
 def synchronisations(out):
@@ -413,6 +502,7 @@ def crash(out):
 LIKE_ONE_PROCESS = {
     "lbfgs": lbfgs,
     "class weights": class_weights,
+    "idle evaluation": idle_evaluation,
     "closure": closure_step,
     "strays": strays,
     **{
@@ -424,6 +514,7 @@ LIKE_ONE_PROCESS = {
             ("fp16", joined, {"precision": "fp16"}),
             ("tokens", tokens, {"valid": [2, 20]}),
             ("no-tokens", tokens, {"valid": [2, 20, 7, 0]}),
+            ("idle", idle_rank, {}),
             ("players", two_players, {}),
         ]
     },
@@ -431,6 +522,8 @@ LIKE_ONE_PROCESS = {
 RESUMES = {
     "resume-ddp": partial(resume, strategy="ddp"),
     "resume-fsdp": partial(resume, strategy="fsdp"),
+    "critic-ddp": partial(critic, strategy="ddp"),
+    "critic-fsdp": partial(critic, strategy="fsdp"),
     "resume-workers": partial(
         resume, strategy="ddp", make_data=partial(noisy_loader, num_workers=2)
     ),

@@ -45,7 +45,10 @@ def test_means_are_weighted_by_the_batch_or_by_a_given_count():
 
 @pytest.mark.parametrize(
     "value",
-    [torch.tensor(2.0).bfloat16(), torch.full((1,), 2.0), np.float16(2), np.array([2]), lambda: 2],
+    [
+        *(torch.tensor(2.0).bfloat16(), torch.full((1,), 2.0), torch.tensor(2), torch.tensor([2])),
+        *((torch.tensor(2), torch.tensor(3)), np.float16(2), np.array([2]), lambda: 2),
+    ],
 )
 def test_any_scalar_is_counted_in_full_precision(value):
     def step(manager, batch):
