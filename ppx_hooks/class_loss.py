@@ -6,13 +6,16 @@ of batches add up to the mean of all only if each is weighted by that same numbe
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ppx_hooks import forward, modules
+
+#: Gives a batch's items, and what its loss is a mean over.
+Weigher = Callable[[Any], tuple[float, float]]
 
 IGNORED = -100
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
@@ -37,26 +40,34 @@ class ClassLoss:
     def _labels(self, batch: Any) -> Tensor | None:
         if self._in_model:
             target = batch.get("labels") if isinstance(batch, Mapping) else None
-        elif type(batch) in (list, tuple) and len(batch) == 2:
-            target = batch[1]
         else:
             target = forward.split(batch)[1]
         return target if isinstance(target, Tensor) and not target.is_floating_point() else None
 
-    def count(self, batch: Any) -> float | None:
-        """Return what the batch's loss is divided by, if it has class numbers on the host."""
-        labels = self._labels(batch)
-        if labels is None or not labels.is_cpu:
-            return None
-        weight = self._buffers["weight"]
-        if weight is None and labels.ndim == 1 and labels.numel() <= _FEW and not self._shifted:
-            classes = labels.tolist()
-            return len(classes) - classes.count(self._loss.ignore_index)
-        labels = self.scored(labels)
-        kept = labels != IGNORED
-        if weight is None:
-            return int(kept.count_nonzero())
-        return float(self._host_copy(weight)[labels[kept]].sum())
+    def weigher(self, count: Callable[[Any], float]) -> Weigher:
+        """Return a function that gives ``count(batch)``, and what the batch's loss is divided by.
+
+        Labels that are not on the host are left alone: counting them would be a wait.
+        """
+        loss, buffers, pairs = self._loss, self._buffers, () if self._in_model else (list, tuple)
+
+        def weigh(batch: Any) -> tuple[float, float]:
+            weight = buffers["weight"]
+            if type(batch) in pairs and len(batch) == 2 and type(target := batch[1]) is Tensor:
+                # One label a sample, as most batches have. On a small model each call would show.
+                shape = target.shape
+                if weight is None and len(shape) == 1 and shape[0] <= _FEW and target.is_cpu:
+                    return shape[0], shape[0] - target.tolist().count(loss.ignore_index)
+            items, labels = count(batch), self._labels(batch)
+            if labels is None or not labels.is_cpu:
+                return items, items
+            labels = self.scored(labels)
+            kept = labels != IGNORED
+            if weight is None:
+                return items, int(kept.count_nonzero())
+            return items, float(self._host_copy(weight)[labels[kept]].sum())
+
+        return weigh
 
     def _host_copy(self, weight: Tensor) -> Tensor:
         known = self._on_host

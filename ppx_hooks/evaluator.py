@@ -13,6 +13,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER, Extension
 from torch import nn
 
 from ppx_hooks import arguments, modules
+from ppx_hooks.class_loss import Weigher
 from ppx_hooks.collectives import Ranks, everyone
 from ppx_hooks.data.batches import batch_size, mover
 from ppx_hooks.data.feed import check_loader
@@ -184,14 +185,15 @@ class Evaluator(Extension):
             if isinstance(metric, nn.Module):
                 metric.to(device)
         step: Callable[[Any], Any]
-        class_loss = terms_of = None
+        weigh_batch: Weigher
+        class_loss = None
         if isinstance(handler, Handler):
             handler.place(device)
-            step, count_of = functools.partial(handler.eval_step, models), handler.count
+            step = functools.partial(handler.eval_step, models)
             class_loss = handler.class_loss(models, "eval_step")
-            terms_of = class_loss.count if class_loss and handler.counts_by_size else None
+            weigh_batch = handler.weigher(class_loss)
         else:
-            step, count_of = functools.partial(handler, manager or self), batch_size
+            step, weigh_batch = functools.partial(handler, manager or self), _by_size
         functions = [
             (name, with_count(fn, class_loss))
             for name, fn in self.metrics.items()
@@ -209,8 +211,7 @@ class Evaluator(Extension):
         with reporter:
             for batch in batches:
                 self._batches += 1
-                count = count_of(batch)
-                terms = terms_of(batch) if terms_of else None
+                count, terms = weigh_batch(batch)
                 batch = move(batch) if move else batch
                 observation: dict[str, Any] = {}
                 reporter.observation = observation
@@ -232,7 +233,9 @@ class Evaluator(Extension):
                     manager.emit("after_test_iter")
                 if self._batches == 1:
                     _check_scalars([name for name, _ in functions], observation)
-                summary.observe(observation, count, NO_COUNTS if terms is None else {"loss": terms})
+                summary.observe(
+                    observation, count, NO_COUNTS if terms == count else {"loss": terms}
+                )
         return summary
 
     def _results(self, summary: Summary, ranks: Ranks) -> dict[str, float]:
@@ -249,6 +252,11 @@ class Evaluator(Extension):
             values[name] = float(derived.function(values))
         start = f"{self.prefix}/" if self.prefix else ""
         return {key if key.startswith(start) else start + key: v for key, v in values.items()}
+
+
+def _by_size(batch: Any) -> tuple[float, float]:
+    size = batch_size(batch)
+    return size, size
 
 
 def _accumulates(metric: Any) -> bool:

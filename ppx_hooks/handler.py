@@ -9,7 +9,7 @@ from pytorch_pfn_extras.reporting import report
 from torch import Tensor, nn
 
 from ppx_hooks import forward, gradients, modules
-from ppx_hooks.class_loss import ClassLoss, class_loss_of
+from ppx_hooks.class_loss import ClassLoss, Weigher, class_loss_of
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.forward import Outputs
 from ppx_hooks.manager import ExtensionsManager
@@ -17,7 +17,7 @@ from ppx_hooks.metrics import logits_of
 from ppx_hooks.updater import Updater
 
 Step = Callable[[ExtensionsManager, Any], Mapping[str, Any] | None]
-Weights = tuple[list[float], list[float]]
+Weights = Sequence[tuple[float, float]]
 _SEQUENCES = (list, tuple)
 
 
@@ -122,8 +122,7 @@ class Handler(Updater):
     # What the Trainer and the Evaluator call.
 
     @property
-    def counts_by_size(self) -> bool:
-        """Whether `count` is the default."""
+    def _counts_by_size(self) -> bool:
         return self._count is None and type(self).count is Handler.count
 
     def class_loss(self, models: Mapping[str, nn.Module], step: str) -> ClassLoss | None:
@@ -131,6 +130,12 @@ class Handler(Updater):
         if any(getattr(type(self), own) is not getattr(Handler, own) for own in ("forward", step)):
             return None
         return class_loss_of(self.loss_fn, _main(models))
+
+    def weigher(self, loss: ClassLoss | None) -> Weigher:
+        """Return a function that gives a batch's items, and what its loss is a mean over."""
+        if loss is not None and self._counts_by_size:
+            return loss.weigher(self.count)
+        return lambda batch: (items := self.count(batch), items)
 
     def check(self, manager: ExtensionsManager) -> None:
         """Refuse what the default `train_step` would get wrong, and have the loss saved."""
@@ -171,8 +176,9 @@ class Handler(Updater):
         self._has_bystanders = manager.ranks.size > 1 and len(manager.raw_models) > 1
         if "main" in manager.raw_models or len(manager.raw_models) == 1:
             self._model = _main(manager.raw_models)
-            if self.step_function is None and self.counts_by_size:
+            if self.step_function is None:
                 self._class_loss = self.class_loss(manager.raw_models, "train_step")
+        self.weigh = self.weigher(self._class_loss)
 
     def place(self, device: torch.device) -> None:
         """Note the device of the models, and move the loss function there."""
@@ -180,21 +186,14 @@ class Handler(Updater):
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.to(device)
 
-    def weigh(self, batches: Sequence[Any]) -> Weights:
-        """Return the items of each batch, and what its loss is a mean over."""
-        counts = list(map(self.count, batches))
-        if self._class_loss is None:
-            return counts, counts
-        terms: list[Any] = list(map(self._class_loss.count, batches))
-        return counts, counts if None in terms else terms
-
     def run(self, batches: Sequence[Any], weights: Weights) -> None:
         """Make one iteration's update from its micro-batches, which are on the device."""
-        manager, (counts, terms) = self.manager, weights
-        self._batches, manager.count = batches, sum(counts)
-        manager.loss_count = None if terms == counts else sum(terms)
+        manager, single = self.manager, len(batches) == 1
+        items, terms = weights[0] if single else map(sum, zip(*weights, strict=True))
+        self._batches, manager.count = batches, items
+        manager.loss_count = None if terms == items else terms
         even = manager.ranks.size == 1 or self._is_even(manager, batches)
-        whole = even and len(batches) == 1 and counts[0] and not self._has_bystanders
+        whole = even and single and items and not self._has_bystanders
         if whole and self._is_plain and self.clip_norm is None and not self.observers:
             # What the rest comes to with every default. On a small model its calls would show.
             for optimizer in self._optimizers:
@@ -206,13 +205,13 @@ class Handler(Updater):
                 optimizer.step()
             manager.observation["train/loss"] = loss.detach()
             return
-        self._shares = None if whole else gradients.Shares(terms, manager.ranks, even)
-        self._counts = counts
+        self._counts, loss_counts = map(list, zip(*weights, strict=True))
+        self._shares = None if whole else gradients.Shares(loss_counts, manager.ranks, even)
         self._updated = False
         manager.skipped = ()
         if (values := self.train_step(manager, batches[-1])) is not None:
             report_step(manager, values)
-        if len(batches) > 1 and not self._updated:
+        if not single and not self._updated:
             raise RuntimeError(
                 "With accumulate, a step function must call handler.update(optimizer, loss_of): "
                 "its own batch is only the last of the micro-batches."
@@ -223,7 +222,7 @@ class Handler(Updater):
 
     def _is_even(self, manager: ExtensionsManager, batches: Sequence[Any]) -> bool:
         """Return whether all ranks are taken to have this update's counts, without a message."""
-        plain = self.counts_by_size and (
+        plain = self._counts_by_size and (
             self._class_loss is None or self._class_loss.is_plain(batches[0])
         )
         return plain and manager.feed is not None and manager.feed.were_full(len(batches))

@@ -49,8 +49,9 @@ def accuracy(output: Any, target: Tensor) -> Tensor | float:
 def _accuracy(output: Any, target: Tensor) -> tuple[Tensor | float, Tensor | int]:
     if type(output) is type(target) is Tensor and output.is_cpu and output.dtype is torch.float32:
         # On a batch's few numbers, numpy and lists are much quicker than torch.
-        if output.ndim == 2 and target.ndim == 1:
-            rows, classes = output.numpy(force=output.requires_grad), target.tolist()
+        rows = output.numpy(force=output.requires_grad)
+        if rows.ndim == 2 and target.ndim == 1:
+            classes = target.tolist()
             if len(rows) == len(classes) and rows.shape[1] > 1:
                 counted = len(classes) - classes.count(IGNORED)
                 right: int = sum(map(operator.eq, rows.argmax(1).tolist(), classes))

@@ -87,7 +87,7 @@ class Summary:
             if type(value) is Tensor and value.is_cpu and not value.ndim:
                 value = value.item()
             elif type(value) is tuple and len(value) == 2 and type(value[0]) is float:
-                if type(value[1]) in (int, float):
+                if type(value[1]) is int or type(value[1]) is float:
                     value, count = value
             if type(value) is float and count and (pair := sums.get(key)):
                 pair[0] += value * count

@@ -143,7 +143,7 @@ class Trainer:
                     batches = [take()]
                     while len(batches) < handler.accumulate and (wrap or not feed.has_ended()):
                         batches.append(take())
-                    weights = handler.weigh(batches)  # On the host: no device wait.
+                    weights = list(map(handler.weigh, batches))  # On the host: no device wait.
                     if move is not None:
                         batches = list(map(move, batches))
                     begin(batches[-1])

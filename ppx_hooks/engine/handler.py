@@ -41,7 +41,7 @@ class PpeHandler(EvaluationSteps):
     def run(self, batches: Sequence[Any], weights: Weights) -> None:
         """Make one update with ppe's ``train_step``."""
         manager, (batch,) = self.manager, batches
-        (manager.count,), _ = weights
+        manager.count, _ = weights[0]
         self._callbacks.before_train_epoch(manager)  # A run may have been closed within an epoch.
         scaler = manager.scalers.get("main")
         scale = scaler.get_scale() if scaler else 0
