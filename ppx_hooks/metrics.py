@@ -47,15 +47,13 @@ def accuracy(output: Any, target: Tensor) -> Tensor | float:
 
 
 def _accuracy(output: Any, target: Tensor) -> tuple[Tensor | float, Tensor | int]:
-    if type(output) is type(target) is Tensor and output.is_cpu and output.dtype is torch.float32:
-        # On a batch's few numbers, numpy and lists are much quicker than torch.
-        rows = output.numpy(force=output.requires_grad)
-        if rows.ndim == 2 and target.ndim == 1:
-            classes = target.tolist()
-            if len(rows) == len(classes) and rows.shape[1] > 1:
-                counted = len(classes) - classes.count(IGNORED)
-                right: int = sum(map(operator.eq, rows.argmax(1).tolist(), classes))
-                return right / counted if counted else math.nan, counted
+    if type(output) is type(target) is Tensor and output.is_cpu:
+        shape = output.shape
+        if len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
+            classes = target.tolist()  # On a batch's few numbers, lists are quicker than torch.
+            counted = len(classes) - classes.count(IGNORED)
+            right: int = sum(map(operator.eq, output.argmax(1).tolist(), classes))
+            return right / counted if counted else math.nan, counted
     scores, target, axis = _aligned(output, target)
     return _share(scores.argmax(axis) == target, target)
 
