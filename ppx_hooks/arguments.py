@@ -32,6 +32,13 @@ def exact(name: str, value: Any, *, zero: bool = False) -> Fraction:
     return simple if math.isclose(simple, written, rel_tol=1e-15) else written
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool. Text such as "no", which would count as true, does not pass."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     """Return `value` if it is among `choices`."""
     if isinstance(value, str) and value in choices:

@@ -216,7 +216,7 @@ class Evaluator(Extension):
                 observation: dict[str, Any] = {}
                 reporter.observation = observation
                 if manager and (before or after):
-                    manager.batch, manager.count = batch, count
+                    manager.batch, manager.count, manager.outputs = batch, count, None
                     manager.emit("before_test_iter")
                 outputs = step(batch)
                 if isinstance(outputs, Outputs):
@@ -229,7 +229,8 @@ class Evaluator(Extension):
                 elif outputs is not None:
                     observation.update(outputs)
                 if manager and after:
-                    manager.outputs = outputs
+                    if manager.outputs is None:  # A step function may have set it.
+                        manager.outputs = outputs
                     manager.emit("after_test_iter")
                 if self._batches == 1:
                     _check_scalars([name for name, _ in functions], observation)
@@ -251,7 +252,7 @@ class Evaluator(Extension):
         for name, derived in self._derived.items():
             values[name] = float(derived.function(values))
         start = f"{self.prefix}/" if self.prefix else ""
-        return {key if key.startswith(start) else start + key: v for key, v in values.items()}
+        return {start + str(key).removeprefix(start): value for key, value in values.items()}
 
 
 def _by_size(batch: Any) -> tuple[float, float]:

@@ -52,19 +52,22 @@ def split(batch: Any) -> tuple[Any, Any]:
     )
 
 
-def caller(model: nn.Module) -> Callable[[Any], Any]:
+def caller(model: nn.Module, has_target: bool) -> Callable[[Any], Any]:
     """Return a function that gives `model` its inputs.
 
     A mapping becomes keywords and a tuple positional arguments, unless the model's ``forward``
-    takes just one argument, which then gets the whole.
+    takes just one argument, which then gets the whole. `has_target` says that they are the inputs
+    of ``(inputs, target)``, where a list of one is a batch of one sample.
     """
     parameters = list(inspect.signature(modules.unwrap(model).forward).parameters.values())
     plain = len(parameters) == 1 and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL
     only = parameters[0].name if plain else None
 
     def call(inputs: Any) -> Any:
-        if type(inputs) in (list, tuple) and (only is None or len(inputs) == 1):
-            return model(*inputs)
+        if type(inputs) in (list, tuple):
+            wrapped = len(inputs) == 1 and not has_target and not isinstance(inputs[0], str)
+            if only is None or wrapped:
+                return model(*inputs)
         if isinstance(inputs, Mapping) and (only is None or list(inputs) == [only]):
             return model(**inputs)
         if only is None and (fields := fields_of(inputs)) is not None and len(parameters) > 1:

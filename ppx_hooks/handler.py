@@ -60,7 +60,6 @@ class Handler(Updater):
         self.loss_fn, self._count, self.step_function = loss_fn, count, step
         inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
         self._from_torch = getattr(inner, "__module__", "").startswith("torch.")
-        self.observers: list[Callable[[Outputs, float], None]] = []
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
         self._class_loss: ClassLoss | None = None
 
@@ -85,17 +84,21 @@ class Handler(Updater):
         return Outputs(output, target, loss)
 
     def _caller(self, model: nn.Module) -> Callable[[Any], Any]:
-        return self._callers.get(model) or self._callers.setdefault(model, forward.caller(model))
+        if model not in self._callers:
+            self._callers[model] = forward.caller(model, has_target=self.loss_fn is not None)
+        return self._callers[model]
 
     def count(self, batch: Any) -> float:
         """Return the number of items that the batch's loss is a mean over."""
         if self._count is not None:
             return float(self._count(batch))
-        # Inputs may put time first, but a target does not.
+        # Inputs may put time first, or be ragged, but a target does not.
         if type(batch) in _SEQUENCES and len(batch) == 2:
             target = batch[1]
-            if type(target) is Tensor and (shape := target.shape):
-                return shape[0]
+        else:
+            target = None if self.loss_fn is None else forward.target_of(batch)
+        if type(target) is Tensor and (shape := target.shape):
+            return shape[0]
         return batch_size(batch)
 
     def train_step(self, manager: ExtensionsManager, batch: Any) -> Mapping[str, Any] | None:
@@ -105,8 +108,6 @@ class Handler(Updater):
 
         def loss_of(batch: Any) -> Any:
             outputs = manager.outputs = self.forward(self._model, batch)
-            for observer in self.observers:
-                observer(outputs, self.count(batch))
             return outputs.loss
 
         return {"loss": self.update(self._optimizers, loss_of)}

@@ -66,6 +66,19 @@ def plain_keys(weights: dict[str, Any], model: nn.Module | None) -> dict[str, An
     return rebuild(weights, ((names[key], value) for key, value in weights.items()))
 
 
+def materialize(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Give ppe's lazy layers their saved shapes. Until then they have no usable ``state_dict``."""
+    for path, part in model.named_modules():
+        lazy = *getattr(part, "lazy_parameter_names", ()), *getattr(part, "lazy_buffer_names", ())
+        for name in lazy:
+            own, value = (
+                getattr(part, name),
+                saved.get(plain_name(model, f"{path}.{name}".lstrip("."))),
+            )
+            if value is not None and own is not None and not own.numel():
+                getattr(own, "materialize", own.resize_)(value.shape)
+
+
 def differences(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:
     """Say for each key that differs how `saved` fails to fit `model`."""
     own = plain_state(model)
@@ -192,11 +205,14 @@ def in_mode(models: Iterable[nn.Module], training: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def buffers_kept(models: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
     """Yield the models' buffers, and put their values back afterwards."""
-    buffers = [buffer for model in models for buffer in model.buffers()]
-    values = [buffer.clone() for buffer in buffers]
+    parts = (part for model in models for part in model.modules())
+    places = [(part, *named) for part in parts for named in part.named_buffers(recurse=False)]
+    values = [buffer.clone() for _, _, buffer in places]
     try:
-        yield buffers
+        yield [buffer for _, _, buffer in places]
     finally:
         with torch.no_grad():
-            for buffer, value in zip(buffers, values, strict=True):
+            for (part, name, buffer), value in zip(places, values, strict=True):
                 buffer.copy_(value)
+                if getattr(part, name) is not buffer:  # The block has replaced it.
+                    setattr(part, name, buffer)

@@ -29,6 +29,7 @@ class Updater:
         precision = _ALIASES.get(precision, precision)
         self.precision = arguments.one_of("precision", precision, gradients.PRECISIONS)
         self.device = torch.device("cpu")
+        self.observers: list[Callable[[forward.Outputs, float], None]] = []
         self._dtype = gradients.PRECISIONS[precision]
         self._manager: ExtensionsManager | None = None
         self._optimizers: list[Optimizer] = []
@@ -127,16 +128,18 @@ class Updater:
         self._updated = True
         if self._shares is not None:
             return self._accumulate(optimizers, loss_of, self._shares)
-        loss = self._checked_loss(loss_of, self._batches[0])
+        loss = self._checked_loss(loss_of, 0)
         self.backward(loss)
         return loss.detach()
 
-    def _checked_loss(self, loss_of: Callable[[Any], Any], batch: Any) -> Tensor:
-        if self._dtype is None:
-            loss = loss_of(batch)
-        else:
-            with self.autocast():
-                loss = loss_of(batch)
+    def _checked_loss(self, loss_of: Callable[[Any], Any], index: int) -> Tensor:
+        manager = self.manager
+        earlier = manager.outputs if self.observers else None
+        with self.autocast():
+            loss = loss_of(self._batches[index])
+            if manager.outputs is not earlier and isinstance(manager.outputs, forward.Outputs):
+                for observer in self.observers:
+                    observer(manager.outputs, self._counts[index])
         if type(loss) is Tensor and not loss.ndim:
             return loss
         return forward.take_loss(loss, "The loss function")[0]
@@ -150,14 +153,14 @@ class Updater:
         outer: dict[str, Any] = manager.reporter.observation
         reports = Summary()
         mean: Any = None
-        for index, (batch, count) in enumerate(zip(self._batches, shares.counts, strict=True)):
+        for index, count in enumerate(shares.counts):
             if alone and not count:
                 continue  # Its loss is a mean over nothing.
             # Ranks exchange gradients once, in the last backward pass.
             local = local_until_last if index < last else always_local
             with gradients.unsynchronised(local) if local else _NOTHING:
                 inner = manager.reporter.observation = {} if last else outer
-                loss = self._checked_loss(loss_of, batch)
+                loss = self._checked_loss(loss_of, index)
                 manager.reporter.observation = outer
                 if last:
                     reports.observe(inner, self._counts[index])

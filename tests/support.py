@@ -87,6 +87,12 @@ def read_log(path="result/log.jsonl", timed=False):
     return [{k: v for k, v in row.items() if timed or k != "elapsed_time"} for row in rows]
 
 
+def signal_own_group(name):
+    """Send from another process, as a scheduler does. torch treats a worker's parent apart."""
+    kill = ["sh", "-c", f"kill -s {name.removeprefix('SIG')} -- -{os.getpgrp()}"]
+    subprocess.run(kill, check=True, start_new_session=True)
+
+
 def child_environment(**extra):
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
 

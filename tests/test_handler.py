@@ -365,7 +365,7 @@ def test_a_torchscript_model_trains_and_resumes(own_loss):
     for epochs in (1, 2):
         model = torch.jit.script(WithLoss() if own_loss else nn.Sequential(linear()))
         handler = ppx.Handler(None if own_loss else F.cross_entropy)
-        train(handler, model, [(X, Y)], max_epochs=epochs, extensions=[ext.Checkpoint()])
+        train(handler, model, [(X, Y)], max_epochs=epochs, extensions=[ext.Checkpoint(), ext.EMA()])
     plain = linear()
     train(ppx.Handler(F.cross_entropy), plain, [(X, Y)], max_epochs=2)
     torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
@@ -374,3 +374,21 @@ def test_a_torchscript_model_trains_and_resumes(own_loss):
 def test_a_batch_with_a_spare_field_is_explained():
     with pytest.raises(TypeError, match="such as an index"):
         train(ppx.Handler(F.cross_entropy), linear(), [(X, Y, torch.arange(6))])
+
+
+def test_a_last_batch_of_one_sample_stays_a_list():
+    class Reader(nn.Linear):
+        def forward(self, texts):
+            seen.append(texts)
+            return super().forward(torch.ones(len(texts), 4))
+
+    seen, samples = [], [("ab", 0), ("cd", 1), ("ef", 2)]
+    train(ppx.Handler(F.cross_entropy), Reader(4, 3), torch.utils.data.DataLoader(samples, 2))
+    assert list(map(list, seen)) == [["ab", "cd"], ["ef"]]
+
+
+def test_the_target_tells_the_size_of_a_ragged_batch():
+    words, offsets, target = torch.arange(9), torch.tensor([0, 7]), torch.zeros(2)
+    handler = ppx.Handler(F.mse_loss)
+    assert handler.count((words, offsets, target)) == 2
+    assert handler.count({"words": words, "offsets": offsets, "y": target}) == 2

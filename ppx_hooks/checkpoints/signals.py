@@ -1,5 +1,6 @@
 """Turn a notice to stop into a request that waits for the cut."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -47,10 +48,16 @@ class Notices:
         if os.getpid() != self._process:  # A forked child has no run to save.
             self.remove()
             signal.raise_signal(number)
+        elif number == signal.SIGCHLD:
+            multiprocessing.active_children()  # Collects the dead ones.
         elif not self.has_work:
             self.obey(number)
         elif not self.received:
             self.received = number
+            # torch raises when any loader's worker dies, even one that the run will not need.
+            if callable(earlier := signal.getsignal(signal.SIGCHLD)):
+                self._earlier.setdefault(signal.SIGCHLD, earlier)
+                signal.signal(signal.SIGCHLD, self._handle)
             self._on_notice()
             if number == signal.SIGINT:  # print() is not safe in a signal handler.
                 os.write(2, b"\nppx_hooks: Saving after this step. Ctrl-C again stops at once.\n")

@@ -99,7 +99,9 @@ def load_weights(
     Returns:
         The keys that were left, each with the reason.
     """
-    weights = modules.plain_keys(read_weights(source, name), model)
+    weights = read_weights(source, name)
+    modules.materialize(model, weights)
+    weights = modules.plain_keys(weights, model)
     left = modules.differences(model, weights)
     fitting = [(key, value) for key, value in weights.items() if key not in left]
     # safetensors files hold tied weights under one of their names.

@@ -8,6 +8,7 @@ import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -24,20 +25,24 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
     """Return ``iter(loader)``, with workers that live as long as this process and no longer.
 
     A process that handles SIGTERM needs its workers until it has saved, so they outlive a notice
-    to the whole process group. If it has no handler, they are left to die with it.
+    to the whole process group. If it has no handler, they follow it.
     """
     if not (isinstance(loader, DataLoader) and loader.num_workers):
         return iter(loader)
+    # Started in the block below, the tracker would undo the mask, and the server would pass it on
+    # to the script's own processes.
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    if method != "fork":
+        (forkserver if method == "forkserver" else resource_tracker).ensure_running()
     own, others = loader.worker_init_fn, multiprocessing.active_children()
-    shielded = callable(signal.getsignal(signal.SIGTERM))
     # Workers inherit the mask, which protects them from their first instruction on.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*NOTICES, _DISMISSAL) if shielded else ())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*NOTICES, _DISMISSAL))
     try:
-        loader.worker_init_fn = _Tether(own, shielded)
+        loader.worker_init_fn = _Tether(own)
         return iter(loader)
     finally:
         loader.worker_init_fn = own
-        new: Any = set(multiprocessing.active_children()).difference(others) if shielded else ()
+        new: Any = set(multiprocessing.active_children()).difference(others)
         for worker in new:  # torch and multiprocessing end one by this call, and then wait for it.
             worker._popen.terminate = functools.partial(_dismiss, worker.pid)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -51,18 +56,17 @@ def _dismiss(worker: int) -> None:
 class _Tether:
     """A worker_init_fn that leaves the end of a worker to its parent."""
 
-    def __init__(self, own: Callable[[int], None] | None, shielded: bool) -> None:
-        self._own, self._shielded = own, shielded
+    def __init__(self, own: Callable[[int], None] | None) -> None:
+        self._own = own
 
     def __call__(self, worker: int) -> None:
-        if self._shielded:  # First, since each new thread takes over this one's mask.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [_DISMISSAL])
-            threading.Thread(target=self._await_dismissal, daemon=True).start()
-            # Programs that the dataset starts would inherit a mask or SIG_IGN, but no handler.
-            for number in NOTICES:
-                signal.signal(number, lambda *_: None)
-                signal.siginterrupt(number, False)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [_DISMISSAL])  # New threads take this over.
+        threading.Thread(target=self._await_dismissal, daemon=True).start()
+        # Programs that the dataset starts would inherit a mask or SIG_IGN, but no handler.
+        for number in NOTICES:
+            signal.signal(number, lambda *_: None)
+            signal.siginterrupt(number, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
         threading.Thread(target=self._follow_parent, args=[os.getppid()], daemon=True).start()
         if self._own is not None:
             self._own(worker)

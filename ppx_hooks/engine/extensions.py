@@ -1,6 +1,8 @@
-"""The stock extensions of ppe that need more than a plain call."""
+"""The stock extensions and triggers of ppe that need more than a plain call."""
 
 from typing import Any
+
+from pytorch_pfn_extras.training.triggers import EarlyStoppingTrigger
 
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call
@@ -44,3 +46,18 @@ class _Paced:
         # Without a length, the last epoch is the best guess, and the first is taken to be long.
         length = run.iters_per_epoch or run.epoch_start - run.last_epoch_start or _LONG_EPOCH
         return run.epoch + done / max(length, done + 1)
+
+
+class Patience:
+    """The state of ppe's EarlyStoppingTrigger, which saves none itself."""
+
+    def __init__(self, trigger: EarlyStoppingTrigger) -> None:
+        self._trigger = trigger
+
+    def state_dict(self) -> dict[str, Any]:
+        trigger = self._trigger
+        return {"best": trigger.best, "count": trigger.count, "sums": trigger._summary.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trigger.best, self._trigger.count = state["best"], state["count"]
+        self._trigger._summary.load_state_dict(state["sums"])

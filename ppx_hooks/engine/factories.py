@@ -70,7 +70,6 @@ def create_trainer(
     saved = {**built._kwargs["state_objects"], **(state_objects or {})}
     limits: dict[str, Any] = {"max_epochs": max_epochs, "max_iterations": max_iterations}
     if isinstance(stop_trigger, EarlyStoppingTrigger):
-        saved["stop_trigger"] = _Patience(stop_trigger)
         # As a limit too, so that raising it continues the run.
         length, unit = stop_trigger.get_training_length()
         limits["max_epochs"] = length if unit == "epoch" else None
@@ -145,18 +144,3 @@ def create_evaluator(
 
 def _named(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     return arguments.named("models", models, "named_modules", "a torch.nn.Module")
-
-
-class _Patience:
-    """The state of ppe's EarlyStoppingTrigger, which saves none itself."""
-
-    def __init__(self, trigger: EarlyStoppingTrigger) -> None:
-        self._trigger = trigger
-
-    def state_dict(self) -> dict[str, Any]:
-        trigger = self._trigger
-        return {"best": trigger.best, "count": trigger.count, "sums": trigger._summary.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._trigger.best, self._trigger.count = state["best"], state["count"]
-        self._trigger._summary.load_state_dict(state["sums"])

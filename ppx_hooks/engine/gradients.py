@@ -13,14 +13,14 @@ Gradients = dict[str, list[Tensor | None]]
 
 
 class CarriedGradients:
-    """Saves the gradients of each optimizer that the last iteration did not step.
+    """Saves the gradients of each optimizer that the last iteration did not end by stepping.
 
     In ppe, accumulating means stepping only every few iterations, so a cut may fall in between.
     """
 
     def __init__(self, manager: ExtensionsManager) -> None:
         self._manager = manager
-        self._stepped: set[int] = set()
+        self._stepped: dict[int, list[tuple[Tensor, int]]] = {}
         self._loaded: Gradients | None = None
         self._hook: Any = None
 
@@ -34,7 +34,7 @@ class CarriedGradients:
                 parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._stepped.add(id(optimizer))
+        self._stepped[id(optimizer)] = _versions(optimizer)
 
     def before_train_iter(self, manager: ExtensionsManager) -> None:
         self._stepped.clear()
@@ -49,8 +49,20 @@ class CarriedGradients:
         return {
             name: [parameter.grad for parameter in modules.parameters_of(optimizer)]
             for name, optimizer in self._manager.optimizers.items()
-            if id(optimizer) not in self._stepped
+            if not self._are_spent(optimizer)
         }
+
+    def _are_spent(self, optimizer: Optimizer) -> bool:
+        """Return whether the optimizer has stepped on the gradients as they are now."""
+        if id(optimizer) not in self._stepped:
+            return False
+        used = {(id(gradient), version) for gradient, version in self._stepped[id(optimizer)]}
+        return all((id(gradient), version) in used for gradient, version in _versions(optimizer))
 
     def load_state_dict(self, state: Gradients) -> None:
         self._loaded = state
+
+
+def _versions(optimizer: Optimizer) -> list[tuple[Tensor, int]]:
+    gradients = (parameter.grad for parameter in modules.parameters_of(optimizer))
+    return [(gradient, gradient._version) for gradient in gradients if gradient is not None]

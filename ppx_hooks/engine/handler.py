@@ -12,8 +12,10 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 from ppx_hooks import modules
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
 from ppx_hooks.engine.gradients import CarriedGradients
+from ppx_hooks.forward import Outputs, target_of
 from ppx_hooks.handler import Weights
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.random_state import State, Streams
 
 
 class PpeHandler(EvaluationSteps):
@@ -32,7 +34,7 @@ class PpeHandler(EvaluationSteps):
         scaler = getattr(logic, "_grad_scaler", None) or getattr(runtime, "_grad_scaler", None)
         if scaler is not None and scaler.is_enabled():
             manager.scalers["main"] = scaler
-        self._callbacks = callbacks = _Callbacks(self.wrapped)
+        self._callbacks = callbacks = _Callbacks(self.wrapped, manager)
         manager.extend(callbacks, "ppe_handler", priority=10**6)
         manager.extend(CarriedGradients(manager), "ppe_gradients")
         # ppe ends an epoch after its extensions. A snapshot must still see what that changes.
@@ -48,7 +50,7 @@ class PpeHandler(EvaluationSteps):
         start = time.perf_counter()
 
         def complete(index: int, outputs: Any) -> None:
-            manager.outputs = outputs
+            manager.outputs = Outputs(outputs, target_of(batch), None)
             self.wrapped.train_post_step(manager.trainer, index, batch, outputs)
             reporting.report({"elapsed_time": time.perf_counter() - start})
 
@@ -61,8 +63,9 @@ class PpeHandler(EvaluationSteps):
 class _Callbacks:
     """Calls a ppe handler's set-up, epoch and clean-up methods."""
 
-    def __init__(self, handler: Any) -> None:
-        self._handler = handler
+    def __init__(self, handler: Any, manager: ExtensionsManager) -> None:
+        self._handler, self._manager = handler, manager
+        self._random: State = {}
         self._in_epoch = self._continued = False
 
     def before_train(self, manager: ExtensionsManager) -> None:
@@ -81,13 +84,20 @@ class _Callbacks:
         """Let the logic redo what it derives from the epoch. What it saves is done already."""
         logic = manager.state_objects.get("logic")
         saved = None if logic is None else copy.deepcopy(logic.state_dict())
-        self._handler.train_epoch_begin(manager.trainer, manager._loader)
+        groups = [group for o in manager.optimizers.values() for group in o.param_groups]
+        settings = [{k: copy.deepcopy(v) for k, v in g.items() if k != "params"} for g in groups]
+        streams = Streams(device=manager.device)
+        with streams.preserved():
+            streams.restore(self._random)
+            self._handler.train_epoch_begin(manager.trainer, manager._loader)
+        for group, before in zip(groups, settings, strict=True):
+            group.update(before)
         if logic is not None:
             logic.load_state_dict(saved)
 
     def before_train_epoch(self, manager: ExtensionsManager) -> None:
         if not self._in_epoch:
-            self._in_epoch = True
+            self._in_epoch, self._random = True, Streams(device=manager.device).capture()
             self._handler.train_epoch_begin(manager.trainer, manager._loader)
 
     def end_epoch(self, manager: ExtensionsManager) -> None:
@@ -99,8 +109,12 @@ class _Callbacks:
         self.end_epoch(manager)
         self._handler.train_cleanup(manager.trainer)
 
-    def state_dict(self) -> dict[str, bool]:
-        return {"in_epoch": self._in_epoch}
+    def state_dict(self) -> dict[str, Any]:
+        # ppe's LRScheduler may wait for this mark, which torch's schedulers set.
+        stepped = [n for n, o in self._manager.optimizers.items() if vars(o).get("_opt_called")]
+        return {"in_epoch": self._in_epoch, "random": self._random, "stepped": stepped}
 
-    def load_state_dict(self, state: dict[str, bool]) -> None:
-        self._in_epoch, self._continued = state["in_epoch"], True
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._in_epoch, self._random, self._continued = state["in_epoch"], state["random"], True
+        for name in state["stepped"]:
+            vars(self._manager.optimizers[name])["_opt_called"] = True

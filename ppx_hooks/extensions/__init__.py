@@ -1,6 +1,6 @@
 """The stock extensions."""
 
-from pytorch_pfn_extras.training.extensions import observe_lr, observe_value
+from pytorch_pfn_extras.training.extensions import TimelineTrace, observe_lr, observe_value
 
 from ppx_hooks.extensions.base import RowWriter
 from ppx_hooks.extensions.batch_metrics import BatchMetrics
@@ -41,6 +41,7 @@ __all__ = [
     "RowWriter",
     "TensorBoard",
     "Throughput",
+    "TimelineTrace",
     "Timing",
     "observe_lr",
     "observe_value",

@@ -53,6 +53,7 @@ class Checkpoint(StockExtension):
         if not isinstance(resume, bool | str | os.PathLike):
             raise TypeError(f"resume must be True, False or a path, not {resume!r}.")
         self.resume = resume if isinstance(resume, bool) else Path(resume).expanduser()
+        self.origin: Path | None = None  # Stands for a `resume` that may differ in a rerun.
         self._background = background
         self._changed = arguments.one_of("changed", changed, CHOICES)
         self._given_folder = None if folder is None else Path(folder).expanduser()
@@ -104,8 +105,8 @@ class Checkpoint(StockExtension):
 
     def _asked_origin(self) -> list[str]:
         """Name `resume` as written, which outlasts a move of the project, and as resolved."""
-        paths = [] if isinstance(self.resume, bool) else [self.resume, self.resume.resolve()]
-        return list(map(files.token, paths))
+        path = self.origin or self.resume
+        return [] if isinstance(path, bool) else [files.token(path), files.token(path.resolve())]
 
     def _choose(self, manager: ExtensionsManager) -> tuple[Path | None, bool]:
         """Return the checkpoint to resume from, and whether it is this run's own."""

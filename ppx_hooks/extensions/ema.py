@@ -116,12 +116,12 @@ class _Average:
         if self._use_buffers:
             persistent = self.model.state_dict().keys()
             named += [(key, b) for key, b in self.model.named_buffers() if key in persistent]
+        parts = dict(self.model.named_modules())
         for key, tensor in named:
             # Between -inf and -inf, as in an attention mask, torch interpolates a NaN.
             if (tensor.is_floating_point() or tensor.is_complex()) and not _has_inf(tensor):
                 path, _, attribute = key.rpartition(".")
-                place = self.model.get_submodule(path), attribute
-                self._places[modules.plain_name(self.model, key)] = place
+                self._places[modules.plain_name(self.model, key)] = parts[path], attribute
         if saved is not None:
             self.updates = saved["updates"]
             for key in filter(self._places.__contains__, saved["values"]):

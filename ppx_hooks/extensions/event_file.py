@@ -36,21 +36,24 @@ class EventFile(FileWriter):  # type: ignore[misc]
         self._lock = threading.Lock()
         self.place: dict[str, int] | None = None
 
-    def open(
-        self, manager: ExtensionsManager, folder: Path, saved: dict[str, int] | None, again: bool
-    ) -> bool:
-        """Start a new part after the `saved` place. Return whether earlier parts lead up to it.
-
-        `again` says that this run will write again what came after that place.
-        """
+    def open(self, manager: ExtensionsManager, folder: Path, saved: dict[str, int] | None) -> bool:
+        """Start a new part after the `saved` place. Return whether earlier parts lead up to it."""
         folder.mkdir(parents=True, exist_ok=True)
         run = time.time_ns() if saved is None else saved["run"]
         found = {p: match for p in folder.iterdir() if (match := _NAME.fullmatch(p.name))}
         parts = {int(match[2]): path for path, match in found.items() if int(match[1]) == run}
         _put_away(manager, folder, [path for path in found if path not in parts.values()])
         ends = {} if saved is None else _beyond(parts, saved["part"], saved["size"])
-        if ends and not again:
+        # After a crash the events past the checkpoint come again. Any others must not be lost, and
+        # a branch or a copy of the run may have written here since.
+        marker = folder / ".last_run"
+        own = files.token(Path(os.path.relpath(manager.out_dir.resolve(), folder.resolve())))
+        wrote_last = marker.exists() and marker.read_bytes() == own.encode()
+        if ends and not (manager.resumed_in_place and wrote_last):
             _put_away(manager, folder, list(parts.values()), shutil.copyfile)
+        if not wrote_last:
+            with files.atomic(marker) as file:
+                file.write(own.encode())
         for path, end in ends.items():
             os.truncate(path, end)
         part = max([*parts, saved["part"] if saved else -1]) + 1

@@ -54,7 +54,7 @@ class NonFiniteGuard(StockExtension):
         watched = {
             key: value
             for key, value in manager.observation.items()
-            if ("loss" in key.lower() if keys is None else key in keys)
+            if ("loss" in str(key).lower() if keys is None else key in keys)
         }
         if not watched and keys is None and isinstance(manager.outputs, Outputs):
             watched = {"The loss": manager.outputs.loss}

@@ -70,7 +70,7 @@ class ProgressBar(StockExtension):
         if far and self._copies is None:
             copies = {key: value.to("cpu", non_blocking=True) for key, value in far.items()}
             arrived = torch.Event(manager.device)
-            arrived.record()
+            arrived.record(torch.accelerator.current_stream(manager.device))
             self._copies = arrived, copies
 
     def _texts(self, manager: ExtensionsManager) -> tuple[str, str]:
@@ -79,9 +79,10 @@ class ProgressBar(StockExtension):
         values = manager.windows.latest | self._values
         # The update's values and the evaluations' come first, as a narrow terminal cuts the line.
         keys = sorted(
-            values.keys() - COUNTERS, key=lambda k: (not k.startswith(("train/", "val")), k)
+            values.keys() - COUNTERS,
+            key=lambda k: (not str(k).startswith(("train/", "val")), str(k)),
         )
-        texts = (f"{printable(key)}={values[key]:.4g}" for key in keys)
+        texts = (f"{printable(str(key))}={values[key]:.4g}" for key in keys)
         return f"epoch {epoch}{limit}", ", ".join(texts)
 
     def _draw(self, manager: ExtensionsManager) -> None:

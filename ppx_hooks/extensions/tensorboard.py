@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppx_hooks import arguments, files
+from ppx_hooks import arguments
 from ppx_hooks.data.batches import fields_of
 from ppx_hooks.extensions.base import Row, RowWriter
 from ppx_hooks.extensions.tensors import KINDS, choices, whole_tensors
@@ -90,12 +90,7 @@ class TensorBoard(RowWriter):
         folder = self._folder(manager) / ("" if self._ranks is None else f"rank_{self._rank}")
         # On another number of ranks, each rank is given rank 0's state.
         place = self._saved["place"] if self._saved["rank"] == self._rank else None
-        # A copy of an out_dir resumes in place too, but may share the original's log_dir.
-        out_dir = manager.out_dir.resolve()
-        self._home = files.token(out_dir)
-        is_own = folder.resolve().is_relative_to(out_dir) or self._saved.get("home") == self._home
-        again = manager.resumed_in_place and is_own
-        if not self._file.open(manager, folder, place, again) and self._hparams:
+        if not self._file.open(manager, folder, place) and self._hparams:
             # With no list of metrics, the HParams tab offers every scalar of the run.
             _, session, _ = hparams(self._hparams, {})
             self._file.add_summary(session, 0)
@@ -123,7 +118,7 @@ class TensorBoard(RowWriter):
     def state_dict(self) -> dict[str, Any]:
         if self._file.place is None:
             return self._saved
-        return {"rank": self._rank, "place": dict(self._file.place), "home": self._home}
+        return {"rank": self._rank, "place": dict(self._file.place)}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._saved = to_load

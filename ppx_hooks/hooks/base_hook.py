@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 from torch import Tensor
 
+from ppx_hooks.data.batches import map_batch
 from ppx_hooks.events import EVENTS
 from ppx_hooks.forward import Outputs, target_of
 from ppx_hooks.hooks.methods import MethodHook, default
@@ -155,7 +156,12 @@ class States(dict[Any, Any]):
         """Load what `state_dict` gave."""
         self._unclaimed = dict(state["objects"])
         for key, value in [*self.items(), *state["values"].items()]:
-            self[key] = value
+            own: Any = self.get(key)
+            if own is not value and type(own) is type(value) and isinstance(own, list | dict | set):
+                own.clear()  # In place: a hook may hold it too.
+                (own.extend if isinstance(own, list) else own.update)(value)
+            else:
+                self[key] = value
 
 
 def states_of(trainer: Any) -> States:
@@ -177,18 +183,24 @@ def _call(
 
 def _results(manager: ExtensionsManager) -> Outputs:
     outputs = manager.outputs
-    if isinstance(outputs, Outputs):
-        return outputs
-    # A step function shows no output, but may return a loss.
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-    return Outputs(None, target_of(manager.batch), loss)
+    if not isinstance(outputs, Outputs):  # A step function shows no output, but may give a loss.
+        return Outputs(None, target_of(manager.batch), _loss_in(outputs))
+    return outputs._replace(loss=_loss_in(outputs.output)) if outputs.loss is None else outputs
+
+
+def _loss_in(values: Any) -> Any:
+    return values.get("loss") if isinstance(values, Mapping) else None
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _train_results(manager: ExtensionsManager) -> list[Any]:
     output, label, loss = _results(manager)
     loss = manager.observation.get("train/loss", loss)  # That of all the micro-batches.
     # A hook that keeps one must not keep the graph.
-    return [v.detach() if isinstance(v, Tensor) else v for v in (output, label, loss)]
+    return [map_batch(output, _detached), _detached(label), _detached(loss)]
 
 
 _RESULTS: dict[str, Callable[[Any], Any]] = {

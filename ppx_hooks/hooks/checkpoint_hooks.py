@@ -9,6 +9,7 @@ from ppx_hooks import arguments, files
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.weights import load_weights, locate
+from ppx_hooks.console import say
 from ppx_hooks.extensions import Checkpoint
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.hooks.base_hook import Preset
@@ -71,14 +72,17 @@ class _Load(StockExtension):
         self, folder: Path | None, suffix: str, epoch: int | None, finetune: bool, strict: bool
     ) -> None:
         self._folder, self._suffix, self._epoch = folder, suffix, epoch
-        self._finetune, self._strict = finetune, strict
+        self._finetune = arguments.flag("finetune", finetune)
+        self._strict = arguments.flag("strict", strict)
         self._path: Path | None = None
 
     def initialize(self, manager: ExtensionsManager) -> None:
         """Act before any Checkpoint restores, so that the run's own progress has the last word."""
         folder = self._folder or manager.out_dir / "checkpoints"
-        path = manager.ranks.on_main("finding a checkpoint", lambda: self._find(manager, folder))
         savers = [e.extension for e in manager.entries if isinstance(e.extension, Checkpoint)]
+        path = manager.ranks.on_main("finding a checkpoint", lambda: self._source(folder, savers))
+        if path is None:
+            return
         here = [
             saver
             for saver in savers
@@ -96,7 +100,7 @@ class _Load(StockExtension):
             self._path = path
         elif not (here and self._epoch is None):  # The latest of its own needs no telling.
             for saver in savers:
-                saver.resume = path
+                saver.resume, saver.origin = path, folder if self._epoch is None else None
 
     def restore(self, manager: ExtensionsManager) -> None:
         if self._path is not None:
@@ -111,7 +115,18 @@ class _Load(StockExtension):
             but = f", but for {', '.join(left)}" if left else ""
             manager.say(f"Model {name!r} starts from the weights of {path}{but}.")
 
-    def _find(self, manager: ExtensionsManager, folder: Path) -> Path:
+    def _source(self, folder: Path, savers: list[Checkpoint]) -> Path | None:
+        """Return the checkpoint to start from. None: it is gone, but the run has its own by now."""
+        try:
+            return self._find(folder)
+        except FileNotFoundError:
+            sources = [(f.resolve(), self._suffix) for f in (folder, folder / "checkpoints")]
+            places = [(saver.folder.resolve(), saver.suffix) for saver in savers]
+            if any(place not in sources and store.listed(*place) for place in places):
+                return None
+            raise
+
+    def _find(self, folder: Path) -> Path:
         listed = store.listed(folder, self._suffix) or store.listed(
             folder / "checkpoints", self._suffix
         )
@@ -123,7 +138,7 @@ class _Load(StockExtension):
         if self._epoch is None:
             path, damaged = store.first_sound(listed.values())
             if damaged:
-                manager.say(f"{damaged[0]} is damaged. Using {path}.")
+                say(f"{damaged[0]} is damaged. Using {path}.")
             assert path is not None
             return path
         by_epoch = {_epoch_ended_by(path): path for path in listed.values()}

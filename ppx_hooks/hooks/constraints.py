@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ppx_hooks import arguments, modules
@@ -31,6 +32,14 @@ class _Constraint(StateHook):
         value = getattr(*self._place())
         if not isinstance(value, Tensor | None):
             raise TypeError(f"{attr!r} is a {type(value).__name__}. Name a tensor.")
+        owner, name = self._place()
+        if parametrize.is_parametrized(owner, name):
+            raise ValueError(
+                f"{attr!r} is computed by a parametrization. Name one of the tensors in "
+                f"parametrizations.{name}, such as 'original'."
+            )
+        # A frozen parameter changes in place, which must not come between forward and backward.
+        self._as_prehook = options.get("as_prehook", isinstance(value, nn.Parameter))
 
     @abc.abstractmethod
     def constrained(self, value: Tensor) -> Tensor:

@@ -114,7 +114,11 @@ class LogTimingByEpochHook(Preset):
 class _TimingLines(Timing):
     def __init__(self, timer: MultiTimer, logger: Any, log_eval: bool, warmup: int) -> None:
         super().__init__(warmup)
-        self._timer, self._write_line, self._log_eval = timer, line_writer(logger), log_eval
+        self._timer, self._write_line, self._log_eval = (
+            timer,
+            line_writer(logger),
+            arguments.flag("log_eval", log_eval),
+        )
 
     def initialize(self, manager: ExtensionsManager) -> None:
         manager.state_objects[f"hooks/{self.name}/timer"] = self._timer
@@ -164,7 +168,8 @@ class _MemoryLines(Memory):
     def __init__(self, logger: Any, interval: int, log_eval: bool, report_cpu: bool) -> None:
         super().__init__()
         self._write_line, self._interval = line_writer(logger), interval
-        self._log_eval, self._report_cpu = log_eval, report_cpu
+        self._log_eval = arguments.flag("log_eval", log_eval)
+        self._report_cpu = arguments.flag("report_cpu", report_cpu)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         """Leave the other logs as they are."""

@@ -40,6 +40,9 @@ class MethodHook:
             add_method(extension, event, listener)
         return extension
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_as_extension"}
+
     def _have_saved(self, manager: ExtensionsManager) -> None:
         manager.state_objects[f"hooks/{manager.entry_of(self).name}"] = self
 

@@ -9,6 +9,7 @@ from pytorch_pfn_extras.reporting import report
 from ppx_hooks import arguments
 from ppx_hooks.extensions import LRScheduler, Throughput
 from ppx_hooks.extensions.updates import items_in_batch
+from ppx_hooks.forward import Outputs
 from ppx_hooks.handler import Handler
 from ppx_hooks.hooks.base_hook import BaseHook, Preset, manager_of, states_of
 from ppx_hooks.summaries import as_number
@@ -34,7 +35,8 @@ class MetricHook(BaseHook):
         if (number := as_number(value)) is None:
             raise ValueError(f"Metric {name!r} must be one number, not {value!r}.")
         metrics = states_of(trainer).setdefault("metrics", {"train": {}, "test": {}})
-        metrics["train" if manager_of(trainer).evaluator is None else "test"][name] = number
+        part = "train" if manager_of(trainer).evaluator is None else "test"
+        metrics.setdefault(part, {})[name] = number
         return number
 
 
@@ -60,6 +62,8 @@ class LossHook(MetricHook):
 class AccuracyHook(MetricHook):
     """Reports ``train/accuracy`` and ``val/accuracy``: right answers over items.
 
+    A second one reports ``accuracy_1``, and so on.
+
     Args:
         accuracy_func: ``accuracy_func(output, label)``, the number of right answers in a batch.
             Items are the batch size, or what the Handler's `count` gives.
@@ -69,17 +73,24 @@ class AccuracyHook(MetricHook):
         super().__init__(priority)
         if isinstance(accuracy_func, type) or not callable(accuracy_func):
             raise TypeError(f"accuracy_func must be fn(output, label), not {accuracy_func!r}.")
-        self.accuracy_func = accuracy_func
+        self.accuracy_func, self._key = accuracy_func, "accuracy"
 
     def before_train(self, trainer: Any) -> None:
+        given = (entry.given for entry in manager_of(trainer)._entries.values())
+        number = [hook for hook in given if isinstance(hook, AccuracyHook)].index(self)
+        self._key = f"accuracy_{number}" if number else "accuracy"
         handler = getattr(trainer, "handler", None)
         if isinstance(handler, Handler) and handler.accumulate > 1:
-            # The Handler joins what its micro-batches report.
-            handler.observers.append(lambda made, items: self._measure(trainer, *made[:2], items))
+            # The Handler joins what its micro-batches report. It may serve another run after this.
+            def observe(made: Outputs, items: float) -> None:
+                if handler.manager is manager_of(trainer):
+                    self._measure(trainer, made.output, made.target, items)
+
+            handler.observers.append(observe)
 
     def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
         manager = manager_of(trainer)
-        if "train/accuracy" not in manager.observation:
+        if f"train/{self._key}" not in manager.observation:
             self._measure(trainer, output, label, items_in_batch(manager))
 
     def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
@@ -99,7 +110,7 @@ class AccuracyHook(MetricHook):
                 "count tokens, give the Handler a count."
             )
         if items:
-            self.record(trainer, "accuracy", right / items, items)
+            self.record(trainer, self._key, right / items, items)
 
 
 class ThroughputHook(Preset, MetricHook):
@@ -122,10 +133,9 @@ class LRSchedulerHook(Preset, MetricHook):
     def __init__(
         self, lr_scheduler: Any, by_epoch: bool, store_lr_in_state: bool = True, priority: float = 1
     ) -> None:
-        if not isinstance(by_epoch, bool):
-            raise TypeError(f"by_epoch must be True or False, not {by_epoch!r}.")
-        self.lr_scheduler, self._store = lr_scheduler, store_lr_in_state
-        trigger = (1, "epoch" if by_epoch else "iteration")
+        self.lr_scheduler = lr_scheduler
+        self._store = arguments.flag("store_lr_in_state", store_lr_in_state)
+        trigger = (1, "epoch" if arguments.flag("by_epoch", by_epoch) else "iteration")
         super().__init__(LRScheduler(lr_scheduler, log=store_lr_in_state), trigger, priority)
 
     def before_train_iter(self, trainer: Any) -> None:

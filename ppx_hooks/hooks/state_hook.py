@@ -8,6 +8,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ppx_hooks import arguments
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger, ManualTrigger
@@ -44,12 +45,13 @@ class StateHook(nn.Module, abc.ABC):
         super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}.")
-        for name, flag in (("train_update", train_update), ("eval_update", eval_update)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, not {flag!r}.")
         vars(self)["_module"] = module  # No submodule: its weights and its mode are not the hook's.
-        self.train_update, self.eval_update = train_update, eval_update
-        self._as_prehook, self._prepend, self._always_call = as_prehook, prepend, always_call
+        self.train_update = arguments.flag("train_update", train_update)
+        self.eval_update = arguments.flag("eval_update", eval_update)
+        self._as_prehook = arguments.flag("as_prehook", as_prehook)
+        self._prepend = arguments.flag("prepend", prepend)
+        self._always_call = arguments.flag("always_call", always_call)
+        self._registered = False  # torch.compile cannot look at the handle.
         self._handle: RemovableHandle | None = None
         self._run: _InRun | None = None
 
@@ -66,7 +68,7 @@ class StateHook(nn.Module, abc.ABC):
     @property
     def registered(self) -> bool:
         """Whether the module calls the hook."""
-        return self._handle is not None
+        return self._registered
 
     def register(self) -> None:
         """Have the module call the hook. A second call changes nothing."""
@@ -78,12 +80,13 @@ class StateHook(nn.Module, abc.ABC):
             self._handle = self.module.register_forward_hook(
                 _Relay(self), prepend=self._prepend, always_call=self._always_call
             )
+        self._registered = True
 
     def deregister(self) -> None:
         """Take the hook off the module, if it is on."""
         if self._handle is not None:
             self._handle.remove()
-            self._handle = None
+            self._handle, self._registered = None, False
 
     def forward(self, force: bool = False, ignore_mode: bool = False) -> None:
         """Act now.
@@ -123,7 +126,8 @@ class StateHook(nn.Module, abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state if self._run is None else state | {"_run": None, "_handle": None}
+        detached = {"_run": None, "_handle": None, "_registered": False}
+        return state if self._run is None else state | detached
 
 
 class _Relay:
@@ -150,7 +154,7 @@ class _InRun(StockExtension):
         self._hook, self.name = hook, type(hook).__name__
         self.trigger = ManualScheduleTrigger([], "iteration")  # Ungated, it needs no tick.
         self.is_open = True
-        self._gated = False
+        self._gated, self._opened_at = False, -1
         self._closing = ManualTrigger()
         self._closing.agreed = True  # It follows this rank's own firings, and needs no vote.
 
@@ -171,11 +175,13 @@ class _InRun(StockExtension):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         if self._gated and self._hook._at_firing():
-            self.is_open = True
+            self.is_open, self._opened_at = True, manager.iteration
             self._closing.fire()
 
     def _close(self, manager: ExtensionsManager) -> None:
-        self.is_open = False
+        self.is_open = manager.iteration == self._opened_at  # An event after this update did it.
+        if self.is_open:
+            self._closing.fire()
 
     def finalize(self, manager: ExtensionsManager) -> None:
         self._hook.deregister()
@@ -186,4 +192,8 @@ class _InRun(StockExtension):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self.is_open = to_load["open"] or not self._gated
+        for name, own in list(self._hook._buffers.items()):  # The hook may shape them as it runs.
+            if (saved := to_load["hook"].get(name)) is not None:
+                if own is None or own.shape != saved.shape:
+                    setattr(self._hook, name, saved.clone())
         self._hook.load_state_dict(to_load["hook"])

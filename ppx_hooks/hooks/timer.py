@@ -53,9 +53,11 @@ class MultiTimer:
         return self.seconds[name] / self.counts[name]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the totals."""
-        return {"seconds": self.seconds, "counts": self.counts}
+        """Return the totals, and the seconds so far of the intervals that are running."""
+        running = {name: perf_counter() - start for name, start in self._started.items()}
+        return {"seconds": self.seconds, "counts": self.counts, "running": running}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from saved totals."""
+        """Continue from what `state_dict` gave."""
         self.seconds, self.counts = state["seconds"], state["counts"]
+        self._started |= {name: perf_counter() - past for name, past in state["running"].items()}

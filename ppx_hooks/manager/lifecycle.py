@@ -118,7 +118,7 @@ class Lifecycle(Loop):
         for entry in entries:
             if entry.call_before_training and entry.call is not None and not self.resumed:
                 entry.call(self)
-        self.reported.update(self.observation)
+        self.note_reported()
         over = self.stop_reason or self.limits.reached(self)
         self._keeper.arrive(going_on=over is None)
         if self.resumed:  # Finding the place again is no training time.
@@ -148,7 +148,7 @@ class Lifecycle(Loop):
         last = self.observation
         self.observation = self.reporter.observation = {}
         self.emit("after_train")
-        self.reported.update(self.observation)
+        self.note_reported()
         self.observation = last | self.observation
         self._check_required(epoch_done=True, run_done=self.iteration > 0)
         errors = self._finalize()

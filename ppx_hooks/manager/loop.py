@@ -121,7 +121,8 @@ class Loop(RunState):
         return self.stopped
 
     def _record(self) -> None:
-        self.reported.update(self.observation)
+        if not self.reported.issuperset(self.observation):
+            self.note_reported()
         self.windows.record()
         self.counts, self._opening = NO_COUNTS, None
 

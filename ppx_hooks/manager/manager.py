@@ -77,7 +77,7 @@ class ExtensionsManager(Lifecycle):
             models, optimizers, limits, out_dir, writer, transform_model, state_objects
         )
         self.max_epochs = max_epochs
-        self._between_passes = False
+        self._between_passes = self._left_pass = False
         if iters_per_epoch is not None:
             self._epoch_length = arguments.whole("iters_per_epoch", iters_per_epoch)
         self.device_given = device is not None
@@ -119,6 +119,9 @@ class ExtensionsManager(Lifecycle):
             with self.guard():
                 self._cut()
                 self.finish()
+        if self._left_pass and not self.stopped:
+            with self.guard():
+                self._end_skipped_pass()
         if self._between_passes and not self.stopped:
             with self.guard():
                 self._release_cuts()
@@ -132,9 +135,11 @@ class ExtensionsManager(Lifecycle):
 
     def _end_skipped_pass(self) -> None:
         """End the epoch if its pass is over, and the loop made no iteration of the last batch."""
+        self._left_pass = False
         if self.feed and self.feed.claim_end(savable=True) and self._epoch_length is None:
             self.observation = self.reporter.observation = {}
-            self.answers, self._cuts_held = {}, True
+            self.answers = {}
+            self._cuts_held = self._between_passes = True
             self._tick(epoch_over=True, poll=False)
             if self.stopped:
                 self.finish()
@@ -177,6 +182,9 @@ class ExtensionsManager(Lifecycle):
 
     def finalize(self) -> None:
         """End the run now, and release its files and signal handlers. A limit does this itself."""
+        if self._left_pass and not self.stopped:
+            with self.guard():
+                self._end_skipped_pass()
         if self.started and not self._finalized:
             with self.guard():
                 self._cut(last=not self.stopped)
@@ -211,16 +219,17 @@ class _Resumable:
 
     def __iter__(self) -> Iterator[Any]:
         manager = self._manager
-        if not manager.stop_trigger:
-            with manager.guard():
-                manager._end_skipped_pass()  # The last ``for`` may have been left by ``break``.
         while not manager.stop_trigger:
             assert manager.feed is not None
             with manager.guard():
                 manager._release_cuts()
                 manager.begin_epoch()
                 manager.batch = manager.feed.take()
-            yield manager.batch
+            try:
+                yield manager.batch
+            except GeneratorExit:  # The loop has left its ``for``, perhaps on the last batch.
+                manager._left_pass = True
+                raise
             with manager.guard():
                 if not manager.stopped and manager.feed.has_ended(savable=True):
                     manager._end_skipped_pass()

@@ -121,6 +121,15 @@ class RunState(Dispatcher):
         """Whether no iteration has been made."""
         return self.iteration == 0
 
+    def note_reported(self) -> None:
+        """Add the observation's keys to `reported`."""
+        for key in self.observation:
+            if not isinstance(key, str):
+                raise TypeError(
+                    f"A value was reported under {key!r}. Keys must be text, as in 'class/{key}'."
+                )
+        self.reported.update(self.observation)
+
     def window(self, name: str, keys: Collection[str] | None = None) -> Window:
         """Return a window that collects what is reported from now on, and is saved by `name`."""
         return self.windows.open(name, keys)

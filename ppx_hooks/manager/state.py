@@ -184,6 +184,7 @@ class StateKeeper:
                 where = "missing from the checkpoint" if name in own else "not in this run"
                 found[f"{part}[{name!r}]"] = where
         for name in run.models.keys() & state["models"].keys():
+            modules.materialize(run.models[name], state["models"][name])
             differences = modules.differences(run.models[name], state["models"][name])
             found |= {f"{name}: {key}": how for key, how in differences.items()}
         for name in run.optimizers.keys() & state["optimizers"].keys():

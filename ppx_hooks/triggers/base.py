@@ -1,5 +1,6 @@
 """What every trigger has: an event, a condition, and a word on when it could next hold."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -96,12 +97,18 @@ class Trigger(ppe.Trigger):
         return self._join["|"](other, self)
 
 
+@functools.singledispatch
+def keeper_of(function: Any) -> Any:
+    """Return what may have a predicate's ``state_dict``. Adapters register their types."""
+    return function
+
+
 class Predicate(Trigger):
     """A function of the manager, or a trigger of ppe. It is asked every iteration."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function = function
-        self.stateful = hasattr(function, "state_dict") and hasattr(function, "load_state_dict")
+        self.function, self._keeper = function, keeper_of(function)
+        self.stateful = all(hasattr(self._keeper, m) for m in ("state_dict", "load_state_dict"))
 
     def fires(self, manager: Run) -> bool:
         return bool(self.function(manager))
@@ -115,11 +122,11 @@ class Predicate(Trigger):
         return hash((id(owner), self.function.__name__))
 
     def state_dict(self) -> dict[str, Any]:
-        return self.function.state_dict() if self.stateful else {}  # type: ignore[attr-defined]
+        return self._keeper.state_dict() if self.stateful else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.stateful:
-            self.function.load_state_dict(state)  # type: ignore[attr-defined]
+            self._keeper.load_state_dict(state)
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ppx_hooks import extensions as ext
 from ppx_hooks.triggers import On
 from tests.data.parts import Noisy
-from tests.support import make_trainer
+from tests.support import make_trainer, signal_own_group
 
 
 def train(out_dir, what=None, at=None):
@@ -29,7 +29,7 @@ def train(out_dir, what=None, at=None):
                 os.kill(os.getpid(), signal.SIGINT)
                 time.sleep(0.05)
         else:
-            os.killpg(0, getattr(signal, what))
+            signal_own_group(what)
             time.sleep(0.3)  # Time for a worker to die, if it is going to.
 
     trainer = make_trainer(max_epochs=2, out_dir=out_dir, evaluate=True)

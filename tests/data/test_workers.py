@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.support import child_environment, idle_trainer, run_python
+from tests.support import child_environment, idle_trainer, run_python, signal_own_group
 
 
 def kill_the_run_while_starting(worker):
@@ -69,11 +69,15 @@ def give_notice_early():
 
     def notice(manager):
         if manager.batch == 1:
-            os.killpg(0, signal.SIGTERM)
+            signal_own_group("SIGTERM")
+            time.sleep(0.3)  # Time for a worker to die, if it is going to.
 
     os.setpgid(0, 0)
     loader = DataLoader(range(30), num_workers=2, persistent_workers=True)
     evaluator = ppx.Evaluator(lambda manager, batch: {"x": batch}, nn.Identity(), loader=loader)
+    evaluator.run()  # Its workers start before there is any handler.
+    unshielded = DataLoader(range(9), num_workers=1, persistent_workers=True)
+    next(iter(unshielded))  # A look at a batch leaves a worker that the notice will end.
     trainer = idle_trainer(evaluator=(evaluator, (1, "iteration")), extensions=[ext.Checkpoint()])
     trainer.extend(notice, trigger=ppx.triggers.On("after_test_iter"))
     trainer.run([0])

@@ -15,7 +15,7 @@ from tests.engine.scripts import (
     run,
     triggers,
 )
-from tests.support import Killed, kill_at, make_dataset
+from tests.support import Killed, assert_same, idle_trainer, kill_at, make_dataset
 
 SAVERS = {
     "snapshot": lambda: extensions.snapshot(autoload=True, n_retains=1),
@@ -165,3 +165,98 @@ def test_what_the_logic_tells_the_data_holds_after_a_resume():
     with pytest.raises(Killed):
         train(ppx.engine, saver(), kill_at(10))
     assert_same_training(train(ppx.engine, saver()), train(ppe.engine))
+
+
+class DrawsForEachEpoch(ppe.handler.Logic):
+    def train_epoch_begin(self, models, epoch, loader):
+        super().train_epoch_begin(models, epoch, loader)
+        self.scale = torch.rand(())
+
+    def train_step(self, models, optimizers, batch_idx, batch):
+        return super().train_step(models, optimizers, batch_idx, [batch[0] * self.scale, batch[1]])
+
+
+class HalvesTheRate(ppe.handler.Handler):
+    def train_epoch_begin(self, trainer, loader):
+        super().train_epoch_begin(trainer, loader)
+        trainer.optimizers["main"].param_groups[0]["lr"] /= 2
+
+
+class StepsFirst(Accumulating):
+    def train_step(self, models, optimizers, batch_idx, batch):
+        super().train_step_optimizers(models, optimizers, 2)
+        return super().train_step(models, optimizers, batch_idx, batch)
+
+    def train_step_optimizers(self, models, optimizers, batch_idx):
+        pass
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"logic": DrawsForEachEpoch()},
+        lambda: {"handler_class": HalvesTheRate},
+        lambda: {"logic": StepsFirst()},
+    ],
+)
+def test_what_a_handler_does_out_of_turn_is_done_once(arguments):
+    straight = script("Checkpoint", out_dir="straight", **arguments())
+    with pytest.raises(Killed):
+        script("Checkpoint", 9, **arguments())
+    assert_same_training(straight, script("Checkpoint", **arguments()))
+
+
+def test_a_scheduler_waits_for_the_first_step_only_once():
+    def extend(trainer, model, optimizer):
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+        waiting = {"trigger": (1, "iteration"), "wait_for_first_optimizer_step": True}
+        trainer.extend(extensions.LRScheduler(scheduler, **waiting))
+        trainer.extend(SAVERS["Checkpoint"]())
+
+    straight = run(build(ppx.engine, extend, 2, logic=Accumulating(), out_dir="straight"))
+    run(build(ppx.engine, extend, 1, logic=Accumulating()))
+    assert_same_training(straight, run(build(ppx.engine, extend, 2, logic=Accumulating())))
+
+
+def test_early_stopping_keeps_its_count_under_our_trainer_too():
+    def train(*more):
+        trigger = triggers.EarlyStoppingTrigger(monitor="train/x", patience=3)
+        options = {"stop_trigger": trigger, "extensions": [ppx.extensions.Checkpoint(), *more]}
+        trainer = idle_trainer(lambda manager, _: {"x": manager.epoch}, **options)
+        trainer.run(range(2))
+        return trainer.epoch
+
+    with pytest.raises(Killed):
+        train(kill_at(7))
+    assert train() == 4
+
+
+@pytest.mark.filterwarnings(r"ignore:\s*Use of uninitialized")
+def test_lazy_layers_of_ppe_load_before_their_first_call():
+    def lazy():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(ppe.nn.LazyLinear(None, 3), ppe.nn.LazyBatchNorm1d(None))
+
+    def train():
+        model = lazy()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        handler = ppx.Handler(torch.nn.functional.cross_entropy)
+        trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=1)
+        trainer.extend(ppx.extensions.Checkpoint())
+        trainer.run([make_dataset().tensors])
+        return model.state_dict()
+
+    saved, model = train(), lazy()
+    assert_same(train(), saved)
+    ppx.load_weights(model, "result")
+    assert_same(model.state_dict(), saved)
+
+
+def test_method_hooks_get_the_outputs_of_a_logic():
+    right = ppx.hooks.AccuracyHook(lambda output, label: (output["class"] == label).sum())
+    model, optimizer = make_parts()
+    options = {"evaluator": ppx.engine.create_evaluator(model), "extensions": [right]}
+    trainer = ppx.engine.create_trainer(model, optimizer, 1, **options)
+    trainer.extend(ppx.hooks.LossHook())
+    trainer.run([make_dataset().tensors], [make_dataset().tensors])
+    assert [set(part) for part in trainer.states["metrics"].values()] == [{"accuracy", "loss"}] * 2

@@ -47,7 +47,7 @@ def add(trainer, name, **options):
 
 
 def test_the_table_lists_every_stock_extension():
-    assert sorted(ROWS) == sorted(set(ext.__all__) - {"RowWriter"})
+    assert sorted(ROWS) == sorted(set(ext.__all__) - {"RowWriter", "TimelineTrace"})
 
 
 @pytest.mark.parametrize("name", ROWS)

@@ -195,3 +195,10 @@ def test_a_report_before_training_is_step_0():
 def test_wrong_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_trainer(extensions=make()).run(make_loader())
+
+
+def test_a_rerun_keeps_the_events_of_a_branch_that_shares_its_folder():
+    for epochs, out_dir, resume in [(1, "a", True), (3, "b", "a"), (1, "a", True)]:
+        stock = [ext.TensorBoard("board"), ext.Checkpoint(resume=resume)]
+        make_trainer(max_epochs=epochs, out_dir=out_dir, extensions=stock).run(make_loader())
+    assert steps(read_board("board/old1"), "train/loss") == [6, 12, 18]

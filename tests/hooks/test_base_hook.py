@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,3 +138,23 @@ def test_wrong_arguments():
         idle_trainer(extensions=[Short(0)])
     with pytest.raises(TypeError, match="priority must be a number"):
         BaseHook("high")
+
+
+class History(BaseHook):
+    def after_hook_is_attached(self, trainer):
+        self.scores = []
+        self.init_runner_states(trainer, "scores", self.scores)
+
+    def after_train_iter(self, trainer, output, label, loss):
+        self.scores.append(output["scores"].numpy().sum())  # Only a detached tensor allows this.
+
+
+def test_a_list_in_the_states_stays_the_hooks_own_and_the_hook_can_be_pickled():
+    def step(manager, batch):
+        manager.outputs = ppx.Outputs({"scores": torch.ones(batch, requires_grad=True)}, None, None)
+
+    for epochs in (1, 2):
+        trainer = idle_trainer(step, max_epochs=epochs, extensions=[hook := History()])
+        trainer.extend(ext.Checkpoint())
+        trainer.run([1, 2])
+    assert trainer.states["scores"] == pickle.loads(pickle.dumps(hook)).scores == [1, 2, 1, 2]

@@ -134,3 +134,22 @@ def test_strict(capsys):
 def test_wrong_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+def test_a_rerun_goes_on_whatever_has_become_of_the_source(finetune):
+    def again(epochs):
+        load = LoadCheckpointHook("source/checkpoints", finetune=finetune)
+        return run(load, SaveCheckpointHook(), epochs=epochs).start[0]
+
+    run(SaveCheckpointHook(), epochs=1, out="source")
+    again(3)
+    run(SaveCheckpointHook(), epochs=2, out="source")
+    assert again(4) == 6
+    Path("source").rename("archived")
+    assert again(5) == 8
+
+
+def test_text_is_not_taken_for_true():
+    with pytest.raises(TypeError, match="finetune must be True or False"):
+        LoadCheckpointHook(finetune="no")

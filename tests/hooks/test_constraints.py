@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ppx_hooks as ppx
 from ppx_hooks.hooks import Clamp, Normalize
 from tests.support import assert_same, make_loader, make_trainer, weights
 
@@ -139,3 +140,33 @@ def test_zeros_stay_zeros_in_half_precision():
 def test_wrong_arguments(make, message):
     with pytest.raises((AttributeError, TypeError, ValueError), match=message):
         make(nn.Linear(2, 2))
+
+
+def test_a_constrained_buffer_is_put_back_after_an_evaluation_in_train_mode():
+    model = nn.Sequential(nn.BatchNorm1d(4))
+    with Clamp(model, "0.running_var", min=1e-9):
+        ppx.Evaluator(ppx.Handler(F.cross_entropy), model, mode="train").run(make_loader())
+    assert model[0].running_var.tolist() == [1] * 4
+
+
+def test_a_frozen_parameter_is_the_same_in_the_forward_and_the_backward_pass():
+    layer, inputs = (
+        nn.Linear(1, 1, bias=False).requires_grad_(False),
+        torch.ones(1).requires_grad_(),
+    )
+    layer.weight.fill_(5)
+    with Clamp(layer, "weight", max=2):
+        (output := layer(inputs)).backward()
+    assert output.item() == inputs.grad.item() == 2
+
+
+def test_a_parametrized_weight_is_refused():
+    with pytest.raises(ValueError, match="parametrizations"):
+        Clamp(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), "weight", max=1)
+
+
+def test_a_constraint_breaks_no_graph():
+    model = nn.Sequential(nn.BatchNorm1d(4))
+    with Clamp(model[0], "running_mean", max=0.01):
+        torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2, 4))
+    assert model[0].running_mean.max() <= 0.01

@@ -156,3 +156,14 @@ def test_every_presets_priority_reaches_the_manager(make, default):
     entries = idle_trainer(extensions=[make(), make(priority=50)]).manager.entries
     assert [entry.priority for entry in entries] == [200 - default, 150]
     assert entries[0].name == type(entries[0].given).__name__
+
+
+def test_a_running_stopwatch_goes_on_after_a_resume(monkeypatch):
+    clock, first, second = Clock(monkeypatch), hooks.MultiTimer(), hooks.MultiTimer()
+    first.start("epoch")
+    clock.now += 2
+    state = first.state_dict()
+    clock.now += 100
+    second.load_state_dict(state)
+    clock.now += 1
+    assert second.stop("epoch") == 3

@@ -122,3 +122,29 @@ def test_the_rate_need_not_be_stored():
 def test_wrong_arguments(build, make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(extensions=[make()]).run(make_loader())
+
+
+def test_each_accuracy_hook_has_a_key_of_its_own_and_keeps_to_its_run():
+    handler = ppx.Handler(F.cross_entropy, accumulate=2)
+    both = [hooks.AccuracyHook(lambda _, label: len(label)), hooks.AccuracyHook(lambda *_: 0)]
+    make_trainer(handler, evaluate=True, extensions=[*both, ext.LogReport()]).run(make_loader())
+    keys = [f"{part}/accuracy{number}" for part in ("train", "val") for number in ("", "_1")]
+    assert [read_log()[0][key] for key in keys if key != "val/accuracy"] == [1, 0, 0]
+    make_trainer(handler, extensions=[ext.LogReport()]).run(make_loader())
+    assert "train/accuracy" not in read_log()[0]
+
+
+def test_accuracy_takes_the_outputs_that_a_step_function_shows():
+    def show(manager, batch):
+        manager.outputs = ppx.Outputs(F.one_hot(batch[0]), batch[1], None)
+        return manager.models["main"][0].bias.sum()
+
+    def step(manager, batch):
+        handler.update("main", lambda batch: show(manager, batch))
+
+    handler, ones = ppx.Handler(step=step, accumulate=2), torch.ones(2).long()
+    batches = [(ones, ones), (ones, ones - 1)]
+    trainer = make_trainer(handler, extensions=[hooks.AccuracyHook(right_answers), ext.LogReport()])
+    trainer.extend(ppx.Evaluator(lambda m, b: {"x": show(m, b)}, trainer.models, loader=batches))
+    trainer.run(batches)
+    assert read_log()[0]["train/accuracy"] == read_log()[0]["val/accuracy"] == 0.5

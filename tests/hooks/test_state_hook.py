@@ -170,3 +170,24 @@ def test_wrong_arguments():
         Count(X)
     with pytest.raises(TypeError, match="train_update"):
         Count(nn.Identity(), "weight")
+
+
+class Remember(StateHook):
+    """Notes the iterations that it acts in, in a buffer that starts with no shape."""
+
+    def __init__(self, trainer):
+        super().__init__(trainer.models["main"])
+        self.register_buffer("seen", None)
+        self.now = lambda: torch.tensor([trainer.iteration + 1])
+
+    def hook(self, module):
+        self.seen = self.now() if self.seen is None else torch.cat([self.seen, self.now()])
+
+
+@pytest.mark.parametrize("trigger", [On("after_train_epoch"), On("after_train_iter", every=6)])
+def test_an_event_after_an_update_opens_the_next_one_also_across_a_resume(trigger):
+    for epochs in (2, 4):
+        trainer = make_trainer(max_epochs=epochs, extensions=[ext.Checkpoint()])
+        trainer.extend(hook := Remember(trainer), trigger=trigger)
+        trainer.run(make_loader())
+    assert hook.seen.tolist() == [7, 13, 19]

@@ -291,8 +291,9 @@ def loop_that_leaves_out_the_last_batch(how, out_dir, *extensions):
     manager.extend(ext.LRScheduler(scheduler), trigger=(1, "iteration"))
     manager.extend(ext.LogReport())
     manager.extend(ext.Checkpoint(), trigger=(1, "iteration"))
-    loader = manager.resumable(make_loader(9, shuffle=True))
+    loader, passes = manager.resumable(make_loader(9, shuffle=True)), 0
     while not manager.stop_trigger:
+        passes += 1
         for inputs, target in loader:
             if len(target) > 1:
                 with manager.run_iteration(step_optimizers=["main"]):
@@ -300,6 +301,7 @@ def loop_that_leaves_out_the_last_batch(how, out_dir, *extensions):
             elif how == "break":
                 break
     assert scheduler.last_epoch == manager.iteration
+    assert manager.resumed or passes == 3
     return model.state_dict(), read_log(f"{out_dir}/log.jsonl")
 
 
@@ -343,3 +345,10 @@ def test_what_the_run_froze_stays_frozen_after_a_resume():
     with pytest.raises(Killed):
         run("killed", kill_at(8))
     assert_same(run("killed"), run("straight"))
+
+
+def test_a_key_that_is_no_text_is_refused_in_its_iteration():
+    trainer = idle_trainer(lambda *_: ppx.report({0: 1.0}), extensions=[ext.NonFiniteGuard()])
+    with pytest.raises(TypeError, match="must be text"):
+        trainer.run(range(9))
+    assert trainer.iteration == 1
