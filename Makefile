@@ -22,5 +22,5 @@ $(BIN)/python:
 
 # One stamp file for each extra that has been installed.
 .venv/.%: setup.cfg constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
 	touch $@
