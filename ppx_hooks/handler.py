@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from pytorch_pfn_extras.reporting import report
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ppx_hooks import forward, gradients, modules
 from ppx_hooks.class_loss import ClassLoss, Weigher, class_loss_of
@@ -172,7 +173,8 @@ class Handler(Updater):
     def attach(self, manager: ExtensionsManager) -> None:
         super().attach(manager)
         self.place(manager.device)
-        options = self.step_function, self._dtype, self._closures
+        zeroing = {getattr(o.zero_grad, "__func__", None) for o in self._optimizers}
+        options = self.step_function, self._dtype, self._closures, zeroing - {Optimizer.zero_grad}
         self._is_plain = type(self) is Handler and not any(options)
         self._has_bystanders = manager.ranks.size > 1 and len(manager.raw_models) > 1
         if "main" in manager.raw_models or len(manager.raw_models) == 1:
@@ -198,7 +200,9 @@ class Handler(Updater):
         if whole and self._is_plain and self.clip_norm is None and not self.observers:
             # What the rest comes to with every default. On a small model its calls would show.
             for optimizer in self._optimizers:
-                optimizer.zero_grad()
+                for group in optimizer.param_groups:  # zero_grad(), without its 30 µs of wrappers.
+                    for parameter in group["params"]:
+                        parameter.grad = None
             manager.outputs = self.forward(self._model, batches[0])
             loss = manager.outputs.loss
             loss.backward()

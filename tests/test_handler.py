@@ -392,3 +392,17 @@ def test_the_target_tells_the_size_of_a_ragged_batch():
     handler = ppx.Handler(F.mse_loss)
     assert handler.count((words, offsets, target)) == 2
     assert handler.count({"words": words, "offsets": offsets, "y": target}) == 2
+
+
+@pytest.mark.parametrize("on_class", [True, False])
+def test_an_optimizers_own_zero_grad_is_called(on_class):
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self):
+            pass
+
+    model = linear()
+    optimizer = (Keeping if on_class else torch.optim.SGD)(model.parameters(), lr=0)
+    if not on_class:
+        optimizer.zero_grad = lambda: None
+    train(ppx.Handler(F.cross_entropy), model, [(X, Y)] * 2, optimizer)
+    assert_same(model.weight.grad, 2 * gradient_of())

@@ -42,7 +42,8 @@ class ExtensionsManager(Lifecycle):
         iteration, epoch: How many are done.
         observation: What has been reported in this iteration.
         counts: The keys that the update reported, and the items that each is a mean over.
-        items: The weight in `counts` of all but a ``train/loss`` that has a `loss_count`.
+        items: The items of the update, while `counts` is set.
+        loss_count: What ``train/loss`` is a mean over, if that is not the items.
         batch, outputs, count: The current batch, what the handler made of it, and its items.
         skipped: The optimizers whose update the gradient scaler skipped in this iteration.
         evaluator: The evaluator at work, during the events of an evaluation.
