@@ -102,13 +102,14 @@ def rows(rounds):
     targets = {0: 6, 20: 40, 200: 120}
     contenders = {(name, n): partial(run, n) for n in targets for name, run in runs.items()}
     with quiet():
-        times = interleave(contenders | {("ppx_hooks", 2000): partial(ours, 2000)}, rounds)
+        times = interleave(contenders, rounds)
     for n, target in targets.items():
         best = list(map(min, times["Ignite", n], times["ppe", n]))
         detail = ", ".join(f"{name} {micros(times[name, n])}" for name in runs)
         work = f"Empty step, {n} waiting: the faster of Ignite and ppe / ours"
         yield Row(work, ratios(best, times["ppx_hooks", n]), detail, at_least=target)
-    many, none = times["ppx_hooks", 2000], times["ppx_hooks", 0]
+    # A ratio near 1 needs its two sides next to each other in time, and more rounds.
+    many, none = interleave({n: partial(ours, n) for n in (2000, 0)}, rounds * 6).values()
     yield Row("Empty step: 2,000 waiting / none", ratios(many, none), micros(many), at_most=1.1)
 
 

@@ -70,7 +70,7 @@ def rows(rounds):
         "torch.save": torch_save,
         "dcp.async_save": async_save,
     }
-    times = interleave(contenders, rounds)
+    times = interleave(contenders, rounds * 3)
     floor = times.pop("copy")
     for name, own in times.items():
         work = f"Loop held by {size / 1e6:.0f} MB: {name} / a copy into kept buffers"
