@@ -71,10 +71,8 @@ def materialize(model: nn.Module, saved: Mapping[str, Any]) -> None:
     for path, part in model.named_modules():
         lazy = *getattr(part, "lazy_parameter_names", ()), *getattr(part, "lazy_buffer_names", ())
         for name in lazy:
-            own, value = (
-                getattr(part, name),
-                saved.get(plain_name(model, f"{path}.{name}".lstrip("."))),
-            )
+            own = getattr(part, name)
+            value = saved.get(plain_name(model, f"{path}.{name}".lstrip(".")))
             if value is not None and own is not None and not own.numel():
                 getattr(own, "materialize", own.resize_)(value.shape)
 

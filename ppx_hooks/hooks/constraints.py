@@ -29,10 +29,10 @@ class _Constraint(StateHook):
         if not isinstance(attr, str):
             raise TypeError(f"attr must be a dotted name, such as 'fc.weight', not {attr!r}.")
         self.attr = attr.removesuffix(".data")
-        value = getattr(*self._place())
+        owner, name = self._place()
+        value = getattr(owner, name)
         if not isinstance(value, Tensor | None):
             raise TypeError(f"{attr!r} is a {type(value).__name__}. Name a tensor.")
-        owner, name = self._place()
         if parametrize.is_parametrized(owner, name):
             raise ValueError(
                 f"{attr!r} is computed by a parametrization. Name one of the tensors in "

@@ -114,11 +114,8 @@ class LogTimingByEpochHook(Preset):
 class _TimingLines(Timing):
     def __init__(self, timer: MultiTimer, logger: Any, log_eval: bool, warmup: int) -> None:
         super().__init__(warmup)
-        self._timer, self._write_line, self._log_eval = (
-            timer,
-            line_writer(logger),
-            arguments.flag("log_eval", log_eval),
-        )
+        self._timer, self._write_line = timer, line_writer(logger)
+        self._log_eval = arguments.flag("log_eval", log_eval)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         manager.state_objects[f"hooks/{self.name}/timer"] = self._timer

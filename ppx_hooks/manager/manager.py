@@ -120,9 +120,7 @@ class ExtensionsManager(Lifecycle):
             with self.guard():
                 self._cut()
                 self.finish()
-        if self._left_pass and not self.stopped:
-            with self.guard():
-                self._end_skipped_pass()
+        self._settle_left_pass()
         if self._between_passes and not self.stopped:
             with self.guard():
                 self._release_cuts()
@@ -133,6 +131,11 @@ class ExtensionsManager(Lifecycle):
         self._cuts_held = self._between_passes = False
         if self._cuts:
             self._cut()
+
+    def _settle_left_pass(self) -> None:
+        if self._left_pass and not self.stopped:
+            with self.guard():
+                self._end_skipped_pass()
 
     def _end_skipped_pass(self) -> None:
         """End the epoch if its pass is over, and the loop made no iteration of the last batch."""
@@ -183,9 +186,7 @@ class ExtensionsManager(Lifecycle):
 
     def finalize(self) -> None:
         """End the run now, and release its files and signal handlers. A limit does this itself."""
-        if self._left_pass and not self.stopped:
-            with self.guard():
-                self._end_skipped_pass()
+        self._settle_left_pass()
         if self.started and not self._finalized:
             with self.guard():
                 self._cut(last=not self.stopped)

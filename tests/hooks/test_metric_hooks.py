@@ -129,7 +129,7 @@ def test_each_accuracy_hook_has_a_key_of_its_own_and_keeps_to_its_run():
     both = [hooks.AccuracyHook(lambda _, label: len(label)), hooks.AccuracyHook(lambda *_: 0)]
     make_trainer(handler, evaluate=True, extensions=[*both, ext.LogReport()]).run(make_loader())
     keys = [f"{part}/accuracy{number}" for part in ("train", "val") for number in ("", "_1")]
-    assert [read_log()[0][key] for key in keys if key != "val/accuracy"] == [1, 0, 0]
+    assert [read_log()[0][key] for key in keys] == [1, 0, 1, 0]
     make_trainer(handler, extensions=[ext.LogReport()]).run(make_loader())
     assert "train/accuracy" not in read_log()[0]
 
