@@ -20,7 +20,9 @@ bench: .venv/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# One stamp file for each extra that has been installed.
+# One stamp file for each extra that has been installed. The tests use only timm's schedulers, so
+# it comes without torchvision, which would bring another build of torch.
 .venv/.%: setup.cfg constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python -m pip install -q $(PIP_FLAGS) --no-deps timm)
 	touch $@

@@ -12,13 +12,13 @@ from pytorch_pfn_extras.training.extension import (
 )
 
 from ppx_hooks import engine, extensions, hooks, metrics, triggers
+from ppx_hooks._support.console import InexactResumeWarning
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.weights import export_safetensors, load_weights
-from ppx_hooks.console import InexactResumeWarning
-from ppx_hooks.evaluator import Evaluator
-from ppx_hooks.forward import Outputs
-from ppx_hooks.handler import Handler
+from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.handler import Handler
 from ppx_hooks.trainer import Trainer
 
 __all__ = [

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks import arguments
-from ppx_hooks.class_loss import IGNORED, ClassLoss
+from ppx_hooks._support import arguments
+from ppx_hooks.step.class_loss import IGNORED, ClassLoss
 
 Metric = Callable[[Any, Any], Any]
 

@@ -12,12 +12,12 @@ from pytorch_pfn_extras.training.extension import Extension
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks import arguments
+from ppx_hooks._support import arguments
 from ppx_hooks.data.batches import mover
 from ppx_hooks.data.feed import check_loader
-from ppx_hooks.evaluator import Evaluator, as_evaluator
-from ppx_hooks.handler import Handler, as_handler, report_step
+from ppx_hooks.evaluation.evaluator import Evaluator, as_evaluator
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.step.handler import Handler, as_handler, report_step
 from ppx_hooks.triggers import TriggerLike
 
 

@@ -11,11 +11,15 @@ from tests.support import ROOT
 
 # As drawn in docs/architecture.md. A part imports from its own row and from the rows above.
 ROWS = [
-    "events arguments console files plain summaries windows random_state collectives modules "
-    "parallel data",
+    "_support",
+    "storage",
+    "distributed",
+    "reporting",
+    "data",
     "triggers",
     "manager",
-    "forward class_loss gradients updater handler metrics evaluator",
+    "step metrics",
+    "evaluation",
     "trainer",
     "checkpoints",
     "extensions",

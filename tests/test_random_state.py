@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ppx_hooks.random_state import Streams, Touched
+from ppx_hooks._support.generators import Streams, Touched
 from tests.support import seed
 
 DRAWS = {"python": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(())}

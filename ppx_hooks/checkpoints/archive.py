@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ppx_hooks import files
+from ppx_hooks.storage import files
 
 _STAMP = b"ppx_hooks crc32=%08x"
 _STAMP_SIZE = len(_STAMP % 0)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppx_hooks import modules
+from ppx_hooks._support import modules
 from ppx_hooks.checkpoints import archive, store
 from ppx_hooks.checkpoints.staging import Stage
-from ppx_hooks.collectives import Ranks
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager
 
 _SAVERS: "weakref.WeakKeyDictionary[ExtensionsManager, Saver]" = weakref.WeakKeyDictionary()

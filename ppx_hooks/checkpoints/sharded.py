@@ -15,9 +15,10 @@ import torch.distributed.checkpoint as dcp
 import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
-from ppx_hooks import files, modules, plain
+from ppx_hooks._support import codec, modules
 from ppx_hooks.checkpoints import archive
-from ppx_hooks.collectives import Ranks
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.storage import files
 
 _MARKER = "__shard__"
 
@@ -33,7 +34,7 @@ def write(path: Path, state: Any, ranks: Ranks) -> None:
         on_dim_0 = tuple(tensor.placements) == (dtensor.Shard(0),)
         return {_MARKER: key, "shape": tensor.shape, "dtype": tensor.dtype, "on_dim_0": on_dim_0}
 
-    rest = plain.map_tensors(state, mark)
+    rest = codec.map_tensors(state, mark)
     temporary = files.temporary_name(path)
 
     def commit(sums: list[dict[str, list[int]]]) -> None:
@@ -108,7 +109,7 @@ def read(path: Path, mesh: Any, select: Callable[[Any], Any]) -> Any:
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
             return shards.setdefault(value[_MARKER], tensor)
         if isinstance(value, dict):
-            return plain.rebuild(value, [(key, fill(item)) for key, item in value.items()])
+            return codec.rebuild(value, [(key, fill(item)) for key, item in value.items()])
         return type(value)(map(fill, value)) if type(value) in (list, tuple) else value
 
     state = fill(select(archive.read(path / "state.pt")["state"]))

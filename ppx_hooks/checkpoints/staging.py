@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks import modules, plain
+from ppx_hooks._support import codec, modules
 
 
 class Stage:
@@ -18,7 +18,7 @@ class Stage:
     def copy(self, state: Any) -> Any:
         """Return a copy of encoded state. It stays valid until the next call."""
         sources: dict[Any, Tensor] = {}
-        plain.map_tensors(
+        codec.map_tensors(
             state, lambda tensor: sources.setdefault(_identity(tensor), modules.local_part(tensor))
         )
         dense = {key: tensor for key, tensor in sources.items() if _is_dense(tensor)}
@@ -44,7 +44,7 @@ class Stage:
                 return type(tensor)(copy, tensor._spec, requires_grad=False)
             return copy
 
-        return plain.map_tensors(state, staged)
+        return codec.map_tensors(state, staged)
 
 
 def _form(tensor: Tensor) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ppx_hooks import modules
+from ppx_hooks._support import modules
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 

@@ -11,11 +11,12 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ppx_hooks import arguments, files, modules, plain
+from ppx_hooks._support import arguments, codec, modules, states
+from ppx_hooks._support.console import say
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.console import say
 from ppx_hooks.manager.state import check_format
+from ppx_hooks.storage import files
 
 RECORD = "best.json"
 PathLike = str | os.PathLike[str]
@@ -80,7 +81,7 @@ def read_weights(source: PathLike, name: str | None = None) -> dict[str, Any]:
         default = next(iter(models)) if len(models) == 1 else "main"
         return models[arguments.one_of("name", default if name is None else name, models)]
 
-    return plain.decode(store.read(locate(source), select=select))  # type: ignore[no-any-return]
+    return codec.decode(store.read(locate(source), select=select))  # type: ignore[no-any-return]
 
 
 def load_weights(
@@ -100,9 +101,9 @@ def load_weights(
         The keys that were left, each with the reason.
     """
     weights = read_weights(source, name)
-    modules.materialize(model, weights)
-    weights = modules.plain_keys(weights, model)
-    left = modules.differences(model, weights)
+    states.materialize(model, weights)
+    weights = states.plain_keys(weights, model)
+    left = states.differences(model, weights)
     fitting = [(key, value) for key, value in weights.items() if key not in left]
     # safetensors files hold tied weights under one of their names.
     named = model.named_parameters(remove_duplicate=False)
@@ -111,10 +112,8 @@ def load_weights(
     left = {k: why for k, why in left.items() if k in weights or own.get(k) not in covered}
     if left and (strict or not fitting):
         cure = "strict=False loads the keys that fit." if fitting else "No key fits."
-        raise ValueError(
-            f"{source} does not fit the model:{modules.list_differences(left)}\n{cure}"
-        )
-    modules.load_plain_state(model, plain.rebuild(weights, fitting))
+        raise ValueError(f"{source} does not fit the model:{states.list_differences(left)}\n{cure}")
+    states.load_plain_state(model, codec.rebuild(weights, fitting))
     return left
 
 

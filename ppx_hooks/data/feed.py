@@ -5,15 +5,15 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from ppx_hooks.collectives import Ranks
-from ppx_hooks.console import warn_inexact
+from ppx_hooks._support.console import warn_inexact
+from ppx_hooks._support.generators import State
 from ppx_hooks.data.batches import fingerprint
 from ppx_hooks.data.indexed import IndexedSource, is_plain
 from ppx_hooks.data.loaders import length_of, samplers_of
 from ppx_hooks.data.order import undivided
 from ppx_hooks.data.sharding import SharedStream, is_dealable, needs_dividing, say_left_alone
 from ppx_hooks.data.sources import Source, StatefulSource
-from ppx_hooks.random_state import State
+from ppx_hooks.distributed.topology import Ranks
 
 _NONE: Any = object()
 _SPENT: Iterator[Any] = iter(())

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from ppx_hooks.collectives import Ranks
+from ppx_hooks._support.generators import State
 from ppx_hooks.data import workers
 from ppx_hooks.data.loaders import is_map_style, length_of, set_epoch
 from ppx_hooks.data.order import Order, fewest, undivided, with_order
 from ppx_hooks.data.sources import Source
-from ppx_hooks.random_state import State
+from ppx_hooks.distributed.topology import Ranks
 
 
 def is_plain(loader: Any) -> bool:

@@ -17,7 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ppx_hooks import plain
+from ppx_hooks._support import codec
 from ppx_hooks.data.loaders import is_stock, samplers_of
 
 _DATA = (int, float, list, dict, set, collections.deque, np.ndarray, torch.Tensor)
@@ -54,8 +54,8 @@ class Memory:
         for n, name in places:
             # What cannot be saved is left to the check of the replayed order.
             with contextlib.suppress(TypeError):
-                saved = plain.encode(getattr(self._samplers[n], name))
-                copies[n, name] = plain.map_tensors(saved, torch.clone)
+                saved = codec.encode(getattr(self._samplers[n], name))
+                copies[n, name] = codec.map_tensors(saved, torch.clone)
         return copies
 
     def capture(self) -> list[Any]:
@@ -67,7 +67,7 @@ class Memory:
         values = {at: self._first[at] for at in self._changed() if at in self._first}
         values |= {(n, name): value for n, name, value in changed if n < len(self._samplers)}
         for (n, name), saved in values.items():
-            value = plain.decode(plain.map_tensors(saved, torch.clone))
+            value = codec.decode(codec.map_tensors(saved, torch.clone))
             own: Any = getattr(self._samplers[n], name, None)
             is_array = isinstance(own, np.ndarray | torch.Tensor) and own.ndim > 0
             if isinstance(own, list) or (is_array and own.shape == value.shape):

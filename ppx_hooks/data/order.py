@@ -14,10 +14,10 @@ from torch.utils.data import (
     DistributedSampler,
 )
 
-from ppx_hooks.collectives import Ranks
+from ppx_hooks._support.generators import State, Streams
 from ppx_hooks.data.loaders import is_stock, samplers_of
 from ppx_hooks.data.memory import Memory
-from ppx_hooks.random_state import State, Streams
+from ppx_hooks.distributed.topology import Ranks
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ppx_hooks.collectives import Ranks
-from ppx_hooks.console import say
+from ppx_hooks._support.console import say
+from ppx_hooks._support.generators import State, Streams, owned_generators, reseed
 from ppx_hooks.data import workers
 from ppx_hooks.data.batches import fingerprint
 from ppx_hooks.data.indexed import is_plain
 from ppx_hooks.data.loaders import length_of, samplers_of
 from ppx_hooks.data.order import index_sampler, undivided, with_order
 from ppx_hooks.data.sources import Source
-from ppx_hooks.random_state import State, Streams, owned_generators, reseed
+from ppx_hooks.distributed.topology import Ranks
 
 
 def is_dealable(loader: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from ppx_hooks._support.generators import State, Streams, owned_generators
 from ppx_hooks.data import workers
 from ppx_hooks.data.loaders import is_map_style, is_stock, length_of, samplers_of, set_epoch
 from ppx_hooks.data.memory import StreamMemory
-from ppx_hooks.random_state import State, Streams, owned_generators
 
 
 class Source:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from ppx_hooks.random_state import State, Streams, Touched, owned_generators, reseed
+from ppx_hooks._support.generators import State, Streams, Touched, owned_generators, reseed
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _DISMISSAL = signal.SIGVTALRM  # Takes the place of SIGTERM. No scheduler sends it.

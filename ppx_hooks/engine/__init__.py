@@ -12,10 +12,10 @@ from ppx_hooks.engine.extensions import Patience, evaluator_call, progress_bar_c
 from ppx_hooks.engine.factories import create_evaluator, create_trainer
 from ppx_hooks.engine.handler import PpeHandler
 from ppx_hooks.engine.snapshots import upgrade
-from ppx_hooks.evaluator import as_evaluator
-from ppx_hooks.handler import as_handler
+from ppx_hooks.evaluation.evaluator import as_evaluator
 from ppx_hooks.manager.entries import call_of
 from ppx_hooks.manager.manager import UPGRADES
+from ppx_hooks.step.handler import as_handler
 from ppx_hooks.triggers.base import keeper_of
 
 __all__ = ["create_evaluator", "create_trainer"]

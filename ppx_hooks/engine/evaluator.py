@@ -12,12 +12,13 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import nn
 from tqdm.auto import tqdm
 
-from ppx_hooks import forward, modules
-from ppx_hooks.collectives import Ranks, everyone
-from ppx_hooks.evaluator import Evaluator
-from ppx_hooks.forward import Outputs
-from ppx_hooks.handler import Handler
-from ppx_hooks.summaries import Summary
+from ppx_hooks._support import modes
+from ppx_hooks.distributed.topology import Ranks, everyone
+from ppx_hooks.evaluation.evaluator import Evaluator
+from ppx_hooks.reporting.summaries import Summary
+from ppx_hooks.step import forward
+from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.handler import Handler
 
 
 class EvaluationSteps(Handler):
@@ -81,7 +82,7 @@ class PpeEvaluator(Evaluator):
 
     def before_train(self, manager: Any) -> None:
         """Set up for a run whose handler is not ppe's, and would not switch the modes back."""
-        with modules.in_mode(self.models.values(), False):
+        with modes.in_mode(self.models.values(), False):
             self.set_up()
 
     def _measure(self, batches: Iterable[Any], device: torch.device, ranks: Ranks) -> Summary:

@@ -11,10 +11,10 @@ from pytorch_pfn_extras.writing import Writer
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks import arguments, modules
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.engine.evaluator import PpeEvaluator
 from ppx_hooks.engine.spans import Spans
-from ppx_hooks.evaluator import Evaluator
+from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.manager.limits import Limits
 from ppx_hooks.trainer import Trainer
 from ppx_hooks.triggers import TriggerLike

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ppx_hooks import modules
+from ppx_hooks._support import modules
 from ppx_hooks.manager import ExtensionsManager
 
 Gradients = dict[str, list[Tensor | None]]

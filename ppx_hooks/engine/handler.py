@@ -9,13 +9,13 @@ from typing import Any
 from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 
-from ppx_hooks import modules
+from ppx_hooks._support import modes
+from ppx_hooks._support.generators import State, Streams
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
 from ppx_hooks.engine.gradients import CarriedGradients
-from ppx_hooks.forward import Outputs, target_of
-from ppx_hooks.handler import Weights
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.random_state import State, Streams
+from ppx_hooks.step.forward import Outputs, target_of
+from ppx_hooks.step.handler import Weights
 
 
 class PpeHandler(EvaluationSteps):
@@ -72,7 +72,7 @@ class _Callbacks:
         with contextlib.ExitStack() as stack:
             if self._continued and manager.resumed:
                 # These calls switch modes, which the checkpoint knows better.
-                stack.enter_context(modules.in_mode(manager.raw_models.values(), True))
+                stack.enter_context(modes.in_mode(manager.raw_models.values(), True))
             self._handler.train_setup(manager.trainer, manager._loader)
             for entry in manager.entries:
                 if isinstance(entry.extension, PpeEvaluator):

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_pfn_extras.training.extension import Extension
 from pytorch_pfn_extras.training.trigger import Trigger
 
-from ppx_hooks import modules
+from ppx_hooks._support import states
 from ppx_hooks.extensions import LRScheduler
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Entry
@@ -51,7 +51,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
         "started": iteration > 0,
         "stop": {"reason": None, "limits": manager.limits.state_dict()},
         "models": {
-            name: modules.plain_keys(weights, manager.models.get(name))
+            name: states.plain_keys(weights, manager.models.get(name))
             for name, weights in state["models"].items()
         },
         "optimizers": state["optimizers"],

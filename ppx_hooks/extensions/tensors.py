@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks import arguments, modules
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.manager import ExtensionsManager
 
 KINDS = ("weights", "gradients")

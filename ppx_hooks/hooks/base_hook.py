@@ -8,12 +8,12 @@ from typing import Any
 from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 from torch import Tensor
 
+from ppx_hooks._support.events import EVENTS
 from ppx_hooks.data.batches import map_batch
-from ppx_hooks.events import EVENTS
-from ppx_hooks.forward import Outputs, target_of
 from ppx_hooks.hooks.methods import MethodHook, default
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call
+from ppx_hooks.step.forward import Outputs, target_of
 
 
 class BaseHook(MethodHook):

@@ -5,15 +5,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ppx_hooks import arguments, files
+from ppx_hooks._support import arguments
+from ppx_hooks._support.console import say
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.weights import load_weights, locate
-from ppx_hooks.console import say
 from ppx_hooks.extensions import Checkpoint
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.hooks.base_hook import Preset
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.storage import files
 
 
 class SaveCheckpointHook(Preset):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ppx_hooks import arguments, modules
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.hooks.state_hook import StateHook
 
 

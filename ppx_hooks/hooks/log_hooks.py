@@ -9,12 +9,12 @@ from typing import Any
 import psutil
 import torch
 
-from ppx_hooks import arguments
+from ppx_hooks._support import arguments
 from ppx_hooks.extensions import LineReport, Memory, TensorBoard, Timing
 from ppx_hooks.extensions.base import Row
-from ppx_hooks.extensions.line_report import line_writer
-from ppx_hooks.extensions.memory import MIB
-from ppx_hooks.extensions.timing import EVALUATION
+from ppx_hooks.extensions.logs.line_report import line_writer
+from ppx_hooks.extensions.monitors.memory import MIB
+from ppx_hooks.extensions.monitors.timing import EVALUATION
 from ppx_hooks.hooks.base_hook import Preset
 from ppx_hooks.hooks.timer import MultiTimer
 from ppx_hooks.manager import ExtensionsManager

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from pytorch_pfn_extras.reporting import report
 
-from ppx_hooks import arguments
+from ppx_hooks._support import arguments
 from ppx_hooks.extensions import LRScheduler, Throughput
 from ppx_hooks.extensions.updates import items_in_batch
-from ppx_hooks.forward import Outputs
-from ppx_hooks.handler import Handler
 from ppx_hooks.hooks.base_hook import BaseHook, Preset, manager_of, states_of
-from ppx_hooks.summaries import as_number
+from ppx_hooks.reporting.summaries import as_number
+from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.handler import Handler
 from ppx_hooks.triggers import On
 
 

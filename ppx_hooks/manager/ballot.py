@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Sequence
 
-from ppx_hooks.collectives import Ranks, Tally
+from ppx_hooks.distributed.topology import Ranks, Tally
 from ppx_hooks.manager.entries import Call, Entry
 from ppx_hooks.triggers.base import Run
 from ppx_hooks.triggers.latches import Latch

@@ -7,9 +7,9 @@ from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR, Extension
 
-from ppx_hooks import arguments
-from ppx_hooks.console import say
-from ppx_hooks.events import EVENTS, TICK
+from ppx_hooks._support import arguments
+from ppx_hooks._support.console import say
+from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks.manager.entries import Call, Entry, describe
 from ppx_hooks.triggers import TriggerLike
 from ppx_hooks.triggers.base import ALWAYS

@@ -9,8 +9,8 @@ from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_READER, Extension, ExtensionEntry
 
-from ppx_hooks.console import printable
-from ppx_hooks.events import EVENTS, TICK
+from ppx_hooks._support.console import printable
+from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks.triggers import Trigger, get_trigger
 
 Call = Callable[[Any], Any]
@@ -82,8 +82,8 @@ class Entry:
     @property
     def is_stock(self) -> bool:
         """Whether it runs none of the user's code, which could do anything at any time."""
-        owner = type(getattr(self.extension, "__self__", self.extension)).__module__
-        return owner.startswith("ppx_hooks.") and not owner.startswith("ppx_hooks.hooks")
+        owner = getattr(self.extension, "__self__", self.extension)
+        return bool(getattr(owner, "same_on_all_ranks", False))
 
     def optional(self, method: str, *args: Any) -> Any:
         """Call a method that the extension need not have."""

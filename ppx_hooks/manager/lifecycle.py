@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from ppx_hooks import modules, plain
-from ppx_hooks.console import say
+from ppx_hooks._support import codec, modes, modules, states
+from ppx_hooks._support.console import say
+from ppx_hooks._support.states import load_optimizer
 from ppx_hooks.data.feed import Feed, check_loader
 from ppx_hooks.manager.ballot import Ballot
 from ppx_hooks.manager.loop import Loop
-from ppx_hooks.manager.state import StateKeeper, load_optimizer
+from ppx_hooks.manager.state import StateKeeper
 
 
 class Lifecycle(Loop):
@@ -66,9 +67,7 @@ class Lifecycle(Loop):
         # Weights that were loaded before the run outlast hooks that initialise the models.
         hooks = self.listeners["before_init"] or self.listeners["after_init"]
         loaded = self.models if self._keeper.is_loaded and hooks else {}
-        kept = {
-            n: plain.map_tensors(modules.plain_state(m), torch.clone) for n, m in loaded.items()
-        }
+        kept = {n: codec.map_tensors(states.plain_state(m), torch.clone) for n, m in loaded.items()}
         home = modules.device_of(self.raw_models.values())
         self.device = self.device if self.device_given else home
         self.emit("before_init")
@@ -78,16 +77,13 @@ class Lifecycle(Loop):
             for optimizer in self.optimizers.values():
                 if optimizer.state:  # Loading puts each value where its parameter is.
                     load_optimizer(optimizer, optimizer.state_dict())
-        for model in self.raw_models.values():
-            trained = any(modules.trains(o, model) for o in self.optimizers.values())
-            if trained and not any(part.training for part in modules.unwrap(model).modules()):
-                model.train()
+        modes.prepare_models(self.raw_models.values(), self.optimizers.values())
         self.emit("after_init")
         for name, model in self.models.items():
             self.reporter.add_observer(name, model)
             self.reporter.add_observers(name, modules.unwrap(model).named_modules())
             if name in kept:
-                modules.load_plain_state(model, kept[name])
+                states.load_plain_state(model, kept[name])
 
     def _restore(self) -> None:
         if self._loader is not None:

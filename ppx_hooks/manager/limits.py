@@ -6,7 +6,7 @@ from typing import Any
 
 from pytorch_pfn_extras.training import triggers as ppe
 
-from ppx_hooks import arguments
+from ppx_hooks._support import arguments
 from ppx_hooks.triggers import IntervalTrigger, get_trigger
 from ppx_hooks.triggers.base import Run
 from ppx_hooks.triggers.counted import epochs_done, require_length, wait_for_epochs

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from ppx_hooks._support.events import TICK
 from ppx_hooks.data.batches import batch_size
-from ppx_hooks.events import TICK
 from ppx_hooks.manager.ballot import Ballot
 from ppx_hooks.manager.entries import Call
 from ppx_hooks.manager.run import RunState
 from ppx_hooks.manager.schedule import Schedule
-from ppx_hooks.summaries import NO_COUNTS
+from ppx_hooks.reporting.summaries import NO_COUNTS
 
 
 class Loop(RunState):

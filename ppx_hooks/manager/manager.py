@@ -12,7 +12,7 @@ from pytorch_pfn_extras.training.extension import make_extension
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks import arguments, modules
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.manager import settings
 from ppx_hooks.manager.lifecycle import Lifecycle

@@ -16,17 +16,17 @@ from pytorch_pfn_extras import reporting, writing
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks import arguments, modules
-from ppx_hooks.collectives import Ranks
-from ppx_hooks.console import say
+from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.console import say
+from ppx_hooks._support.generators import Generator, Saved
 from ppx_hooks.data.feed import Feed
-from ppx_hooks.files import FolderLock
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager.dispatcher import Dispatcher
 from ppx_hooks.manager.limits import Limits
-from ppx_hooks.random_state import Generator, Saved
-from ppx_hooks.summaries import NO_COUNTS
+from ppx_hooks.reporting.summaries import NO_COUNTS
+from ppx_hooks.reporting.windows import Window, Windows
+from ppx_hooks.storage.files import FolderLock
 from ppx_hooks.triggers.counted import epochs_done
-from ppx_hooks.windows import Window, Windows
 
 
 class RunState(Dispatcher):

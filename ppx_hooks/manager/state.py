@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppx_hooks import modules, plain
-from ppx_hooks.console import warn_inexact
+from ppx_hooks._support import codec, modules, states
+from ppx_hooks._support.console import warn_inexact
+from ppx_hooks._support.generators import Streams, reseed
+from ppx_hooks._support.states import load_optimizer
 from ppx_hooks.manager import settings
 from ppx_hooks.manager.run import RunState
-from ppx_hooks.random_state import Streams, reseed
 
 FORMAT = 1
 State = dict[str, Any]
@@ -83,8 +84,8 @@ class StateKeeper:
         if everyone and run.ranks.size > 1:
             if not run.ranks.is_main:
                 own |= self._rank_part(extensions, state_objects)
-            on_host = plain.map_tensors(plain.encode(own), torch.Tensor.cpu)
-            parts = dict(enumerate(map(plain.decode, run.ranks.exchange("a checkpoint", on_host))))
+            on_host = codec.map_tensors(codec.encode(own), torch.Tensor.cpu)
+            parts = dict(enumerate(map(codec.decode, run.ranks.exchange("a checkpoint", on_host))))
         switches = self._switches or {}
         state = {
             "format": FORMAT,
@@ -98,7 +99,7 @@ class StateKeeper:
                 "by": run._stopped_by,
                 "limits": run.limits.state_dict(),
             },
-            "models": {name: modules.plain_state(model) for name, model in run.models.items()},
+            "models": {name: states.plain_state(model) for name, model in run.models.items()},
             "optimizers": {name: o.state_dict() for name, o in run.optimizers.items()},
             "optimizer_kinds": {name: type(o).__name__ for name, o in run.optimizers.items()},
             "loose_parameters": self._loose_parameters(),
@@ -120,7 +121,7 @@ class StateKeeper:
         if loaded is not None:  # These have not been applied yet.
             state |= {key: loaded[key] for key in _APPLIED_ON_ARRIVAL}
             state["extensions"] = loaded["extensions"] | extensions
-        return plain.encode(state)  # type: ignore[no-any-return]
+        return codec.encode(state)  # type: ignore[no-any-return]
 
     def _loose_parameters(self) -> dict[str, torch.Tensor]:
         """Return what the optimizers train outside the models, such as a learned temperature."""
@@ -138,7 +139,7 @@ class StateKeeper:
         buffers = {}
         for name, model in run.models.items():
             keys = {modules.plain_name(model, key) for key, _ in model.named_buffers()}
-            buffers[name] = {k: v for k, v in modules.plain_state(model).items() if k in keys}
+            buffers[name] = {k: v for k, v in states.plain_state(model).items() if k in keys}
         differing = {
             name: state
             for name, state in extensions.items()
@@ -149,7 +150,7 @@ class StateKeeper:
     def load(self, encoded: Mapping[str, Any], changed: str) -> None:
         """Check that a state fits, and load all that need not wait."""
         check_format(encoded)
-        run, state = self._run, plain.decode(dict(encoded))
+        run, state = self._run, codec.decode(dict(encoded))
         self._note_optimizers()
         self._check_fit(state)
         run.changed = changed
@@ -159,7 +160,7 @@ class StateKeeper:
         if "data" in self._settings:
             self.check_data(state)
         for name, model in run.models.items():
-            modules.load_plain_state(model, state.get("training_models", state["models"])[name])
+            states.load_plain_state(model, state.get("training_models", state["models"])[name])
         for name, optimizer in run.optimizers.items():
             load_optimizer(optimizer, state["optimizers"][name])
         for name, parameter in self._loose_parameters().items():
@@ -184,8 +185,8 @@ class StateKeeper:
                 where = "missing from the checkpoint" if name in own else "not in this run"
                 found[f"{part}[{name!r}]"] = where
         for name in run.models.keys() & state["models"].keys():
-            modules.materialize(run.models[name], state["models"][name])
-            differences = modules.differences(run.models[name], state["models"][name])
+            states.materialize(run.models[name], state["models"][name])
+            differences = states.differences(run.models[name], state["models"][name])
             found |= {f"{name}: {key}": how for key, how in differences.items()}
         for name in run.optimizers.keys() & state["optimizers"].keys():
             saved = [len(group["params"]) for group in state["optimizers"][name]["param_groups"]]
@@ -199,7 +200,7 @@ class StateKeeper:
                 )
         if found:
             raise ValueError(
-                f"The checkpoint does not fit this run:{modules.list_differences(found)}\n"
+                f"The checkpoint does not fit this run:{states.list_differences(found)}\n"
                 "Use another out_dir for a new run. load_weights(strict=False) takes what fits."
             )
 
@@ -232,9 +233,9 @@ class StateKeeper:
             saved = state[key] | own.get(key, {})
             for name in members:
                 if name in saved:
-                    members[name].load_state_dict(plain.decode(plain.encode(saved[name])))
+                    members[name].load_state_dict(codec.decode(codec.encode(saved[name])))
         for name, buffers in own.get("buffers", {}).items():
-            modules.load_plain_state(run.models[name], buffers)
+            states.load_plain_state(run.models[name], buffers)
         if own:
             run.windows.load_state_dict(own["windows"])
         else:
@@ -298,23 +299,3 @@ class StateKeeper:
 
 def _process() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-
-
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:
-    """Load an optimizer's state, sharded as its parameters are."""
-    parameters = modules.parameters_of(optimizer)
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    state = dict(saved["state"])
-    for number, parameter in zip(numbers, parameters, strict=True):
-
-        def fit(tensor: torch.Tensor, like: torch.Tensor = parameter) -> Any:
-            # A copy, or training would change the caller's state. It gets the parameter's order in
-            # memory, by which a fused optimizer pairs the two.
-            if tensor.shape != like.shape or tensor.layout != torch.strided or not like.ndim:
-                return tensor.clone()
-            copy = torch.empty_like(like, dtype=tensor.dtype)
-            return copy.copy_(modules.laid_out_like(like, tensor))
-
-        if number in state:
-            state[number] = plain.map_tensors(state[number], fit)
-    optimizer.load_state_dict({**saved, "state": state})

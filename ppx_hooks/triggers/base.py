@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from pytorch_pfn_extras.training import trigger as ppe
 
-from ppx_hooks.events import TICK
-from ppx_hooks.windows import Window
+from ppx_hooks._support.events import TICK
+from ppx_hooks.reporting.windows import Window
 
 
 class Run(Protocol):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ppx_hooks import arguments
-from ppx_hooks.events import EVENTS, TICK
+from ppx_hooks._support import arguments
+from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks.triggers.base import ALWAYS, Predicate, Run, Trigger, Wait
 from ppx_hooks.triggers.counted import IntervalTrigger, singular
 from ppx_hooks.triggers.latches import Latch, TimeTrigger

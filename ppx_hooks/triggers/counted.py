@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
-from ppx_hooks import arguments
-from ppx_hooks.events import EVENTS
+from ppx_hooks._support import arguments
+from ppx_hooks._support.events import EVENTS
 from ppx_hooks.triggers.base import ALWAYS, Run, Trigger, Wait
 
 _UNITS = {"epoch": "epoch", "iteration": "iteration", "iter": "iteration", "step": "iteration"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ppx_hooks import arguments
+from ppx_hooks._support import arguments
 from ppx_hooks.triggers.base import Run, Trigger, Wait
 
 

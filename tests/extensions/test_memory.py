@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.memory import measure
+from ppx_hooks.extensions.monitors.memory import measure
 from tests.support import idle_trainer, read_log
 
 

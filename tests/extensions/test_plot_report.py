@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions import plot_report
-from ppx_hooks.extensions.curves import Curve, figure_of
+from ppx_hooks.extensions.logs import plot_report
+from ppx_hooks.extensions.logs.curves import Curve, figure_of
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer, read_log
 
 

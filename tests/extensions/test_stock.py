@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks import hooks
-from ppx_hooks.extensions import curves, plot_report
+from ppx_hooks.extensions.logs import curves, plot_report
 from tests.extensions.far import Far, far
 from tests.support import ROOT, assert_same, idle_trainer, make_loader, make_trainer, weights
 

@@ -68,7 +68,7 @@ def test_synchronize_charges_queued_work_to_the_step(monkeypatch, synchronize, s
         while queue:
             clock.now += queue.pop()
 
-    monkeypatch.setattr("ppx_hooks.extensions.timing.wait_for", drain)
+    monkeypatch.setattr("ppx_hooks.extensions.monitors.timing.wait_for", drain)
     timing = ext.Timing(synchronize=synchronize)
     trainer = idle_trainer(lambda *_: queue.append(5), max_epochs=1, extensions=[timing])
     trainer.extend(drain, priority=300)

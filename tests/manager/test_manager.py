@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.events import EVENTS
+from ppx_hooks._support.events import EVENTS
 from ppx_hooks.triggers import On
 from tests.support import (
     Killed,

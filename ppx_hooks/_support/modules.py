@@ -1,0 +1,112 @@
+"""Models seen through their wrappers: torch.compile, DDP, DataParallel and FSDP."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from pytorch_pfn_extras.nn.parallel import DistributedDataParallel as PpeDataParallel
+from torch import Tensor, nn
+
+PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, PpeDataParallel)
+
+
+def without_parallel(name: str, model: nn.Module) -> nn.Module:
+    """Return the model inside a data-parallel wrapper. This is the default `transform_model`."""
+    return model.module if isinstance(model, PARALLEL) else model
+
+
+def inner_name(module: nn.Module) -> str | None:
+    if isinstance(module, PARALLEL):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Return the model inside all compile and data-parallel wrappers."""
+    while name := inner_name(model):
+        model = getattr(model, name)
+    return model
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """Return the dotted `name` as it would be if no part of `model` were wrapped."""
+    kept = []
+    module: nn.Module | None = model
+    for part in name.split("."):
+        if module is None or part != inner_name(module):
+            kept.append(part)
+        module = module._modules[part] if module is not None and part in module._modules else None
+    return ".".join(kept)
+
+
+def replicas(models: Iterable[nn.Module]) -> list[nn.parallel.DistributedDataParallel]:
+    """List torch's DDP wrappers in the models."""
+    parts = (part for model in models for part in model.modules())
+    return [part for part in parts if isinstance(part, nn.parallel.DistributedDataParallel)]
+
+
+@contextlib.contextmanager
+def kept_local(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep DDP from sending its buffers in the block's calls, which some ranks may not make."""
+    due = [wrapper for wrapper in replicas(models) if wrapper.require_forward_param_sync]
+    for wrapper in due:
+        wrapper.require_forward_param_sync = False
+    try:
+        yield
+    finally:
+        for wrapper in due:
+            wrapper.require_forward_param_sync = True
+
+
+def is_sharded(value: Any) -> bool:
+    """Return whether `value` is a tensor that is spread over ranks."""
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and rarely needed.
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Return this rank's shard of a tensor, or all of one that is not sharded."""
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def laid_out_like(target: Any, value: Any) -> Any:
+    """Return a saved tensor whole or sharded, as `target` is."""
+    if not is_sharded(target):
+        return value.full_tensor() if is_sharded(value) else value
+    if is_sharded(value):
+        return value.redistribute(target.device_mesh, target.placements)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(target.device), target.device_mesh, target.placements)
+
+
+def sharded_units(models: Iterable[nn.Module]) -> list[Any]:
+    """List the modules that FSDP shards."""
+    modules = (module for model in models for module in model.modules())
+    return [module for module in modules if hasattr(type(module), "set_requires_gradient_sync")]
+
+
+def reshard(models: Iterable[nn.Module]) -> None:
+    """Shard again the parameters that FSDP leaves whole after a forward pass with no backward."""
+    for unit in sharded_units(models):
+        unit.reshard()
+
+
+def device_of(models: Iterable[nn.Module]) -> torch.device:
+    """Return the device of the first parameter or buffer."""
+    tensors = (t for model in models for t in itertools.chain(model.parameters(), model.buffers()))
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """List the parameters that an optimizer trains."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trains(optimizer: torch.optim.Optimizer, model: nn.Module) -> bool:
+    """Return whether the optimizer holds any parameter of the model."""
+    return not set(parameters_of(optimizer)).isdisjoint(model.parameters())

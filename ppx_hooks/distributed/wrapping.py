@@ -1,0 +1,183 @@
+"""Make a model parallel over the ranks, with DDP or FSDP2."""
+
+import inspect
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ppx_hooks._support import arguments, modules
+
+
+def check_options(strategy: str, options: Iterable[str]) -> None:
+    """Refuse options that the strategy lacks, also where one process would never use them."""
+    if options:
+        from torch.distributed.fsdp import fully_shard
+
+        target: Any = fully_shard if strategy == "fsdp" else nn.parallel.DistributedDataParallel
+        known = list(inspect.signature(target).parameters)[1:]
+        for option in options:
+            arguments.one_of(f"An option of {strategy}", option, known)
+
+
+def is_parallel(model: nn.Module) -> bool:
+    """Return whether any part of the model is wrapped or sharded."""
+    return bool(modules.sharded_units([model])) or any(
+        isinstance(part, modules.PARALLEL) or isinstance(part._compiled_call_impl, Detour)
+        for part in model.modules()
+    )
+
+
+def broadcast(tensor: Tensor) -> None:
+    """Give a tensor rank 0's value."""
+    dense = tensor.detach().contiguous()
+    dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)
+    tensor.detach().copy_(dense)
+
+
+def copy_from_main(model: nn.Module) -> None:
+    """Give a model rank 0's weights."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        broadcast(tensor)
+
+
+def shard(
+    model: nn.Module,
+    optimizers: Iterable[Optimizer],
+    device: torch.device,
+    units: Any,
+    options: dict[str, Any],
+) -> None:
+    """Shard a model in place, and point the optimizers at its new parameters."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = modules.unwrap(model)
+    copy_from_main(model)
+    if "mesh" not in options:
+        options = {**options, "mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for unit in reversed(_units(model, units)):  # The innermost first.
+        fully_shard(unit, **options)
+    fully_shard(model, **options)
+    for optimizer in optimizers:
+        optimizer.state.clear()
+        for group in optimizer.param_groups:
+            group["params"][:] = [
+                model.get_parameter(names[p]) if p in names else p for p in group["params"]
+            ]
+
+
+def _units(model: nn.Module, classes: Any) -> list[nn.Module]:
+    if classes is not None:
+        return [part for part in model.modules() if isinstance(part, classes) and part is not model]
+    units = []
+    for child in model.children():
+        is_unit = isinstance(model, nn.ModuleList) and not isinstance(
+            child, nn.ModuleList | nn.ModuleDict
+        )
+        units += [child] if is_unit else _units(child, None)
+    return list(dict.fromkeys(units))
+
+
+def average_strays(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> list[Any]:
+    """Average the gradients that no wrapper will, and return the hooks that do it.
+
+    They are those of parameters outside the models, and of any that are frozen now and thaw later.
+    """
+    covered: set[Tensor] = set()
+    for part in (part for model in models for part in model.modules()):
+        if isinstance(part, modules.PARALLEL) or isinstance(part._compiled_call_impl, Detour):
+            covered.update(p for p in part.parameters() if p.requires_grad)
+    trained = (p for optimizer in optimizers for p in modules.parameters_of(optimizer))
+    hooks = []
+    for parameter in dict.fromkeys(trained):
+        if parameter not in covered and not modules.is_sharded(parameter):
+            broadcast(parameter)
+            if parameter.is_floating_point():
+                thawed = parameter.requires_grad  # torch hooks only a tensor that wants gradients.
+                hooks.append(
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(_average)
+                )
+                parameter.requires_grad_(thawed)
+    return hooks
+
+
+def _average(parameter: Any) -> None:
+    dist.all_reduce(parameter.grad)
+    parameter.grad.div_(dist.get_world_size())
+
+
+def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Give DDP's gradient buckets their final layout before the first step.
+
+    DDP lays them out anew after a process's first backward pass, and a sum over three or more
+    ranks depends on the layout. A resumed run's first step would then round otherwise than the
+    same step of the straight run. A pass that computes nothing takes that first place.
+    """
+    model = wrapper.module
+    sparse = any(getattr(part, "sparse", False) is True for part in model.modules())
+    # The first of these never lays out anew. The others would object to such a pass.
+    if wrapper.find_unused_parameters or wrapper.static_graph or sparse:
+        return
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    earlier, gradients = model._compiled_call_impl, [parameter.grad for parameter in parameters]
+    model._compiled_call_impl = lambda: sum(p.reshape(-1)[:0].sum() for p in parameters)
+    model.zero_grad()
+    with torch.enable_grad():
+        wrapper().backward()
+    model._compiled_call_impl = earlier
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+class Detour:
+    """Sends calls of the plain model through its DDP wrapper, for as long as it is entered.
+
+    A script's step function holds the plain model, and would otherwise train each rank apart.
+    Calls without gradients stay on their rank.
+    """
+
+    def __init__(
+        self, wrapper: nn.parallel.DistributedDataParallel, optimizers: list[Optimizer]
+    ) -> None:
+        self._wrapper, self._model, self._optimizers = wrapper, wrapper.module, optimizers
+        self._inside = self._used = False
+
+    def __enter__(self) -> None:
+        # Module.compile() sets the same attribute, which copies and pickles of a model leave out.
+        self._earlier = self._model._compiled_call_impl
+        self._direct = self._earlier or self._model._call_impl
+        self._model._compiled_call_impl = self
+        self._hooks = [
+            self._wrapper.register_forward_pre_hook(self._go_in),
+            self._wrapper.register_forward_hook(self._come_out, always_call=True),
+            *(optimizer.register_step_post_hook(self._check) for optimizer in self._optimizers),
+        ]
+
+    def __exit__(self, *_: object) -> None:
+        self._model._compiled_call_impl = self._earlier
+        for hook in self._hooks:
+            hook.remove()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        direct = self._inside or not torch.is_grad_enabled()
+        return (self._direct if direct else self._wrapper)(*args, **kwargs)
+
+    def _go_in(self, *_: object) -> None:
+        self._inside = self._used = True
+
+    def _come_out(self, *_: object) -> None:
+        self._inside = False
+
+    def _check(self, *_: object) -> None:
+        if not self._used and any(p.grad is not None for p in self._model.parameters()):
+            raise RuntimeError(
+                f"{type(self._model).__name__} was trained without being called, so the ranks did "
+                "not exchange its gradients. Call the model itself rather than its parts or its "
+                "forward(), or give the Trainer those parts as its models."
+            )

@@ -1,0 +1,1 @@
+"""Running models over data without training them."""

@@ -1,0 +1,1 @@
+"""Extensions that write or show what a run reports."""

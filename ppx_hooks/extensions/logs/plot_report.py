@@ -1,0 +1,96 @@
+"""PlotReport: a run's curves as a picture."""
+
+import collections
+import importlib.util
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from time import perf_counter
+
+from ppx_hooks._support import arguments
+from ppx_hooks.extensions.base import COUNTERS, Row
+from ppx_hooks.extensions.logs.curves import Curve, picture_of
+from ppx_hooks.extensions.logs.log_report import LogReport
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.storage import files
+
+_KINDS = (".png", ".svg", ".pdf", ".jpg")
+_LEAST_SECONDS = 5
+_MOST_SHARE = 0.02
+
+
+class PlotReport(LogReport):
+    """Adds a point of means to each curve when its trigger fires, and draws ``<out_dir>/plot.png``.
+
+    Keys such as ``train/loss`` and ``val/loss`` share a panel. The picture is drawn at the end,
+    and before that as often as 2% of the run's time allows. The points are kept in a hidden file
+    beside it, so the curves are whole after a resume.
+
+    Args:
+        keys: The keys to draw. By default, all.
+        x_key: "iteration", "epoch" or "elapsed_time".
+        filename: The picture, within `out_dir`: a .png, .svg, .pdf or .jpg.
+
+    Attributes:
+        curves: By key, what is drawn.
+    """
+
+    def __init__(
+        self,
+        keys: str | Iterable[str] | None = None,
+        x_key: str = "iteration",
+        filename: str | os.PathLike[str] = "plot.png",
+    ) -> None:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ImportError("PlotReport needs matplotlib: pip install matplotlib.")
+        self._x_key = arguments.one_of("x_key", x_key, COUNTERS)
+        self._picture = Path(filename)
+        arguments.one_of("The filename's ending", self._picture.suffix.lower(), _KINDS)
+        self.curves: dict[str, Curve] = collections.defaultdict(Curve)
+        super().__init__(keys, self._picture.with_name(f".{self._picture.name}.jsonl"))
+        self._is_stale = False
+        self._next_drawing = 0.0
+
+    def initialize(self, manager: ExtensionsManager) -> None:
+        self._target = manager.out_dir / self._picture
+        for other in (entry.extension for entry in manager.entries):
+            if isinstance(other, PlotReport) and other is not self:
+                if other._picture == self._picture:
+                    raise ValueError(f"Two PlotReports would draw {self._target}. Give a filename.")
+        super().initialize(manager)
+
+    def open(self, manager: ExtensionsManager) -> None:
+        super().open(manager)
+        for row in self._file:
+            self._add(row)
+        self._next_drawing = perf_counter() + _LEAST_SECONDS
+
+    def write(self, manager: ExtensionsManager, row: Row) -> None:
+        row = row | {"epoch": manager.epoch_detail}
+        super().write(manager, row)
+        self._add(row)
+        if perf_counter() >= self._next_drawing:
+            self._draw()
+
+    def _add(self, row: Row) -> None:
+        for key, value in row.items():
+            if (key in self.keys) if self.keys else (key not in COUNTERS):
+                self.curves[key].add(row[self._x_key], value)
+                self._is_stale = True
+
+    def _draw(self) -> None:
+        if self._is_stale:
+            start, self._is_stale = perf_counter(), False
+            curves = {
+                key: self.curves[key] for key in self.keys or self.curves if key in self.curves
+            }
+            picture = picture_of(curves, self._x_key, self._target.suffix[1:].lower())
+            with files.atomic(self._target) as file:
+                file.write(picture)
+            self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        self._draw()
+        if self._file.path is not None and manager.error is None:
+            for key in (key for key in self.keys or () if key not in self.curves):
+                manager.say(f"{self.name} has no curve of {key!r}, which was never reported.")

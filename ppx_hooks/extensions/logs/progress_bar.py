@@ -1,0 +1,149 @@
+"""ProgressBar: where the run is, how fast it goes, and its current values."""
+
+import sys
+import time
+from typing import Any, TextIO
+
+import torch
+from tqdm.auto import tqdm
+
+from ppx_hooks._support import arguments
+from ppx_hooks._support.console import printable
+from ppx_hooks.extensions.base import COUNTERS, StockExtension
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.reporting.summaries import weigh
+from ppx_hooks.triggers import OnceTrigger, TimeTrigger
+
+# The values come last, where a narrow terminal cuts the line.
+_LINE = "{desc} |{bar:10}| {n_fmt}/{total_fmt} [{remaining} left, {rate_fmt}]{postfix}"
+_OPEN_LINE = "{desc} {n_fmt} [{elapsed}, {rate_fmt}]{postfix}"
+
+
+class ProgressBar(StockExtension):
+    """Shows the epoch, the rate, the time left and the current values, and a bar for evaluations.
+
+    It redraws ten times a second in a terminal or a notebook. Into a file it writes plain lines.
+
+    Args:
+        out: Where to draw. By default, standard error.
+        line_every: The seconds between two plain lines.
+    """
+
+    same_on_all_ranks = True
+
+    def __init__(self, *, out: TextIO | None = None, line_every: float = 30) -> None:
+        self.trigger = OnceTrigger(call_on_resume=True) | TimeTrigger(0.1)
+        self._given_out = out
+        self._line_every = float(arguments.exact("line_every", line_every, zero=True))
+        self._bar: Any = None
+        self._test_bar: Any = None
+        self._values: dict[str, float] = {}
+        self._copies: tuple[Any, dict[str, torch.Tensor]] | None = None
+        self._first: tuple[float, int] | None = None
+        self._last_line = (0.0, -1)
+
+    def initialize(self, manager: ExtensionsManager) -> None:
+        self._out = self._given_out or sys.stderr
+        in_notebook = self._given_out is None and "ipykernel" in sys.modules and _has_kernel()
+        self._live = manager.ranks.is_main and (in_notebook or self._out.isatty())
+
+    def __call__(self, manager: ExtensionsManager) -> None:
+        if not manager.ranks.is_main:
+            return
+        self._read_values(manager)
+        now = time.perf_counter()
+        self._first = self._first or (now, manager.iteration)
+        if self._live:
+            self._draw(manager)
+        elif self._last_line[1] < 0 or now - self._last_line[0] >= self._line_every:
+            self._write_line(manager)
+
+    def _read_values(self, manager: ExtensionsManager) -> None:
+        """Take the update's values. Those on a device arrive one redraw later, without a wait."""
+        own = {
+            key: manager.observation[key] for key in manager.counts if key in manager.observation
+        }
+        values = {key: value for key, value, _ in weigh(own, {})}
+        self._values |= {key: v for key, v in values.items() if isinstance(v, float)}
+        if self._copies is not None and self._copies[0].query():
+            self._values |= {key: copy.item() for key, copy in self._copies[1].items()}
+            self._copies = None
+        far = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+        if far and self._copies is None:
+            copies = {key: value.to("cpu", non_blocking=True) for key, value in far.items()}
+            arrived = torch.Event(manager.device)
+            arrived.record(torch.accelerator.current_stream(manager.device))
+            self._copies = arrived, copies
+
+    def _texts(self, manager: ExtensionsManager) -> tuple[str, str]:
+        epoch = manager.epoch + (manager.iteration > manager.epoch_start)
+        limit = "" if manager.max_epochs is None else f"/{float(manager.max_epochs):g}"
+        values = manager.windows.latest | self._values
+        # The update's values and the evaluations' come first, as a narrow terminal cuts the line.
+        keys = sorted(
+            values.keys() - COUNTERS,
+            key=lambda k: (not str(k).startswith(("train/", "val")), str(k)),
+        )
+        texts = (f"{printable(str(key))}={values[key]:.4g}" for key in keys)
+        return f"epoch {epoch}{limit}", ", ".join(texts)
+
+    def _draw(self, manager: ExtensionsManager) -> None:
+        title, values = self._texts(manager)
+        total = manager.total_iterations
+        if self._bar is None:
+            self._bar = self._new_bar(
+                title, total, initial=manager.iteration, mininterval=0, miniters=0
+            )
+        self._bar.total = total
+        self._bar.set_description_str(title, refresh=False)
+        self._bar.set_postfix_str(values, refresh=False)
+        self._bar.update(manager.iteration - self._bar.n)
+
+    def _new_bar(self, title: str, total: int | None, **options: Any) -> Any:
+        line = _OPEN_LINE if total is None else _LINE
+        if any(base.__module__ == "tqdm.notebook" for base in tqdm.__mro__):
+            line = line.replace("|{bar:10}|", "{bar}")  # The widget goes there.
+        else:
+            options |= {"file": self._out, "dynamic_ncols": True}
+        return tqdm(desc=title, total=total, bar_format=line, smoothing=0.05, **options)
+
+    def _write_line(self, manager: ExtensionsManager) -> None:
+        assert self._first is not None
+        now, (title, values) = time.perf_counter(), self._texts(manager)
+        total, made = manager.total_iterations, manager.iteration - self._first[1]
+        parts = [title, f"iteration {manager.iteration}" + (f"/{total}" if total else "")]
+        if made:
+            rate = made / (now - self._first[0])
+            parts.append(f"{rate:.4g} it/s")
+            if total:
+                parts.append(f"{tqdm.format_interval((total - manager.iteration) / rate)} left")
+        print(", ".join(filter(None, [*parts, values])), file=self._out, flush=True)
+        self._last_line = now, manager.iteration
+
+    def before_test(self, manager: ExtensionsManager) -> None:
+        if self._live:
+            title, length = printable(manager.evaluator.prefix), manager.evaluator.length
+            self._test_bar = self._new_bar(title, length, leave=False, delay=0.2)
+
+    def after_test_iter(self, manager: ExtensionsManager) -> None:
+        if self._test_bar is not None:
+            self._test_bar.update()
+
+    def after_test(self, manager: ExtensionsManager) -> None:
+        if self._test_bar is not None:
+            self._test_bar.close()
+            self._test_bar = None
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        self.after_test(manager)
+        # A log's mean says more about the end of a run than one batch does.
+        self._values |= manager.windows.latest if manager.error is None else {}
+        if self._bar is not None:
+            self._draw(manager)
+            self._bar.close()
+        elif self._first is not None and self._last_line[1] != manager.iteration:
+            self._write_line(manager)
+
+
+def _has_kernel() -> bool:
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")

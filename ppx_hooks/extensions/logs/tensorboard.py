@@ -1,0 +1,145 @@
+"""TensorBoard: a run's rows, hyperparameters and histograms as event files."""
+
+import argparse
+import os
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ppx_hooks._support import arguments
+from ppx_hooks.data.batches import fields_of
+from ppx_hooks.extensions.base import Row, RowWriter
+from ppx_hooks.extensions.tensors import KINDS, choices, whole_tensors
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.reporting.summaries import as_number
+
+_LAST_BUCKET = 1e19
+
+
+class TensorBoard(RowWriter):
+    """Writes a row of means each time its trigger fires, with the iteration as the step.
+
+    A resumed run cuts the files back to its checkpoint, so each step appears once.
+
+    Args:
+        log_dir: The folder of the event files. By default, ``<out_dir>/tensorboard``.
+        keys: The keys to write. By default, all.
+        hparams: Settings for the HParams tab: a mapping, a dataclass or argparse's result.
+        histograms: "weights", "gradients", or True for both. Each firing adds one a parameter.
+        ranks: The ranks that write, each to ``<log_dir>/rank_<n>``. By default rank 0 writes,
+            to `log_dir` itself.
+
+    Attributes:
+        writer: A tensorboardX ``SummaryWriter`` on the same files, for images and the like. The
+            step defaults to the iteration. On a rank that does not write, it drops what it gets.
+    """
+
+    same_on_all_ranks = True
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        keys: str | Iterable[str] | None = None,
+        hparams: Any = None,
+        histograms: bool | str | Iterable[str] = False,
+        ranks: int | Iterable[int] | None = None,
+    ) -> None:
+        from ppx_hooks.extensions.logs.event_file import EventFile, Writer  # Slow to import.
+
+        super().__init__(keys)
+        if not isinstance(log_dir, str | os.PathLike | None):
+            raise TypeError(f"log_dir must be a folder, not {log_dir!r}. Keys go in keys=.")
+        self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
+        if hparams is not None and _fields(hparams) is None:
+            raise TypeError(f"hparams must map names to values, not be a {type(hparams).__name__}.")
+        self._hparams = _flattened(_fields(hparams) or {})
+        if isinstance(histograms, bool):
+            histograms = KINDS if histograms else ()
+        self._histograms = choices("histograms", histograms, KINDS)
+        self._ranks = None
+        if ranks is not None:
+            listed = ranks if isinstance(ranks, Iterable) else [ranks]
+            self._ranks = [arguments.whole("A rank", rank, least=0) for rank in listed]
+        self._file = EventFile()
+        self._saved: dict[str, Any] = {"rank": 0, "place": None}
+        self.writer: Any = Writer(self._file)
+
+    def _folder(self, manager: ExtensionsManager) -> Path:
+        return self._log_dir or manager.out_dir / "tensorboard"
+
+    def writes(self, manager: ExtensionsManager) -> bool:
+        return manager.ranks.rank in ([0] if self._ranks is None else self._ranks)
+
+    def initialize(self, manager: ExtensionsManager) -> None:
+        super().initialize(manager)
+        self._rank, size, folder = manager.ranks.rank, manager.ranks.size, self._folder(manager)
+        # The script may run on fewer ranks than it lists, but one of them must write.
+        if self._ranks is not None and not any(rank < size for rank in self._ranks):
+            raise ValueError(f"ranks is {self._ranks}, but this run's ranks are 0 to {size - 1}.")
+        for other in (entry.extension for entry in manager.entries):
+            if isinstance(other, TensorBoard) and other is not self:
+                if other._folder(manager).resolve() == folder.resolve():
+                    raise ValueError(f"Two TensorBoards would write to {folder}. Give a log_dir.")
+        if not self.writes(manager):
+            self._file.mute(manager, folder)
+
+    def open(self, manager: ExtensionsManager) -> None:
+        from tensorboardX.summary import hparams
+
+        manager.claim_out_dir()
+        folder = self._folder(manager) / ("" if self._ranks is None else f"rank_{self._rank}")
+        # On another number of ranks, each rank is given rank 0's state.
+        place = self._saved["place"] if self._saved["rank"] == self._rank else None
+        if not self._file.open(manager, folder, place) and self._hparams:
+            # With no list of metrics, the HParams tab offers every scalar of the run.
+            _, session, _ = hparams(self._hparams, {})
+            self._file.add_summary(session, 0)
+
+    def write(self, manager: ExtensionsManager, row: Row) -> None:
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        # add_scalar would make one tag of "a b" and "a:b".
+        kept = [key for key in row if key != "iteration" and (not self.keys or key in self.keys)]
+        values = [Summary.Value(tag=key, simple_value=row[key]) for key in kept]
+        self._file.add_summary(Summary(value=values))
+
+    def __call__(self, manager: ExtensionsManager) -> None:
+        super().__call__(manager)
+        for kind in self._histograms:
+            for stem, name, tensor in whole_tensors(manager, kind):
+                if self.writes(manager) and (finite := tensor[tensor.isfinite()]).numel():
+                    values = finite.clamp(-_LAST_BUCKET, _LAST_BUCKET).cpu().numpy()
+                    self.writer.add_histogram(f"{stem}/{name}", values)
+
+    def sync_files(self) -> None:
+        """Put the events on the disk. A checkpoint's writer calls this first."""
+        self._file.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._file.place is None:
+            return self._saved
+        return {"rank": self._rank, "place": dict(self._file.place)}
+
+    def load_state_dict(self, to_load: dict[str, Any]) -> None:
+        self._saved = to_load
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    is_namespace = isinstance(value, argparse.Namespace | types.SimpleNamespace)
+    return vars(value) if is_namespace else fields_of(value)
+
+
+def _flattened(settings: Mapping[Any, Any], stem: str = "") -> dict[str, bool | float | str]:
+    """Return nested settings with dotted names, as the three types that TensorBoard knows."""
+    flat: dict[str, bool | float | str] = {}
+    for key, value in settings.items():
+        if (fields := _fields(value)) is not None:
+            flat |= _flattened(fields, f"{stem}{key}.")
+        elif callable(value):
+            flat[f"{stem}{key}"] = getattr(value, "__name__", type(value).__name__)
+        else:
+            number = value if isinstance(value, bool) else as_number(value)
+            flat[f"{stem}{key}"] = number if isinstance(number, bool | float) else str(value)
+    return flat

@@ -1,0 +1,70 @@
+"""Throughput: items a second."""
+
+from time import perf_counter
+from typing import Any
+
+from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
+
+from ppx_hooks._support import arguments
+from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.monitors.timing import wait_for
+from ppx_hooks.extensions.updates import items_in_update
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.triggers import On
+
+
+class Throughput(StockExtension):
+    """Reports ``throughput``: the items trained on in a second, summed over the ranks.
+
+    Items are what the Handler's `count` counts: samples, or tokens. A log's row has its items
+    divided by its seconds, which include all but evaluations.
+
+    Args:
+        warmup: How many iterations to leave out, at the start and after each resume.
+    """
+
+    trigger: Any = (1, "iteration")
+    priority = PRIORITY_WRITER
+    needs_all_ranks = True
+    same_on_all_ranks = True
+
+    def __init__(self, warmup: int = 2) -> None:
+        self._warmup = arguments.whole("warmup", warmup, least=0)
+        self._items = self._seconds = 0.0
+        self._mark = self._paused_at = 0.0
+
+    def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        # Last, so that the others' preparations are no part of the first iteration.
+        manager.extend(self._start, f"{self.name}/start", On("before_train"), -(10**6))
+
+    def _start(self, manager: ExtensionsManager) -> None:
+        self._mark = perf_counter()
+
+    def after_train_iter(self, manager: ExtensionsManager) -> None:
+        now = perf_counter()
+        if self._warmup:
+            self._warmup -= 1
+        else:
+            self._items += items_in_update(manager)
+            self._seconds += now - self._mark
+        self._mark = now
+
+    def before_test(self, manager: ExtensionsManager) -> None:
+        wait_for(manager.device)  # What the device still has to do is training.
+        self._paused_at = perf_counter()
+
+    def after_test(self, manager: ExtensionsManager) -> None:
+        self._mark += perf_counter() - self._paused_at
+
+    def __call__(self, manager: ExtensionsManager) -> None:
+        if self._seconds > 0:
+            # Weighted by seconds, the mean over iterations and ranks is one rank's true rate.
+            rate = manager.ranks.size * self._items / self._seconds
+            manager.observation["throughput"] = (rate, self._seconds)
+            self._items = self._seconds = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"items": self._items, "seconds": self._seconds}
+
+    def load_state_dict(self, to_load: dict[str, Any]) -> None:
+        self._items, self._seconds = to_load["items"], to_load["seconds"]

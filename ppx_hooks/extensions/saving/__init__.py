@@ -1,0 +1,1 @@
+"""Extensions that save a run."""

@@ -1,0 +1,1 @@
+"""Extensions that change how a run trains, or when it ends."""

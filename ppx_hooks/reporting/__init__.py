@@ -1,0 +1,1 @@
+"""Means of what a run reports."""

@@ -1,0 +1,111 @@
+"""How a batch goes into a model, and how the loss comes out."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ppx_hooks._support import modules
+from ppx_hooks.data.batches import fields_of
+
+TARGET_NAMES = ("target", "targets", "labels", "label", "y")
+
+
+class Outputs(NamedTuple):
+    """What the handler made of a batch. `manager.outputs` holds the latest."""
+
+    output: Any
+    target: Any
+    loss: Tensor | None
+
+
+def _target_name(fields: Mapping[Any, Any]) -> Any:
+    return next((name for name in TARGET_NAMES if name in fields), None)
+
+
+def target_of(batch: Any) -> Any:
+    """Return the part of a batch that is named as a target, or the last of a tuple, or None."""
+    fields = fields_of(batch)
+    if fields is not None and (name := _target_name(fields)):
+        return fields[name]
+    return batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+
+
+def split(batch: Any) -> tuple[Any, Any]:
+    """Return a batch's inputs and its target."""
+    fields = fields_of(batch)
+    if fields is not None and len(fields) > 1:
+        name = _target_name(fields)
+        if isinstance(batch, Mapping) and name is not None:
+            inputs = {key: value for key, value in fields.items() if key != name}
+            return (inputs if len(inputs) > 1 else next(iter(inputs.values()))), fields[name]
+        if not isinstance(batch, Mapping):
+            name = name or list(fields)[-1]
+            batch = [*(value for key, value in fields.items() if key != name), fields[name]]
+    if isinstance(batch, list | tuple) and len(batch) > 1:
+        return (batch[0] if len(batch) == 2 else tuple(batch[:-1])), batch[-1]
+    found = f"has the keys {list(fields)}" if fields else f"is a {type(batch).__name__}"
+    raise TypeError(
+        f"With a loss_fn, a batch is (inputs, target) or has a key among {TARGET_NAMES}, but this "
+        f"one {found}. If the model computes its own loss, use Handler() without a loss_fn."
+    )
+
+
+def caller(model: nn.Module, has_target: bool) -> Callable[[Any], Any]:
+    """Return a function that gives `model` its inputs.
+
+    A mapping becomes keywords and a tuple positional arguments, unless the model's ``forward``
+    takes just one argument, which then gets the whole. `has_target` says that they are the inputs
+    of ``(inputs, target)``, where a list of one is a batch of one sample.
+    """
+    parameters = list(inspect.signature(modules.unwrap(model).forward).parameters.values())
+    plain = len(parameters) == 1 and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL
+    only = parameters[0].name if plain else None
+
+    def call(inputs: Any) -> Any:
+        if type(inputs) in (list, tuple):
+            wrapped = len(inputs) == 1 and not has_target and not isinstance(inputs[0], str)
+            if only is None or wrapped:
+                return model(*inputs)
+        if isinstance(inputs, Mapping) and (only is None or list(inputs) == [only]):
+            return model(**inputs)
+        if only is None and (fields := fields_of(inputs)) is not None and len(parameters) > 1:
+            by_name = fields.keys() <= {parameter.name for parameter in parameters}
+            return model(**fields) if by_name else model(inputs)
+        try:
+            return model(inputs)
+        except TypeError as error:
+            raise TypeError(
+                f"{error}\nThe model takes one argument, and was given the batch's inputs as a "
+                f"{type(inputs).__name__}. If they hold more than it needs, such as an index, pick "
+                "them out in a collate_fn or by overriding Handler.forward."
+            ) from error
+
+    return call
+
+
+def take_loss(result: Any, source: str) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the loss in what a model or a loss function gave, and its other named scalars."""
+    loss, others = result, {}
+    if not isinstance(result, Tensor):
+        fields = fields_of(result) or {}
+        loss = fields.get("loss", getattr(result, "loss", None))
+        others = {
+            key: value
+            for key, value in fields.items()
+            if key != "loss" and (type(value) is float or getattr(value, "ndim", None) == 0)
+        }
+    if not isinstance(loss, Tensor):
+        raise TypeError(
+            f"{source} returned a {type(result).__name__} with no loss. It must return a tensor, a "
+            "'loss' key or a .loss; a Hugging Face model needs 'labels' in the batch."
+        )
+    if loss.ndim:
+        if loss.numel() != 1:
+            raise ValueError(
+                f"The loss must be a scalar, but {source} gave shape {tuple(loss.shape)}. Take its "
+                "mean, or if this is the model's output, give Handler a loss_fn."
+            )
+        loss = loss.reshape(())
+    return loss, others

@@ -1,0 +1,1 @@
+"""A run's folder: all access to files goes through here."""
