@@ -10,6 +10,8 @@ import torch
 from pytorch_pfn_extras.nn.parallel import DistributedDataParallel as PpeDataParallel
 from torch import Tensor, nn
 
+from ppx_hooks._support.internals.modules import COMPILED, is_compile_wrapper
+
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, PpeDataParallel)
 
 
@@ -19,9 +21,10 @@ def without_parallel(name: str, model: nn.Module) -> nn.Module:
 
 
 def inner_name(module: nn.Module) -> str | None:
+    """Return the attribute under which a wrapper holds its model. None for any other module."""
     if isinstance(module, PARALLEL):
         return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return COMPILED if is_compile_wrapper(module) else None
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -86,14 +89,35 @@ def laid_out_like(target: Any, value: Any) -> Any:
 
 def sharded_units(models: Iterable[nn.Module]) -> list[Any]:
     """List the modules that FSDP shards."""
-    modules = (module for model in models for module in model.modules())
-    return [module for module in modules if hasattr(type(module), "set_requires_gradient_sync")]
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import, and rarely needed.
+    if fsdp is None:
+        return []
+    return [
+        part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule)
+    ]
 
 
 def reshard(models: Iterable[nn.Module]) -> None:
     """Shard again the parameters that FSDP leaves whole after a forward pass with no backward."""
     for unit in sharded_units(models):
         unit.reshard()
+
+
+def is_lazy(module: nn.Module) -> bool:
+    """Return whether a lazy layer of torch or of ppe still waits for its first input."""
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    determined = getattr(module, "lazy_parmeters_determined", True)  # ppe spells it so.
+    return not determined or any(map(nn.parameter.is_lazy, own))
+
+
+def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a few numbers that differ once this rank's part of a tensor has other values."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return ()
+    values = local_part(tensor.detach()).flatten()
+    precise = torch.promote_types(values.dtype, torch.float32)
+    sums = (part.sum(dtype=precise).item() for part in (values, values[::2], values[::3]))
+    return tuple(tensor.shape), *map(repr, sums)  # As text, a NaN equals itself.
 
 
 def device_of(models: Iterable[nn.Module]) -> torch.device:
@@ -103,8 +127,8 @@ def device_of(models: Iterable[nn.Module]) -> torch.device:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """List the parameters that an optimizer trains."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """List the parameters that an optimizer trains. A wrapper without groups shows none."""
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
 def trains(optimizer: torch.optim.Optimizer, model: nn.Module) -> bool:

@@ -1,0 +1,22 @@
+"""Private parts of torch's modules, and of those of transformers."""
+
+from torch import Tensor, nn
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own table of buffers. ``named_buffers`` hides those that are None."""
+    return module._buffers
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Return whether ``torch.compile`` made `module`. Its class is private, and slow to import."""
+    return COMPILED in module._modules
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Return whether transformers built `module`, which may since have left its model."""
+    return bool(vars(module).get("_is_hf_initialized"))
+
+
+#: The attribute under which the wrapper of ``torch.compile`` holds its model.
+COMPILED = "_orig_mod"
