@@ -3,12 +3,12 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
@@ -34,18 +34,71 @@ def leaves(batch: Any) -> Iterator[Any]:
         yield batch
 
 
-def batch_size(batch: Any) -> int:
-    """Return the length of the first tensor or array, else the number of texts, else 1."""
+def known_size(batch: Any) -> int | None:
+    """Return the number of samples that all parts of a batch agree on, or None if there is none."""
     if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.ndim else 1
-    if isinstance(batch, PackedSequence):
-        return int(batch.batch_sizes[0])
-    texts = 0
-    for leaf in leaves(batch):
-        if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim:
-            return len(leaf)
-        texts += isinstance(leaf, str)
-    return texts or 1
+        return batch.shape[0] if batch.ndim else None
+    return next(iter(_candidates(batch, outermost=True) or ()), None)
+
+
+def batch_size(batch: Any) -> int:
+    """Return `known_size`; failing that the length of the first tensor or array; else 1."""
+    size = known_size(batch)
+    if size is not None:
+        return size
+    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray))
+    return next((len(array) for array in arrays if array.ndim), 1)
+
+
+def _candidates(part: Any, outermost: bool = False) -> list[int] | None:
+    """List the sizes that a part allows, the likeliest first. None means that it allows any."""
+    if isinstance(part, Tensor | np.ndarray):
+        return [len(part)] if part.ndim else None
+    if isinstance(part, PackedSequence):
+        return [int(part.batch_sizes[0])]
+    if type(part) not in (list, tuple, dict) and (declared := _declared_size(part)) is not None:
+        return [declared]
+    if (fields := fields_of(part)) is not None:
+        return _common(list(fields.values()))
+    if not isinstance(part, list | tuple) or not part:
+        return None
+    # A list holds either the fields of a batch, such as inputs and targets, or its samples.
+    as_fields = _common(part)
+    if as_fields is None:
+        return [len(part)]
+    if outermost:
+        # Up to three parts that agree on a size are taken for fields, such as a query and two
+        # documents. More than that, alike in all but their shapes, are samples.
+        is_samples = (not as_fields or len(part) > 3) and _is_ragged(part)
+        return [len(part)] if is_samples else as_fields
+    if _is_ragged(part) or isinstance(part[0], Mapping):
+        return [len(part), *as_fields]
+    return [*as_fields, len(part)]
+
+
+def _declared_size(part: Any) -> int | None:
+    """Return the size that a graph batch or a TensorDict states."""
+    for name in ("num_graphs", "batch_size"):
+        size = getattr(part, name, None)
+        if isinstance(size, Size) and size:
+            return size[0]
+        if isinstance(size, int):
+            return size
+    return None
+
+
+def _common(parts: Sequence[Any]) -> list[int] | None:
+    common = None
+    for part in parts:
+        if (sizes := _candidates(part)) is not None:
+            common = sizes if common is None else [size for size in common if size in sizes]
+    return common
+
+
+def _is_ragged(items: Sequence[Any]) -> bool:
+    """Return whether the items are built alike, and differ in the shapes of their arrays."""
+    shapes = {tuple(getattr(leaf, "shape", ()) for leaf in leaves(item)) for item in items}
+    return len(shapes) > 1 and len({tuple(map(len, shape)) for shape in shapes}) == 1
 
 
 def fingerprint(batch: Any) -> int:

@@ -40,6 +40,11 @@ class Feed:
 
     def __init__(self, loader: Any, ranks: Ranks) -> None:
         self._loader, self._ranks = loader, ranks
+        self.can_fail = type(loader) not in (list, tuple, range)
+        self.size: int | None = None
+        self.fetching = False
+        self._mark: State | None = None
+        self._marked: State | None = None
         self._cut_to_shortest = self._end_unclaimed = False
         self._source = self._choose_source()
         plain = is_plain(loader) and loader.collate_fn is default_collate
@@ -160,6 +165,8 @@ class Feed:
 
     def state_dict(self) -> State:
         """Return the place in the data."""
+        if self._marked is not None:
+            return self._marked
         before = self._before_ahead
         return {
             "passes": self._passes,
@@ -170,8 +177,30 @@ class Feed:
             "random": self._source.streams.capture() if before else None,
         }
 
-    def load_state_dict(self, state: State, ranks_before: int, same_data: bool) -> None:
+    def expect_resume(self) -> None:
+        """Prepare for a run that saves checkpoints."""
+
+    def verify(self, state: State, ranks_before: int, changed: str) -> bool:
+        """Return whether the data is that of a saved state."""
+        return True
+
+    def mark(self) -> None:
+        """Note the place and the random state, for `back_to_mark`."""
+        self._mark = {"feed": self.state_dict(), "random": self._source.streams.capture()}
+
+    def back_to_mark(self) -> None:
+        """Restore the marked random state, and have `state_dict` give the marked place."""
+        assert self._mark is not None
+        self._source.streams.restore(self._mark["random"])
+        self._marked = self._mark["feed"]
+
+    def load_state_dict(
+        self, state: State, ranks_before: int, same_data: bool, changed: str = "raise"
+    ) -> None:
         """Go to a saved place. With other data, the pass that was open starts again."""
+        self._marked = self._before_ahead = None
+        self._iterator, self._ahead, self._end_unclaimed = _SPENT, _NONE, False
+        self.position = self.certain = 0
         source, place = self._source, state["place"]
         saved, resized = place["source"], ranks_before != self._ranks.size
         self._passes = state["passes"]

@@ -143,7 +143,14 @@ class SharedStream(Source):
             yield batch
 
 
-def evaluation_share(loader: Any, ranks: Ranks, limit: int | None) -> Iterable[Any]:
+def evaluation_share(
+    loader: Any, ranks: Ranks, limit: int | None
+) -> Iterable[tuple[Any, int | None]]:
+    """Return this rank's batches, each with its number of samples if the loader tells it."""
+    return ((batch, None) for batch in _share(loader, ranks, limit))
+
+
+def _share(loader: Any, ranks: Ranks, limit: int | None) -> Iterable[Any]:
     """Return this rank's batches, so that each sample is met once over all ranks.
 
     `limit` counts the batches of the undivided loader. The caller restores the random state.

@@ -147,7 +147,8 @@ class Evaluator(Extension):
                 torch.no_grad(),
                 modules.kept_local(self.models.values() if ranks.size > 1 else ()),
             ):
-                summary = self._measure(evaluation_share(loader, ranks, limit), device, ranks)
+                batches = (batch for batch, _ in evaluation_share(loader, ranks, limit))
+                summary = self._measure(batches, device, ranks)
             result = self._results(summary, ranks)
             reporting.report(result)
             if manager:
