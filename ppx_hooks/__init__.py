@@ -17,6 +17,7 @@ from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.weights import export_safetensors, load_weights
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.reporting.summaries import Last, Sum
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.trainer import Trainer
@@ -33,7 +34,9 @@ __all__ = [
     "ExtensionsManager",
     "Handler",
     "InexactResumeWarning",
+    "Last",
     "Outputs",
+    "Sum",
     "Trainer",
     "engine",
     "export_safetensors",

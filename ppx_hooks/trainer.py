@@ -12,12 +12,16 @@ from pytorch_pfn_extras.training.extension import Extension
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.data.batches import mover
 from ppx_hooks.data.feed import check_loader
 from ppx_hooks.evaluation.evaluator import Evaluator, as_evaluator
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.step.handler import Handler, as_handler, report_step
+from ppx_hooks.manager.loop import Loop
+from ppx_hooks.manager.manager import lifecycle_of
+from ppx_hooks.manager.own_loop import FAILED
+from ppx_hooks.step.function import FunctionStep
+from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.triggers import TriggerLike
 
 
@@ -67,7 +71,7 @@ class Trainer:
             out_dir=out_dir,
             device=device,
             state_objects=state_objects,
-            **manager_options,
+            **{"transform_model": modules.without_parallel, **manager_options},
         )
         manager.trainer = self
         self.evaluators: dict[str, Evaluator] = {}
@@ -77,7 +81,7 @@ class Trainer:
             self.handler.check(manager)
             manager.extend(_Attach(self.handler), "Handler")
         if profile is not None:
-            manager.extend(lambda _: profile.step(), "profile", priority=-(10**6))
+            manager.extend(lambda _: profile.step(), "profile", phase="last")
         for extension in extensions or ():
             manager.extend(extension)
 
@@ -100,7 +104,7 @@ class Trainer:
         train_len: int | None = None,
         eval_len: int | None = None,
     ) -> None:
-        """Train until a limit is reached.
+        """Train until a limit is reached. After Ctrl-C, calling it again goes on.
 
         Args:
             train_loader: Any iterable of batches, with or without a length.
@@ -108,48 +112,37 @@ class Trainer:
             train_len: The iterations in an epoch. The data goes on where it stopped, and wraps.
             eval_len: The most batches in an evaluation.
         """
-        manager = self._manager
-        if manager.stopped:
+        manager, lifecycle, handler = self._manager, lifecycle_of(self._manager), self.handler
+        if manager.stage == "ended" and not lifecycle.can_go_on:
             if manager.error is not None:
-                raise RuntimeError(
-                    "This run has failed. Build a new Trainer: Checkpoint resumes it."
-                )
-            return manager.say_why_over()
+                raise RuntimeError(FAILED) from manager.error
+            return lifecycle.say_why_over()
         self._give_evaluators(val_loader, eval_len)
         length = None if train_len is None else arguments.whole("train_len", train_len)
-        is_stock = type(self.handler) is Handler and self.handler.step_function is None
-        manager.use_data(train_loader, length, getattr(self.handler, "accumulate", 1), not is_stock)
-        with manager.guard():
-            manager.start()
+        step = handler if isinstance(handler, Handler) else FunctionStep(handler, manager)
+        lifecycle.use_data(train_loader, length, step.accumulate, step.runs_own_code)
+        manager.start()
+        with lifecycle.guard():
             with self._profile or contextlib.nullcontext():
-                self._loop(wrap=length is not None)
-            manager.finish()
+                self._train(lifecycle.loop, step)
+            lifecycle.finish()
 
-    def _loop(self, wrap: bool) -> None:
-        manager, handler, feed = self._manager, self.handler, self._manager.feed
-        assert feed is not None
-        take, begin, end = feed.take, manager.begin_iteration, manager.end_iteration
-        move = mover(manager.device)
-        is_function = not isinstance(handler, Handler)
+    def _train(self, loop: Loop, step: Handler | FunctionStep) -> None:
+        """The loop. Its events are drawn in the manual's page on concepts."""
+        manager, move = self._manager, mover(self._manager.device)
+        count_on_host = step.count_on_host if isinstance(step, Handler) else None
         while not manager.stopped:
-            manager.begin_epoch()
-            while True:
-                if is_function:
-                    batch = take() if move is None else move(take())
-                    begin(batch)
-                    if (values := handler(manager, batch)) is not None:
-                        report_step(manager, values)
-                else:
-                    batches = [take()]
-                    while len(batches) < handler.accumulate and (wrap or not feed.has_ended()):
-                        batches.append(take())
-                    weights = list(map(handler.weigh, batches))  # On the host: no device wait.
-                    if move is not None:
-                        batches = list(map(move, batches))
-                    begin(batches[-1])
-                    handler.run(batches, weights)
-                if end():
-                    break
+            loop.begin_epoch()
+            epoch_over = False
+            while not epoch_over:
+                batches, sizes = loop.fetch()
+                # Counting before the move to the device spares a wait for it.
+                counts = sizes if count_on_host is None else count_on_host(batches, sizes)
+                if move is not None:
+                    batches = list(map(move, batches))
+                loop.begin_iteration(batches[-1], sizes[-1])
+                result = step.run(batches, counts)
+                epoch_over = loop.end_iteration(result)  # It runs the tick and the cut.
 
     def _give_evaluators(self, val_loader: Any, eval_len: int | None) -> None:
         if val_loader is not None:
@@ -169,11 +162,17 @@ class Trainer:
         trigger: TriggerLike | None = None,
         priority: int | None = None,
         *,
-        call_before_training: bool = False,
+        phase: str | None = None,
+        call_before_training: bool | None = None,
     ) -> None:
         """Register an extension. See `ExtensionsManager.extend`."""
         self._manager.extend(
-            extension, name, trigger, priority, call_before_training=call_before_training
+            extension,
+            name,
+            trigger,
+            priority,
+            phase=phase,
+            call_before_training=call_before_training,
         )
 
     @property
@@ -240,7 +239,9 @@ class Trainer:
 class _Attach(Extension):
     """Gives the handler the models once they are placed and wrapped."""
 
-    priority = 10**6
+    phase = "first"
+    same_on_all_ranks = True
+    reads_update = False
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler

@@ -47,7 +47,7 @@ def test_sample_runs(code):
     names = setting()
     exec(code, names)
     manager = names.get("manager", names["trainer"].manager)
-    if not manager.started:
+    if manager.stage == "new":
         names["trainer"].run(names["train_loader"])
     assert manager.stopped
     assert manager.error is None

@@ -22,6 +22,7 @@
                 after_test_epoch
                 after_test
             (the cut: checkpoints are taken)
+                after_rollback      if an action of the cut has loaded an earlier state
     after_train                     or on_exception, after any error
     (every extension is finalized)
 
@@ -47,8 +48,10 @@ EVENTS: Final = (
     "after_test_iter",
     "after_test_epoch",
     "after_test",
+    "after_rollback",
     "after_train",
     "on_exception",
 )
 
+TEST_EVENTS: Final = frozenset(event for event in EVENTS if "_test" in event)
 TICK: Final = "tick"

@@ -112,6 +112,7 @@ class Saver:
                 raise
         finally:
             self._stage = Stage()
+            self._cancel.clear()
 
 
 def _weights(manager: ExtensionsManager) -> Iterator[tuple[str, str, torch.Tensor]]:

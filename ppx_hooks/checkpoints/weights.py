@@ -15,7 +15,7 @@ from ppx_hooks._support import arguments, codec, modules, states
 from ppx_hooks._support.console import say
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.manager.state import check_format
+from ppx_hooks.manager.snapshot import check_format
 from ppx_hooks.storage import files
 
 RECORD = "best.json"

@@ -47,9 +47,15 @@ class Ranks:
         size: The number of processes.
         is_main: Whether this is rank 0, which writes the files.
         shard: Whether loaders need dividing among the ranks. None finds out for each loader.
+        width: The most numbers in a `tally`.
     """
 
-    def __init__(self, group: "dist.ProcessGroup | None" = None, shard: bool | None = None) -> None:
+    def __init__(
+        self,
+        group: "dist.ProcessGroup | None" = None,
+        shard: bool | None = None,
+        data: "Ranks | None" = None,
+    ) -> None:
         # torch holds the group until it is destroyed. If that did not end its threads, one could
         # still be letting go of a tensor when Python exits, which aborts the process.
         self._group = None if group is None else weakref.ref(group)
@@ -57,7 +63,17 @@ class Ranks:
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.is_main = self.rank == 0
-        self.width = 1
+        self.width = 8
+        self._data = data
+        self._shared_error: BaseException | None = None
+
+    @property
+    def data(self) -> "Ranks":
+        """This rank's data-parallel group, whose members get different batches and join means.
+
+        It is all ranks, unless several of them compute one model together.
+        """
+        return self._data or self
 
     @property
     def group(self) -> "dist.ProcessGroup":
@@ -94,14 +110,20 @@ class Ranks:
             return [function()]
         try:
             result = function()
-        except Exception as error:
+        except BaseException as error:
             self.exchange(topic, (None, f"rank {self.rank} failed at {topic}: {error!r}"))
+            self._shared_error = error
             raise
         outcomes = self.exchange(topic, (result, ""))
         for _, failure in outcomes:
             if failure:
-                raise RuntimeError(f"Stopping because {failure}")
+                self._shared_error = RuntimeError(f"Stopping because {failure}")
+                raise self._shared_error
         return [result for result, _ in outcomes]
+
+    def raised_on_all(self, error: BaseException) -> bool:
+        """Return whether every rank is known to have raised together with this one's `error`."""
+        return self.size == 1 or error is self._shared_error
 
     def any(self, topic: str, value: bool) -> bool:
         """Return whether `value` is true on any rank."""

@@ -12,8 +12,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 from ppx_hooks._support import modes
 from ppx_hooks._support.generators import State, Streams
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
-from ppx_hooks.engine.gradients import CarriedGradients
-from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step.forward import Outputs, target_of
 from ppx_hooks.step.handler import Weights
 
@@ -35,15 +34,13 @@ class PpeHandler(EvaluationSteps):
         if scaler is not None and scaler.is_enabled():
             manager.scalers["main"] = scaler
         self._callbacks = callbacks = _Callbacks(self.wrapped, manager)
-        manager.extend(callbacks, "ppe_handler", priority=10**6)
-        manager.extend(CarriedGradients(manager), "ppe_gradients")
+        manager.extend(callbacks, "ppe_handler", phase="first")
         # ppe ends an epoch after its extensions. A snapshot must still see what that changes.
         manager.extend(callbacks.end_epoch, "train_epoch_end", (1, "epoch"), PRIORITY_SNAPSHOT + 1)
 
-    def run(self, batches: Sequence[Any], weights: Weights) -> None:
+    def run(self, batches: Sequence[Any], weights: Weights) -> StepResult:
         """Make one update with ppe's ``train_step``."""
         manager, (batch,) = self.manager, batches
-        manager.count, _ = weights[0]
         self._callbacks.before_train_epoch(manager)  # A run may have been closed within an epoch.
         scaler = manager.scalers.get("main")
         scale = scaler.get_scale() if scaler else 0
@@ -56,8 +53,9 @@ class PpeHandler(EvaluationSteps):
 
         index = manager.iteration - manager.epoch_start
         self.wrapped.train_step(manager.trainer, index, batch, complete_fn=complete)
-        if scaler:  # It lowers its scale exactly when it skips an update.
-            manager.skipped = [*manager.optimizers.values()] if scaler.get_scale() < scale else ()
+        # A scaler lowers its scale exactly when it skips an update.
+        skipped = [*manager.optimizers.values()] if scaler and scaler.get_scale() < scale else []
+        return StepResult({}, items=weights[0][0], skipped=skipped)
 
 
 class _Callbacks:
@@ -73,7 +71,7 @@ class _Callbacks:
             if self._continued and manager.resumed:
                 # These calls switch modes, which the checkpoint knows better.
                 stack.enter_context(modes.in_mode(manager.raw_models.values(), True))
-            self._handler.train_setup(manager.trainer, manager._loader)
+            self._handler.train_setup(manager.trainer, manager.loader)
             for entry in manager.entries:
                 if isinstance(entry.extension, PpeEvaluator):
                     entry.extension.set_up()
@@ -89,7 +87,7 @@ class _Callbacks:
         streams = Streams(device=manager.device)
         with streams.preserved():
             streams.restore(self._random)
-            self._handler.train_epoch_begin(manager.trainer, manager._loader)
+            self._handler.train_epoch_begin(manager.trainer, manager.loader)
         for group, before in zip(groups, settings, strict=True):
             group.update(before)
         if logic is not None:
@@ -98,7 +96,7 @@ class _Callbacks:
     def before_train_epoch(self, manager: ExtensionsManager) -> None:
         if not self._in_epoch:
             self._in_epoch, self._random = True, Streams(device=manager.device).capture()
-            self._handler.train_epoch_begin(manager.trainer, manager._loader)
+            self._handler.train_epoch_begin(manager.trainer, manager.loader)
 
     def end_epoch(self, manager: ExtensionsManager) -> None:
         if self._in_epoch:

@@ -11,8 +11,8 @@ from ppx_hooks._support import states
 from ppx_hooks.extensions import LRScheduler
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Entry
-from ppx_hooks.manager.state import FORMAT, State
 
+State = dict[str, Any]
 _WAITING = "ppe_snapshot"
 _LOADED = ("models", "optimizers")
 
@@ -30,7 +30,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
             return state
         state = {part: state[part] for part in _LOADED} | rest
     iteration, length = state["_start_iteration"], manager.iters_per_epoch
-    if not manager._sealed:
+    if manager.stage == "new":
         if waiting is None:
             manager.extend(waiting := _Waiting(), _WAITING)
         waiting.snapshot = state
@@ -43,13 +43,13 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
     objects = dict(state.get("state_objects", {}))
     scalers = [saved for saved in objects.values() if "_growth_tracker" in saved]
     return {
-        "format": FORMAT,
+        "format": 1,
         "iteration": iteration,
         "epoch": epoch,
         "epoch_starts": [max(epoch - 1, 0) * (length or 0), epoch * (length or 0)],
         "elapsed_time": 0.0,
         "started": iteration > 0,
-        "stop": {"reason": None, "limits": manager.limits.state_dict()},
+        "stop": {"reason": None, "limits": None},
         "models": {
             name: states.plain_keys(weights, manager.models.get(name))
             for name, weights in state["models"].items()
@@ -57,7 +57,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
         "optimizers": state["optimizers"],
         "scaler": {"main": scalers[0]} if len(scalers) == 1 else {},
         "state_objects": objects,
-        "extensions": _extensions(manager, state["extensions"]) if manager._sealed else {},
+        "extensions": _extensions(manager, state["extensions"]) if manager.stage != "new" else {},
         "reported": [],
         "settings": {},
         "switched": {},
@@ -70,7 +70,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
 class _Waiting(Extension):
     """Loads a snapshot again at the start, when the data and all extensions are known."""
 
-    priority = 10**6
+    phase = "first"
     snapshot: Mapping[str, Any] | None = None
 
     def initialize(self, manager: Any) -> None:
@@ -104,7 +104,7 @@ def _matches(manager: ExtensionsManager, saved: Mapping[str, State]) -> Iterator
     # ppe gives all plain functions one name, and calls every repeat of any name None_<n>.
     repeats = (name for name in saved if re.fullmatch(r"None_\d+", name))
     taken = set()
-    for entry in manager._entries.values():
+    for entry in sorted(manager.entries, key=lambda entry: entry.number):
         name: str | None = entry.name
         if name not in saved and (not _is_ours(entry) or isinstance(entry.given, LRScheduler)):
             name = getattr(entry.given, "default_name", None) or "_WrappedExtension"

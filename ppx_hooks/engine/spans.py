@@ -20,8 +20,8 @@ class Spans:
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         manager.wrap_calls(self._wrap)
 
-    def _wrap(self, entry: Entry, call: Call) -> Call:
-        if call is not entry.call:
+    def _wrap(self, entry: Entry | None, call: Call) -> Call:
+        if entry is None or call is not entry.call:
             return call
         tag = f"ppe.training.ExtensionsManager.run_extensions:{entry.name}"
 

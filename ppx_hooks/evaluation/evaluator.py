@@ -20,8 +20,9 @@ from ppx_hooks.data.loaders import length_of, samplers_of
 from ppx_hooks.data.sharding import evaluation_share
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.metrics import Derived, logits_of, with_count
-from ppx_hooks.reporting.summaries import NO_COUNTS, Summary, means, weigh
+from ppx_hooks.reporting.summaries import NO_COUNTS, Last, Summary, means, weigh
 from ppx_hooks.step.class_loss import Weigher
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler, as_handler
@@ -50,7 +51,8 @@ class Evaluator(Extension):
 
     trigger = (1, "epoch")
     priority = PRIORITY_WRITER
-    needs_all_ranks = True
+    needs_all_ranks = repeatable = True
+    reads_update = False
     same_on_all_ranks = True
 
     def __init__(
@@ -85,6 +87,7 @@ class Evaluator(Extension):
         self._given: tuple[Any, int | None] = None, None
         self.length: int | None = None
         self._manager: ExtensionsManager | None = None
+        self._evaluation: Evaluation | None = None
 
     def take_data(self, loader: Any, eval_len: int | None) -> None:
         """Take the Trainer's `val_loader`, for want of its own, and its `eval_len`."""
@@ -117,14 +120,12 @@ class Evaluator(Extension):
 
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""
-        self._manager, outer = manager, (manager.batch, manager.outputs, manager.count)
-        manager.evaluator = self
-        try:
-            with manager.evaluating():
+        with manager.evaluating(training=self.mode == "train"), manager.evaluation(self) as own:
+            self._manager, self._evaluation = manager, own
+            try:
                 self.run(eval_len=self._given[1])
-        finally:
-            self._manager = manager.evaluator = None
-            manager.batch, manager.outputs, manager.count = outer
+            finally:
+                self._manager = self._evaluation = None
 
     def run(self, loader: Any = None, *, eval_len: int | None = None) -> dict[str, float]:
         """Evaluate on `loader`, or on its first `eval_len` batches. Report and return the means."""
@@ -136,7 +137,8 @@ class Evaluator(Extension):
         check_loader("The validation loader", loader)
         limit = None if eval_len is None else arguments.whole("eval_len", eval_len)
         manager, ranks = self._manager, self._ranks(loader)
-        emit: Callable[[str], None] = manager.emit if manager else lambda event: None
+        own = self._evaluation
+        emit: Callable[[str], None] = own.emit if own else lambda event: None
         device = modules.device_of(self.models.values())
         known = [n for n in (length_of(loader), limit) if n is not None]
         self.length = len(range(ranks.rank, min(known), ranks.size)) if known else None
@@ -148,9 +150,10 @@ class Evaluator(Extension):
                 modules.kept_local(self.models.values() if ranks.size > 1 else ()),
             ):
                 batches = (batch for batch, _ in evaluation_share(loader, ranks, limit))
-                summary = self._measure(batches, device, ranks)
+                summary = self._measure_on_all(batches, device, ranks)
             result = self._results(summary, ranks)
-            reporting.report(result)
+            latest: dict[str, Any] = {key: Last(value) for key, value in result.items()}
+            reporting.report(latest if manager else result)
             if manager:
                 manager.windows.latest.update(result)
             emit("after_test_epoch")
@@ -176,6 +179,18 @@ class Evaluator(Extension):
         with modes.in_mode(models, training), modes.buffers_kept(models if training else []):
             yield
         modules.reshard(models)
+
+    def _measure_on_all(
+        self, batches: Iterable[Any], device: torch.device, ranks: Ranks
+    ) -> Summary:
+        """Measure, and have every rank raise if one does, so that they can save together."""
+        if modules.sharded_units(self.models.values()):  # The others would wait for its shards.
+            return self._measure(batches, device, ranks)
+        if self._evaluation is not None:
+            batches = self._evaluation.interruptible(batches)
+        own: list[Summary] = []
+        ranks.on_each("an evaluation", lambda: own.append(self._measure(batches, device, ranks)))
+        return own[0]
 
     def _measure(self, batches: Iterable[Any], device: torch.device, ranks: Ranks) -> Summary:
         handler, manager = self.handler, self._manager
@@ -204,8 +219,9 @@ class Evaluator(Extension):
         move = mover(device)
         if ranks.size > 1 and modules.sharded_units(models.values()):
             batches = _in_step(batches, ranks, lambda b: step(move(b) if move else b))
-        before = manager and manager.listeners["before_test_iter"]
-        after = manager and manager.listeners["after_test_iter"]
+        shown = (
+            self._evaluation if self._evaluation and self._evaluation.has_batch_listeners else None
+        )
 
         summary, reporter, self._batches = Summary(), reporting.Reporter(), 0
         for name, model in models.items():
@@ -217,9 +233,9 @@ class Evaluator(Extension):
                 batch = move(batch) if move else batch
                 observation: dict[str, Any] = {}
                 reporter.observation = observation
-                if manager and (before or after):
-                    manager.batch, manager.count, manager.outputs = batch, count, None
-                    manager.emit("before_test_iter")
+                if shown:
+                    shown.batch, shown.count, shown.outputs = batch, count, None
+                    shown.emit("before_test_iter")
                 outputs = step(batch)
                 if isinstance(outputs, Outputs):
                     output, target, loss = outputs
@@ -230,10 +246,10 @@ class Evaluator(Extension):
                         metric.update(logits_of(output), target)
                 elif outputs is not None:
                     observation.update(outputs)
-                if manager and after:
-                    if manager.outputs is None:  # A step function may have set it.
-                        manager.outputs = outputs
-                    manager.emit("after_test_iter")
+                if shown:
+                    if shown.outputs is None:  # A step function may have set it.
+                        shown.outputs = outputs
+                    shown.emit("after_test_iter")
                 if self._batches == 1:
                     _check_scalars([name for name, _ in functions], observation)
                 summary.observe(

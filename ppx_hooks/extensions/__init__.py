@@ -2,12 +2,12 @@
 
 from pytorch_pfn_extras.training.extensions import TimelineTrace, observe_lr, observe_value
 
-from ppx_hooks.extensions.base import RowWriter
 from ppx_hooks.extensions.logs.line_report import LineReport
 from ppx_hooks.extensions.logs.log_report import LogReport
 from ppx_hooks.extensions.logs.plot_report import PlotReport
 from ppx_hooks.extensions.logs.print_report import PrintReport
 from ppx_hooks.extensions.logs.progress_bar import ProgressBar
+from ppx_hooks.extensions.logs.rows import RowWriter
 from ppx_hooks.extensions.logs.tensorboard import TensorBoard
 from ppx_hooks.extensions.monitors.batch_metrics import BatchMetrics
 from ppx_hooks.extensions.monitors.memory import Memory

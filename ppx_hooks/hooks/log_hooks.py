@@ -11,8 +11,8 @@ import torch
 
 from ppx_hooks._support import arguments
 from ppx_hooks.extensions import LineReport, Memory, TensorBoard, Timing
-from ppx_hooks.extensions.base import Row
 from ppx_hooks.extensions.logs.line_report import line_writer
+from ppx_hooks.extensions.logs.rows import Row
 from ppx_hooks.extensions.monitors.memory import MIB
 from ppx_hooks.extensions.monitors.timing import EVALUATION
 from ppx_hooks.hooks.base_hook import Preset

@@ -76,7 +76,9 @@ class AccuracyHook(MetricHook):
         self.accuracy_func, self._key = accuracy_func, "accuracy"
 
     def before_train(self, trainer: Any) -> None:
-        given = (entry.given for entry in manager_of(trainer)._entries.values())
+        given = (
+            entry.given for entry in sorted(manager_of(trainer).entries, key=lambda e: e.number)
+        )
         number = [hook for hook in given if isinstance(hook, AccuracyHook)].index(self)
         self._key = f"accuracy_{number}" if number else "accuracy"
         handler = getattr(trainer, "handler", None)

@@ -4,11 +4,12 @@ import functools
 import inspect
 import itertools
 import numbers
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_READER, Extension, ExtensionEntry
 
+from ppx_hooks._support import arguments
 from ppx_hooks._support.console import printable
 from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks.triggers import Trigger, get_trigger
@@ -16,11 +17,16 @@ from ppx_hooks.triggers import Trigger, get_trigger
 Call = Callable[[Any], Any]
 
 
+PHASES = ("first", "main", "last")
+
+
 class Entry:
     """One registered extension.
 
     Attributes:
-        name, extension, trigger, priority: As registered, with the extension's defaults.
+        name, trigger, priority, phase: As registered, with the extension's defaults.
+        given, extension: What was registered, and the extension that stands for it.
+        number: Its place in the order of registration.
         call: What the trigger runs. None if the extension only has event methods.
         methods: By event, the extension's method of that name.
         called: Whether the trigger has run it in this process.
@@ -29,27 +35,33 @@ class Entry:
     def __init__(
         self,
         extension: Any,
+        number: int,
         name: str | None,
         trigger: Any,
         priority: int | None,
+        phase: str | None,
         call_before_training: bool | None,
-        taken: Collection[str],
     ) -> None:
         if isinstance(extension, ExtensionEntry):
             given = extension
             extension = getattr(given.extension, "_ext", given.extension)
             name, trigger = name or given.name, given.trigger if trigger is None else trigger
             priority = given.priority if priority is None else priority
-            call_before_training = call_before_training or given.call_before_training
+            if call_before_training is None:
+                call_before_training = given.call_before_training
         if isinstance(extension, type):
             raise TypeError(f"extend() needs an object. Write {extension.__name__}(...).")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"The name must be text, not {name!r}. A trigger goes in trigger=.")
-        self.given = extension
+        self.given, self.number = extension, number
         if hasattr(extension, "as_extension"):
             extension = extension.as_extension()
         self.extension = extension
-        self.name = _unique(name or _default_name(extension), taken)
+        self.name = name or _default_name(extension)
+        # An object of the script may have an attribute of this name for reasons of its own.
+        own_phase = getattr(extension, "phase", None)
+        phase = phase or (own_phase if isinstance(own_phase, str) and own_phase in PHASES else None)
+        self.phase = arguments.one_of("phase", phase or "main", PHASES)
         self.call: Call | None = call_of(extension, self.name)
         self.methods: dict[str, Call] = {
             event: _checked(method, f"{self.name}.{event}")
@@ -74,16 +86,44 @@ class Entry:
         self.owns_extension = True
         self.called = False
 
+    # What an extension may declare. A method has the declarations of its object.
+
+    def _declares(self, name: str, default: bool = False) -> bool:
+        owner = getattr(self.extension, "__self__", self.extension)
+        return bool(getattr(owner, name, default))
+
     @property
     def needs_all_ranks(self) -> bool:
         """Whether the extension must be registered, and must run, on every rank together."""
         return bool(getattr(self.extension, "needs_all_ranks", False))
 
     @property
-    def is_stock(self) -> bool:
-        """Whether it runs none of the user's code, which could do anything at any time."""
-        owner = getattr(self.extension, "__self__", self.extension)
-        return bool(getattr(owner, "same_on_all_ranks", False))
+    def same_on_all_ranks(self) -> bool:
+        """Whether it asks for a stop or fires a trigger only when every rank does."""
+        return self._declares("same_on_all_ranks")
+
+    @property
+    def replicated(self) -> bool:
+        """Whether its state is the same on every rank."""
+        return self._declares("replicated")
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a call that raised has changed nothing, so that a resumed run may repeat it."""
+        return self._declares("repeatable")
+
+    @property
+    def reports(self) -> bool:
+        """Whether it may report values."""
+        return self._declares("reports", True)
+
+    @property
+    def reads_update(self) -> bool:
+        """Whether it may read the batch, the outputs or the gradients at the tick."""
+        at_tick = self.call is not None and TICK in self.trigger.events
+        return (at_tick or "after_train_epoch" in self.methods) and self._declares(
+            "reads_update", True
+        )
 
     def optional(self, method: str, *args: Any) -> Any:
         """Call a method that the extension need not have."""
@@ -117,11 +157,6 @@ def _default_name(extension: Any) -> str:
     return type(extension).__name__
 
 
-def _unique(name: str, taken: Collection[str]) -> str:
-    numbered = (f"{name}_{n}" for n in itertools.count(1))
-    return next(n for n in itertools.chain([name], numbered) if n not in taken)
-
-
 @functools.singledispatch
 def call_of(extension: Any, name: str) -> Call | None:
     """Return what an extension's trigger runs. Adapters register their types."""
@@ -149,7 +184,14 @@ def describe(entries: Iterable[Entry]) -> str:
         triggered = entry.call is not None and event in entry.trigger.events
         if triggered or event in entry.methods:
             trigger = printable(repr(entry.trigger)) if triggered else "(method)"
-            rows.append((event, str(entry.priority), printable(entry.name), trigger))
+            rows.append(
+                (
+                    event,
+                    str(entry.priority) if entry.phase == "main" else entry.phase,
+                    printable(entry.name),
+                    trigger,
+                )
+            )
     widths = [max(len(row[n]) for row in rows) for n in range(3)]
     return "\n".join(
         f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:{widths[2]}}  {d}" for a, b, c, d in rows

@@ -1,179 +1,321 @@
-"""How a run starts, and how it ends, well or badly."""
+"""How a run starts, how it ends, well or badly, and how it goes on after an interruption."""
 
 import contextlib
+import functools
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from time import perf_counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ppx_hooks._support import codec, modes, modules, states
 from ppx_hooks._support.console import say
-from ppx_hooks._support.states import load_optimizer
-from ppx_hooks.data.feed import Feed, check_loader
-from ppx_hooks.manager.ballot import Ballot
+from ppx_hooks._support.events import TICK
+from ppx_hooks.data.loaders import length_of
+from ppx_hooks.manager.entries import Entry
+from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.manager.loop import Loop
-from ppx_hooks.manager.state import StateKeeper
+from ppx_hooks.manager.parts import Parts
+from ppx_hooks.manager.snapshot import Snapshot
 
 
-class Lifecycle(Loop):
-    """The events that happen once in a process."""
+class Lifecycle:
+    """Takes a run through its stages: new, starting, training, ending, ended.
 
-    def __init__(self, *run: Any) -> None:
-        super().__init__(*run)
-        self.started = self.device_given = False
-        self._finalized = self._busy = False
-        self._loader: Any = None
-        self._own_step = True
-        self._keeper = StateKeeper(self)
+    Attributes:
+        busy: Whether the run's own code, or an extension that it called, is running.
+        can_go_on: Whether a run that has ended can start again in this process.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.loop, self.snapshot = parts, Loop(parts), Snapshot(parts)
+        self._progress, self._registry = parts.progress, parts.registry
+        self.busy = self.can_go_on = False
+        self._preloaded: set[Entry] = set()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Take reports, and on any error save what can be saved and end the run."""
+        busy, self.busy = self.busy, True
+        try:
+            with self.parts.reports.reporter:
+                try:
+                    yield
+                except BaseException as error:
+                    self.fail(error)
+                    raise
+        finally:
+            self.busy = busy
+
+    # Before the start.
 
     def use_data(
         self, loader: Any, epoch_length: int | None, accumulate: int = 1, own_step: bool = True
     ) -> None:
-        """Take charge of the training loader. `own_step`: the user's code makes the updates."""
-        check_loader("The training loader", loader)
-        if self._sealed or self._loader is not None:
+        """Take the training loader. `own_step`: the script's code makes the updates."""
+        is_first = self._progress.stage == "new" and self.parts.data.loader is None
+        if not is_first and not self.can_go_on:
             raise RuntimeError("A run has one training loader, given before the run starts.")
-        self._loader, self._epoch_length, self._accumulate = loader, epoch_length, accumulate
-        self._own_step = own_step
+        self.parts.data.use(loader, epoch_length, accumulate)
+        self.parts.own_step = own_step
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Take reports, and on any error tell the extensions and finalize them."""
-        busy, self._busy = self._busy, True
-        try:
-            with self.reporter:
-                yield
-        except BaseException as error:
-            self._fail(error)
-            raise
-        finally:
-            self._busy = busy
+    def preload(self) -> None:
+        """Let the extensions that resume a run do so now, because its script is looking at it."""
+        if self._progress.stage == "new" and self.parts.manager.trainer is None:
+            for entry in [e for e in self._registry.entries if e not in self._preloaded]:
+                self._preloaded.add(entry)
+                entry.optional("preload", self.parts.manager)
+
+    def go_to(self, iteration: int) -> None:
+        """Set the counters to an iteration, for a script that restores the rest itself."""
+        self.preload()
+        data, stage = self.parts.data, self._progress.stage
+        if stage == "training" and not self._is_at_cut():
+            raise RuntimeError("Set manager.iteration before the loop, or between two iterations.")
+        self._progress.go_to(iteration, data.iters_per_epoch or length_of(data.loader))
+        if stage == "training":
+            self.loop.plan()
+
+    # The start.
 
     def start(self) -> None:
-        """Run everything that comes before the first iteration. Later calls do nothing."""
-        if self._sealed:
+        """Run everything that comes before the first iteration, unless that is done."""
+        data, is_new = self.parts.data, self._progress.stage == "new"
+        if not is_new and not self.can_go_on:
             return
-        if self._loader is None and self._epoch_length is None:
+        if data.loader is None and data.epoch_length is None:
             raise ValueError("Give iters_per_epoch, or wrap the loader with manager.resumable().")
+        self._progress.stage = "starting"
         with self.guard():
-            self._attach()
-            self._initialize()
-            self._restore()
+            if is_new:
+                self._registry.seal()
+                self._set_up_models()
+                self._contexts_at_start = list(self.parts.components.evaluation_contexts)
+            else:
+                self._reopen()
+            self._initialize_entries()
+            if is_new:
+                self._registry.emit("restore")
             self._begin_training()
 
-    def _initialize(self) -> None:
-        # Weights that were loaded before the run outlast hooks that initialise the models.
-        hooks = self.listeners["before_init"] or self.listeners["after_init"]
-        loaded = self.models if self._keeper.is_loaded and hooks else {}
-        kept = {n: codec.map_tensors(states.plain_state(m), torch.clone) for n, m in loaded.items()}
-        home = modules.device_of(self.raw_models.values())
-        self.device = self.device if self.device_given else home
-        self.emit("before_init")
-        if self.device_given or self.device != home:
-            for model in self.raw_models.values():
-                model.to(self.device)
-            for optimizer in self.optimizers.values():
-                if optimizer.state:  # Loading puts each value where its parameter is.
-                    load_optimizer(optimizer, optimizer.state_dict())
-        modes.prepare_models(self.raw_models.values(), self.optimizers.values())
-        self.emit("after_init")
-        for name, model in self.models.items():
-            self.reporter.add_observer(name, model)
-            self.reporter.add_observers(name, modules.unwrap(model).named_modules())
-            if name in kept:
-                states.load_plain_state(model, kept[name])
+    def _set_up_models(self) -> None:
+        components, listeners = self.parts.components, self._registry.listeners
+        # Weights that were loaded before the run must outlast hooks that initialise the models.
+        at_risk = self.snapshot.is_pending and (listeners["before_init"] or listeners["after_init"])
+        loaded = {
+            name: codec.map_tensors(states.plain_state(model), torch.clone)
+            for name, model in (components.models.items() if at_risk else ())
+        }
+        home = components.home()
+        if not components.device_given:
+            components.device = home
+        self._registry.emit("before_init")
+        if components.device_given or components.device != home:
+            components.move_to_device()
+        self._switch_modes(modes.prepare_models)
+        self._registry.emit("after_init")
+        reporter = self.parts.reports.reporter
+        for name, model in components.models.items():
+            reporter.add_observer(name, model)
+            reporter.add_observers(name, modules.unwrap(model).named_modules())
+            if name in loaded:
+                states.load_plain_state(model, loaded[name])
 
-    def _restore(self) -> None:
-        if self._loader is not None:
-            self.feed = Feed(self._loader, self.ranks)
-        self.limits.check(self)
-        if self._writer is not None:
-            self._writer.initialize(self.out)
-        self._keeper.note_start()
-        self._keeper.check_data()
+    def _switch_modes(self, switch: Callable[[Any, Any], None]) -> None:
+        components = self.parts.components
+        switch(components.raw_models.values(), components.grouped_optimizers.values())
+
+    def _reopen(self) -> None:
+        """Undo the end of the run, and what the entries' `initialize` will do again."""
+        parts, progress = self.parts, self._progress
+        self.can_go_on = progress.stopped = False
+        progress.error = parts.interruption.savable = parts.interruption.requested = None
+        self._registry.event = TICK
+        parts.components.evaluation_contexts[:] = self._contexts_at_start
+        parts.reports.windows.gauges.clear()
+        parts.cuts.clear()
+
+    def _initialize_entries(self) -> None:
+        parts, manager = self.parts, self.parts.manager
+        parts.data.open(parts.ranks, is_saved=bool(parts.interruption.savers))
+        parts.limits.check(manager)
+        parts.folder.open()
+        self.snapshot.note_script()
         bound = set()
-        for entry in self.entries:
+        for entry in self._registry.entries:
             for number, leaf in enumerate(entry.trigger.leaves()):
                 if leaf not in bound:
                     bound.add(leaf)
-                    leaf.bind(self, f"{entry.name}/trigger/{number}")
-            entry.optional("initialize", self)
-        self._keeper.load_members()
-        self.emit("restore")
+                    leaf.bind(manager, f"{entry.name}/trigger/{number}")
+            entry.optional("initialize", manager)
+        self.snapshot.restore_members()
 
     def _begin_training(self) -> None:
-        entries = self.entries
-        if self.ranks.size > 1:
-            self._ballot = Ballot(self, self.ranks, entries, self._own_step)
-            self._listen(entries, self._ballot.asker)
-        self.started = True
-        self._clock_zero = perf_counter() - self._elapsed
-        self.emit("before_train")
-        for entry in entries:
-            if entry.call_before_training and entry.call is not None and not self.resumed:
-                entry.call(self)
-        self.note_reported()
-        over = self.stop_reason or self.limits.reached(self)
-        self._keeper.arrive(going_on=over is None)
-        if self.resumed:  # Finding the place again is no training time.
-            self._clock_zero = perf_counter() - self._elapsed
-        self._plan()
-        if over is None:
-            self._vote(stop_granted=False)
-            self._cut()  # What was reported so far belongs to no iteration, and is not recorded.
-        else:
+        parts, progress, loop = self.parts, self._progress, self.loop
+        loop.join_ranks()
+        self._switch_modes(modes.begin_training)
+        elapsed = progress.elapsed_time
+        progress.set_clock(elapsed, running=True)
+        parts.reports.discard()
+        self._registry.emit("before_train")
+        for entry in self._registry.entries:
+            if entry.call_before_training and entry.call is not None and not progress.resumed:
+                entry.call(parts.manager)
+        parts.reports.note_keys()
+        is_over = self._why_over() is not None and not self.snapshot.has_unfinished_tick
+        self.snapshot.restore_rng_and_data(seek=not is_over)
+        if progress.resumed:  # Finding the place again is no training time.
+            progress.set_clock(elapsed, running=True)
+        loop.plan()
+        progress.stage = "training"
+        if is_over:
             self.say_why_over()
-            self.stopped, self._clock_zero = True, None
-            self._required.clear()
-        if self.stopped:
+            progress.set_clock(elapsed, running=False)
+            progress.halt()
+            loop.watched.missing.clear()
+        else:
+            self._say_who_waits_for_an_epoch()
+            loop.finish_iteration()
+        if progress.stopped:
             self.finish()
+
+    def _why_over(self) -> str | None:
+        return self._progress.stop_reason or self.parts.limits.reached(self.parts.manager)
 
     def say_why_over(self) -> None:
         """Tell the user why a run that is started again makes no update."""
-        why = self.stop_reason or self.limits.reached(self) or "it has been finalized"
-        self.say(f"Nothing to do at iteration {self.iteration}: {why}. Raise the limit to go on.")
+        why = self._why_over() or "it has been finalized"
+        self.parts.manager.say(
+            f"Nothing to do at iteration {self._progress.iteration}: {why}. "
+            "Raise the limit to go on."
+        )
+
+    def _say_who_waits_for_an_epoch(self) -> None:
+        manager = self.parts.manager
+        if manager.iters_per_epoch or manager.epoch or self.parts.limits.counts_epochs:
+            return
+        entries = (entry for entry in self._registry.entries if entry.call is not None)
+        if names := [entry.name for entry in entries if entry.trigger.wait(manager).is_for_epoch]:
+            manager.say(
+                f"Waiting for the end of an epoch: {', '.join(names)}. The data has no length, and "
+                "if it is endless that never comes. Give extend() a trigger such as "
+                "(1000, 'iteration'), or give run() a train_len."
+            )
+
+    # Going back.
+
+    def load(self, state: Mapping[str, Any], changed: str, in_place: bool) -> None:
+        """Continue from a saved state: before the run, at a cut of it, or after it."""
+        stage = self._progress.stage
+        if stage == "ending" or (stage == "training" and not self._is_at_cut()):
+            raise RuntimeError(
+                "The run is within an iteration, where its state is not whole. Load at the cut: "
+                "manager.at_cut(lambda manager: manager.load_state_dict(state))."
+            )
+        self.snapshot.restore(state, changed, in_place)
+        if stage == "ended":
+            self.can_go_on = self.parts.ranks.size == 1
+        elif stage == "training":
+            with self.guard():
+                self._roll_back()
+
+    def _is_at_cut(self) -> bool:
+        return not self.busy or self.parts.cuts.running
+
+    def _roll_back(self) -> None:
+        progress = self._progress
+        self.parts.reports.discard()
+        self.parts.cuts.clear()  # Those actions belong to the stretch that is given up.
+        self._switch_modes(modes.begin_training)
+        self._registry.emit("after_rollback")
+        self.snapshot.restore_rng_and_data(seek=True)
+        progress.stopped = False
+        progress.set_clock(progress.elapsed_time, running=True)
+        self.loop.plan()
+        self.loop.finish_iteration()
+
+    # The end.
+
+    def interrupt(self, error: BaseException, stalled: bool, evaluation: Evaluation | None) -> None:
+        """Raise `error` now if waiting would save nothing, and otherwise at the next chance."""
+        interruption, feed, progress = self.parts.interruption, self.parts.data.feed, self._progress
+        if not interruption.savers or progress.stage in ("new", "starting", "ended"):
+            raise error
+        is_fetching = (evaluation and evaluation.fetching) or (feed and feed.fetching)
+        if stalled and (is_fetching or (progress.error is not None and not self.busy)):
+            interruption.requested = None
+            raise error
+        if not stalled:
+            interruption.requested = interruption.requested or error
+            self.loop.wake()
 
     def finish(self) -> None:
         """Emit `after_train`, and finalize the extensions."""
-        if self._finalized:
+        parts, progress = self.parts, self._progress
+        if progress.stage != "training":
             return
-        if self._ballot is not None:
-            self._ballot.count()
-        last = self.observation
-        self.observation = self.reporter.observation = {}
-        self.emit("after_train")
-        self.note_reported()
-        self.observation = last | self.observation
-        self._check_required(epoch_done=True, run_done=self.iteration > 0)
-        errors = self._finalize()
-        if errors:
+        progress.stage = "ending"
+        self.loop.leave_ranks()
+        last = parts.reports.observation
+        parts.reports.discard()
+        self._registry.emit("after_train")
+        parts.cuts.run(parts.manager)
+        parts.reports.note_keys()
+        parts.reports.observation = last | parts.reports.observation
+        self.loop.watched.check(self._registry.entries, run_done=progress.iteration > 0)
+        parts.interruption.raise_requested()
+        self._switch_modes(modes.end_training)
+        if errors := self._finalize():
             _mention(errors[1:])
             raise errors[0]
 
-    def _fail(self, error: BaseException) -> None:
-        if self._finalized:
+    def fail(self, error: BaseException, notify: bool = True) -> None:
+        """End the run after an error. It is saved first, if the error has left it whole."""
+        progress, interruption = self._progress, self.parts.interruption
+        if progress.stage == "ended":
             return
-        self.error, self.event, self.answers = error, "on_exception", {}
-        calls = [lambda call=call: call(self) for call in self.listeners["on_exception"]]
+        training = progress.stage == "training"
+        is_whole = training and interruption.savable is error
+        progress.stage = "ending"
+        failures = _call_all([self._save_interrupted] if is_whole and interruption.savers else [])
+        # A failed save matters more than a request to exit, but less than an error that came first.
+        if failures and not (isinstance(error, Exception) and isinstance(failures[0], Exception)):
+            error = failures.pop()
+        goes_on = is_whole or (training and isinstance(error, KeyboardInterrupt))
+        if goes_on and self.parts.ranks.size == 1:
+            self.can_go_on = not _call_all([self.snapshot.hold])
+        _mention(failures + (self.notify(error) if notify else []) + self._finalize())
+        if error is not interruption.savable and is_whole:
+            raise error from None
+
+    def _save_interrupted(self) -> None:
+        self.parts.cuts.run(self.parts.manager)
+        for save in self.parts.interruption.savers:
+            save(self.parts.manager)
+
+    def notify(self, error: BaseException) -> list[BaseException]:
+        """Tell the extensions of an error, and return the errors that they raise in turn."""
+        manager, registry = self.parts.manager, self._registry
+        self._progress.error = error
+        calls = [functools.partial(call, manager) for call in registry.listeners["on_exception"]]
         if isinstance(error, Exception):  # ppe's on_error expects no Ctrl-C.
-            arguments_ = self, error, error.__traceback__
-            calls += [lambda e=e: e.optional("on_error", *arguments_) for e in self.entries]
-        _mention(_call_all(calls) + self._finalize())
+            details = manager, error, error.__traceback__
+            calls += [functools.partial(e.optional, "on_error", *details) for e in registry.entries]
+        registry.event, registry.answers = "on_exception", {}
+        errors = _call_all(calls)
+        registry.event = TICK
+        return errors
 
     def _finalize(self) -> list[BaseException]:
-        self._finalized = self.stopped = True
-        self._elapsed, self._clock_zero = self.elapsed_time, None
-        calls: list[Any] = [lambda e=e: e.optional("finalize", self) for e in self.entries]
-        for holder, method in (
-            (self.feed, "close"),
-            (self._writer, "finalize"),
-            (self._lock, "release"),
-        ):
-            if holder is not None:
-                calls.append(getattr(holder, method))
-        return _call_all(calls)
+        parts = self.parts
+        self._progress.stage = "ended"
+        self._progress.halt()
+        calls: list[Callable[[], Any]] = [
+            functools.partial(entry.optional, "finalize", parts.manager)
+            for entry in self._registry.entries
+        ]
+        closers = [self.snapshot.close, parts.reports.stop_warning, parts.data.close]
+        return _call_all([*calls, *closers, parts.folder.close])
 
 
 def _call_all(calls: Iterable[Callable[[], Any]]) -> list[BaseException]:

@@ -12,6 +12,16 @@ from ppx_hooks.triggers.base import Run
 from ppx_hooks.triggers.counted import epochs_done, require_length, wait_for_epochs
 
 
+class StopTrigger:
+    """The extension that ends a run when its stop trigger fires."""
+
+    phase = "last"
+    reads_update = False
+
+    def __call__(self, manager: Any) -> None:
+        manager.stop("its stop trigger fired")
+
+
 class Limits:
     """Thresholds of epochs and iterations, and a stop trigger. The first one reached ends a run.
 
@@ -38,6 +48,11 @@ class Limits:
             else:
                 self.iterations = min(self.iterations, math.ceil(self.trigger.period))
             self.trigger = None
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether one of the thresholds is a number of epochs."""
+        return isinstance(self.epochs, Fraction)
 
     def check(self, run: Run) -> None:
         """Refuse a limit that the data cannot tell."""

@@ -1,5 +1,6 @@
-"""The steps of an iteration: its events, its tick and its cut."""
+"""The steps of an iteration: its fetch, its events, its tick and its cut."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from time import perf_counter
@@ -7,178 +8,293 @@ from typing import Any
 
 from ppx_hooks._support.events import TICK
 from ppx_hooks.data.batches import batch_size
-from ppx_hooks.manager.ballot import Ballot
-from ppx_hooks.manager.entries import Call
-from ppx_hooks.manager.run import RunState
+from ppx_hooks.data.feed import Feed
+from ppx_hooks.manager.consensus import Agreed, Consensus
+from ppx_hooks.manager.interruption import Moment, Unfinished
+from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.schedule import Schedule
-from ppx_hooks.reporting.summaries import NO_COUNTS
+from ppx_hooks.manager.update import StepResult
+from ppx_hooks.manager.watched import WatchedKeys
+
+_NOTHING_AGREED = Agreed()
 
 
-class Loop(RunState):
-    """What the Trainer and `run_iteration` call around each update.
+class Loop:
+    """What the Trainer and a hand-written loop call around each update.
 
-    An iteration in which nothing is due costs a few comparisons: `_wake` is the first iteration
-    with work, and `_deadline` the first time. Whatever wants a tick sooner sets `_wake` to 0.
+    An iteration in which nothing is due costs a few comparisons: `_next_work` is the first
+    iteration with work, and `_deadline` the first time. `wake` asks for a tick sooner.
     """
 
-    def __init__(self, *run: Any) -> None:
-        super().__init__(*run)
-        self.stopped = False
-        self.cut_wrappers: list[Callable[[Call], Call]] = []
-        self._cuts: list[Call] = []
-        self._last_cuts: list[Call] = []
-        self._ballot: Ballot | None = None
-        self._wake: float = 0
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._progress, self._reports, self._update = parts.progress, parts.reports, parts.update
+        self._emit = parts.registry.emit
+        self._before_iter = parts.registry.listeners["before_train_iter"]
+        self._after_iter = parts.registry.listeners["after_train_iter"]
+        self.watched = WatchedKeys(parts.manager)
+        self._consensus: Consensus | None = None
+        self._next_work: float = 0
+        self._next_limit_check: float = 0
         self._deadline = 0.0
-        self._limit_check: float = 0
-        self._epoch_begun = self._cuts_held = False
-        self._opening: dict[str, Any] | None = None
-        self._before_iter = self.listeners["before_train_iter"]
-        self._after_iter = self.listeners["after_train_iter"]
 
-    def stop(
-        self,
-        reason: str = "manager.stop() was called",
-        *,
-        by: str | None = None,
-        agreed: bool = False,
-    ) -> None:
-        """End the run after this iteration.
-
-        It stays ended until a limit is raised, or the extension that is named `by` is removed.
-        `agreed` promises that every rank makes this call now, which spares the vote.
-        """
-        if self.stop_reason is None and self._stop_wish is None:
-            self._stopped_by = by
-        if self.ranks.size == 1 or agreed:
-            self.stop_reason = self.stop_reason or reason
-        else:
-            self._stop_wish = self._stop_wish or reason
-        self._limit_check = self._wake = 0
-
-    def at_cut(self, action: Callable[[Any], None]) -> None:
-        """Call ``action(manager)`` at the next cut, where the state is whole. Any thread may."""
-        for wrapper in self.cut_wrappers:
-            action = wrapper(action)
-        self._cuts.append(action)
-        self._wake = 0
-
-    def at_last_cut(self, action: Callable[[Any], None]) -> None:
-        """Call ``action(manager)`` at the cut of the run's last iteration."""
-        self._last_cuts.append(action)
+    # An iteration.
 
     def begin_epoch(self) -> None:
         """Emit `before_train_epoch`, unless this epoch has had it."""
-        if not self._epoch_begun:
-            self._epoch_begun = True
-            if self.listeners["before_train_epoch"]:
-                # What it reports goes into the epoch's first iteration.
-                self.observation = self.reporter.observation = {}
-                self.emit("before_train_epoch")
-                self._opening = self.observation or None
+        if not self._progress.epoch_begun:
+            self._progress.epoch_begun = True
+            if self._parts.registry.listeners["before_train_epoch"]:
+                self._reports.open()
+                self._emit("before_train_epoch")
+                self._reports.is_kept_open = True  # Its reports go into the first iteration.
 
-    def begin_iteration(self, batch: Any) -> None:
+    def fetch(self) -> tuple[list[Any], list[int | None]]:
+        """Return the batches of the next update, and the samples in each."""
+        feed, data = self._feed, self._parts.data
+        if self._is_single_fetch:
+            return [feed.take()], [feed.size]
+        if self._marks:
+            feed.mark()
+        try:
+            batches, sizes = [feed.take()], [feed.size]
+            while len(batches) < data.accumulate and (data.epoch_length or not feed.has_ended()):
+                batches.append(feed.take())
+                sizes.append(feed.size)
+        except BaseException as error:
+            self._note_failed_fetch(error, Unfinished("fetch"))
+            raise
+        return batches, sizes
+
+    def begin_iteration(self, batch: Any, size: int | None, count: float | None = None) -> None:
         """Open a new observation, and emit `before_train_iter`."""
-        self.batch = batch
-        if self.observation is not self._opening:
-            self.observation = self.reporter.observation = {}
+        update = self._update
+        update.batch, update.size, update.count = batch, size, size if count is None else count
+        self._reports.open()
         if self._before_iter:
-            self.emit("before_train_iter")
+            self._emit("before_train_iter")
 
-    def end_iteration(self) -> bool:
+    def end_iteration(self, result: StepResult | None) -> bool:
         """Count the update, and run the tick and the cut if anything is due.
 
         Returns whether the epoch or the run has ended.
         """
-        self.iteration = iteration = self.iteration + 1
-        observation = self.observation
-        if observation:
-            count, self.count = self.count, None
-            if count is None:
-                count = 1 if self.batch is None else batch_size(self.batch)
-            self.items = count
-            self.counts = counts = dict.fromkeys(observation, count)
-            if self.loss_count is not None:
-                counts["train/loss"] = self.loss_count
+        progress, reports = self._progress, self._reports
+        progress.iteration = iteration = progress.iteration + 1
+        if result is not None or reports.observation:
+            self._take(result)
         if self._after_iter:
-            self.emit("after_train_iter")
-        due = iteration >= self._wake or (self._deadline and perf_counter() >= self._deadline)
+            self._emit("after_train_iter")
+        due = iteration >= self._next_work or (self._deadline and perf_counter() >= self._deadline)
         if self._watched and not due:
-            due = not self._watched.keys().isdisjoint(observation)
+            due = not self._watched.keys().isdisjoint(reports.observation)
         epoch_over = iteration >= self._epoch_end
-        feed = self.feed
+        feed = self._feed
         if feed is not None and feed.position >= feed.certain:
-            data_over = feed.claim_end(savable=bool(due or epoch_over or self._polling))
-            epoch_over = epoch_over or (data_over and self._epoch_length is None)
+            savable = bool(due or epoch_over or self._polling or self._marks)
+            epoch_over = self.pass_ends_epoch(savable) or epoch_over
         if due or epoch_over:
-            self._tick(epoch_over)
-            return epoch_over or self.stopped
-        eventful = self._polling and self._schedule.poll()
-        if observation:
-            self._record()
-        if eventful or (self._polling and not self._wake):
-            self._cut()
-        return self.stopped
+            self.tick(epoch_over)
+        elif self._polling:
+            self._poll()
+        else:
+            if reports.observation:
+                reports.close()
+            return False
+        return progress.stopped or not progress.epoch_begun
 
-    def _record(self) -> None:
-        if not self.reported.issuperset(self.observation):
-            self.note_reported()
-        self.windows.record()
-        self.counts, self._opening = NO_COUNTS, None
+    def _take(self, result: StepResult | None) -> None:
+        update, reports = self._update, self._reports
+        counts = None
+        if result is not None:
+            values, counts, items, outputs, update.skipped = result
+            reports.add(values)
+            if items is not None:
+                update.count = items
+            if outputs is not None:
+                update.outputs = outputs
+        if update.count is None:
+            update.count = 1 if update.batch is None else batch_size(update.batch)
+        reports.weigh(update.count, counts)
 
-    def _tick(self, epoch_over: bool, poll: bool = True) -> None:
+    def pass_ends_epoch(self, savable: bool = True) -> bool:
+        """Return, once for each pass, whether it is over and ends the epoch."""
+        ended = self._look_ahead(self._feed.claim_end, savable, "look-ahead")
+        return ended and self._parts.data.epoch_length is None
+
+    def pass_is_over(self) -> bool:
+        """Return whether the pass is over, between two iterations."""
+        feed = self._feed
+        return feed.position >= feed.certain and self._look_ahead(feed.has_ended, True, "fetch")
+
+    def _look_ahead(self, ask: Callable[[bool], bool], savable: bool, at: Moment) -> bool:
+        """Ask the feed about the end of a pass, for which it may have to fetch the next batch."""
+        if self._marks:
+            self._feed.mark()
+        try:
+            return ask(savable)
+        except BaseException as error:
+            self._note_failed_fetch(error, Unfinished(at))
+            raise
+
+    # The tick and the cut.
+
+    def tick(self, epoch_over: bool, poll: bool = True) -> None:
+        """End the epoch if it is over, run the entries that fire, and make the cut."""
         if epoch_over:
-            self.epoch += 1
-            self.last_epoch_start, self.epoch_start = self.epoch_start, self.iteration
-            self._epoch_end = self.iteration + (self._epoch_length or math.inf)
-            self._epoch_begun = False
-            self._limit_check = 0
-            self.emit("after_train_epoch")
-        stop_granted = self._ballot is not None and self._ballot.count()
-        eventful = self._schedule.tick(poll)
-        self._record()
-        if self._ballot is not None:
-            self._vote(stop_granted)
-        self._cut()
-        if self._required and (eventful or epoch_over):
-            self._check_required(epoch_done=self.epoch > 0, run_done=False)
+            self._progress.end_epoch()
+            self._epoch_end = self._progress.iteration + (self._parts.data.epoch_length or math.inf)
+            self._next_limit_check = 0
+            self._emit("after_train_epoch")
+        agreed = _NOTHING_AGREED if self._consensus is None else self._consensus.receive()
+        self._take_turns(epoch_over, poll, agreed)
 
-    def _vote(self, stop_granted: bool) -> None:
-        if self._ballot and (stop_granted or self._ballot.cast(self._stop_wish is not None)):
-            self.stop_reason = next(filter(None, self.ranks.exchange("a stop", self._stop_wish)))
-            self._stop_wish, self._limit_check = None, 0
-
-    def _cut(self, last: bool = False) -> None:
-        if self.iteration >= self._limit_check or last:
-            self._limit_check = self.limits.next_iteration(self)
-            if last or self.stop_reason or self.limits.reached(self):
-                self.stopped = True
-                self._elapsed, self._clock_zero = self.elapsed_time, None
-                self._cuts += self._last_cuts
-                self._last_cuts = []
-        while self._cuts and (self.stopped or not self._cuts_held):
-            self._cuts.pop(0)(self)
+    def _take_turns(
+        self, epoch_over: bool, poll: bool, agreed: Agreed, rest: Unfinished | None = None
+    ) -> None:
         schedule = self._schedule
-        seconds = schedule.next_seconds
-        self._deadline = 0 if seconds == math.inf else (self._clock_zero or 0) + seconds
-        self._wake = self._limit_check
-        # Read after the write above, so that a call from another thread is never lost.
-        if self._ballot or self._cuts or not self._limit_check:
-            self._wake = 0
-        elif (first := schedule.next_iteration) < self._wake:
-            self._wake = first
+        try:
+            eventful = (
+                schedule.tick(poll)
+                if rest is None
+                else schedule.finish_tick(rest.entry, rest.done, poll)
+            )
+        except BaseException as error:
+            tick = Unfinished("tick", epoch_over=epoch_over, poll=poll, stop_agreed=agreed.stop)
+            self._note_failed_entry(error, tick)
+            raise
+        self._reports.close()
+        self.vote(agreed.stop)
+        self.cut(interrupt=agreed.interrupt)
+        if self.watched.missing and (eventful or epoch_over):
+            self.watched.check(self._parts.registry.entries, run_done=False)
 
-    def _plan(self) -> None:
+    def _poll(self) -> None:
+        """The tick when nothing is due but the entries that are asked in every iteration."""
+        try:
+            eventful = self._schedule.poll()
+        except BaseException as error:
+            self._note_failed_entry(error, Unfinished("tick"))
+            raise
+        if self._reports.observation:
+            self._reports.close()
+        if eventful or not self._next_work:
+            self.cut()
+
+    def vote(self, stop_agreed: bool = False) -> None:
+        """Send this rank's requests to the others, and note a stop that all have heard of."""
+        if self._consensus is None:
+            return
+        progress, parts = self._progress, self._parts
+        requests = progress.stop_request is not None, parts.interruption.requested is not None
+        if stop_agreed or self._consensus.send(*requests):
+            reasons = parts.ranks.exchange("a stop", progress.stop_request)
+            progress.stop_reason = next(filter(None, reasons), "another rank asked for it")
+            progress.stop_request, self._next_limit_check = None, 0
+
+    def cut(self, last: bool = False, interrupt: bool = False) -> None:
+        """Check the limits, run the actions that wait for the cut, and plan the next tick."""
+        parts, progress, cuts = self._parts, self._progress, self._parts.cuts
+        if (progress.iteration >= self._next_limit_check or last) and not progress.stopped:
+            self._next_limit_check = parts.limits.next_iteration(parts.manager)
+            if last or progress.stop_reason or parts.limits.reached(parts.manager):
+                progress.halt()
+                cuts.begin_last()
+        self._interrupt_agreed |= interrupt
+        if progress.stopped or not cuts.held:
+            cuts.run(parts.manager)
+            if self._interrupt_agreed or (parts.interruption.requested and not self._consensus):
+                self._interrupt()
+        seconds = self._schedule.next_seconds
+        self._deadline = 0 if seconds == math.inf else progress.moment_of(seconds)
+        self._next_work = self._next_limit_check
+        # These are read after the write above, so that a call from another thread is never lost.
+        if self._consensus or cuts or parts.interruption.requested or not self._next_limit_check:
+            self._next_work = 0
+        elif (first := self._schedule.next_iteration) < self._next_work:
+            self._next_work = first
+
+    @property
+    def has_cut_work(self) -> bool:
+        """Whether a cut would do anything now."""
+        parts = self._parts
+        return bool(parts.cuts or parts.interruption.requested or self._interrupt_agreed)
+
+    def wake(self, check_limits: bool = False) -> None:
+        """Have the next iteration run the tick and the cut. Any thread may call it."""
+        if check_limits:
+            self._next_limit_check = 0
+        self._next_work = 0
+
+    # Interruptions.
+
+    def _interrupt(self) -> None:
+        interruption, self._interrupt_agreed = self._parts.interruption, False
+        try:
+            self._parts.ranks.on_each("an interruption", interruption.raise_requested)
+        except BaseException as error:
+            interruption.savable = error
+            raise
+
+    def _note_failed_fetch(self, error: BaseException, unfinished: Unfinished) -> None:
+        interruption = self._parts.interruption
+        interruption.unfinished = unfinished
+        if self._marks:  # The feed has raised on every rank.
+            self._feed.back_to_mark()
+            interruption.savable = error
+
+    def _note_failed_entry(self, error: BaseException, tick: Unfinished) -> None:
+        parts, (entry, done) = self._parts, self._schedule.failure
+        answers = parts.registry.tick_answers(self._progress.iteration)
+        parts.interruption.unfinished = dataclasses.replace(
+            tick, entry=entry.name if entry else None, done=[e.name for e in done], answers=answers
+        )
+        if entry is not None and entry.repeatable and parts.ranks.raised_on_all(error):
+            parts.interruption.savable = error
+
+    def finish_iteration(self) -> None:
+        """Do what an interruption has left undone of the current iteration."""
+        interruption, iteration = self._parts.interruption, self._progress.iteration
+        rest, interruption.unfinished = interruption.unfinished, None
+        if rest is None or rest.at == "fetch":
+            self.vote()
+            self.cut()
+        elif rest.at == "look-ahead":
+            self.tick(self.pass_ends_epoch() or iteration >= self._epoch_end)
+        else:
+            self._parts.registry.recall_answers(iteration, rest.answers)
+            self._take_turns(rest.epoch_over, rest.poll, Agreed(rest.stop_agreed), rest)
+
+    # Planning.
+
+    def join_ranks(self) -> None:
+        """Have the ranks, if there are several, take their decisions together from now on."""
+        parts = self._parts
+        if parts.ranks.size > 1:
+            self._consensus = Consensus(parts.manager, parts.registry.entries, parts.own_step)
+            parts.registry.connect(parts.registry.entries, self._consensus.asker)
+
+    def leave_ranks(self) -> None:
+        """Wait for the last vote, so that no message is under way when the run ends."""
+        if self._consensus is not None:
+            self._consensus.receive()
+
+    def plan(self) -> None:
         """Make the schedule from where the run stands."""
-        self._epoch_end = self.epoch_start + (self._epoch_length or math.inf)
-        self._epoch_begun = self.iteration > self.epoch_start
+        parts, consensus, data = self._parts, self._consensus, self._parts.data
+        self._feed: Feed = data.feed  # type: ignore[assignment]
+        self._marks = bool(parts.interruption.savers and data.feed and data.feed.can_fail)
+        self._is_single_fetch = data.accumulate == 1 and not self._marks
+        self._epoch_end = self._progress.epoch_start + (data.epoch_length or math.inf)
+        self._interrupt_agreed = False
+        if consensus is not None:
+            consensus.restart()
         slots = [
-            (e, self._ballot.asker(e) if self._ballot else e.trigger, self._wrapped(e, e.call))
-            for e in self.entries
+            (e, consensus.asker(e) if consensus else e.trigger, parts.registry.wrapped(e, e.call))
+            for e in parts.registry.entries
             if e.call is not None and TICK in e.trigger.events
         ]
-        self._schedule = Schedule(self, slots, self._wake_up)
+        self._schedule = Schedule(parts.manager, slots, self.wake)
         self._polling, self._watched = self._schedule.is_polling, self._schedule.watched
-
-    def _wake_up(self) -> None:
-        self._wake = 0
+        parts.registry.answers.clear()
+        self.wake(check_limits=True)

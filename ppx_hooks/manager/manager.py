@@ -1,26 +1,45 @@
-"""ExtensionsManager: its arguments, its state, and its face to a hand-written loop."""
+"""ExtensionsManager: the face that a run shows to its extensions and to a hand-written loop."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from fractions import Fraction
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import torch
-from pytorch_pfn_extras import writing
-from pytorch_pfn_extras.training.extension import make_extension
+from pytorch_pfn_extras import reporting, writing
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments, modes
+from ppx_hooks._support.console import say
+from ppx_hooks.data.batches import batch_size
 from ppx_hooks.data.loaders import length_of
-from ppx_hooks.manager import settings
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.manager.components import Components, Transform
+from ppx_hooks.manager.entries import PHASES, Call, Entry, describe
+from ppx_hooks.manager.evaluation import Evaluation
+from ppx_hooks.manager.folder import RunFolder
 from ppx_hooks.manager.lifecycle import Lifecycle
-from ppx_hooks.manager.limits import Limits
+from ppx_hooks.manager.limits import Limits, StopTrigger
+from ppx_hooks.manager.own_loop import OwnLoop
+from ppx_hooks.manager.parts import Parts
+from ppx_hooks.manager.progress import Stage
+from ppx_hooks.manager.registry import Registry
+from ppx_hooks.manager.snapshot import settings
+from ppx_hooks.manager.training_data import TrainingData
+from ppx_hooks.manager.view import view
+from ppx_hooks.reporting.reports import Reports
+from ppx_hooks.reporting.windows import Window, Windows
 from ppx_hooks.triggers import TriggerLike
+from ppx_hooks.triggers.counted import epochs_done
 
 
-class ExtensionsManager(Lifecycle):
+class ExtensionsManager:
     """Runs extensions around a training loop, the Trainer's or your own::
 
         manager = ExtensionsManager(model, optimizer, 10, iters_per_epoch=len(loader))
@@ -37,30 +56,12 @@ class ExtensionsManager(Lifecycle):
         iters_per_epoch: The length of an epoch. None leaves it to the loader of `resumable`.
         state_objects: Further objects to save, by name. Each has a ``state_dict``.
         writer, transform_model: As in ppe.
-
-    Attributes:
-        iteration, epoch: How many are done.
-        observation: What has been reported in this iteration.
-        counts: The keys that the update reported, and the items that each is a mean over.
-        items: The items of the update, while `counts` is set.
-        loss_count: What ``train/loss`` is a mean over, if that is not the items.
-        batch, outputs, count: The current batch, what the handler made of it, and its items.
-        skipped: The optimizers whose update the gradient scaler skipped in this iteration.
-        evaluator: The evaluator at work, during the events of an evaluation.
-        evaluation_contexts: Functions that give a context for each evaluation to run in.
-        cut_wrappers: Functions that each action of `at_cut` passes through, to time it, say.
-        resumed: Whether this process continues a saved run.
-        resumed_in_place: Whether that is from the newest checkpoint of this very `out_dir`.
-        changed: What `load_state_dict` was told to do about settings that have changed.
-        stopped: Whether the run is over.
-        error: The exception, during `on_exception`.
-        ranks, device, out_dir, trainer: Where and by what the run is made.
     """
 
     def __init__(
         self,
         models: nn.Module | Mapping[str, nn.Module],
-        optimizers: Optimizer | Mapping[str, Optimizer],
+        optimizers: Optimizer | Mapping[str, Optimizer] | None,
         max_epochs: float | None = None,
         *,
         iters_per_epoch: int | None = None,
@@ -69,25 +70,298 @@ class ExtensionsManager(Lifecycle):
         stop_trigger: TriggerLike | None = None,
         max_iterations: int | None = None,
         writer: writing.Writer | None = None,
-        transform_model: Callable[[str, nn.Module], nn.Module] = modules.without_parallel,
+        transform_model: Transform | None = None,
         state_objects: Mapping[str, Any] | None = None,
         device: torch.device | str | int | None = None,
     ) -> None:
-        limits = Limits(max_epochs, max_iterations, stop_trigger)
-        super().__init__(
-            models, optimizers, limits, out_dir, writer, transform_model, state_objects
-        )
-        self.max_epochs = max_epochs
-        self._between_passes = self._left_pass = False
         if iters_per_epoch is not None:
-            self._epoch_length = arguments.whole("iters_per_epoch", iters_per_epoch)
-        self.device_given = device is not None
-        self.device = self.device if device is None else torch.device(device)
-        if limits.trigger is not None:
-            stop = make_extension(priority=-(10**6))(lambda _: self.stop("its stop trigger fired"))
-            self.extend(stop, "stop_trigger", limits.trigger)
+            iters_per_epoch = arguments.whole("iters_per_epoch", iters_per_epoch)
+        self._parts: Parts = Parts(
+            manager=self,
+            limits=Limits(max_epochs, max_iterations, stop_trigger),
+            components=Components(models, optimizers, state_objects, transform_model, device),
+            data=TrainingData(iters_per_epoch),
+            folder=RunFolder(out_dir, writer),
+            registry=Registry(self),
+            reports=Reports(lambda: self._parts.ranks.data),
+        )
+        self._progress = self._parts.progress
+        self._lifecycle = Lifecycle(self._parts)
+        self._own_loop = OwnLoop(self._lifecycle)
+        self._evaluation: Evaluation | None = None
+        self.max_epochs = max_epochs
+        self.trainer: Any = None
+        if self._parts.limits.trigger is not None:
+            self.extend(StopTrigger(), "stop_trigger", self._parts.limits.trigger)
         for extension in extensions or ():
             self.extend(extension)
+
+    # Where the run is.
+
+    epoch_start: int = view("progress.epoch_start", "The iterations done when this epoch began.")
+    last_epoch_start: int = view("progress.last_epoch_start", "The same, for the epoch before.")
+    iters_per_epoch: int | None = view("data.iters_per_epoch", "An epoch's length, if known.")
+    elapsed_time: float = view("progress.elapsed_time", "Seconds of training, over all resumes.")
+    stage: Stage = view("progress.stage", "new, starting, training, ending or ended.")
+    stopped: bool = view("progress.stopped", "Whether the run makes no further iteration.")
+    stop_reason: str | None = view("progress.stop_reason", "Why `stop` ended the run.")
+    error: BaseException | None = view("progress.error", "The error that has ended the run.")
+    resumed: bool = view("progress.resumed", "Whether the run continues a saved state.")
+    resumed_in_place: bool = view("progress.resumed_in_place", "Whether that is `out_dir`'s own.")
+    changed: str = view("progress.changed", "What the restore does about changed settings.")
+    event: str = view("registry.event", "The event that is being emitted, or 'tick'.")
+    answers: dict[int, tuple[int, bool]] = view("registry.answers", "What triggers have just said.")
+
+    @property
+    def iteration(self) -> int:
+        """The updates attempted. Before the run, a script may set it."""
+        if self._progress.stage == "new":
+            self._lifecycle.preload()
+        return self._progress.iteration
+
+    @iteration.setter
+    def iteration(self, iteration: int) -> None:
+        self._lifecycle.go_to(arguments.whole("iteration", iteration, least=0))
+
+    @property
+    def epoch(self) -> int:
+        """The epochs made."""
+        if self._progress.stage == "new":
+            self._lifecycle.preload()
+        return self._progress.epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        """The epochs made, with the fraction of the current one if its length is known."""
+        return float(epochs_done(self))
+
+    @property
+    def total_iterations(self) -> int | None:
+        """The iteration at which the limits will end the run, if that is known."""
+        return self._parts.limits.total_iterations(self)
+
+    @property
+    def is_before_training(self) -> bool:
+        """Whether no iteration has been made."""
+        return self.iteration == 0
+
+    # What it is made of.
+
+    optimizers: dict[str, Optimizer] = view("components.optimizers", "The optimizers by name.")
+    state_objects: dict[str, Any] = view("components.state_objects", "What else is saved, by name.")
+    scalers: dict[str, torch.amp.GradScaler] = view("components.scalers", "The gradient scalers.")
+    device: torch.device = view(
+        "components.device", "Where it trains. Set it in `before_init`.", True
+    )
+    device_given: bool = view("components.device_given", "Whether the script chose the device.")
+    ranks: Ranks = view("ranks", "The processes of the run. Set it in `before_init`.", True)
+    loader: Any = view("data.loader", "The training loader, if the run has been given it.")
+    out_dir: Path = view("folder.path", "The run's folder.")
+    evaluation_contexts: list[Callable[[], AbstractContextManager[Any]]] = view(
+        "components.evaluation_contexts", "Functions that give a context for `evaluating`."
+    )
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        """The models by name, without the data-parallel wrappers that `raw_models` has."""
+        self._lifecycle.preload()
+        return self._parts.components.models
+
+    @property
+    def raw_models(self) -> dict[str, nn.Module]:
+        """The models by name, with any wrappers. Replace one in `after_init` to wrap it."""
+        self._lifecycle.preload()
+        return self._parts.components.raw_models
+
+    def claim_out_dir(self) -> Path:
+        """Create `out_dir`, keep other runs out of it until this one ends, and return it."""
+        if self.ranks.is_main:
+            self._parts.folder.claim()
+        return self.out_dir
+
+    # The current iteration, or the current batch of an evaluation.
+
+    observation: dict[str, Any] = view("reports.observation", "This iteration's reports.")
+    counts: Mapping[str, Any] = view("reports.counts", "What the update's keys are means over.")
+    skipped: Collection[Optimizer] = view("update.skipped", "Optimizers whose step was left out.")
+    batch_size: int | None = view("update.size", "The samples in `batch`, if the loader knows.")
+
+    @property
+    def batch(self) -> Any:
+        """The current batch. With accumulation, the last of the update."""
+        return (self._evaluation or self._parts.update).batch
+
+    @batch.setter
+    def batch(self, batch: Any) -> None:
+        (self._evaluation or self._parts.update).batch = batch
+
+    @property
+    def outputs(self) -> Any:
+        """What the handler made of `batch`. A step function may set it."""
+        return (self._evaluation or self._parts.update).outputs
+
+    @outputs.setter
+    def outputs(self, outputs: Any) -> None:
+        (self._evaluation or self._parts.update).outputs = outputs
+
+    @property
+    def count(self) -> float:
+        """The items of the update, or of the evaluation's batch."""
+        current = self._evaluation or self._parts.update
+        return batch_size(current.batch) if current.count is None else current.count
+
+    # Reports.
+
+    reported: set[str] = view("reports.keys", "Every key that the run has reported.")
+    windows: Windows = view("reports.windows", "It has the `latest` means, and the `gauges`.")
+    bases: dict[str, str] = view("reports.bases", "By prefix, a token for an evaluator's data.")
+
+    def window(self, name: str, keys: Collection[str] | None = None) -> Window:
+        """Return a window that collects what is reported from now on, and is saved by `name`."""
+        return self.windows.open(name, keys)
+
+    def require(self, key: str, watcher: str) -> None:
+        """Make it an error, as early as is safe to tell, that `key` is never reported."""
+        self._lifecycle.loop.watched.missing.setdefault(key, watcher)
+
+    def basis_of(self, key: str) -> str | None:
+        """Return a token for the data that `key` is measured on. Compare only values of one."""
+        return self._parts.reports.basis_of(key)
+
+    def say(self, text: str) -> None:
+        """Tell the user something, once for all ranks."""
+        if self.ranks.is_main:
+            say(text)
+
+    # Extensions.
+
+    entries: list[Entry] = view("registry.entries", "The entries, in the order that they run.")
+
+    def extend(
+        self,
+        extension: Any,
+        name: str | None = None,
+        trigger: TriggerLike | None = None,
+        priority: int | None = None,
+        *,
+        phase: str | None = None,
+        call_before_training: bool | None = None,
+    ) -> None:
+        """Register a function of the manager, an extension, or an object with event methods.
+
+        Args:
+            name: Finds the extension's state in a checkpoint. One that is taken gets a number.
+            trigger: When to call it. The default is its ``trigger``, else every iteration.
+            priority: High runs first. The default is its ``priority``, else 100.
+            phase: "first" or "last" puts it before or after every priority of the "main" phase.
+            call_before_training: Also call it before the first iteration of a new run.
+        """
+        registry = self._parts.registry
+        number = len(registry.by_name)
+        registry.add(Entry(extension, number, name, trigger, priority, phase, call_before_training))
+
+    def entry_of(self, extension: Any) -> Entry:
+        """Return the entry under which an extension is registered."""
+        return self._parts.registry.entry_of(extension)
+
+    def get_extension(self, name: str) -> Any:
+        """Return the extension of that name."""
+        entries = self._parts.registry.by_name
+        if name not in entries:
+            raise ValueError(f"No extension is named {name!r}. There are: {list(entries)}.")
+        return entries[name].given
+
+    def describe(self) -> str:
+        """Return a table of what runs at each event, in order."""
+        return describe(self.entries)
+
+    def wrap_calls(self, wrapper: Callable[[Entry | None, Call], Call]) -> None:
+        """Pass each call through ``wrapper(entry, call)``, to time it, say.
+
+        The entry is None for an action of `at_cut`. Use it from `after_hook_is_attached`.
+        """
+        self._parts.registry.wrappers.append(wrapper)
+        self._parts.cuts.wrappers.append(lambda action: wrapper(None, action))
+
+    # Requests.
+
+    def at_cut(self, action: Call, *, phase: str = "main") -> None:
+        """Call ``action(manager)`` at the next cut, where the state is whole. Any thread may."""
+        self._parts.cuts.add(action, arguments.one_of("phase", phase, PHASES))
+        self._lifecycle.loop.wake()
+
+    def at_last_cut(self, action: Call, *, phase: str = "main") -> None:
+        """Call ``action(manager)`` at the cut of the run's last iteration."""
+        self._parts.cuts.add_to_last(action, arguments.one_of("phase", phase, PHASES))
+
+    def at_interruption(self, action: Call) -> None:
+        """Call ``action(manager)``, on all ranks, before an error that has left the state whole."""
+        self._parts.interruption.savers.append(action)
+
+    def interrupt(self, error: BaseException, *, stalled: bool = False) -> None:
+        """Raise `error` as soon as the state is whole. A signal handler may call this.
+
+        That is at the next cut, or between two batches of an evaluation. If nothing has asked to
+        save with `at_interruption`, or the run is not training, it is at once. With `stalled`,
+        it is also at once if the run is waiting for a loader, or for a script that has failed.
+        """
+        self._lifecycle.interrupt(error, stalled, self._evaluation)
+
+    def stop(
+        self,
+        reason: str = "manager.stop() was called",
+        *,
+        by: str | None = None,
+        agreed: bool = False,
+    ) -> None:
+        """End the run after this iteration.
+
+        It stays ended until a limit is raised, or the extension that is named `by` is removed or
+        calls `withdraw_stop`. `agreed` promises that all ranks call this now, and spares a vote.
+        """
+        self._progress.ask_to_stop(reason, by, agreed or self.ranks.size == 1)
+        self._lifecycle.loop.wake(check_limits=True)
+
+    def withdraw_stop(self, by: str) -> None:
+        """Let a resumed run go on, if the extension that is named `by` had stopped it."""
+        if self._progress.stopped_by == by:
+            self._progress.stop_reason = None
+
+    # Evaluations.
+
+    @property
+    def evaluator(self) -> Any:
+        """The evaluator at work, during the events of an evaluation. Otherwise None."""
+        return self._evaluation and self._evaluation.evaluator
+
+    @contextlib.contextmanager
+    def evaluating(self, *, training: bool = False) -> Iterator[None]:
+        """Show the models as evaluations see them: their weights, in eval mode, with no gradients.
+
+        Modes, weights and buffers are put back afterwards. `training` keeps the train mode.
+        """
+        components = self._parts.components
+        models, optimizers = components.raw_models.values(), components.grouped_optimizers.values()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(modes.evaluating(models, optimizers, training))
+            for context in components.evaluation_contexts:
+                stack.enter_context(context())
+            stack.enter_context(torch.no_grad())
+            yield
+
+    @contextlib.contextmanager
+    def evaluation(self, evaluator: Any) -> Iterator[Evaluation]:
+        """Make the block an evaluation of the run, with its own batch, outputs and events."""
+        outer, self._evaluation = self._evaluation, Evaluation(self._parts, evaluator)
+        try:
+            yield self._evaluation
+        except BaseException:
+            self._evaluation.undo()
+            raise
+        finally:
+            self._evaluation = outer
+
+    # The state.
 
     def state_dict(self, *, all_ranks: bool = False) -> dict[str, Any]:
         """Return the state of the run, which ``torch.load(weights_only=True)`` can read back.
@@ -95,58 +369,35 @@ class ExtensionsManager(Lifecycle):
         Its tensors are the live ones, as in torch. With `all_ranks`, the ranks call this together,
         and the state holds each one's random streams, buffers and place in the data.
         """
-        return self._keeper.save(all_ranks)
+        return self._lifecycle.snapshot.capture(all_ranks)
 
-    def load_state_dict(self, to_load: Mapping[str, Any], *, changed: str = "raise") -> None:
-        """Continue from a saved state. Call it before the first iteration.
+    def load_state_dict(
+        self, to_load: Mapping[str, Any], *, changed: str = "raise", in_place: bool = False
+    ) -> None:
+        """Continue from a saved state. At a cut of a live run, that rolls the run back.
 
-        `changed` says what to do if the script's settings are no longer those of the saved run:
-        "raise" an error, "keep" the saved hyperparameters, or "adopt" the script's.
+        Args:
+            changed: What to do if the script's settings are no longer those of the saved run:
+                "raise" an error, "keep" the saved hyperparameters, or "adopt" the script's.
+            in_place: Whether it is the newest checkpoint of this very `out_dir`. Logs then drop
+                their later rows, which they would otherwise set aside.
         """
-        if self.started:
-            raise RuntimeError("The run has started. Call load_state_dict() before it does.")
+        changed = arguments.one_of("changed", changed, settings.CHOICES)
+        self._lifecycle.preload()  # What the script loads must come second, so that it holds.
         for upgrade in UPGRADES:
             to_load = upgrade(self, to_load)
-        self._keeper.load(to_load, arguments.one_of("changed", changed, settings.CHOICES))
+        self._lifecycle.load(to_load, changed, in_place)
+
+    # A hand-written loop.
+
+    def start(self) -> None:
+        """Run everything that comes before the first iteration. Later calls do nothing."""
+        self._own_loop.start()
 
     @property
     def stop_trigger(self) -> bool:
         """Whether the run is over. The first look starts the run, and so restores a checkpoint."""
-        if not self._sealed and not self._busy:
-            self.start()
-        if self._busy:
-            return self.stop_reason is not None or self.limits.reached(self) is not None
-        if not self.stopped and self.stop_reason is not None:  # stop() between two iterations.
-            with self.guard():
-                self._cut()
-                self.finish()
-        self._settle_left_pass()
-        if self._between_passes and not self.stopped:
-            with self.guard():
-                self._release_cuts()
-        return self.stopped
-
-    def _release_cuts(self) -> None:
-        """Make the cut that has waited for the loop's own code after `run_iteration`."""
-        self._cuts_held = self._between_passes = False
-        if self._cuts:
-            self._cut()
-
-    def _settle_left_pass(self) -> None:
-        if self._left_pass and not self.stopped:
-            with self.guard():
-                self._end_skipped_pass()
-
-    def _end_skipped_pass(self) -> None:
-        """End the epoch if its pass is over, and the loop made no iteration of the last batch."""
-        self._left_pass = False
-        if self.feed and self.feed.claim_end(savable=True) and self._epoch_length is None:
-            self.observation = self.reporter.observation = {}
-            self.answers = {}
-            self._cuts_held = self._between_passes = True
-            self._tick(epoch_over=True, poll=False)
-            if self.stopped:
-                self.finish()
+        return self._own_loop.is_over()
 
     def resumable(self, loader: Iterable[Any]) -> Iterable[Any]:
         """Return `loader` as an iterable that a resumed run continues at the right batch.
@@ -155,42 +406,28 @@ class ExtensionsManager(Lifecycle):
         Checkpoints wait until the loop asks for its next batch, or after a pass until it looks at
         `stop_trigger`, so they include what it does after `run_iteration` and after the ``for``.
         """
-        if self._epoch_length == length_of(loader):
-            self._epoch_length = None  # The loader knows best: ranks may divide it.
-        self.use_data(loader, self._epoch_length)
-        return _Resumable(self)
+        length = self._parts.data.epoch_length
+        # The loader knows its own length best, because ranks may divide it.
+        self._lifecycle.use_data(loader, None if length == length_of(loader) else length)
+        return self._own_loop
 
-    @contextlib.contextmanager
-    def run_iteration(self, *, step_optimizers: Sequence[str] | None = None) -> Iterator[None]:
-        """Make the block one iteration. Optimizers named are zeroed before and stepped after."""
-        optimizers = [
-            self.optimizers[arguments.one_of("An optimizer's name", name, self.optimizers)]
-            for name in step_optimizers or ()
-        ]
-        if self.stop_trigger:
-            raise RuntimeError("The run is over. Leave the loop when manager.stop_trigger is true.")
-        with self.guard():
-            self._release_cuts()
-            self.begin_epoch()
-            self.begin_iteration(self.batch)
-            for optimizer in optimizers:
-                optimizer.zero_grad()
-            yield
-            for optimizer in optimizers:
-                optimizer.step()
-            self._wake = 0  # The loop may ask for the state after any iteration.
-            self._cuts_held = self.feed is not None
-            self.end_iteration()
-            if self.stopped:
-                self.finish()
+    def run_iteration(
+        self, *, step_optimizers: Sequence[str] | None = None, count: float | None = None
+    ) -> AbstractContextManager[None]:
+        """Make the block one iteration.
+
+        Args:
+            step_optimizers: The names of optimizers to zero before the block and step after it.
+            count: The items that the block's reports are means over. With `resumable`, the
+                default is the samples of the batch.
+        """
+        known = self.optimizers
+        names = (arguments.one_of("An optimizer's name", n, known) for n in step_optimizers or ())
+        return self._own_loop.iteration([known[name] for name in names], count)
 
     def finalize(self) -> None:
         """End the run now, and release its files and signal handlers. A limit does this itself."""
-        self._settle_left_pass()
-        if self.started and not self._finalized:
-            with self.guard():
-                self._cut(last=not self.stopped)
-                self.finish()
+        self._own_loop.finalize()
 
     def __enter__(self) -> "ExtensionsManager":
         return self
@@ -198,42 +435,47 @@ class ExtensionsManager(Lifecycle):
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if error is None:
             self.finalize()
-        elif self._sealed:
-            self._fail(error)
+        else:
+            self._own_loop.fail(error)
+
+    # The rest of what ppe's extensions and triggers read.
+
+    reporter: reporting.Reporter = view("reports.reporter", "ppe's reporter of this run.")
+
+    @property
+    def out(self) -> str:
+        """`out_dir` as text. The folder exists."""
+        return self._parts.folder.as_text()
+
+    @property
+    def writer(self) -> writing.Writer:
+        """The writer that ppe's extensions save through."""
+        return self._parts.folder.writer()
+
+    @property
+    def updater(self) -> "ExtensionsManager":
+        """The manager itself. File names of ppe's snapshots say ``{.updater.epoch}``."""
+        return self
+
+    @property
+    def _stop_trigger(self) -> Any:
+        return self._parts.limits.as_trigger(self)
+
+    @property
+    def _iters_per_epoch(self) -> Any:
+        # ppe's triggers fire where the iteration is a multiple of this. If epochs differ in
+        # length, their mean length at an epoch's end makes that come out right.
+        length = self.iters_per_epoch
+        if length is not None and self.epoch_start == self.epoch * length:
+            return length
+        at_end = self.iteration == self.epoch_start and self.epoch
+        return Fraction(self.iteration, self.epoch) if at_end else sys.maxsize
+
+
+def lifecycle_of(manager: ExtensionsManager) -> Lifecycle:
+    """Return what the Trainer drives a manager's run through. Extensions have no use for it."""
+    return manager._lifecycle
 
 
 #: Functions ``(manager, state) -> state`` that turn another trainer's state into ours.
 UPGRADES: list[Callable[[ExtensionsManager, Mapping[str, Any]], Mapping[str, Any]]] = []
-
-
-class _Resumable:
-    """The training loader of a hand-written loop."""
-
-    def __init__(self, manager: ExtensionsManager) -> None:
-        self._manager = manager
-
-    def __len__(self) -> int:
-        manager = self._manager
-        length = length_of(manager._loader) if manager.feed is None else manager.feed.length
-        if length is None:
-            raise TypeError("The loader has no length.")
-        return length
-
-    def __iter__(self) -> Iterator[Any]:
-        manager = self._manager
-        while not manager.stop_trigger:
-            assert manager.feed is not None
-            with manager.guard():
-                manager._release_cuts()
-                manager.begin_epoch()
-                manager.batch = manager.feed.take()
-            try:
-                yield manager.batch
-            except GeneratorExit:  # The loop has left its ``for``, perhaps on the last batch.
-                manager._left_pass = True
-                raise
-            with manager.guard():
-                if not manager.stopped and manager.feed.has_ended(savable=True):
-                    manager._end_skipped_pass()
-                    manager._between_passes = True
-                    return

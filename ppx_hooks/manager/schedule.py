@@ -1,5 +1,6 @@
 """The tick's schedule: an entry is looked at only when its trigger could fire."""
 
+import collections
 import functools
 import heapq
 import math
@@ -51,11 +52,14 @@ class Schedule:
         self._woken: list[int] = []
         self._polled: list[int] = []
         self._certain = [_is_certain(ask) for _, ask, _ in slots]
+        self.failure: tuple[Entry | None, list[Entry]] = None, []
         self.watched: dict[str, set[int]] = {}
+        wakers: dict[Latch, list[Callable[[], None]]] = collections.defaultdict(list)
         for turn, (entry, _, _) in enumerate(slots):
             for leaf in entry.trigger.leaves():
                 if isinstance(leaf, Latch):
-                    leaf.wakers.append(functools.partial(self._call_up, turn))
+                    wakers[leaf].append(functools.partial(self._call_up, turn))
+                    leaf.wakers = wakers[leaf]
             if entry.trigger.wait(run) is ALWAYS:
                 self._polled.append(turn)
             else:
@@ -93,11 +97,29 @@ class Schedule:
         """The tick when nothing is due: run the entries that are asked every iteration."""
         run, watched = self._run, self.watched
         for made, ask, call in self._routine:
-            if ask is None or ask(run):
+            try:
+                if ask is not None and not ask(run):
+                    continue
                 call(run)
-                if self._woken or (watched and not watched.keys().isdisjoint(run.observation)):
-                    return self._take_turns(self._polled[made:], self._polled[:made], set())
+            except BaseException:
+                self._note_failure(self._polled[:made])
+                raise
+            if self._woken or (watched and not watched.keys().isdisjoint(run.observation)):
+                return self._take_turns(self._polled[made:], self._polled[:made], set())
         return False
+
+    def finish_tick(self, failed: str | None, done: list[str], poll: bool) -> bool:
+        """Go on with a tick that was interrupted, from the entry that is named `failed`."""
+        names = [entry.name for entry, _, _ in self._slots]
+        first = names.index(failed) if failed in names else 0
+        finished = [turn for turn, name in enumerate(names) if name in done]
+        rest = set(range(first, len(names))).difference(finished, () if poll else self._polled)
+        return self._take_turns(sorted(rest), finished, rest)
+
+    def _note_failure(self, turns: list[int]) -> None:
+        """Note in `failure` the entry that raised, which had the last turn, and those before it."""
+        *done, failed = (self._slots[turn][0] for turn in turns)
+        self.failure = failed, done
 
     def tick(self, poll: bool) -> bool:
         """Run the entries that fire. Return whether any but the polled ones had a turn."""
@@ -121,9 +143,13 @@ class Schedule:
             turn = heapq.heappop(turns)
             done.append(turn)
             entry, ask, call = self._slots[turn]
-            if self._certain[turn] or ask(run):
-                entry.called = True
-                call(run)
+            try:
+                if self._certain[turn] or ask(run):
+                    entry.called = True
+                    call(run)
+            except BaseException:
+                self._note_failure(done)
+                raise
         for turn in due - self._is_polled:
             self._enqueue(turn)
         return bool(due)

@@ -2,14 +2,49 @@
 
 import numbers
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, float32, float64, zeros
 
 Number = float | Tensor
 Sums = dict[str, list[float]]
-NO_COUNTS: Mapping[str, float] = {}
+NO_COUNTS: Mapping[str, Any] = {}
+# A key's sums are [total, count]. Those of a `Last` or a `Sum` have its code as a third number.
+_CODES = {"last": 1.0, "sum": 2.0}
+
+
+class _Marked:
+    kind: ClassVar[str]
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value.detach() if isinstance(value, Tensor) else value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.value!r})"
+
+
+class Last(_Marked):
+    """A value to report, of which a row shows the latest and not the mean::
+
+        report({"temperature": Last(temperature)})
+
+    On several ranks the row has the mean of each rank's latest.
+    """
+
+    kind = "last"
+    __slots__ = ()
+
+
+class Sum(_Marked):
+    """A value to report, of which a row shows the sum over iterations and ranks::
+
+    report({"tokens": Sum(mask.sum())})
+    """
+
+    kind = "sum"
+    __slots__ = ()
 
 
 def as_number(value: Any) -> Number | None:
@@ -23,6 +58,8 @@ def as_number(value: Any) -> Number | None:
         if value.numel() != 1 or value.is_complex():
             return None
         return float(value.item()) if value.is_cpu else value.detach().reshape(())
+    if isinstance(value, _Marked):
+        return as_number(value.value)
     if isinstance(value, numbers.Real | np.bool_):
         return float(value)
     if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
@@ -42,6 +79,7 @@ def weigh(
             value, count = value[0], as_number(value[1])
         else:
             count = counts.get(key, default)
+            count = as_number(count) if isinstance(count, Tensor) else count
         number = as_number(value)
         if number is not None and count is not None:
             weighed.append((key, number, count))
@@ -76,24 +114,43 @@ class Summary:
         default: float = 1,
         counts: Mapping[str, float] = NO_COUNTS,
         keys: Collection[str] | None = None,
+        kinds: Mapping[str, str] = NO_COUNTS,
     ) -> None:
-        """Add an observation's scalars, or those of `keys`, weighted as by `weigh`."""
+        """Add an observation's scalars, or those of `keys`, weighted as by `weigh`.
+
+        `kinds` names the values that were reported as a `Last` or a `Sum`, and are bare now.
+        """
         sums = self._sums
         for key, value in observation.items():
             if keys is not None and key not in keys:
                 continue
             count = counts.get(key, default)
-            # The usual kinds, which come in every iteration, take a short cut.
+            if kinds and key in kinds:
+                self._add_marked(key, kinds[key], value, count)
+                continue
+            # The usual types, which come in every iteration, take a short cut.
             if type(value) is Tensor and value.is_cpu and not value.ndim:
                 value = value.item()
             elif type(value) is tuple and len(value) == 2 and type(value[0]) is float:
                 if type(value[1]) is int or type(value[1]) is float:
                     value, count = value
-            if type(value) is float and count and (pair := sums.get(key)):
+            on_host = type(value) is float and (type(count) is int or type(count) is float)
+            if on_host and count and (pair := sums.get(key)):
                 pair[0] += value * count
                 pair[1] += count
+            elif isinstance(value, _Marked):
+                self._add_marked(key, value.kind, value.value, count)
             else:
                 self.add(weigh({key: value}, NO_COUNTS, count))
+
+    def _add_marked(self, key: str, kind: str, value: Any, count: Any) -> None:
+        is_filler = not isinstance(count, Tensor) and not count
+        if is_filler or (number := as_number(value)) is None:
+            return
+        if kind == "last" or key not in self._sums:
+            self._on_device.pop(key, None)
+            self._sums[key] = [0.0, 0.0, _CODES[kind]]
+        self.add([(key, number, 1)])
 
     def _add_on_device(self, key: str, value: Any, count: Any) -> None:
         if key not in self._on_device:
@@ -111,8 +168,8 @@ class Summary:
 
     def merge(self, sums: Sums) -> None:
         """Add what another summary's `sums` returned."""
-        for key, (total, count) in sums.items():
-            pair = self._sums.setdefault(key, [0.0, 0.0])
+        for key, (total, count, *code) in sums.items():
+            pair = self._sums.setdefault(key, [0.0, 0.0, *code])
             pair[0] += total
             pair[1] += count
 
@@ -122,21 +179,28 @@ class Summary:
         self.merge({key: pair.tolist() for key, pair in on_device.items()})
         return {key: list(pair) for key, pair in self._sums.items()}
 
-    def pairs(self) -> dict[str, tuple[Number, Number]]:
-        """Return (mean, count) by key, without waiting for the device."""
-        pairs: dict[str, tuple[Number, Number]] = {}
-        for key, (total, count) in self._sums.items():
+    def pairs(self) -> dict[str, tuple[Any, Number]]:
+        """Return (mean, count) by key, without a wait. A `Last` or a `Sum` stays one."""
+        pairs: dict[str, tuple[Any, Number]] = {}
+        total: Number
+        count: Number
+        for key, (total, count, *code) in self._sums.items():
             if key in self._on_device:
-                far_total, far_count = self._on_device[key]
-                pairs[key] = ((far_total + total) / (far_count + count), far_count + count)
-            elif count:
-                pairs[key] = (total / count, count)
+                device_total, device_count = self._on_device[key]
+                total, count = device_total + total, device_count + count
+            elif not count:
+                continue
+            if code == [_CODES["sum"]]:
+                pairs[key] = Sum(total), count
+            else:
+                pairs[key] = Last(total / count) if code else total / count, count
         return pairs
 
 
 def means(parts: Iterable[Sums]) -> dict[str, float]:
-    """Join the sums of several ranks by name, and return each key's mean."""
+    """Join the sums of several ranks by name, and return what a row shows of each key."""
     joined = Summary()
     for sums in parts:
         joined.merge(sums)
-    return {key: float(mean) for key, (mean, _) in joined.pairs().items()}
+    values = {key: value for key, (value, _) in joined.pairs().items()}
+    return {key: float(v.value if isinstance(v, _Marked) else v) for key, v in values.items()}

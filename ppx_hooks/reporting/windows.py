@@ -9,45 +9,48 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import Summary, Sums, means, weigh
 
 
-class _Run(Protocol):
-    iteration: int
+class _Current(Protocol):
     observation: dict[str, Any]
-    counts: Mapping[str, float]
-    ranks: Ranks
+    counts: Mapping[str, Any]
+    kinds: dict[str, str]
 
 
 class Window:
-    """Collects reported scalars. Get one from `ExtensionsManager.window`."""
+    """Collects reported scalars. Get one from `ExtensionsManager.window`.
+
+    Attributes:
+        read: The observation that the summary holds a part of, and the number of keys in that part.
+        taken_from: The observation that was current at the last `take`.
+    """
 
     def __init__(self, owner: "Windows", name: str, keys: Collection[str] | None) -> None:
         self._owner, self.name, self.keys = owner, name, keys
         self.summary = Summary()
-        self.read_from: Mapping[str, Any] | None = None
-        self._read_keys = 0
+        self.read: tuple[Mapping[str, Any] | None, int] = None, 0
+        self.taken_from: Mapping[str, Any] | None = None
 
     def take(self) -> dict[str, float]:
         """Return the means since the last call, this iteration included, and start again.
 
         Means are weighted by count, over all ranks, which all make this call together.
         """
-        owner, run = self._owner, self._owner.run
+        owner, observation = self._owner, self._owner.current.observation
         self.add_unread(self.summary)
-        self.read_from, self._read_keys = run.observation, len(run.observation)
+        self.read, self.taken_from = (observation, len(observation)), observation
         sums, self.summary = self.summary.sums(), Summary()
-        row = means(run.ranks.exchange(self.name, sums))
+        row = means(owner.ranks().exchange(self.name, sums))
         owner.latest.update(row)
         return row
 
-    def add_unread(self, summary: Summary) -> list[str]:
-        """Add what the current observation has gained since `take` last saw it."""
-        run = self._owner.run
-        if run.observation is self._owner.recorded:
-            return []
-        is_late = self.read_from is run.observation
-        seen = self._read_keys if is_late else 0
-        unread = dict(itertools.islice(run.observation.items(), seen, None))
-        summary.observe(unread, 1, run.counts, self.keys)
-        return [key for key, _, _ in weigh(unread, {})] if is_late and self.keys is None else []
+    def add_unread(self, summary: Summary) -> Mapping[str, Any]:
+        """Add what the current observation has gained since it was last read, and return that."""
+        current = self._owner.current
+        if current.observation is self._owner.recorded:
+            return {}
+        seen = self.read[1] if self.read[0] is current.observation else 0
+        unread = dict(itertools.islice(current.observation.items(), seen, None))
+        summary.observe(unread, 1, current.counts, self.keys, current.kinds)
+        return unread
 
 
 class Windows:
@@ -58,8 +61,8 @@ class Windows:
         gauges: Functions that give values which hold at the moment a row is written.
     """
 
-    def __init__(self, run: _Run) -> None:
-        self.run = run
+    def __init__(self, current: _Current, ranks: Callable[[], Ranks]) -> None:
+        self.current, self.ranks = current, ranks
         self.latest: dict[str, float] = {}
         self.gauges: list[Callable[[], Mapping[str, float]]] = []
         self.recorded: Mapping[str, Any] | None = None
@@ -76,13 +79,20 @@ class Windows:
 
     def record(self) -> None:
         """Add the finished iteration's observation to every window."""
-        observation, counts = self.run.observation, self.run.counts
+        current = self.current
+        observation = current.observation
         for window in self._open.values():
-            if window.read_from is observation:
-                self._warn_late(window.add_unread(window.summary), window.name)
-            else:
-                window.summary.observe(observation, 1, counts, window.keys)
+            if window.read[0] is not observation:
+                window.summary.observe(observation, 1, current.counts, window.keys, current.kinds)
+            elif unread := window.add_unread(window.summary):
+                if window.taken_from is observation and window.keys is None:
+                    self._warn_late([key for key, _, _ in weigh(unread, {})], window.name)
         self.recorded = observation
+
+    def skip_current(self) -> None:
+        """Note that every window holds what the current observation has so far."""
+        for window in self._open.values():
+            window.read = self.current.observation, len(self.current.observation)
 
     def _warn_late(self, keys: list[str], reader: str) -> None:
         for key in set(keys) - self._late:
@@ -93,13 +103,13 @@ class Windows:
                 stacklevel=2,
             )
 
-    def state_dict(self) -> dict[str, Sums]:
-        """Return each window's sums, as they will be once this iteration is recorded."""
+    def state_dict(self, with_current: bool) -> dict[str, Sums]:
+        """Return each window's sums. `with_current`: as they will be after this iteration."""
         state = {}
         for name, window in self._open.items():
             copy = Summary()
             copy.merge(window.summary.sums())
-            if self.run.iteration:  # What comes before training is never recorded.
+            if with_current:
                 window.add_unread(copy)
             state[name] = copy.sums()
         return {**self._saved, **state}

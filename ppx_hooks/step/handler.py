@@ -11,14 +11,15 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support import modules
 from ppx_hooks.data.batches import batch_size
-from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager import ExtensionsManager, StepResult
+from ppx_hooks.manager.manager import lifecycle_of
 from ppx_hooks.metrics import logits_of
 from ppx_hooks.step import forward, gradients
 from ppx_hooks.step.class_loss import ClassLoss, Weigher, class_loss_of
 from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.function import Step, train_values
 from ppx_hooks.step.updater import Updater
 
-Step = Callable[[ExtensionsManager, Any], Mapping[str, Any] | None]
 Weights = Sequence[tuple[float, float]]
 _SEQUENCES = (list, tuple)
 
@@ -149,7 +150,7 @@ class Handler(Updater):
             if any(modules.trains(optimizer, loss) for optimizer in manager.optimizers.values()):
                 models = manager.raw_models
                 main = {"main": _main(models)} if len(models) == 1 else {}
-                manager.raw_models = {**main, **models, "loss": loss}
+                models.update({**main, "loss": loss})
             elif not self._from_torch and next(loss.buffers(), None) is not None:
                 manager.state_objects.setdefault("loss", loss)  # A running centre, say.
 
@@ -190,33 +191,26 @@ class Handler(Updater):
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.to(device)
 
-    def run(self, batches: Sequence[Any], weights: Weights) -> None:
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether the script's code makes the updates."""
+        return type(self) is not Handler or self.step_function is not None
+
+    def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Weights:
+        """Return each batch's items, and what its loss is a mean over."""
+        return list(map(self.weigh, batches))
+
+    def run(self, batches: Sequence[Any], weights: Any) -> StepResult:
         """Make one iteration's update from its micro-batches, which are on the device."""
         manager, single = self.manager, len(batches) == 1
         items, terms = weights[0] if single else map(sum, zip(*weights, strict=True))
-        self._batches, manager.count = batches, items
-        manager.loss_count = None if terms == items else terms
+        self._batches, self._skipped = batches, set()
         even = manager.ranks.size == 1 or self._is_even(manager, batches)
         whole = even and single and items and not self._has_bystanders
-        if whole and self._is_plain and self.clip_norm is None and not self.observers:
-            # What the rest comes to with every default. On a small model its calls would show.
-            for optimizer in self._optimizers:
-                for group in optimizer.param_groups:  # zero_grad(), without its 30 µs of wrappers.
-                    for parameter in group["params"]:
-                        parameter.grad = None
-            manager.outputs = self.forward(self._model, batches[0])
-            loss = manager.outputs.loss
-            loss.backward()
-            for optimizer in self._optimizers:
-                optimizer.step()
-            manager.observation["train/loss"] = loss.detach()
-            return
         self._counts, loss_counts = map(list, zip(*weights, strict=True))
         self._shares = None if whole else gradients.Shares(loss_counts, manager.ranks, even)
         self._updated = False
-        manager.skipped = ()
-        if (values := self.train_step(manager, batches[-1])) is not None:
-            report_step(manager, values)
+        values = self.train_step(manager, batches[-1])
         if not single and not self._updated:
             raise RuntimeError(
                 "With accumulate, a step function must call handler.update(optimizer, loss_of): "
@@ -225,13 +219,17 @@ class Handler(Updater):
         if self._unscaled:
             self._scaler.update()
             self._unscaled = False
+        counts = {} if terms == items else {"train/loss": terms}
+        reported = {} if values is None else train_values(values)
+        return StepResult(reported, counts, items, None, self._skipped)
 
     def _is_even(self, manager: ExtensionsManager, batches: Sequence[Any]) -> bool:
         """Return whether all ranks are taken to have this update's counts, without a message."""
         plain = self._counts_by_size and (
             self._class_loss is None or self._class_loss.is_plain(batches[0])
         )
-        return plain and manager.feed is not None and manager.feed.were_full(len(batches))
+        feed = lifecycle_of(manager).parts.data.feed
+        return plain and feed is not None and feed.were_full(len(batches))
 
 
 def _main(models: Mapping[str, nn.Module]) -> nn.Module:
@@ -243,19 +241,6 @@ def _main(models: Mapping[str, nn.Module]) -> nn.Module:
         f"The Handler runs one model, but there are {list(models)}. Name one of them 'main', "
         "or write a step function."
     )
-
-
-def report_step(manager: ExtensionsManager, values: Any) -> None:
-    """Report what a step function returned, as ``train/<key>``."""
-    if type(values) is not dict and not isinstance(values, Mapping):
-        raise TypeError(
-            f"The step function returned a {type(values).__name__}. It must return None or a "
-            "mapping of scalars, such as {'loss': loss}."
-        )
-    observation = manager.observation
-    for key, value in values.items():
-        detach = getattr(value, "requires_grad", False)
-        observation[f"train/{key}"] = value.detach() if detach else value
 
 
 @functools.singledispatch

@@ -40,6 +40,7 @@ class Updater:
         self._counts: list[float] = []
         self._shares: gradients.Shares | None = None
         self._updated = self._unscaled = False
+        self._skipped: set[Optimizer] = set()
 
     @property
     def manager(self) -> ExtensionsManager:
@@ -102,7 +103,7 @@ class Updater:
             return
         self._unscaled = True
         if not gradients.unscale(self._scaler, chosen):
-            self.manager.skipped = {*self.manager.skipped, *chosen}
+            self._skipped.update(chosen)
             return
         if self.clip_norm is not None:
             self._clip(chosen)

@@ -14,8 +14,6 @@ from ppx_hooks.reporting.windows import Window
 class Run(Protocol):
     """The part of a manager that triggers read."""
 
-    iteration: int
-    epoch: int
     epoch_start: int
     last_epoch_start: int
     event: str
@@ -23,11 +21,16 @@ class Run(Protocol):
     answers: dict[int, tuple[int, bool]]
 
     @property
+    def iteration(self) -> int: ...
+    @property
+    def epoch(self) -> int: ...
+    @property
     def iters_per_epoch(self) -> int | None: ...
     @property
     def elapsed_time(self) -> float: ...
     def window(self, name: str, keys: Collection[str] | None = None) -> Window: ...
-    def require(self, key: str, user: str) -> None: ...
+    def require(self, key: str, watcher: str) -> None: ...
+    def basis_of(self, key: str) -> str | None: ...
 
 
 class Wait(NamedTuple):
@@ -37,6 +40,11 @@ class Wait(NamedTuple):
     epoch: float = math.inf
     seconds: float = math.inf
     keys: tuple[str, ...] = ()
+
+    @property
+    def is_for_epoch(self) -> bool:
+        """Whether nothing but the end of an epoch ends the wait."""
+        return self.epoch < math.inf == self.iteration == self.seconds and not self.keys
 
 
 ALWAYS = Wait(iteration=0)
@@ -76,9 +84,10 @@ class Trigger(ppe.Trigger):
         return id(self)
 
     def __call__(self, manager: Any) -> bool:
-        known = manager.answers.get(self.identity)
-        if known is None or known[0] != manager.iteration:
-            known = manager.answers[self.identity] = (manager.iteration, bool(self.fires(manager)))
+        answers, identity, iteration = manager.answers, self.identity, manager.iteration
+        known = answers.get(identity)
+        if known is None or known[0] != iteration:
+            known = answers[identity] = (iteration, bool(self.fires(manager)))
         return known[1]  # type: ignore[no-any-return]
 
     # `combined` fills these in: its classes derive from this one.

@@ -11,8 +11,8 @@ class Latch(Trigger):
     """A condition that one rank may meet alone.
 
     Attributes:
-        shared: Set on several ranks, where a wish goes to a vote.
-        granted: Set on every rank, at the same iteration, once any rank has wished.
+        shared: Set on several ranks, where a request goes to a vote.
+        granted: Set on every rank, at the same iteration, once any rank has asked.
         wakers: Functions that have the manager ask this trigger at the next tick.
     """
 
@@ -20,7 +20,7 @@ class Latch(Trigger):
         self.shared = self.granted = False
         self.wakers: list[Callable[[], None]] = []
 
-    def wished(self, manager: Run) -> bool:
+    def requested(self, manager: Run) -> bool:
         """Return whether the condition holds on this rank."""
         raise NotImplementedError
 
@@ -30,7 +30,7 @@ class Latch(Trigger):
 
     def ready(self, manager: Run) -> bool:
         """Return whether it would fire, without firing."""
-        return self.granted if self.shared else self.wished(manager)
+        return self.granted if self.shared else self.requested(manager)
 
     def fires(self, manager: Run) -> bool:
         if not self.ready(manager):
@@ -60,7 +60,7 @@ class ManualTrigger(Latch):
         self._raised = True
         self.wake()
 
-    def wished(self, manager: Run) -> bool:
+    def requested(self, manager: Run) -> bool:
         return self._raised
 
     def consume(self, manager: Run) -> None:
@@ -87,7 +87,7 @@ class OnceTrigger(Latch):
         self._call_on_resume = call_on_resume
         self._fired = False
 
-    def wished(self, manager: Run) -> bool:
+    def requested(self, manager: Run) -> bool:
         return not self._fired
 
     def consume(self, manager: Run) -> None:
@@ -114,7 +114,7 @@ class TimeTrigger(Latch):
         self.seconds = float(arguments.exact("The period", seconds))
         self._next, self._last = self.seconds, 0.0
 
-    def wished(self, manager: Run) -> bool:
+    def requested(self, manager: Run) -> bool:
         return manager.elapsed_time >= self._next
 
     def consume(self, manager: Run) -> None:

@@ -22,6 +22,11 @@ def is_better(value: float, best: float | None, mode: str, by: float = 0) -> boo
     return best is None or (value < best - by if mode == "min" else value > best + by)
 
 
+def same_basis(before: str | None, now: str | None) -> bool:
+    """Return whether two values may be compared: they are not known to be from different data."""
+    return before is None or now is None or before == now
+
+
 class Reported(Trigger):
     """Fires in each iteration in which `key` is reported. A key that never is, is an error."""
 
@@ -55,6 +60,7 @@ class _BestValue(Trigger):
         self._when = Reported(key) if trigger is None else get_trigger(trigger)
         self.events = self._when.events
         self._best: float | None = None
+        self._basis: str | None = None
         self._window_name = repr(self)
 
     def bind(self, manager: Run, name: str) -> None:
@@ -69,6 +75,9 @@ class _BestValue(Trigger):
     def fires(self, manager: Run) -> bool:
         window = manager.window(self._window_name, [self.key])
         value = window.take().get(self.key) if self._when(manager) else None
+        if not same_basis(self._basis, basis := manager.basis_of(self.key)):
+            self._best = None
+        self._basis = basis
         if value is None or not is_better(value, self._best, self.mode):
             return False
         self._best = value
@@ -78,10 +87,11 @@ class _BestValue(Trigger):
         return self._when.wait(manager)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"key": self.key, "best": self._best}
+        return {"key": self.key, "best": self._best, "basis": self._basis}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best = state["best"] if state["key"] == self.key else None
+        self._basis = state.get("basis")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key!r})"

@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.manager.state import FORMAT
 from tests.checkpoints.test_safety import Holder
 from tests.data.parts import Noisy
 from tests.distributed.scenarios import Net
 from tests.support import make_trainer, read_log, weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED = [1]
 
 
 def train(out_dir, iterations, note=None):
@@ -39,7 +39,7 @@ def train(out_dir, iterations, note=None):
     return trainer, holder.value
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_an_old_run_resumes_whole(version):
     shutil.copytree(FIXTURES / f"format_{version}/run", "old")
     assert torch.load("old/checkpoints/iter_8.pt", weights_only=True)["format"] == version
@@ -51,7 +51,7 @@ def test_an_old_run_resumes_whole(version):
     torch.testing.assert_close(*rows, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_an_old_sharded_checkpoint_opens(version):
     model, folder = Net(), FIXTURES / f"format_{version}"
     ppx.load_weights(model, folder / "sharded")

@@ -6,8 +6,13 @@ import ppx_hooks as ppx
 class Clock:
     def __init__(self, monkeypatch):
         self.now = 100.0
-        manager = "manager.loop", "manager.run", "manager.lifecycle"
-        for module in ("extensions.timing", "extensions.throughput", "hooks.timer", *manager):
+        manager = "manager.loop", "manager.progress"
+        for module in (
+            "extensions.monitors.timing",
+            "extensions.monitors.throughput",
+            "hooks.timer",
+            *manager,
+        ):
             monkeypatch.setattr(f"ppx_hooks.{module}.perf_counter", lambda: self.now)
 
     def spend(self, seconds):

@@ -71,7 +71,7 @@ def test_only_overridden_methods_are_called():
     trainer = idle_trainer(extensions=[recorder([], ["after_test"]), BaseHook(0)])
     trainer.run([0])
     manager = trainer.manager
-    used = {event for event, listeners in manager.listeners.items() if listeners}
+    used = {event for entry in manager.entries for event in entry.methods}
     assert used == {"after_hook_is_attached", "after_test"}
     assert [entry.call for entry in manager.entries] == [None, None]
 

@@ -53,7 +53,7 @@ def test_the_family_and_its_empty_members():
     assert all(issubclass(kind, hooks.Hook) for kind in kinds)
     trainer = idle_trainer(extensions=[kind() for kind in kinds])
     trainer.run([0])
-    assert not any(trainer.manager.listeners.values())
+    assert not any(entry.methods or entry.call for entry in trainer.manager.entries)
 
 
 def test_a_hook_that_initialises_weights_does_not_undo_a_resume():
@@ -103,7 +103,8 @@ def test_update_gives_data_parallel_with_several_gpus(monkeypatch):
     manager.extend(
         lambda m: setattr(m, "device", torch.device("cpu")),
         trigger=ppx.triggers.On("after_init"),
-        priority=-2000,
+        priority=0,
+        phase="last",
     )
     manager.start()
     assert isinstance(model.updated, nn.DataParallel)

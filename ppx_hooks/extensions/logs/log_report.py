@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ppx_hooks.extensions.base import Row, RowWriter
+from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import files
 
@@ -106,7 +106,9 @@ class LogReport(RowWriter):
         if self._filename is not None:
             return manager.out_dir / self._filename
         logs = [
-            e.extension for e in manager._entries.values() if isinstance(e.extension, LogReport)
+            e.extension
+            for e in sorted(manager.entries, key=lambda e: e.number)
+            if isinstance(e.extension, LogReport)
         ]
         number = [log for log in dict.fromkeys(logs) if log._filename is None].index(self)
         return manager.out_dir / (f"log_{number}.jsonl" if number else "log.jsonl")

@@ -8,9 +8,9 @@ from pathlib import Path
 from time import perf_counter
 
 from ppx_hooks._support import arguments
-from ppx_hooks.extensions.base import COUNTERS, Row
 from ppx_hooks.extensions.logs.curves import Curve, picture_of
 from ppx_hooks.extensions.logs.log_report import LogReport
+from ppx_hooks.extensions.logs.rows import COUNTERS, Row
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import files
 

@@ -7,7 +7,7 @@ from typing import TextIO
 from tqdm.auto import tqdm
 
 from ppx_hooks._support.console import printable
-from ppx_hooks.extensions.base import Row, RowWriter
+from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.manager import ExtensionsManager
 
 

@@ -9,7 +9,8 @@ from tqdm.auto import tqdm
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.console import printable
-from ppx_hooks.extensions.base import COUNTERS, StockExtension
+from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.logs.rows import COUNTERS
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
 from ppx_hooks.triggers import OnceTrigger, TimeTrigger
@@ -141,6 +142,7 @@ class ProgressBar(StockExtension):
         if self._bar is not None:
             self._draw(manager)
             self._bar.close()
+            self._bar = None
         elif self._first is not None and self._last_line[1] != manager.iteration:
             self._write_line(manager)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks.data.batches import fields_of
-from ppx_hooks.extensions.base import Row, RowWriter
+from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.extensions.tensors import KINDS, choices, whole_tensors
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import as_number

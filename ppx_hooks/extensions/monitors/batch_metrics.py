@@ -31,7 +31,7 @@ class BatchMetrics(StockExtension):
 
     trigger = (1, "iteration")
     priority = PRIORITY_WRITER
-    needs_all_ranks = True
+    needs_all_ranks = reads_update = True
     same_on_all_ranks = True
 
     def __init__(self, metrics: Mapping[str, Any], *, mode: str | None = None) -> None:

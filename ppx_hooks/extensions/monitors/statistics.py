@@ -31,7 +31,7 @@ class ParameterStatistics(StockExtension):
 
     trigger = (1, "epoch")
     priority = PRIORITY_WRITER
-    needs_all_ranks = True
+    needs_all_ranks = reads_update = True
     same_on_all_ranks = True
 
     def __init__(

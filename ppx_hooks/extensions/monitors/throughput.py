@@ -8,7 +8,6 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from ppx_hooks._support import arguments
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.monitors.timing import wait_for
-from ppx_hooks.extensions.updates import items_in_update
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import On
 
@@ -35,7 +34,7 @@ class Throughput(StockExtension):
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         # Last, so that the others' preparations are no part of the first iteration.
-        manager.extend(self._start, f"{self.name}/start", On("before_train"), -(10**6))
+        manager.extend(self._start, f"{self.name}/start", On("before_train"), phase="last")
 
     def _start(self, manager: ExtensionsManager) -> None:
         self._mark = perf_counter()
@@ -45,7 +44,7 @@ class Throughput(StockExtension):
         if self._warmup:
             self._warmup -= 1
         else:
-            self._items += items_in_update(manager)
+            self._items += manager.count
             self._seconds += now - self._mark
         self._mark = now
 

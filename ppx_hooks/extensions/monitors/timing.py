@@ -56,10 +56,10 @@ class Timing(StockExtension):
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         self._manager = manager
         manager.wrap_calls(self._timed_entry)
-        # An action of the cut, such as a save, is charged to the extension that asked for it.
-        manager.cut_wrappers.append(lambda action: self._timed(self._part, action))
 
-    def _timed_entry(self, entry: Entry, call: Call) -> Call:
+    def _timed_entry(self, entry: Entry | None, call: Call) -> Call:
+        if entry is None:  # An action of the cut, such as a save, is charged to whoever asked.
+            return self._timed(self._part, call)
         if entry.extension is self:
             return call
         is_evaluator = isinstance(entry.extension, Evaluator)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,12 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 from ppx_hooks._support import arguments, codec
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.saver import Saver, saver_of
-from ppx_hooks.checkpoints.signals import Notices
 from ppx_hooks.checkpoints.weights import locate
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.saving.preemption import Preemption
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.manager.settings import CHOICES
+from ppx_hooks.manager.snapshot.settings import CHOICES
 from ppx_hooks.storage import files
-from ppx_hooks.triggers import ManualTrigger
 
 
 class Checkpoint(StockExtension):
@@ -66,8 +64,7 @@ class Checkpoint(StockExtension):
         self._saved: tuple[int, int, str | None] | None = None
         self._saver: Saver | None = None
         self._lock: files.FolderLock | None = None
-        self._noticed = ManualTrigger()
-        self._notices = Notices(self._noticed.fire)
+        self._preemption = Preemption(self.save)
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         self.folder = self._folder_in(manager)
@@ -80,10 +77,9 @@ class Checkpoint(StockExtension):
                 f"Two Checkpoints would write to {self.folder}. Join their triggers, as in "
                 "TimeTrigger(1800) | (1, 'epoch'), or give one another folder."
             )
-        self._handles_signals = siblings[0] is self
-        if self._handles_signals:
-            manager.extend(self._on_notice, f"{self.name}/signal", self._noticed, self.priority)
-        manager.at_last_cut(self._save_and_wait)
+        if siblings[0] is self:
+            manager.extend(self._preemption, f"{self.name}/preemption")
+        manager.at_last_cut(self.save)
 
     def _folder_in(self, manager: ExtensionsManager) -> Path:
         return self._given_folder or manager.out_dir / "checkpoints"
@@ -94,8 +90,7 @@ class Checkpoint(StockExtension):
             if manager.resumed and is_own:
                 manager.say(f"{path} is later than the state that was loaded, and replaces it.")
             state = store.read(path, like=manager.models.values())
-            manager.load_state_dict(state, changed=self._changed)
-            manager.resumed_in_place = is_own
+            manager.load_state_dict(state, changed=self._changed, in_place=is_own)
             manager.say(f"Resuming from {path}, at iteration {manager.iteration}.")
         if not is_own and self._written_in != files.token(self.folder.resolve()):
             self._written = []
@@ -156,9 +151,6 @@ class Checkpoint(StockExtension):
 
     def before_train(self, manager: ExtensionsManager) -> None:
         self._saver, self._saved = saver_of(manager), None
-        if self._handles_signals:
-            self._notices.install()
-            manager.at_cut(lambda _: setattr(self._notices, "has_work", True))  # After any replay.
 
     def __call__(self, manager: ExtensionsManager) -> None:
         manager.at_cut(self._save)
@@ -184,31 +176,19 @@ class Checkpoint(StockExtension):
     def _path(self, iteration: int) -> Path:
         return self.folder / store.name_of(iteration, self.suffix)
 
-    def _save_and_wait(self, manager: ExtensionsManager) -> None:
+    def save(self, manager: ExtensionsManager) -> Path:
+        """Save at a cut, on all ranks together, and return the checkpoint once it is durable."""
         self._save(manager)
         manager.ranks.on_each("writing a checkpoint", saver_of(manager).wait)
-
-    def _on_notice(self, manager: ExtensionsManager) -> None:
-        # Twice removed, so that it comes after all else that is asked for at this cut.
-        manager.at_cut(lambda _: manager.at_cut(self._save_and_exit))
-
-    def _save_and_exit(self, manager: ExtensionsManager) -> None:
-        if number := max(manager.ranks.exchange("a signal", self._notices.received)):
-            self._save_and_wait(manager)
-            name, path = signal.Signals(number).name, self._path(manager.iteration)
-            manager.say(f"{name}: saved {path}. Run the script again to go on.")
-            self._notices.obey(number)
+        return self._path(manager.iteration)
 
     def finalize(self, manager: ExtensionsManager) -> None:
         try:
             if self._saver is not None:
-                self._saver.close(cancel=self._notices.impatient)
+                self._saver.close(cancel=self._preemption.impatient)
         finally:
-            self._notices.remove()
             if self._lock is not None:
                 self._lock.release()
-        if self._notices.received and manager.error is None:  # It came after the last tick.
-            self._notices.obey(self._notices.received)
 
     def state_dict(self) -> dict[str, Any]:
         return {"written": self._written, "folder": self._written_in, "origin": self._origin}

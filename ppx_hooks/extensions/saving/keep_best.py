@@ -58,7 +58,7 @@ class KeepBest(StockExtension):
                     raise ValueError(f"Two KeepBests would write to {self.folder}. Remove one.")
         self._window = manager.window(self.name, [self.key])
         manager.require(self.key, self.name)
-        manager.at_last_cut(lambda _: manager.at_cut(self._wait))
+        manager.at_last_cut(self._wait, phase="last")
 
     def before_train(self, manager: ExtensionsManager) -> None:
         self._saver, self._here = saver_of(manager), files.token(self.folder.resolve())

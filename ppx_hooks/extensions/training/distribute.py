@@ -59,7 +59,7 @@ class Distribute(StockExtension):
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         # Last, so that other hooks may still change the models.
-        manager.extend(self._wrap_all, f"{self.name}/wrap", On("after_init"), -self.priority)
+        manager.extend(self._wrap_all, f"{self.name}/wrap", On("after_init"), phase="last")
 
     def before_init(self, manager: ExtensionsManager) -> None:
         if manager.ranks.size > 1:

@@ -8,7 +8,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import Reported
-from ppx_hooks.triggers.values import is_better
+from ppx_hooks.triggers.values import is_better, same_basis
 
 
 class EarlyStopping(StockExtension):
@@ -33,17 +33,20 @@ class EarlyStopping(StockExtension):
         self._min_delta = float(arguments.exact("min_delta", min_delta, zero=True))
         self.best: float | None = None
         self._waited = 0
-        self._reason: str | None = None
+        self._basis: str | None = None
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._window = manager.window(self.name, [self.key])
         manager.require(self.key, self.name)
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        if not manager.resumed:  # It may have watched another run, such as an earlier fold.
-            self.best, self._waited, self._reason = None, 0, None
-        if manager.stop_reason == self._reason and self._waited < self.patience:
-            manager.stop_reason = None
+        basis = manager.basis_of(self.key)
+        # It may have watched another run, such as an earlier fold, or other validation data.
+        if not manager.resumed or not same_basis(self._basis, basis):
+            self.best, self._waited = None, 0
+        self._basis = basis
+        if self._waited < self.patience:
+            manager.withdraw_stop(self.name)
 
     def __call__(self, manager: ExtensionsManager) -> None:
         value = self._window.take().get(self.key)
@@ -54,10 +57,10 @@ class EarlyStopping(StockExtension):
             return
         self._waited += 1
         if self._waited >= self.patience:
-            self._reason = (
+            reason = (
                 f"it stopped early, as {self.key} had not improved {self._waited} times in a row"
             )
-            manager.stop(self._reason, by=self.name, agreed=True)
+            manager.stop(reason, by=self.name, agreed=True)
             manager.say(
                 f"Stopping early: {self.key} has not improved {self._waited} times in a row."
             )
@@ -68,10 +71,10 @@ class EarlyStopping(StockExtension):
             "watched": watched,
             "best": self.best,
             "waited": self._waited,
-            "reason": self._reason,
+            "basis": self._basis,
         }
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._reason = to_load["reason"]
+        self._basis = to_load.get("basis")
         if to_load["watched"] == [self.key, self.mode]:
             self.best, self._waited = to_load["best"], to_load["waited"]

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.manager.settings import refusal
+from ppx_hooks.manager.snapshot.settings import refusal
 from ppx_hooks.triggers import IntervalTrigger, Reported
 from ppx_hooks.triggers.values import check_key
 

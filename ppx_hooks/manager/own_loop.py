@@ -1,0 +1,184 @@
+"""A hand-written loop: `run_iteration`, `stop_trigger` and the loader of `resumable`."""
+
+import atexit
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ppx_hooks.data.loaders import length_of
+from ppx_hooks.manager.lifecycle import Lifecycle
+
+# The loops whose latest block raised. Nobody can tell yet whether the script catches that.
+_IN_DOUBT: list["OwnLoop"] = []
+
+
+class OwnLoop:
+    """Drives the `Loop` for a script that has the ``while`` and the ``for`` itself.
+
+    With `resumable`, a cut is held until the script asks for its next batch, or after a pass
+    until it looks at `stop_trigger`. A checkpoint so includes what it does after each block.
+    """
+
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle, self._loop, self._parts = lifecycle, lifecycle.loop, lifecycle.parts
+        self._progress, self._cuts = lifecycle.parts.progress, lifecycle.parts.cuts
+        self._between_passes = self._left_pass = self._has_notified = False
+        self._block_error: Exception | None = None
+        self._size: int | None = None
+
+    def start(self) -> None:
+        """Start the run, or have one that was interrupted go on."""
+        end_failed_loops(self._parts.folder.path)
+        self._lifecycle.start()
+        if self._progress.stage == "training" and self._parts.manager.trainer is None:
+            self._parts.reports.warn_outside()
+
+    def is_over(self) -> bool:
+        """Return whether the run is over. The first call starts it."""
+        lifecycle, parts, progress = self._lifecycle, self._parts, self._progress
+        if lifecycle.busy:
+            return bool(progress.stop_reason or parts.limits.reached(parts.manager))
+        if parts.manager.trainer is not None:
+            return progress.stopped
+        if progress.stage == "new" or lifecycle.can_go_on:
+            self.start()
+        if progress.stage == "ended" and progress.error is not None:
+            raise RuntimeError(FAILED) from progress.error
+        self._forgive()
+        if progress.stop_reason is not None and not progress.stopped:
+            with lifecycle.guard():  # stop() was called between two iterations.
+                self._loop.cut()
+        self._settle_left_pass()
+        if self._between_passes or progress.stopped:
+            with lifecycle.guard():
+                self._release_cut()
+        return progress.stopped
+
+    @contextlib.contextmanager
+    def iteration(self, optimizers: Sequence[Optimizer], count: float | None) -> Iterator[None]:
+        """Make the block one iteration."""
+        lifecycle, loop = self._lifecycle, self._loop
+        if self.is_over():
+            raise RuntimeError("The run is over. Leave the loop when manager.stop_trigger is true.")
+        with lifecycle.guard():
+            self._release_cut()
+            loop.begin_epoch()
+            loop.begin_iteration(self._parts.update.batch, self._size, count)
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            try:
+                yield
+                for optimizer in optimizers:
+                    optimizer.step()
+            except Exception as error:
+                self._doubt(error)
+            else:
+                loop.wake()  # The script may ask for the state after any iteration.
+                self._cuts.held = self._parts.data.feed is not None
+                loop.end_iteration(None)
+                self._finish_if_over()
+        if self._block_error is not None:
+            raise self._block_error
+
+    def _doubt(self, error: Exception) -> None:
+        """Drop the iteration, and keep the run open: the script may catch the error and go on."""
+        self._block_error = error
+        self._parts.reports.discard()
+        if not self._has_notified:  # As in ppe, extensions hear of the first such error only.
+            self._has_notified = True
+            self._lifecycle.notify(error)
+        self._progress.error = error
+        _IN_DOUBT.append(self)
+
+    def _forgive(self) -> None:
+        if self._block_error is not None:
+            self._block_error = self._progress.error = None
+            _IN_DOUBT.remove(self)
+
+    def fail(self, error: BaseException) -> None:
+        """End the run, because `error` has left the loop."""
+        is_known = error is self._block_error and self._has_notified
+        self._forgive()
+        self._progress.error = self._progress.error or error
+        if self._progress.stage != "new":
+            self._lifecycle.fail(error, notify=not is_known)
+
+    def end_if_failed(self, folder: object) -> None:
+        """End the run if its latest block raised, and its folder is `folder` or that is None."""
+        if self._block_error is not None and folder in (None, self._parts.folder.path):
+            self.fail(self._block_error)
+
+    def finalize(self) -> None:
+        """End the run now."""
+        self._forgive()
+        self._settle_left_pass()
+        if self._progress.stage == "training":
+            with self._lifecycle.guard():
+                self._loop.cut(last=True)
+                self._lifecycle.finish()
+
+    def _finish_if_over(self) -> None:
+        if self._progress.stopped:
+            self._lifecycle.finish()
+
+    def _release_cut(self) -> None:
+        self._cuts.held = self._between_passes = False
+        if self._loop.has_cut_work and not self._progress.stopped:
+            self._loop.cut()
+        self._finish_if_over()
+
+    def _settle_left_pass(self) -> None:
+        if self._left_pass and not self._progress.stopped:
+            with self._lifecycle.guard():
+                self._end_skipped_pass()
+
+    def _end_skipped_pass(self) -> None:
+        """End the epoch if its pass is over, and the loop made no iteration of the last batch."""
+        self._left_pass = False
+        if self._loop.pass_is_over() and self._loop.pass_ends_epoch():
+            self._parts.reports.open()
+            self._parts.registry.answers.clear()
+            self._cuts.held = self._between_passes = True
+            self._loop.tick(epoch_over=True, poll=False)
+            self._finish_if_over()
+
+    def __len__(self) -> int:
+        data = self._parts.data
+        length = length_of(data.loader) if data.feed is None else data.feed.length
+        if length is None:
+            raise TypeError("The loader has no length.")
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the rest of one pass over the data."""
+        guard, loop = self._lifecycle.guard, self._loop
+        while not self.is_over():
+            with guard():
+                self._release_cut()
+                if self._progress.stopped:
+                    return
+                loop.begin_epoch()
+                (self._parts.update.batch,), (self._size,) = loop.fetch()
+            try:
+                yield self._parts.update.batch
+            except GeneratorExit:  # The script has left its ``for``, perhaps on the last batch.
+                self._left_pass = True
+                raise
+            self._forgive()
+            with guard():
+                if not self._progress.stopped and loop.pass_is_over():
+                    self._end_skipped_pass()
+                    self._between_passes = True
+                    return
+
+
+FAILED = "This run has failed. Build it anew: a Checkpoint resumes it."
+
+
+@atexit.register
+def end_failed_loops(folder: object = None) -> None:
+    """End the loops that an error has left, so that they finish their files and free `folder`."""
+    for loop in list(_IN_DOUBT):
+        loop.end_if_failed(folder)

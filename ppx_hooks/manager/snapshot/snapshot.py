@@ -1,0 +1,345 @@
+"""Capture and restore the state of a run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ppx_hooks._support import codec, modules, states
+from ppx_hooks._support.console import warn_inexact
+from ppx_hooks._support.generators import Streams, reseed
+from ppx_hooks.manager.parts import Parts
+from ppx_hooks.manager.snapshot import settings, unfinished
+from ppx_hooks.manager.snapshot.fit import check_fit
+from ppx_hooks.manager.snapshot.gradients import CarriedGradients
+from ppx_hooks.manager.snapshot.schema import (
+    FORMAT,
+    ByName,
+    RankState,
+    State,
+    check_format,
+    migrated,
+)
+
+# The keys of a state that `restore_rng_and_data` applies.
+_APPLIED_LATE = (
+    *("ranks", "process", "world_size", "data_size"),
+    *("switched", "settings", "gradients", "reused_gradients"),
+)
+
+
+class Snapshot:
+    """The one place that reads and writes all of a run's state.
+
+    Weights and counters are restored at once. The random state and the place in the data are
+    pending until just before the next step, so that nothing in between can disturb them.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._progress, self._components = parts, parts.progress, parts.components
+        self._pending: State | None = None
+        self._settings: ByName = {}
+        self._switches: dict[str, bool] = {}
+        self._same_data = True
+        self._gradients = CarriedGradients()
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a state waits for `restore_rng_and_data`."""
+        return self._pending is not None
+
+    @property
+    def has_unfinished_tick(self) -> bool:
+        """Whether the pending state was saved between an update and its cut."""
+        saved = self._pending and self._own_or_first(self._pending).get("unfinished")
+        return bool(saved and saved["rest"]["at"] != "fetch")
+
+    def note_script(self) -> None:
+        """Record the run as the script has set it up, before any checkpoint changes it."""
+        self._note_optimizers()
+        self._settings["data"] = self._parts.data.settings()
+        places = self._components.switches()
+        self._switches = self._switches or {name: getattr(*at) for name, at in places.items()}
+        if self._parts.own_step:
+            self._gradients.watch(self._components.grouped_optimizers)
+        if self._pending is not None:
+            self._check_data(self._pending)
+
+    def _note_optimizers(self) -> None:
+        if "optimizers" not in self._settings:
+            optimizers = self._components.grouped_optimizers
+            self._settings["optimizers"] = settings.of_optimizers(optimizers)
+
+    def close(self) -> None:
+        """Stop observing the optimizers."""
+        self._gradients.close()
+
+    # Capture.
+
+    def capture(self, all_ranks: bool) -> ByName:
+        """Return the state, encoded. With `all_ranks`, the ranks call this together."""
+        state: Any = self._capture(all_ranks)
+        if (pending := self._pending) is not None:
+            state |= {key: value for key, value in pending.items() if key in _APPLIED_LATE}
+            state["extensions"] = pending["extensions"] | state["extensions"]
+        return codec.encode(state)  # type: ignore[no-any-return]
+
+    def hold(self) -> None:
+        """Keep what the end of a run would lose, so that it can go on in this process."""
+        state = self._capture(all_ranks=False)
+        if isinstance(self._parts.data.loader, Iterator):  # It keeps its own place.
+            state["ranks"][0]["data"] = None
+        self._pending = _without_weights(state)
+        self._progress.resumed = self._progress.resumed_in_place = True
+
+    def _capture(self, all_ranks: bool) -> State:
+        parts, progress, components = self._parts, self._progress, self._components
+        ranks, feed, optimizers = parts.ranks, parts.data.feed, components.optimizers
+        extensions = {name: entry.state_dict() for name, entry in parts.registry.by_name.items()}
+        state_objects = {name: o.state_dict() for name, o in components.state_objects.items()}
+        own: RankState = {
+            "random": Streams(device=components.device).capture(),
+            "data": None if feed is None else feed.state_dict(),
+            "windows": parts.reports.windows.state_dict(with_current=self._counts_observation()),
+            "stop_request": progress.stop_request,
+            "unfinished": unfinished.capture(parts),
+        }
+        by_rank = {ranks.rank: own}
+        if all_ranks and ranks.size > 1:
+            if not ranks.is_main:
+                own |= self._differences_from_main(extensions, state_objects)
+            on_host = codec.map_tensors(codec.encode(own), torch.Tensor.cpu)
+            by_rank = dict(enumerate(map(codec.decode, ranks.exchange("a checkpoint", on_host))))
+        switches = {name: getattr(*at) for name, at in components.switches().items()}
+        return {
+            "format": FORMAT,
+            "iteration": progress.iteration,
+            "epoch": progress.epoch,
+            "epoch_starts": [progress.last_epoch_start, progress.epoch_start],
+            "epoch_begun": progress.epoch_begun,
+            "elapsed_time": progress.elapsed_time,
+            "started": progress.stage != "new" or progress.resumed,
+            "stop": {
+                "reason": progress.stop_reason,
+                "by": progress.stopped_by,
+                "limits": parts.limits.state_dict(),
+            },
+            "models": {n: states.plain_state(model) for n, model in components.models.items()},
+            "optimizers": {name: o.state_dict() for name, o in optimizers.items()},
+            "optimizer_kinds": {name: type(o).__name__ for name, o in optimizers.items()},
+            "loose_parameters": components.loose_parameters(),
+            "gradients": self._needed_gradients(every=unfinished.needs_update(parts)),
+            "reused_gradients": dict(self._gradients.reusing),
+            "scaler": {name: scaler.state_dict() for name, scaler in components.scalers.items()},
+            "state_objects": state_objects,
+            "extensions": extensions,
+            "reported": sorted(parts.reports.keys),
+            "settings": self._settings,
+            # This is what the run itself has frozen or put in eval mode, not what the script has.
+            "switched": {n: on for n, on in switches.items() if on != self._switches.get(n, on)},
+            "process": _process(),
+            "world_size": ranks.size,
+            "data_size": ranks.data.size,
+            "ranks": by_rank,
+        }
+
+    def _counts_observation(self) -> bool:
+        """Return whether the observation is an iteration's, and so belongs in the windows."""
+        return self._progress.iteration > 0 and not self._parts.reports.is_kept_open
+
+    def _needed_gradients(self, every: bool) -> dict[str, torch.Tensor]:
+        needed = {
+            name
+            for name, optimizer in self._components.grouped_optimizers.items()
+            if every or (self._parts.own_step and self._gradients.are_needed(name, optimizer))
+        }
+        return {
+            key: parameter.grad
+            for key, parameter in self._components.trained_parameters().items()
+            if parameter.grad is not None and key.rpartition("/")[0] in needed
+        }
+
+    def _differences_from_main(self, extensions: ByName, state_objects: ByName) -> RankState:
+        buffers = {}
+        for name, model in self._components.models.items():
+            keys = {modules.plain_name(model, key) for key, _ in model.named_buffers()}
+            buffers[name] = {k: v for k, v in states.plain_state(model).items() if k in keys}
+        entries, gradients = self._parts.registry.by_name, self._needed_gradients(every=False)
+        return {
+            "buffers": buffers,
+            "extensions": {
+                n: state for n, state in extensions.items() if not entries[n].replicated
+            },
+            "state_objects": state_objects,
+            "gradients": {key: g for key, g in gradients.items() if not modules.is_sharded(g)},
+        }
+
+    # Restore.
+
+    def restore(self, encoded: Mapping[str, Any], changed: str, in_place: bool) -> None:
+        """Check that a state fits, and restore all that need not wait."""
+        check_format(encoded)
+        progress, components = self._progress, self._components
+        state = migrated(codec.decode(dict(encoded)))
+        self._note_optimizers()
+        check_fit(components, state)
+        before = state["settings"].get("optimizers", {})
+        edits = settings.edits(before, self._settings["optimizers"], changed)
+        progress.changed = changed
+        if "data" in self._settings:
+            self._check_data(state)
+        self._restore_weights(state)
+        settings.apply(edits, components.optimizers)
+        progress.iteration, progress.epoch = state["iteration"], state["epoch"]
+        progress.last_epoch_start, progress.epoch_start = state["epoch_starts"]
+        progress.epoch_begun = state["epoch_begun"]
+        progress.set_clock(state["elapsed_time"], running=False)
+        progress.resumed, progress.resumed_in_place = state["started"], in_place
+        stop = state["stop"]
+        raised = stop["limits"] is not None and self._parts.limits.raised_since(stop["limits"])
+        progress.stop_reason = None if raised else stop["reason"]
+        progress.stopped_by, progress.stop_request = stop["by"], None
+        self._parts.reports.keys.update(state["reported"])
+        self._pending = _without_weights(state)
+        self.restore_members()
+
+    def _restore_weights(self, state: State) -> None:
+        components = self._components
+        # A best file holds the weights that were evaluated, and beside them those that train on.
+        weights: Any = state.get("training_models", state["models"])
+        for name, model in components.models.items():
+            states.load_plain_state(model, weights[name])
+        for name, optimizer in components.optimizers.items():
+            if name in components.grouped_optimizers:
+                states.load_optimizer(optimizer, state["optimizers"][name])
+            else:
+                optimizer.load_state_dict(state["optimizers"][name])
+        for name, parameter in components.loose_parameters().items():
+            if name in state["loose_parameters"]:
+                saved = modules.laid_out_like(parameter, state["loose_parameters"][name])
+                parameter.detach().copy_(saved)
+
+    def _check_data(self, state: State) -> None:
+        before = state["settings"].get("data", {})
+        if state["data_size"] != self._parts.ranks.data.size:  # A shard's length changes with it.
+            before = {key: value for key, value in before.items() if key != "data length"}
+        changed, feed = self._progress.changed, self._parts.data.feed
+        self._same_data = settings.same_data(before, self._settings["data"], changed)
+        place = self._own_or_first(state).get("data")
+        if self._same_data and feed is not None and place is not None:
+            self._same_data = feed.verify(place, state["data_size"], changed)
+
+    def _own(self, state: State) -> RankState | None:
+        """Return this rank's part, unless the state is from another number of ranks."""
+        ranks = self._parts.ranks
+        return state["ranks"].get(ranks.rank) if state["world_size"] == ranks.size else None
+
+    def _own_or_first(self, state: State) -> RankState:
+        return self._own(state) or state["ranks"].get(0, {})
+
+    def restore_members(self) -> None:
+        """Restore the extensions and the like. Some may have been registered since `restore`."""
+        parts, components, state = self._parts, self._components, self._pending
+        if state is None:
+            return
+        entries = parts.registry.by_name
+        if parts.registry.sealed and self._progress.stopped_by not in (None, *entries):
+            self._progress.stop_reason = None
+        own = self._own(state) or {}
+        groups: list[tuple[Mapping[str, Any], ByName]] = [
+            (entries, state["extensions"] | own.get("extensions", {})),
+            (components.state_objects, state["state_objects"] | own.get("state_objects", {})),
+            (components.scalers, state["scaler"]),
+        ]
+        for members, saved in groups:
+            for name, member in list(members.items()):
+                if name in saved:  # Each gets containers of its own, which it may keep and change.
+                    member.load_state_dict(_copy_containers(saved[name]))
+        for name, buffers in own.get("buffers", {}).items():
+            states.load_plain_state(components.models[name], buffers)
+        sources = [own] if own else state["ranks"].values() if parts.ranks.is_main else []
+        parts.reports.windows.load_state_dict(*(source["windows"] for source in sources))
+
+    def restore_rng_and_data(self, seek: bool) -> None:
+        """Restore what has waited. Without `seek`, the run is over and its data is left alone."""
+        parts, progress, state = self._parts, self._progress, self._pending
+        if state is None:
+            if progress.iteration and seek:  # The script has set the iteration.
+                self._seek_by_counters()
+            return
+        places = self._components.switches()
+        for name, on in (self._switches | state["switched"]).items():
+            if name in places and (name in state["switched"] or progress.stage == "training"):
+                setattr(*places[name], on)
+        # Processes that a script has joined without Distribute are each a run of their own.
+        if parts.ranks.size == state["world_size"] == 1 and state["process"] != _process():
+            if state["ranks"]:
+                warn_inexact(
+                    "the checkpoint holds the random state and the data of another process",
+                    "Add extensions.Distribute and Checkpoint on every rank.",
+                )
+            state["ranks"] = {}
+        own = self._own(state)
+        if seek:
+            self._pending = None
+            self._seek(state)
+            self._restore_gradients(state, own or {})
+            unfinished.restore(parts, self._own_or_first(state).get("unfinished"))
+        if own is not None or (parts.ranks.is_main and 0 in state["ranks"]):
+            Streams(device=self._components.device).restore(self._own_or_first(state)["random"])
+        elif state["ranks"]:
+            reseed(torch.initial_seed(), progress.iteration, parts.ranks.data.rank)
+        if own is not None and progress.stop_reason is None and parts.ranks.size > 1:
+            progress.stop_request = own["stop_request"]
+
+    def _restore_gradients(self, state: State, own: RankState) -> None:
+        saved = state["gradients"] | own.get("gradients", {})
+        self._gradients.reusing = dict(state["reused_gradients"])
+        for key, parameter in self._components.trained_parameters().items():
+            if key in saved:
+                gradient = modules.laid_out_like(parameter, saved[key])
+                parameter.grad = gradient.to(parameter.device, copy=True)
+            elif self._progress.stage == "training":
+                parameter.grad = None
+
+    def _seek(self, state: State) -> None:
+        data, progress = self._parts.data, self._progress
+        place = self._own_or_first(state).get("data")
+        if data.feed is None or place is None:
+            if not isinstance(data.loader, Iterator) or not state["ranks"]:
+                self._seek_by_counters(warn=True)
+            return
+        data.feed.load_state_dict(place, state["data_size"], self._same_data, progress.changed)
+        has_restarted = not data.feed.position and place["position"] > 0
+        if has_restarted and data.epoch_length is None:
+            progress.epoch_start, progress.epoch_begun = progress.iteration, False
+
+    def _seek_by_counters(self, warn: bool = False) -> None:
+        data, progress = self._parts.data, self._progress
+        done = (progress.iteration - progress.epoch_start) * data.accumulate
+        if data.feed is not None:
+            data.feed.begin_at(progress.epoch, 0 if data.epoch_length else done)
+        if warn and done and data.feed is None:
+            warn_inexact(
+                "the loop resumes within an epoch, and its loader starts from the top",
+                "Wrap it: loader = manager.resumable(loader).",
+            )
+        elif warn and done:
+            warn_inexact(
+                "the checkpoint has no place in the data, so this epoch may hold other batches",
+                "Checkpoints that this run writes will have one.",
+            )
+
+
+def _without_weights(state: Any) -> State:
+    """The weights are in the models. Holding them a second time would double the memory."""
+    return {k: v for k, v in state.items() if not k.endswith(("models", "optimizers"))}  # type: ignore[return-value]
+
+
+def _copy_containers(value: Any) -> Any:
+    return codec.decode(codec.encode(value))
+
+
+def _process() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -1,0 +1,51 @@
+"""The training loader, and how its batches make up iterations and epochs."""
+
+import math
+from typing import Any
+
+from ppx_hooks.data.feed import Feed, check_loader
+from ppx_hooks.distributed.topology import Ranks
+
+
+class TrainingData:
+    """What the script has said of its data.
+
+    Attributes:
+        loader: None in a hand-written loop that keeps its loader to itself.
+        epoch_length: The iterations in an epoch, if the script has fixed them.
+        accumulate: The batches in an iteration.
+        feed: The place in the data, from the start of the run on.
+    """
+
+    def __init__(self, epoch_length: int | None) -> None:
+        self.loader: Any = None
+        self.epoch_length, self.accumulate = epoch_length, 1
+        self.feed: Feed | None = None
+
+    def use(self, loader: Any, epoch_length: int | None, accumulate: int) -> None:
+        """Take the training loader."""
+        check_loader("The training loader", loader)
+        self.loader, self.epoch_length, self.accumulate = loader, epoch_length, accumulate
+
+    def open(self, ranks: Ranks, is_saved: bool) -> None:
+        """Make the feed, which divides the data within the data-parallel group."""
+        if self.loader is not None:
+            self.feed = Feed(self.loader, ranks.data)
+            if is_saved:
+                self.feed.expect_resume()
+
+    def close(self) -> None:
+        """Let go of the loader's workers."""
+        if self.feed is not None:
+            self.feed.close()
+
+    @property
+    def iters_per_epoch(self) -> int | None:
+        """The length of an epoch in iterations. None if the data does not tell."""
+        if self.epoch_length is not None or self.feed is None or self.feed.length is None:
+            return self.epoch_length
+        return math.ceil(self.feed.length / self.accumulate)
+
+    def settings(self) -> dict[str, Any]:
+        """Describe the data, so that a resumed run can tell whether it has changed."""
+        return {} if self.feed is None else {**self.feed.settings(), "accumulate": self.accumulate}

@@ -1,0 +1,38 @@
+"""What a step gives back to the loop, and what extensions see of it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from ppx_hooks.reporting.summaries import NO_COUNTS
+
+
+class StepResult(NamedTuple):
+    """The result of one update. A step returns it, and writes nothing into the manager.
+
+    Attributes:
+        values: What to report, under whole keys such as ``train/loss``.
+        counts: By key, what a value is a mean over, where that is not `items`.
+        items: The samples of the update, or what the Handler's `count` counts.
+        outputs: The `Outputs` of the last micro-batch.
+        skipped: The optimizers whose step was left out.
+    """
+
+    values: Mapping[str, Any]
+    counts: Mapping[str, Any] = NO_COUNTS
+    items: float | None = None
+    outputs: Any = None
+    skipped: Collection[Optimizer] = ()
+
+
+@dataclass(slots=True)
+class Update:
+    """The update of the current iteration. Only the loop fills it in."""
+
+    batch: Any = None
+    size: int | None = None
+    outputs: Any = None
+    count: float | None = None
+    skipped: Collection[Optimizer] = ()

@@ -1,0 +1,151 @@
+"""What a run reports: the current observation, and what each of its values is a mean over."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pytorch_pfn_extras import reporting
+from torch import Tensor
+
+from ppx_hooks._support.internals.reporters import reporter_stack
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.reporting.summaries import NO_COUNTS, Last, Sum
+from ppx_hooks.reporting.windows import Windows
+
+
+class Reports:
+    """Owns the observation, and passes each finished one on to the windows.
+
+    Args:
+        ranks: Gives the ranks whose means are joined.
+
+    Attributes:
+        observation: What has been reported in this iteration.
+        counts: The keys that the update reported, and what each is a mean over.
+        kinds: The keys of the observation that were reported as `Last` or as `Sum`.
+        keys: Every key that the run has reported.
+        bases: By prefix of keys, a token for the data that an evaluator measures them on.
+        is_kept_open: Whether the observation waits for the next iteration.
+    """
+
+    def __init__(self, ranks: Callable[[], Ranks]) -> None:
+        self.reporter: reporting.Reporter = _Reporter(self)
+        self.observation: dict[str, Any] = self.reporter.observation
+        self.counts: Mapping[str, Any] = NO_COUNTS
+        self.kinds: dict[str, str] = {}
+        self.keys: set[str] = set()
+        self.bases: dict[str, str] = {}
+        self.windows = Windows(self, ranks)
+        self.is_kept_open = False
+        self._stop_warning: Callable[[], Any] | None = None
+
+    def open(self) -> None:
+        """Start a new observation, unless one is kept open for this moment."""
+        if self.is_kept_open:
+            self.is_kept_open = False
+        else:
+            self.observation = self.reporter.observation = {}
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        """Put values into the observation. A `Last` or a `Sum` shows there as its bare value."""
+        observation = self.observation
+        for key, value in values.items():
+            if type(value) is Last or type(value) is Sum:
+                self.kinds[key], value = value.kind, value.value
+            observation[key] = value
+
+    def weigh(self, count: Any, exceptions: Mapping[str, Any] | None) -> None:
+        """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
+        self.counts = counts = dict.fromkeys(self.observation, count)
+        if exceptions:
+            counts.update(exceptions)
+
+    def close(self) -> None:
+        """Add the finished iteration's observation to every window."""
+        if not self.keys.issuperset(self.observation):
+            self.note_keys()
+        self.windows.record()
+        self.counts = NO_COUNTS
+        if self.kinds:
+            self.kinds = {}
+
+    def discard(self) -> None:
+        """Drop the observation of an iteration that is given up."""
+        self.is_kept_open, self.counts, self.kinds = False, NO_COUNTS, {}
+        self.open()
+
+    def reopen(
+        self, values: dict[str, Any], counts: dict[str, Any], kinds: dict[str, str], counted: bool
+    ) -> None:
+        """Go on with a saved observation. If it is `counted`, the windows hold it already."""
+        self.observation = self.reporter.observation = dict(values)
+        self.counts, self.kinds, self.is_kept_open = dict(counts), dict(kinds), not counted
+        if counted:
+            self.windows.skip_current()
+
+    def note_keys(self) -> None:
+        """Add the observation's keys to `keys`."""
+        for key in self.observation:
+            if not isinstance(key, str):
+                raise TypeError(
+                    f"A value was reported under {key!r}. Keys must be text, as in 'class/{key}'."
+                )
+        self.keys.update(self.observation)
+
+    def basis_of(self, key: str) -> str | None:
+        """Return the token of the evaluator whose prefix `key` has, if there is one."""
+        fitting = [prefix for prefix in self.bases if not prefix or key.startswith(f"{prefix}/")]
+        return self.bases[max(fitting, key=len)] if fitting else None
+
+    def warn_outside(self) -> None:
+        """Until `stop_warning`, warn of each key that is reported where no reporter listens."""
+        if self._stop_warning is None:
+            stack, outside = reporter_stack(), _Outside()
+            stack.insert(0, outside)
+            self._stop_warning = weakref.finalize(self, stack.remove, outside)
+
+    def stop_warning(self) -> None:
+        """Undo `warn_outside`."""
+        if self._stop_warning is not None:
+            self._stop_warning()
+            self._stop_warning = None
+
+
+class _Reporter(reporting.Reporter):
+    def __init__(self, reports: Reports) -> None:
+        super().__init__()
+        self._reports = reports
+
+    def report(self, values: Mapping[str, Any], observer: Any = None) -> None:
+        if self.observation is not self._reports.observation:
+            super().report(values, observer)  # A micro-batch, say, has an observation of its own.
+        elif observer is None:
+            self._reports.add(
+                {k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()}
+            )
+        else:
+            with self.scope(named := {}):  # type: ignore[var-annotated]
+                super().report(values, observer)
+            self._reports.add(named)
+
+
+class _Outside(reporting.Reporter):
+    """Gets what a hand-written loop reports between two iterations."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._own = self.observation
+        self._warned: set[str] = set()
+
+    def report(self, values: Mapping[str, Any], observer: Any = None) -> None:
+        if self.observation is not self._own:  # The script collects them with report_scope.
+            super().report(values)
+        elif new := sorted(map(str, set(values) - self._warned)):
+            self._warned.update(values)
+            warnings.warn(
+                f"{', '.join(new)}: reported outside run_iteration, which reaches no log. Report "
+                "it in the block or from an extension. To evaluate, register "
+                "manager.extend(Evaluator(handler, model, loader=val_loader)).",
+                stacklevel=3,
+            )
