@@ -35,7 +35,7 @@ class Fault:
             raise OSError(errno.EIO, f"a fault in the {place}")
         os.kill(os.getpid(), signal.SIGINT if self.how == "Ctrl-C" else signal.SIGTERM)
         if self.how == "stall":
-            time.sleep(100)
+            time.sleep(30)
 
 
 class Samples(Noisy):

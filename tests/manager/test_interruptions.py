@@ -57,7 +57,7 @@ def test_a_signal_does_not_wait_for_a_stalled_loader(place, stream):
     with pytest.raises(SystemExit) as caught:
         RichRun("stalled", fault, stream=stream).run()
     assert caught.value.code == 143
-    assert time.monotonic() - fault.when < 50  # The loader would take 100 s.
+    assert time.monotonic() - fault.when < 15  # The loader would take 30 s.
     assert os.listdir("stalled/checkpoints") == [f"iter_{fault.at}.pt"]
     assert_same(RichRun("stalled", stream=stream).run(), RichRun("straight", stream=stream).run())
 
