@@ -3,11 +3,12 @@
 import ast
 import graphlib
 import inspect
+import re
 
 import pytest
 
 import ppx_hooks as ppx
-from tests.support import ROOT
+from tests.support import ROOT, make_loader, make_trainer
 
 # As drawn in docs/architecture.md. A part imports from its own row and from the rows above.
 ROWS = [
@@ -66,3 +67,67 @@ def test_public_members_have_docstrings(kind):
     code = [(n, m) for n, m in members if inspect.isfunction(m) or isinstance(m, property)]
     ours = [(n, m) for n, m in code if getattr(m, "fget", m).__module__.startswith("ppx_hooks")]
     assert [name for name, member in ours if not inspect.getdoc(member)] == []
+
+
+def manual_members():
+    page = (ROOT / "docs/writing-extensions.md").read_text()
+    tables = page[page.index("## What the manager offers") : page.index("## Going back")]
+    first_cells = re.findall(r"^\| (`.*?) \|", tables, re.M)
+    return set(re.findall(r"`(\w+)", " ".join(first_cells)))
+
+
+def test_the_manual_lists_the_members_of_the_manager():
+    trainer = make_trainer(evaluate=True, extensions=[ppx.extensions.Checkpoint()])
+    trainer.run(make_loader())
+    assert {name for name in dir(trainer.manager) if name[0] != "_"} == manual_members()
+    assert len(vars(trainer.manager)) <= 30
+
+
+def attributes_in(*folders):
+    """Yield (file, the text of the object, the name) for each use of an attribute."""
+    for module, path in FILES.items():
+        if not folders or module.startswith(tuple(f"ppx_hooks.{name}" for name in folders)):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Attribute):
+                    yield module, ast.unparse(node.value), node.attr
+
+
+def test_extensions_use_only_what_the_manual_documents():
+    users = "extensions", "hooks", "engine", "evaluation", "checkpoints", "step"
+    on_manager = {
+        (module, name)
+        for module, owner, name in attributes_in(*users)
+        if re.search(r"(^|[._])manager(_of\(\w+\))?$", owner)
+    }
+    assert len(on_manager) > 50
+    assert {use for use in on_manager if use[1] not in manual_members()} == set()
+    behind_the_face = ("lifecycle", "loop", "parts", "own_loop", "registry")
+    for module, path in FILES.items():
+        if module.split(".")[1:2] in ([user] for user in users):
+            assert "lifecycle_of" not in path.read_text(), module
+            assert not {f"ppx_hooks.manager.{n}" for n in behind_the_face} & set(imports_of(path))
+
+
+def test_private_parts_of_other_libraries_are_used_from_one_place():
+    nodes = [node for path in FILES.values() for node in ast.walk(ast.parse(path.read_text()))]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    ours |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    ours |= {name for _, owner, name in attributes_in() if owner == "self"}
+    ours |= {"_fields", "_replace", "_asdict", "_exit"}  # Python's own, and public.
+    outside = [(m, p) for m, p in FILES.items() if not m.startswith("ppx_hooks._support.internals")]
+    uses = [
+        f"{module}: {owner}.{name}"
+        for module, owner, name in attributes_in()
+        if re.fullmatch(r"_[^_].*", name) and name not in ours and module in dict(outside)
+    ]
+    for module, path in outside:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
+                private = (name for name in names if re.search(r"\._[^_]", name))
+                uses += [f"{module}: {n}" for n in private if not n.startswith("ppx_hooks")]
+    assert uses == []
+
+
+def test_the_top_level_shows_the_layers():
+    assert len(list((ROOT / "ppx_hooks").glob("*.py"))) <= 8
