@@ -1,6 +1,5 @@
 """A run with state in every place, into which a test can put a fault."""
 
-import copy
 import errno
 import os
 import signal
@@ -12,6 +11,8 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks._support.codec import map_tensors
+from ppx_hooks._support.modules import is_sharded, local_part
 from ppx_hooks.triggers import MinValueTrigger, On, OnceTrigger
 from tests.data.parts import Noisy, Stream
 from tests.support import make_trainer, read_log
@@ -69,7 +70,7 @@ class Firings:
     def __call__(self, manager):
         seen = [manager.iteration, manager.epoch, torch.rand(()).item()]
         if self._at_tick:
-            gradient = manager.models["main"][0].weight.grad
+            gradient = local_part(manager.models["main"][0].weight.grad)
             seen += [gradient.sum().item(), manager.batch[0].sum().item(), manager.count]
             seen += [manager.outputs.output.sum().item(), float(manager.observation["train/loss"])]
         self.seen.append(seen)
@@ -141,7 +142,9 @@ class RichRun:
     def run(self):
         """Train, and return all that must not depend on interruptions."""
         self.trainer.run(self.data)
-        state = copy.deepcopy(self.trainer.state_dict())
+        self.manager.ranks.exchange("the end of the test's run", None)
+        state = self.trainer.state_dict()
         weights = state["models"], state["optimizers"]["main"]["state"]
+        weights = map_tensors(weights, lambda t: (t.full_tensor() if is_sharded(t) else t).clone())
         seen = [firings.seen for firings in self.firings]
         return weights, seen, self.rows.rows, read_log(f"{self.out_dir}/log.jsonl")
