@@ -98,7 +98,7 @@ def measured():
         trainer.extend(hooks.TensorboardHook("second", ranks=[1]))
         ballast = torch.ones(RANK * 2**25)
         trainer.run([torch.zeros(5 if RANK else 3)] * 3)
-        return ext.memory.measure(ballast.device)["memory/process"]
+        return ext.monitors.memory.measure(ballast.device)["memory/process"]
 
 
 class Towers(nn.Module, hooks.DistributableModel):

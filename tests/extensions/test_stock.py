@@ -69,7 +69,7 @@ def test_the_tables_trigger_priority_and_keys_are_true_and_training_is_untouched
     shown = repr(entry.trigger).replace("'val/loss'", "key").replace("'", '"')
     assert trigger.strip("`") == (shown.replace("|", r"\|") if entry.call else "none")
     assert int(priority) == entry.priority
-    found = set(rows[-1]) - set(plain.manager.observation) - set(ext.base.COUNTERS)
+    found = set(rows[-1]) - set(plain.manager.observation) - set(ext.logs.rows.COUNTERS)
     patterns = [re.sub("<.*?>", ".+", key) for key in re.findall("`(.*?)`", keys)]
     assert [key for key in found if not any(re.fullmatch(p, key) for p in patterns)] == []
     unseen = [p for p in patterns if not any(re.fullmatch(p, key) for key in found)]
@@ -104,9 +104,13 @@ def python_calls_in_a_step(names):
 
 
 def test_a_waiting_extension_costs_nothing():
-    waiting = ["EMA", "Memory", "ParameterStatistics", "BatchMetrics", "Checkpoint", "LogReport"]
+    waiting = ["EMA", "Memory", "ParameterStatistics", "BatchMetrics", "LogReport"]
     waiting += ["TensorBoard", "PlotReport", "LineReport", "PrintReport"]
     assert python_calls_in_a_step(waiting) == python_calls_in_a_step([]) != []
+    # A run that can be saved marks its place before each fetch, and does nothing else for that.
+    marking = python_calls_in_a_step(["Checkpoint"])
+    assert python_calls_in_a_step([*waiting, "Checkpoint"]) == marking
+    assert {"tick", "cut", "_poll"}.isdisjoint(marking)
 
 
 def test_none_waits_for_the_device_between_rows():

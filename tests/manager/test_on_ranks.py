@@ -85,7 +85,11 @@ def main():
     kinds = dict.fromkeys(case[:2] for case in CASES)
     results = {kind: rich("straight-{}-{}".format(*kind), *kind).run() for kind in kinds}
     results |= {case: interrupted(*case) for case in CASES}
-    results |= {"rolled": rolled_back(), "apart": seen_with("a", False), "peers": seen_with("b", True)}
+    results |= {
+        "rolled": rolled_back(),
+        "apart": seen_with("a", False),
+        "peers": seen_with("b", True),
+    }
     torch.save(results, f"{RANK}.pt")
 
 
