@@ -90,7 +90,8 @@ class Entry:
 
     def _declares(self, name: str, default: bool = False) -> bool:
         owner = getattr(self.extension, "__self__", self.extension)
-        return bool(getattr(owner, name, default))
+        value = getattr(owner, name, default)
+        return value if isinstance(value, bool) else default
 
     @property
     def needs_all_ranks(self) -> bool:
@@ -128,7 +129,7 @@ class Entry:
     def optional(self, method: str, *args: Any) -> Any:
         """Call a method that the extension need not have."""
         found = getattr(self.extension, method, None) if self.owns_extension else None
-        return None if found is None else found(*args)
+        return found(*args) if callable(found) else None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the extension and of its trigger."""

@@ -25,12 +25,14 @@ class Lifecycle:
     Attributes:
         busy: Whether the run's own code, or an extension that it called, is running.
         can_go_on: Whether a run that has ended can start again in this process.
+        closers: Functions to call once, when the run has ended.
     """
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.loop, self.snapshot = parts, Loop(parts), Snapshot(parts)
         self._progress, self._registry = parts.progress, parts.registry
         self.busy = self.can_go_on = False
+        self.closers: list[Callable[[], Any]] = []
         self._preloaded: set[Entry] = set()
 
     @contextlib.contextmanager
@@ -314,8 +316,8 @@ class Lifecycle:
             functools.partial(entry.optional, "finalize", parts.manager)
             for entry in self._registry.entries
         ]
-        closers = [self.snapshot.close, parts.reports.stop_warning, parts.data.close]
-        return _call_all([*calls, *closers, parts.folder.close])
+        calls, self.closers = calls + self.closers, []
+        return _call_all([*calls, self.snapshot.close, parts.data.close, parts.folder.close])
 
 
 def _call_all(calls: Iterable[Callable[[], Any]]) -> list[BaseException]:

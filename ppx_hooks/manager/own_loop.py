@@ -8,7 +8,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ppx_hooks.data.loaders import length_of
+from ppx_hooks.manager.input_sizes import InputSizes
 from ppx_hooks.manager.lifecycle import Lifecycle
+from ppx_hooks.manager.update import StepResult
 
 # The loops whose latest block raised. Nobody can tell yet whether the script catches that.
 _IN_DOUBT: list["OwnLoop"] = []
@@ -27,13 +29,18 @@ class OwnLoop:
         self._between_passes = self._left_pass = self._has_notified = False
         self._block_error: Exception | None = None
         self._size: int | None = None
+        self._inputs, self._has_asked_for_count = InputSizes(), False
 
     def start(self) -> None:
         """Start the run, or have one that was interrupted go on."""
         end_failed_loops(self._parts.folder.path)
-        self._lifecycle.start()
-        if self._progress.stage == "training" and self._parts.manager.trainer is None:
-            self._parts.reports.warn_outside()
+        parts, lifecycle, stage = self._parts, self._lifecycle, self._progress.stage
+        lifecycle.start()
+        if stage != self._progress.stage == "training" and parts.manager.trainer is None:
+            lifecycle.closers.append(parts.reports.warn_outside())
+            if parts.data.loader is None:
+                self._inputs.attach(parts.components.models.values())
+                lifecycle.closers.append(self._inputs.detach)
 
     def is_over(self) -> bool:
         """Return whether the run is over. The first call starts it."""
@@ -68,6 +75,7 @@ class OwnLoop:
             loop.begin_iteration(self._parts.update.batch, self._size, count)
             for optimizer in optimizers:
                 optimizer.zero_grad()
+            self._inputs.reset()
             try:
                 yield
                 for optimizer in optimizers:
@@ -77,10 +85,28 @@ class OwnLoop:
             else:
                 loop.wake()  # The script may ask for the state after any iteration.
                 self._cuts.held = self._parts.data.feed is not None
-                loop.end_iteration(None)
+                loop.end_iteration(self._result())
                 self._finish_if_over()
         if self._block_error is not None:
             raise self._block_error
+
+    def _result(self) -> StepResult | None:
+        """Give the block's reports a count, if neither the script nor its loader has."""
+        parts = self._parts
+        if parts.update.count is not None or parts.update.batch is not None:
+            return None
+        if self._inputs.size is not None:
+            return StepResult({}, items=self._inputs.size)
+        if (
+            parts.reports.windows.weighs(parts.reports.observation)
+            and not self._has_asked_for_count
+        ):
+            self._has_asked_for_count = True
+            parts.manager.say(
+                "The size of a batch is not known, so each counts the same in the logs. For true "
+                "means, write run_iteration(count=len(target))."
+            )
+        return None
 
     def _doubt(self, error: Exception) -> None:
         """Drop the iteration, and keep the run open: the script may catch the error and go on."""

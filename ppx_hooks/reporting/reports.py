@@ -38,7 +38,6 @@ class Reports:
         self.bases: dict[str, str] = {}
         self.windows = Windows(self, ranks)
         self.is_kept_open = False
-        self._stop_warning: Callable[[], Any] | None = None
 
     def open(self) -> None:
         """Start a new observation, unless one is kept open for this moment."""
@@ -98,18 +97,11 @@ class Reports:
         fitting = [prefix for prefix in self.bases if not prefix or key.startswith(f"{prefix}/")]
         return self.bases[max(fitting, key=len)] if fitting else None
 
-    def warn_outside(self) -> None:
-        """Until `stop_warning`, warn of each key that is reported where no reporter listens."""
-        if self._stop_warning is None:
-            stack, outside = reporter_stack(), _Outside()
-            stack.insert(0, outside)
-            self._stop_warning = weakref.finalize(self, stack.remove, outside)
-
-    def stop_warning(self) -> None:
-        """Undo `warn_outside`."""
-        if self._stop_warning is not None:
-            self._stop_warning()
-            self._stop_warning = None
+    def warn_outside(self) -> Callable[[], Any]:
+        """Warn of each key that is reported where no reporter listens. Return what ends that."""
+        stack, outside = reporter_stack(), _Outside()
+        stack.insert(0, outside)
+        return weakref.finalize(self, stack.remove, outside)
 
 
 class _Reporter(reporting.Reporter):

@@ -89,6 +89,10 @@ class Windows:
                     self._warn_late([key for key, _, _ in weigh(unread, {})], window.name)
         self.recorded = observation
 
+    def weighs(self, observation: Mapping[str, Any]) -> bool:
+        """Return whether a window would take a value of `observation` that has no count."""
+        return bool(self._open) and any(type(value) is not tuple for value in observation.values())
+
     def skip_current(self) -> None:
         """Note that every window holds what the current observation has so far."""
         for window in self._open.values():

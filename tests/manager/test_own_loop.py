@@ -1,6 +1,8 @@
 """Hand-written loops, as people write them."""
 
+import copy
 import os
+import pickle
 import signal
 
 import pytest
@@ -151,13 +153,20 @@ def test_a_corrupt_sample_costs_no_update():
     assert os.listdir("result/checkpoints") == ["iter_3.pt"]
 
 
-def test_a_count_gives_the_true_mean():
-    manager = ppx.ExtensionsManager(make_model(), {}, 1, iters_per_epoch=2)
-    manager.extend(ext.LogReport())
-    for values in (torch.ones(64), torch.full((1,), 10.0)):
-        with manager.run_iteration(count=len(values)):
-            ppx.report({"x": values.mean()})
-    assert read_log()[0]["x"] == pytest.approx(74 / 65)
+@pytest.mark.parametrize("told_by", ["a count", "the model", "keywords", "the loader", "nobody"])
+def test_batches_of_uneven_size_give_the_true_mean(told_by, capsys):
+    model = torch.nn.Identity()
+    manager = ppx.ExtensionsManager(model, {}, 1, iters_per_epoch=2, extensions=[ext.LogReport()])
+    loader = DataLoader(torch.tensor([1.0] * 64 + [10.0]), 64)
+    for values in manager.resumable(loader) if told_by == "the loader" else loader:
+        with manager.run_iteration(count=len(values) if told_by == "a count" else None):
+            if told_by in ("the model", "keywords"):
+                values = model(values) if told_by == "the model" else model(input=values)
+                assert pickle.loads(pickle.dumps(copy.deepcopy(model)))(1) == 1
+            ppx.report({"x": values.mean().item()})
+    assert read_log()[0]["x"] == pytest.approx(5.5 if told_by == "nobody" else 74 / 65)
+    assert capsys.readouterr().err.count("run_iteration(count=") == (told_by == "nobody")
+    assert b"ppx_hooks" not in pickle.dumps(model)
 
 
 def test_a_report_between_two_iterations_is_not_dropped_silently():

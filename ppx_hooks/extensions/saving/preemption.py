@@ -59,7 +59,7 @@ class Preemption(StockExtension):
         elif self._reminded:
             self._reminded = False
             if not self._settled.is_set():
-                self._manager.interrupt(self._exit, stalled=True)
+                self._interrupt(self._exit, stalled=True)
         elif number == signal.SIGINT:
             self.impatient = True
             raise KeyboardInterrupt
@@ -70,11 +70,15 @@ class Preemption(StockExtension):
         if callable(earlier := signal.getsignal(signal.SIGCHLD)):
             self._earlier.setdefault(signal.SIGCHLD, earlier)
             signal.signal(signal.SIGCHLD, self._handle)
-        self._manager.interrupt(self._exit)
+        self._interrupt(self._exit, stalled=False)
         if number == signal.SIGINT:  # print() is not safe in a signal handler.
             os.write(2, b"\nppx_hooks: Saving after this step. Ctrl-C again stops at once.\n")
         self._reminder = threading.Thread(target=self._remind, daemon=True)
         self._reminder.start()
+
+    def _interrupt(self, error: BaseException, stalled: bool) -> None:
+        if self._manager.stage != "ended":  # Extensions that are closing their files may finish.
+            self._manager.interrupt(error, stalled=stalled)
 
     def _remind(self) -> None:
         """Send the signal again, because only a signal gets the main thread out of a loader."""
