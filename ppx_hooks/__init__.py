@@ -14,7 +14,8 @@ from pytorch_pfn_extras.training.extension import (
 from ppx_hooks import engine, extensions, hooks, metrics, triggers
 from ppx_hooks._support.console import InexactResumeWarning
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.checkpoints.weights import export_safetensors, load_weights
+from ppx_hooks.checkpoints.start import StartFrom
+from ppx_hooks.checkpoints.weights import export_safetensors, load_checkpoint, load_weights
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import Last, Sum
@@ -36,12 +37,14 @@ __all__ = [
     "InexactResumeWarning",
     "Last",
     "Outputs",
+    "StartFrom",
     "Sum",
     "Trainer",
     "engine",
     "export_safetensors",
     "extensions",
     "hooks",
+    "load_checkpoint",
     "load_weights",
     "make_extension",
     "metrics",

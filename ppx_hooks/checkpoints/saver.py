@@ -1,131 +1,313 @@
 """The one writer of a run's checkpoints, which works in the background."""
 
+import contextlib
+import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from ppx_hooks._support import modules
-from ppx_hooks.checkpoints import archive, store
+from ppx_hooks import storage
+from ppx_hooks._support import codec, modes, modules, states
+from ppx_hooks._support.console import say
+from ppx_hooks.checkpoints import archive, frozen, store
+from ppx_hooks.checkpoints.finite import FiniteCheck
+from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.staging import Stage
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.storage import Location, Lock
 
 _SAVERS: "weakref.WeakKeyDictionary[ExtensionsManager, Saver]" = weakref.WeakKeyDictionary()
 
 
 def saver_of(manager: ExtensionsManager) -> "Saver":
     """Return the run's writer. All extensions share it, and so share one copy of the state."""
-    if manager not in _SAVERS:
+    if manager not in _SAVERS or _SAVERS[manager].is_closed:
         _SAVERS[manager] = Saver(manager)
     return _SAVERS[manager]
 
 
+@dataclasses.dataclass(frozen=True)
+class Home:
+    """The locked folder that a checkpoint lies in, at some depth.
+
+    Attributes:
+        suffix: Tells apart the locks and the frozen tensors of runs that share the folder.
+    """
+
+    folder: Location
+    suffix: str = ""
+
+    @property
+    def lock_name(self) -> str:
+        """The name of the lock's file."""
+        return f".lock{self.suffix}"
+
+
+@dataclasses.dataclass
+class Request:
+    """One file to write from the state at the next `Saver.flush`.
+
+    Attributes:
+        then: Is called on rank 0 once the file is committed.
+        as_evaluated: Whether its models are to be as ``manager.evaluating()`` shows them.
+    """
+
+    path: Location
+    home: Home
+    then: Callable[[], None]
+    single_file: bool
+    background: bool = True
+    as_evaluated: bool = False
+
+
 class Saver:
-    """Writes one checkpoint at a time. Make it before the first update, on all ranks together."""
+    """Writes checkpoints, one save at a time. All ranks call each method together.
+
+    The requests of one cut are one save: they share one state and one copy of it.
+
+    Attributes:
+        is_sharded: Whether the models are spread over the ranks, so that every rank writes.
+    """
 
     def __init__(self, manager: ExtensionsManager) -> None:
+        self.is_closed = False
         self._stage = Stage()
+        self._requests: list[Request] = []
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._cancel = threading.Event()
-        self._sharded = any(modules.is_sharded(t) for _, _, t in _weights(manager))
+        self._homes: set[Home] = set()
+        self._packs: dict[Home, frozen.Packs] = {}
+        self._shared_locks: list[Lock] = []
+        tensors = live_tensors(manager)
+        self.is_sharded = any(modules.is_sharded(t) for m in tensors.values() for t in m.values())
+        self._is_main = manager.ranks.is_main
+        self._writes = self._is_main or self.is_sharded
         # The background thread's messages must not mix with those of the loop.
-        self._ranks = Ranks(dist.new_group(backend="gloo")) if self._sharded else Ranks()
-        # A mask of -inf may be a parameter by design, and a NaN may mark a buffer as unset.
-        self._born_with = {(name, key): _fault(tensor) for name, key, tensor in _weights(manager)}
+        self._ranks = Ranks(dist.new_group(backend="gloo")) if self.is_sharded else Ranks()
+        self._keys, self._watcher = ParameterKeys(), frozen.Watcher()
+        self._keys.update(manager)
+        self._finite = FiniteCheck(tensors, manager.optimizers) if self._writes else None
 
-    def save(
-        self,
-        manager: ExtensionsManager,
-        path: Path,
-        state: dict[str, Any],
-        then: Callable[[], None],
-        background: bool = True,
-    ) -> None:
-        """Write `state`, and once it is safe on the disk call `then` on rank 0."""
-        if not (manager.ranks.is_main or self._sharded):
+    def add_home(self, manager: ExtensionsManager, home: Home, single_file: bool) -> None:
+        """Prepare to write into a folder that rank 0 has locked. Call it before any update."""
+
+        def find_packs() -> None:
+            if not self._packs:
+                self._watcher.look(live_tensors(manager), self._keys.training)
+            folder = home.folder / f"{frozen.FOLDER}{home.suffix}"
+            self._packs[home] = frozen.Packs(folder, self._watcher.seen)
+
+        def share_lock() -> None:
+            if not self._is_main and (lock := home.folder.share_lock(home.lock_name)):
+                self._shared_locks.append(lock)
+
+        if not (single_file or self.is_sharded):
+            manager.ranks.on_main(
+                "finding the frozen tensors", lambda: None if home in self._packs else find_packs()
+            )
+        if home not in self._homes:
+            self._homes.add(home)
+            manager.ranks.on_each("sharing the lock", share_lock)
+
+    def request(self, request: Request) -> None:
+        """Have the next `flush` write a file."""
+        self._requests.append(request)
+
+    def drop_requests(self) -> None:
+        """Forget what has been asked for since the last `flush`."""
+        self._requests = []
+
+    def is_stalled(self, manager: ExtensionsManager) -> bool:
+        """Return whether a save would have to wait for the end of an outage.
+
+        Only a sharded save does: it cannot be completed before every rank's upload is.
+        """
+        remote = [home.folder for home in self._homes if home.folder.is_remote]
+        if not (self.is_sharded and remote):
+            return False
+        while True:
+            if self._thread is not None:
+                self._thread.join(0.1)
+            is_writing = self._thread is not None and self._thread.is_alive()
+            own = is_writing, is_writing and any(folder.is_stalled for folder in remote)
+            writing, stalled = map(any, zip(*manager.ranks.exchange("an upload", own), strict=True))
+            if stalled or not writing:
+                return stalled
+
+    def flush(self, manager: ExtensionsManager, is_urgent: bool = False) -> None:
+        """Take the state as it is now, and write the files that have been asked for.
+
+        The logs are stored first. If that fails, only a save that `is_urgent` is still written.
+        """
+        requests, self._requests = self._requests, []
+        if not requests:
             return
-        self.wait()
-        staged = self._stage.copy(state) if background or self._sharded else state
-        weights = [(n, key, isinstance(t, torch.nn.Parameter)) for n, key, t in _weights(manager)]
+        self._join()
+        files = self._capture(manager, requests)
         syncs = [
             e.extension.sync_files for e in manager.entries if hasattr(e.extension, "sync_files")
         ]
-        is_main = manager.ranks.is_main
-
-        def write() -> None:
-            self._ranks.on_each("a look at the weights", lambda: self._check(staged, weights))
-            self._ranks.on_each("syncing the logs", lambda: [sync() for sync in syncs] and None)
-            if self._sharded:
-                store.sharded().write(path, staged, self._ranks)
-            else:
-                archive.write(path, staged, self._cancel)
-            if is_main:
-                then()
+        out_dir = storage.location(manager.out_dir)
+        if out_dir.is_remote and not all(r.path.is_within(out_dir) for r in requests):
+            syncs.append(out_dir.wait)  # Only changes to one bucket keep their order by themselves.
 
         def write_in_background() -> None:
             try:
-                write()
+                self._write(files, syncs, is_urgent)
             except BaseException as error:
                 self._error = error
-                manager.at_cut(lambda _: self.wait())
+                manager.at_cut(lambda _: self._join())
 
-        if background:
+        if all(request.background for request in requests):
             self._thread = threading.Thread(target=write_in_background, name="ppx_hooks checkpoint")
             self._thread.start()
         else:
-            write()
+            self._write(files, syncs, is_urgent)
+            self.wait()
 
-    def _check(self, state: dict[str, Any], weights: list[tuple[str, str, bool]]) -> None:
-        for name, key, is_parameter in weights:
-            fault = _fault(state.get("training_models", state["models"])[name].get(key))
-            if (fault == "NaN" or (fault and is_parameter)) and fault != self._born_with.get(
-                (name, key)
-            ):
-                raise FloatingPointError(
-                    f"{key!r} of model {name!r} holds {fault} at iteration "
-                    f"{state['iteration']}. No checkpoint was written, and the last good one "
-                    "stays. Lower the learning rate, or clip the gradients."
-                )
+    def _capture(self, manager: ExtensionsManager, requests: list[Request]) -> list["_File"]:
+        state = manager.state_dict(all_ranks=True)
+        evaluates = any(request.as_evaluated for request in requests) and (
+            manager.evaluation_contexts or any(map(modes.has_modes, manager.optimizers.values()))
+        )
+        if not self._writes:
+            with manager.evaluating() if evaluates else contextlib.nullcontext():
+                return []  # The contexts may need every rank.
+        self._keys.update(manager)
+        state["trained"] = {name: sorted(keys) for name, keys in self._keys.trained.items()}
+        unchanged = self._watcher.look(state["models"], self._keys.training) if self._packs else {}
+        files = [self._plan(request, state, unchanged) for request in requests]
+        self._stage.recycle()
+        if self.is_sharded or all(request.background for request in requests):
+            copies = self._stage.copy([file.state for file in files])
+            for file, copy in zip(files, copies, strict=True):
+                file.state = copy
+                file.packs = Stage().copy(file.packs)  # These buffers will not be needed again.
+        if evaluates:
+            self._add_evaluated(manager, [f for f in files if f.request.as_evaluated], unchanged)
+        return files
 
-    def wait(self) -> None:
-        """Wait for the write under way, and raise its error if it failed."""
+    def _packs_of(self, request: Request) -> frozen.Packs | None:
+        return None if request.single_file else self._packs.get(request.home)
+
+    def _plan(self, request: Request, state: dict[str, Any], unchanged: frozen.Digests) -> "_File":
+        if (packs := self._packs_of(request)) is None:
+            return _File(request, state, {})
+        new = packs.plan(state["models"], unchanged)
+        return _File(
+            request, state | {"models": packs.with_markers(state["models"], unchanged)}, new
+        )
+
+    def _add_evaluated(
+        self, manager: ExtensionsManager, files: list["_File"], unchanged: frozen.Digests
+    ) -> None:
+        with manager.evaluating():
+            weights = codec.encode({n: states.plain_state(m) for n, m in manager.models.items()})
+            unchanged = self._watcher.confirm(weights, unchanged)
+            packs = [self._packs_of(file.request) for file in files]
+            copies = self._stage.copy(
+                [weights if p is None else p.with_markers(weights, unchanged) for p in packs]
+            )
+        for file, copy in zip(files, copies, strict=True):
+            file.state = file.state | {"training_models": file.state["models"], "models": copy}
+
+    def _write(
+        self, files: list["_File"], syncs: list[Callable[[], None]], is_urgent: bool
+    ) -> None:
+        def sync_logs() -> None:
+            for sync in syncs:
+                try:
+                    sync()
+                except OSError as error:
+                    if not is_urgent:
+                        raise
+                    say(f"Saving although a log may lack its last rows: {error}")
+
+        try:
+            self._ranks.on_each("syncing the logs", sync_logs)
+            if files:
+                self._ranks.on_each("checking the state", lambda: self._check(files[0].state))
+            self._remove_unneeded_packs()
+            for file in files:
+                self._write_file(file)
+        except BaseException:
+            for packs in self._packs.values():
+                packs.forget()
+            raise
+        self._remove_unneeded_packs()
+
+    def _check(self, state: dict[str, Any]) -> None:
+        assert self._finite is not None
+        self._finite.check(state, self._keys.all)
+
+    def _write_file(self, file: "_File") -> None:
+        path = file.request.path
+        for pack, tensors in file.packs.items():
+            archive.write(pack, tensors, self._cancel, _size_of(tensors))
+        if self.is_sharded:
+            store.sharded().write(path, file.state, self._ranks)
+        else:
+            if not path.is_remote and path.is_dir():  # The run was sharded when it was last here.
+                path.set_aside()
+            archive.write(path, file.state, self._cancel, _size_of(file.state))
+        if self._is_main:
+            file.request.then()
+
+    def _remove_unneeded_packs(self) -> None:
+        for packs in self._packs.values():
+            # A checkpoint that is still on its way cannot be asked what it needs.
+            if not packs.folder.is_busy:
+                with contextlib.suppress(OSError):  # It costs only space, and is tried again.
+                    packs.remove_unneeded()
+
+    def _join(self) -> None:
         if self._thread is not None:
             self._thread.join()
         error, self._error, self._thread = self._error, None, None
         if error is not None:
             raise error
 
-    def close(self, cancel: bool = False) -> None:
-        """Finish or cancel the write under way, and free the copy of the state."""
-        if cancel:
-            self._cancel.set()
-        try:
+    def wait(self) -> None:
+        """Wait until all that has been flushed is stored, and raise the error if it is not."""
+        self._join()
+        for home in self._homes:
+            home.folder.wait()
+
+    def abandon(self) -> None:
+        """Cancel the write under way."""
+        self._cancel.set()
+        for home in self._homes:
+            home.folder.abandon()
+
+    def close(self) -> None:
+        """Finish the write under way, and free the copy of the state."""
+        if self.is_closed:
+            return
+        self.is_closed = True
+        with contextlib.ExitStack() as stack:
+            for lock in self._shared_locks:
+                stack.callback(lock.release)
+            stack.callback(setattr, self, "_stage", Stage())
+            if self._cancel.is_set():
+                stack.enter_context(contextlib.suppress(InterruptedError))
             self.wait()
-        except InterruptedError:
-            if not cancel:
-                raise
-        finally:
-            self._stage = Stage()
-            self._cancel.clear()
+            self._remove_unneeded_packs()
 
 
-def _weights(manager: ExtensionsManager) -> Iterator[tuple[str, str, torch.Tensor]]:
-    for name, model in manager.models.items():
-        for key, parameter in [*model.named_parameters(), *model.named_buffers()]:
-            yield name, modules.plain_name(model, key), parameter
+@dataclasses.dataclass
+class _File:
+    request: Request
+    state: dict[str, Any]
+    packs: dict[Location, dict[str, Tensor]]
 
 
-def _fault(tensor: Any) -> str | None:
-    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
-        return None
-    tensor = modules.local_part(tensor).detach()
-    # A finite sum clears a tensor without the memory of a mask.
-    if not tensor.is_floating_point() or tensor.element_size() < 2 or tensor.sum().isfinite():
-        return None
-    return "NaN" if tensor.isnan().any() else "inf" if tensor.isinf().any() else None
+def _size_of(state: Any) -> int:
+    sizes: list[int] = []
+    codec.map_tensors(state, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()))
+    return sum(sizes)

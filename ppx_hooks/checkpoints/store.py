@@ -1,16 +1,20 @@
-"""Find, verify, read and remove checkpoints of either form."""
+"""List, read and remove checkpoints of either form: a file, or a folder of shards."""
 
 import importlib
 import re
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from torch import nn
 
 from ppx_hooks._support import modules
-from ppx_hooks.checkpoints import archive
+from ppx_hooks.checkpoints import archive, folders
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
+from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.storage import Location
+
+T = TypeVar("T")
+Models = Mapping[str, nn.Module]
 
 
 def sharded() -> Any:
@@ -23,55 +27,84 @@ def name_of(iteration: int, suffix: str = "") -> str:
     return f"iter_{iteration}{suffix}.pt"
 
 
-def listed(folder: Path, suffix: str = "") -> dict[int, Path]:
+def _pattern(suffix: str) -> str:
+    return rf"iter_([0-9]+){re.escape(suffix)}\.pt"
+
+
+def listed(folder: Location, suffix: str = "") -> dict[int, Location]:
     """Return a folder's checkpoints by iteration, the newest first."""
-    pattern = re.compile(rf"iter_([0-9]+){re.escape(suffix)}\.pt")
-    paths = folder.iterdir() if folder.is_dir() else ()
-    found = {int(match[1]): path for path in paths if (match := pattern.fullmatch(path.name))}
+    paths = set(folder.iterdir())
+    found = {
+        int(match[1]): path
+        for path in paths
+        if (match := re.fullmatch(_pattern(suffix), path.name))
+        and not (path.unfinished in paths and folders.is_debris(path))
+    }
     return dict(sorted(found.items(), reverse=True))
 
 
-def verify(path: Path) -> None:
+def remove_debris(folder: Location, suffix: str = "") -> None:
+    """Delete what killed writes of checkpoints have left in a folder."""
+    for path in folder.iterdir():
+        if match := re.fullmatch(rf"\.+({_pattern(suffix)}).*\.partial", path.name):
+            if folders.is_debris(folder / match[1]):
+                (folder / match[1]).remove()
+            path.remove()
+
+
+def remove(path: Location, is_sharded: bool = True) -> None:
+    """Delete a checkpoint, if it is there. A store is asked for its form only if `is_sharded`."""
+    if (is_sharded or not path.is_remote) and path.is_dir():
+        folders.remove(path)
+    else:
+        path.remove()
+
+
+def verify(path: Location) -> None:
     """Raise DamagedCheckpointError unless the checkpoint is as it was written."""
-    (sharded() if path.is_dir() else archive).verify(path)
+    if path.is_file():
+        archive.verify(path)
+    else:
+        read_part(path, lambda state: None)
 
 
-def first_sound(paths: Iterable[Path]) -> tuple[Path | None, list[Path]]:
-    """Return the first sound checkpoint and the damaged ones before it. All damaged is an error."""
-    damaged: list[Path] = []
+def read(path: Location, models: Models | None = None, verify_shards: bool = True) -> Any:
+    """Load a whole checkpoint, verified, into memory that nothing else holds.
+
+    Sharded tensors come sharded if the `models` are, and otherwise whole. A frozen tensor that
+    the models hold already is given as theirs.
+    """
+    models = models or {}
+    if not path.is_file():
+        parameters: Any = (p for model in models.values() for p in model.parameters())
+        mesh = next((p.device_mesh for p in parameters if modules.is_sharded(p)), None)
+        return sharded().read(path, mesh, lambda state: state, verify_shards)
+    state, thawer = archive.read(path), Thawer(path, mapped=False)
+    for part in ("models", "training_models"):
+        if isinstance(state, dict) and "format" in state and part in state:
+            state[part] = {n: thawer.thaw(w, models.get(n)) for n, w in state[part].items()}
+    return state
+
+
+def read_part(path: Location, select: Callable[[Any], T], verified: bool = True) -> T:
+    """Load only what `select` picks of a checkpoint. Frozen tensors are left as markers."""
+    if path.is_file():
+        return select(archive.read_mapped(path, verified))
+    return sharded().read(path, None, select, verified)  # type: ignore[no-any-return]
+
+
+def first_sound(
+    paths: Iterable[Location], load: Callable[[Location], T]
+) -> tuple[Location, T, list[Location]]:
+    """Return the first checkpoint that loads, what `load` gave, and the damaged ones before it."""
+    damaged: dict[Location, DamagedCheckpointError] = {}
     for path in paths:
         try:
-            verify(path)
-        except DamagedCheckpointError:
-            damaged.append(path)
-        else:
-            return path, damaged
-    if damaged:
-        raise DamagedCheckpointError(
-            f"Every checkpoint in {damaged[0].parent} is damaged: "
-            f"{', '.join(path.name for path in damaged)}. Restore one from a backup, or remove "
-            "them to train from the start."
-        )
-    return None, []
-
-
-def read(
-    path: Path, like: Iterable[nn.Module] = (), select: Callable[[Any], Any] | None = None
-) -> Any:
-    """Load a verified checkpoint, or the part of it that `select` picks.
-
-    Sharded tensors come sharded if the models in `like` are, and otherwise whole.
-    """
-    pick = select or (lambda state: state)
-    if not path.is_dir():
-        return pick(archive.read(path, mapped=select is not None))
-    tensors: Any = (p for model in like for p in model.parameters() if modules.is_sharded(p))
-    return sharded().read(path, next((p.device_mesh for p in tensors), None), pick)
-
-
-def remove(path: Path) -> None:
-    """Delete a checkpoint, if it is there."""
-    if path.is_dir():
-        sharded().remove(path)
-    else:
-        path.unlink(missing_ok=True)
+            return path, load(path), list(damaged)
+        except DamagedCheckpointError as error:
+            damaged[path] = error.with_traceback(None)  # Its frames hold what was loaded.
+    first, cause = next(iter(damaged.items()))
+    raise DamagedCheckpointError(
+        f"Every checkpoint in {first.parent} is damaged: {', '.join(p.name for p in damaged)}. "
+        f"{cause} Restore one from a backup, or remove them to train from the start."
+    )

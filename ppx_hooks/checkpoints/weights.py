@@ -1,91 +1,80 @@
-"""Weights alone, for fine-tuning and inference."""
+"""Use a checkpoint outside its run: for fine-tuning, inference or a look inside."""
 
-import json
-import os
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import nn
 
+from ppx_hooks import storage
 from ppx_hooks._support import arguments, codec, modules, states
-from ppx_hooks._support.console import say
-from ppx_hooks.checkpoints import store
-from ppx_hooks.checkpoints.archive import DamagedCheckpointError
+from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints.frozen import Thawer
 from ppx_hooks.manager.snapshot import check_format
-from ppx_hooks.storage import files
-
-RECORD = "best.json"
-PathLike = str | os.PathLike[str]
+from ppx_hooks.storage import Location, PathOrUrl
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """Return what `KeepBest` has noted of the checkpoints in its folder."""
-    try:
-        return json.loads(path.read_bytes())  # type: ignore[no-any-return]
-    except ValueError as error:
-        raise DamagedCheckpointError(
-            f"{path} is damaged. The checkpoints beside it can be loaded by their own names."
-        ) from error
+def load_checkpoint(
+    source: PathOrUrl, *, models: nn.Module | Mapping[str, nn.Module] | None = None
+) -> dict[str, Any]:
+    """Return the whole state of a run as a dict, verified, whatever its form in storage::
 
+        state = load_checkpoint("result")   # the newest checkpoint of that run
+        state["iteration"], state["models"]["main"]
 
-def locate(source: PathLike) -> Path:
-    """Return the verified checkpoint that a path stands for.
+    It is what ``trainer.state_dict()`` gave, on the host, and ``load_state_dict`` takes it.
 
-    That is the path itself, the best in a folder of `KeepBest`, or the newest sound one in a
-    run's folder or in its ``checkpoints``.
+    Args:
+        source: A checkpoint, a run's folder or a folder of `KeepBest`, as a path or a URL.
+        models: The run's models. They stand in for frozen tensors whose shared file is missing.
     """
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"There is no checkpoint at {path}.")
-    if path.is_file() or (path / "shards").is_dir():
-        store.verify(path)
-        return path
-    records = [path / RECORD] if (path / RECORD).exists() else sorted(path.glob(f"*/{RECORD}"))
-    records = [
-        r
-        for r in records
-        if r.parent == path or not re.search(r"\.(old|damaged)\d+$", r.parent.name)
-    ]
-    if len(records) > 1:
-        raise ValueError(f"Choose one of {[str(record.parent) for record in records]}.")
-    if records:
-        kept = read_record(records[0])["kept"]
-        candidates = [records[0].parent / store.name_of(item["iteration"]) for item in kept]
-    else:
-        candidates = list((store.listed(path) or store.listed(path / "checkpoints")).values())
-    found, damaged = store.first_sound(candidates)
-    if found is None:
-        raise FileNotFoundError(f"{path} holds no checkpoint.")
-    if damaged:
-        say(f"{damaged[0]} is damaged. Using {found}.")
-    return found
+    named = {"main": models} if isinstance(models, nn.Module) else models
+    _, state = finding.load_first(source, lambda path: store.read(path, named))
+    check_format(state)
+    return state  # type: ignore[no-any-return]
 
 
-def read_weights(source: PathLike, name: str | None = None) -> dict[str, Any]:
+def read_weights(
+    source: PathOrUrl,
+    name: str | None = None,
+    model: nn.Module | None = None,
+    trained_only: bool = False,
+) -> dict[str, Any]:
     """Return one model's weights from a checkpoint, a run's folder or a file of weights."""
-    if str(source).endswith(".safetensors"):
-        return safetensors.torch.load_file(Path(source).expanduser())
+    location = storage.location(source)
 
     def select(state: Any) -> Any:
         if not isinstance(state, Mapping):
-            raise ValueError(f"{source} holds a {type(state).__name__}, not weights by name.")
+            raise ValueError(f"{location} holds a {type(state).__name__}, not weights by name.")
+        if trained_only and not ("format" in state and "trained" in state):
+            raise ValueError(
+                f"{location} does not say which parameters were trained: only the files of "
+                "Checkpoint and KeepBest do, from format 2 on. Leave out trained_only."
+            )
         if not isinstance(state.get("models"), Mapping):
             return state
         if "format" in state:
             check_format(state)
         models = state["models"]
         default = next(iter(models)) if len(models) == 1 else "main"
-        return models[arguments.one_of("name", default if name is None else name, models)]
+        chosen = arguments.one_of("name", default if name is None else name, models)
+        if trained_only:
+            keys = set(state["trained"][chosen])
+            return {key: value for key, value in models[chosen].items() if key in keys}
+        return models[chosen]
 
-    return codec.decode(store.read(locate(source), select=select))  # type: ignore[no-any-return]
+    def load(path: Location) -> Any:
+        return Thawer(path, mapped=True).thaw(store.read_part(path, select), model)
+
+    if location.name.endswith(".safetensors"):
+        with location.on_disk() as file:
+            return select(safetensors.torch.load_file(file))  # type: ignore[no-any-return]
+    return codec.decode(finding.load_first(location, load)[1])  # type: ignore[no-any-return]
 
 
 def load_weights(
-    model: nn.Module, source: PathLike, *, name: str | None = None, strict: bool = True
+    model: nn.Module, source: PathOrUrl, *, name: str | None = None, strict: bool = True
 ) -> dict[str, str]:
     """Load weights, and nothing else, into a model that may be compiled, wrapped or sharded::
 
@@ -93,14 +82,15 @@ def load_weights(
         load_weights(model, "result/best")   # the one that KeepBest chose
 
     Args:
-        source: A checkpoint, a run's folder, a saved ``state_dict`` or a safetensors file.
+        source: A checkpoint, a run's folder, a saved ``state_dict`` or a safetensors file, as a
+            path or a URL.
         name: Which of the checkpoint's models. The default is the only one, or "main".
         strict: With False, load the keys that fit and leave the others.
 
     Returns:
         The keys that were left, each with the reason.
     """
-    weights = read_weights(source, name)
+    weights = read_weights(source, name, model)
     states.materialize(model, weights)
     weights = states.plain_keys(weights, model)
     left = states.differences(model, weights)
@@ -117,15 +107,27 @@ def load_weights(
     return left
 
 
-def export_safetensors(source: PathLike, destination: PathLike, *, name: str | None = None) -> None:
-    """Write one model's weights from a checkpoint or a run's folder as a safetensors file."""
-    tensors, seen = {}, set()
-    for key, value in read_weights(source, name).items():
+def export_safetensors(
+    source: PathOrUrl,
+    destination: PathOrUrl,
+    *,
+    name: str | None = None,
+    trained_only: bool = False,
+) -> None:
+    """Write one model's weights from a checkpoint or a run's folder as a safetensors file.
+
+    Args:
+        source, name: As for `load_weights`.
+        destination: A path or a URL.
+        trained_only: Whether to write only the parameters that the run trained, such as a LoRA
+            adapter. ``load_weights(model, destination, strict=False)`` loads those.
+    """
+    target, tensors, seen = storage.location(destination), {}, set()
+    for key, value in read_weights(source, name, trained_only=trained_only).items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{key!r} is a {type(value).__name__}; safetensors holds only tensors.")
-        storage = value.untyped_storage().data_ptr()  # The format has no tied weights.
-        tensors[key] = (value.clone() if storage in seen else value).contiguous()
-        seen.add(storage)
-    path = Path(destination).expanduser()
-    with files.atomic(path) as file:
-        file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+        address = value.untyped_storage().data_ptr()  # The format has no tied weights.
+        tensors[key] = (value.clone() if address in seen else value).contiguous()
+        seen.add(address)
+    target.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+    target.wait()

@@ -141,7 +141,7 @@ class Lifecycle:
         parts, manager = self.parts, self.parts.manager
         parts.data.open(parts.ranks, is_saved=bool(parts.interruption.savers))
         parts.limits.check(manager)
-        parts.folder.open()
+        parts.folder.open(parts.ranks.is_main)
         self.snapshot.note_script()
         bound = set()
         for entry in self._registry.entries:
@@ -206,7 +206,7 @@ class Lifecycle:
 
     # Going back.
 
-    def load(self, state: Mapping[str, Any], changed: str, in_place: bool) -> None:
+    def load(self, state: Mapping[str, Any], changed: str, in_place: bool, consume: bool) -> None:
         """Continue from a saved state: before the run, at a cut of it, or after it."""
         stage = self._progress.stage
         if stage == "ending" or (stage == "training" and not self._is_at_cut()):
@@ -214,7 +214,7 @@ class Lifecycle:
                 "The run is within an iteration, where its state is not whole. Load at the cut: "
                 "manager.at_cut(lambda manager: manager.load_state_dict(state))."
             )
-        self.snapshot.restore(state, changed, in_place)
+        self.snapshot.restore(state, changed, in_place, consume)
         if stage == "ended":
             self.can_go_on = self.parts.ranks.size == 1
         elif stage == "training":

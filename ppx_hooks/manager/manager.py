@@ -1,7 +1,6 @@
 """ExtensionsManager: the face that a run shows to its extensions and to a hand-written loop."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -35,6 +34,7 @@ from ppx_hooks.manager.training_data import TrainingData
 from ppx_hooks.manager.view import view
 from ppx_hooks.reporting.reports import Reports
 from ppx_hooks.reporting.windows import Window, Windows
+from ppx_hooks.storage import Location, PathOrUrl
 from ppx_hooks.triggers import TriggerLike
 from ppx_hooks.triggers.counted import epochs_done
 
@@ -66,7 +66,7 @@ class ExtensionsManager:
         *,
         iters_per_epoch: int | None = None,
         extensions: Iterable[Any] | None = None,
-        out_dir: str | os.PathLike[str] = "result",
+        out_dir: PathOrUrl = "result",
         stop_trigger: TriggerLike | None = None,
         max_iterations: int | None = None,
         writer: writing.Writer | None = None,
@@ -156,7 +156,7 @@ class ExtensionsManager:
     device_given: bool = view("components.device_given", "Whether the script chose the device.")
     ranks: Ranks = view("ranks", "The processes of the run. Set it in `before_init`.", True)
     loader: Any = view("data.loader", "The training loader, if the run has been given it.")
-    out_dir: Path = view("folder.path", "The run's folder.")
+    out_dir: Path | Location = view("folder.path", "The run's folder. For a URL, a `Location`.")
     evaluation_contexts: list[Callable[[], AbstractContextManager[Any]]] = view(
         "components.evaluation_contexts", "Functions that give a context for `evaluating`."
     )
@@ -173,7 +173,7 @@ class ExtensionsManager:
         self._lifecycle.preload()
         return self._parts.components.raw_models
 
-    def claim_out_dir(self) -> Path:
+    def claim_out_dir(self) -> Path | Location:
         """Create `out_dir`, keep other runs out of it until this one ends, and return it."""
         if self.ranks.is_main:
             self._parts.folder.claim()
@@ -372,7 +372,12 @@ class ExtensionsManager:
         return self._lifecycle.snapshot.capture(all_ranks)
 
     def load_state_dict(
-        self, to_load: Mapping[str, Any], *, changed: str = "raise", in_place: bool = False
+        self,
+        to_load: Mapping[str, Any],
+        *,
+        changed: str = "raise",
+        in_place: bool = False,
+        consume: bool = False,
     ) -> None:
         """Continue from a saved state. At a cut of a live run, that rolls the run back.
 
@@ -381,12 +386,14 @@ class ExtensionsManager:
                 "raise" an error, "keep" the saved hyperparameters, or "adopt" the script's.
             in_place: Whether it is the newest checkpoint of this very `out_dir`. Logs then drop
                 their later rows, which they would otherwise set aside.
+            consume: Whether the run may keep the state's tensors and change them, which spares a
+                copy. Nothing else may use them afterwards.
         """
         changed = arguments.one_of("changed", changed, settings.CHOICES)
         self._lifecycle.preload()  # What the script loads must come second, so that it holds.
         for upgrade in UPGRADES:
             to_load = upgrade(self, to_load)
-        self._lifecycle.load(to_load, changed, in_place)
+        self._lifecycle.load(to_load, changed, in_place, consume)
 
     # A hand-written loop.
 

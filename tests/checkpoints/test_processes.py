@@ -62,9 +62,7 @@ def test_a_write_that_the_system_refuses():
 
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not():
-    holder = (
-        "from ppx_hooks.storage.files import *; lock = FolderLock(Path('result')); print(); input()"
-    )
+    holder = "from ppx_hooks.storage import *; lock = location('result').lock(); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", holder], env=child_environment(), **pipes) as live:
         live.stdout.readline()

@@ -21,6 +21,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.staging import Stage
+from ppx_hooks.storage import location
 from tests.support import (
     Killed,
     assert_same,
@@ -77,18 +78,20 @@ def test_with_none_sound_it_never_starts_afresh():
     assert len(names()) == 3
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_no_flipped_byte_changes_what_is_loaded():
     path, state = Path("file.pt"), {"weight": torch.arange(9.0), "step": 3}
-    archive.write(path, state)
+    archive.write(location(path), state)
     unnoticed = 0
     for position in range(path.stat().st_size):
         flip(path, position)
         try:
-            archive.verify(path)
+            loaded = archive.read(location(path))
         except ppx.DamagedCheckpointError:
-            pass
+            with pytest.raises(ppx.DamagedCheckpointError):
+                archive.verify(location(path))
         else:
-            assert_same(archive.read(path), state)
+            assert_same(loaded, state)
             unnoticed += 1
         flip(path, position)
     assert unnoticed <= len("ppx_hooks crc32=00000000")  # Only the stamp itself can change.
@@ -133,6 +136,7 @@ def test_staging_keeps_its_buffers_and_ties():
     assert first["a"] is first["b"]
     assert first["a"].data_ptr() != tied.data_ptr()
     assert_same(first["c"].to_dense(), torch.eye(3))
+    stage.recycle()
     assert stage.copy({"new": torch.ones(2), "a": tied * 2})["a"] is first["a"]
 
 

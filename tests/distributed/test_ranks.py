@@ -11,6 +11,7 @@ import torch
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.checkpoints import store
+from ppx_hooks.storage import location
 from tests.distributed import scenarios
 from tests.support import assert_same, torchrun
 
@@ -144,11 +145,11 @@ def test_sharded_checkpoints_are_verified_and_run_no_code(ranks, folder):
         sound = path.read_bytes()
         path.write_bytes(sound[:300] + bytes([sound[300] ^ 1]) + sound[301:])
         with pytest.raises(ppx.DamagedCheckpointError):
-            store.verify(copy)
+            store.verify(location(copy))
         path.write_bytes(sound)
     (copy / "shards/.metadata").write_bytes(pickle.dumps(os.getcwd))
     with pytest.raises(ValueError, match="not safe"):
-        store.read(copy)
+        store.read(location(copy), verify_shards=False)
 
 
 def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):

@@ -1,22 +1,20 @@
 """TensorBoard's event files, written so that a resumed run can cut them back."""
 
-import itertools
-import os
+import posixpath
 import re
-import shutil
 import struct
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from tensorboardX import FileWriter, SummaryWriter
+from tensorboardX import FileWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
+from ppx_hooks import storage
+from ppx_hooks._support.internals.tensorboardx import RedirectedWriter
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.storage import files
+from ppx_hooks.storage import Journal, Location, names
 
 # Each process of a run writes the next part. TensorBoard reads them in the order of their names.
 _NAME = re.compile(r"events\.out\.tfevents\.([0-9]+)\.part([0-9]+)")
@@ -29,36 +27,48 @@ class EventFile(FileWriter):  # type: ignore[misc]
     """
 
     def __init__(self) -> None:
-        self._folder = Path()
-        self._path: Path | None = None
+        self._folder = storage.location(".")
+        self._journal: Journal | None = None
+        self._is_elsewhere = False
         self._manager: ExtensionsManager | None = None
         self._early: list[Any] = []
         self._lock = threading.Lock()
         self.place: dict[str, int] | None = None
 
-    def open(self, manager: ExtensionsManager, folder: Path, saved: dict[str, int] | None) -> bool:
-        """Start a new part after the `saved` place. Return whether earlier parts lead up to it."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def open(
+        self,
+        manager: ExtensionsManager,
+        folder: Location,
+        saved: dict[str, int] | None,
+        keep_later: bool,
+    ) -> bool:
+        """Start a new part after the `saved` place. Return whether earlier parts lead up to it.
+
+        Events after that place are cut. With `keep_later`, a copy of them is kept.
+        """
+        if self._journal is not None:
+            self._journal.close()
         run = time.time_ns() if saved is None else saved["run"]
         found = {p: match for p in folder.iterdir() if (match := _NAME.fullmatch(p.name))}
         parts = {int(match[2]): path for path, match in found.items() if int(match[1]) == run}
-        _put_away(manager, folder, [path for path in found if path not in parts.values()])
+        others = [path for path in found if path not in parts.values()]
+        _put_away(manager, folder, others, move=True)
         ends = {} if saved is None else _beyond(parts, saved["part"], saved["size"])
-        # After a crash the events past the checkpoint come again. Any others must not be lost, and
-        # a branch or a copy of the run may have written here since.
-        marker = folder / ".last_run"
-        own = files.token(Path(os.path.relpath(manager.out_dir.resolve(), folder.resolve())))
-        wrote_last = marker.exists() and marker.read_bytes() == own.encode()
-        if ends and not (manager.resumed_in_place and wrote_last):
-            _put_away(manager, folder, list(parts.values()), shutil.copyfile)
+        # A branch or a copy of the run may have written here since, and its events will not recur.
+        out_dir, marker = storage.location(manager.out_dir), folder / ".last_run"
+        own = names.short_hash(posixpath.relpath(f"/{out_dir.resolve()}", f"/{folder.resolve()}"))
+        wrote_last = marker.is_file() and marker.read_bytes() == own.encode()
+        if ends and (keep_later or not wrote_last):
+            _put_away(manager, folder, list(parts.values()), move=False)
         if not wrote_last:
-            with files.atomic(marker) as file:
-                file.write(own.encode())
-        for path, end in ends.items():
-            os.truncate(path, end)
+            marker.write_text(own)
+        for journal, end in ends.items():
+            journal.rewind(end)
         part = max([*parts, saved["part"] if saved else -1]) + 1
         self._manager, self._folder = manager, folder
-        self._path = folder / f"events.out.tfevents.{run}.part{part:06}"
+        self._is_elsewhere = not folder.is_within(out_dir)
+        self._journal = (folder / f"events.out.tfevents.{run}.part{part:06}").journal()
+        self._journal.rewind(0)
         self.place = {"run": run, "part": part, "size": 0}
         self.add_event(Event(file_version="brain.Event:2"), 0)
         # A TensorBoard that is running has read what was cut. A start tells it to forget that,
@@ -71,7 +81,7 @@ class EventFile(FileWriter):  # type: ignore[misc]
             self.add_event(*event)
         return bool(parts)
 
-    def mute(self, manager: ExtensionsManager, folder: Path) -> None:
+    def mute(self, manager: ExtensionsManager, folder: Location) -> None:
         """Drop all events, on a rank that does not write."""
         self._manager, self._folder, self._early = manager, folder, []
 
@@ -79,43 +89,47 @@ class EventFile(FileWriter):  # type: ignore[misc]
         """Append an event. Its step is the run's iteration, unless one is given."""
         if self._manager is None:
             self._early.append((event, step, walltime))
-        elif self._path is not None and self.place is not None:
+        elif self._journal is not None and self.place is not None:
             event.step = self._manager.iteration if step is None else int(step)
             event.wall_time = time.time() if walltime is None else walltime
             data = event.SerializeToString()
             pieces = struct.pack("<Q", len(data)), data
             record = b"".join(p + struct.pack("<I", masked_crc32c(p)) for p in pieces)
-            with self._lock, self._path.open("ab") as file:
-                file.write(record)
-                self.place["size"] += len(record)
+            with self._lock:
+                self.place["size"] = self._journal.append(record)
 
     def get_logdir(self) -> str:
         """Return the folder of the files."""
         if self._manager is None:
             raise RuntimeError("This needs TensorBoard's folder. Call it once the run has started.")
+        if self._folder.is_remote:
+            raise RuntimeError(
+                f"This method of tensorboardX writes local files, and cannot reach {self._folder}. "
+                "Give TensorBoard a local log_dir."
+            )
         return str(self._folder)
 
+    def sync(self) -> None:
+        """Have the events stored before a checkpoint that is committed later."""
+        if self._journal is not None:
+            self._journal.sync()
+            if self._is_elsewhere:
+                self._folder.wait()
+
     def flush(self) -> None:
-        """Wait until the events are on the disk."""
-        if self._path is not None:
-            files.sync(self._path)
+        """Store the events. Scripts call this in their loops, so an upload is not waited for."""
+        if self._journal is not None:
+            self._journal.sync()
 
     def close(self) -> None:
-        """Do nothing: the file is open only while an event is written."""
+        """Wait until the events are in one ordinary file. More can still be added afterwards."""
+        if self._journal is not None:
+            self._journal.close()
+            self._folder.wait()
 
 
-class Writer(SummaryWriter):  # type: ignore[misc]
+class Writer(RedirectedWriter):
     """tensorboardX's `SummaryWriter`, on an `EventFile`."""
-
-    all_writers: Any
-
-    def __init__(self, file: EventFile) -> None:
-        self._file = file
-        super().__init__(logdir=".")
-
-    def _get_file_writer(self) -> EventFile:
-        self.file_writer, self.all_writers = self._file, self.all_writers or {"": self._file}
-        return self._file
 
     def add_scalars(
         self,
@@ -129,23 +143,22 @@ class Writer(SummaryWriter):  # type: ignore[misc]
             self.add_scalar(f"{main_tag}/{tag}", value, global_step, walltime)
 
 
-def _beyond(parts: dict[int, Path], last: int, size: int) -> dict[Path, int]:
+def _beyond(parts: dict[int, Location], last: int, size: int) -> dict[Journal, int]:
     """Return the files that go on after a place, each with the size that it had there."""
     # Later parts stay as empty files: a running TensorBoard stalls if the one it reads is gone.
-    ends = {path: size if part == last else 0 for part, path in parts.items() if part >= last}
-    return {path: end for path, end in ends.items() if path.stat().st_size > end}
+    ends = {path.journal(): size if n == last else 0 for n, path in parts.items() if n >= last}
+    for journal in ends:
+        journal.close()  # A killed run has left it open.
+    return {journal: end for journal, end in ends.items() if journal.size > end}
 
 
 def _put_away(
-    manager: ExtensionsManager,
-    folder: Path,
-    paths: list[Path],
-    move: Callable[[Path, Path], object] = Path.rename,
+    manager: ExtensionsManager, folder: Location, paths: list[Location], move: bool
 ) -> None:
     """Keep an earlier run's files in a subfolder, which TensorBoard shows as a run of its own."""
     if paths:
-        aside = next(p for n in itertools.count(1) if not (p := folder / f"old{n}").exists())
-        aside.mkdir()
+        aside = folder.free_name("old")
         for path in paths:
-            move(path, aside / path.name)
+            path.journal().close()
+            (path.move if move else path.copy)(aside / path.name)
         manager.say(f"{folder} has the events of an earlier run: kept in {aside.name}.")

@@ -1,86 +1,13 @@
 """LogReport: a run's rows in a JSON Lines file."""
 
-import json
-import math
-import os
-import shutil
-import zlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
+from ppx_hooks import storage
+from ppx_hooks.extensions.logs.row_file import RowFile
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.storage import files
-
-
-class RowFile:
-    """A JSON Lines file that a resumed run cuts back to where its checkpoint saw it.
-
-    JSON has no NaN or infinity, so those are written as text that ``float`` reads.
-    """
-
-    def __init__(self) -> None:
-        self.path: Path | None = None
-        self._restored = False
-        self._size = self._last_size = self._last_checksum = 0
-
-    def open(self, manager: ExtensionsManager, path: Path) -> None:
-        """Continue the file at `path`. One that another run wrote is renamed, not overwritten."""
-        self.path = path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and (size := path.stat().st_size):
-            continued = self._is_continued(path)
-            # After a crash the rows past the checkpoint come again. Any others must not be lost.
-            if not (manager.resumed_in_place and self._restored and (continued or not self._size)):
-                if not continued or size > self._size:
-                    aside = files.set_aside(path)
-                    manager.say(f"{path} has rows of an earlier run: kept as {aside.name}.")
-                    if continued:
-                        shutil.copyfile(aside, path)
-            if continued:
-                os.truncate(path, self._size)
-                return
-        path.write_bytes(b"")
-        self._size = self._last_size = self._last_checksum = 0
-
-    def _is_continued(self, path: Path) -> bool:
-        with path.open("rb") as file:
-            file.seek(self._size - self._last_size)
-            return self._size > 0 and zlib.crc32(file.read(self._last_size)) == self._last_checksum
-
-    def append(self, row: Row) -> None:
-        """Add a row."""
-        assert self.path is not None
-        safe = {key: v if math.isfinite(v) else json.dumps(v) for key, v in row.items()}
-        line = json.dumps(safe).encode() + b"\n"
-        with self.path.open("ab") as file:
-            file.write(line)
-        self._size += len(line)
-        self._last_size, self._last_checksum = len(line), zlib.crc32(line)
-
-    def __iter__(self) -> Iterator[Row]:
-        if self.path is not None:
-            with self.path.open("rb") as file:
-                for line in file:
-                    yield {
-                        k: float(v) if isinstance(v, str) else v
-                        for k, v in json.loads(line).items()
-                    }
-
-    def sync(self) -> None:
-        """Wait until the rows are on the disk."""
-        if self.path is not None:
-            files.sync(self.path)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return where the file ends, and how to recognise it."""
-        return {"size": self._size, "last_row": [self._last_size, self._last_checksum]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take a saved end, for `open`."""
-        self._size, (self._last_size, self._last_checksum) = state["size"], state["last_row"]
-        self._restored = True
+from ppx_hooks.storage import Location, PathOrUrl
 
 
 class LogReport(RowWriter):
@@ -96,22 +23,23 @@ class LogReport(RowWriter):
     def __init__(
         self,
         keys: str | Iterable[str] | None = None,
-        filename: str | os.PathLike[str] | None = None,
+        filename: PathOrUrl | None = None,
     ) -> None:
         super().__init__(keys)
         self._filename = filename
         self._file = RowFile()
+        self._elsewhere: Location | None = None  # The file, unless it is within `out_dir`.
 
-    def _path(self, manager: ExtensionsManager) -> Path:
+    def _path(self, manager: ExtensionsManager) -> Location:
         if self._filename is not None:
-            return manager.out_dir / self._filename
+            return storage.location(self._filename, manager.out_dir)
         logs = [
             e.extension
             for e in sorted(manager.entries, key=lambda e: e.number)
             if isinstance(e.extension, LogReport)
         ]
         number = [log for log in dict.fromkeys(logs) if log._filename is None].index(self)
-        return manager.out_dir / (f"log_{number}.jsonl" if number else "log.jsonl")
+        return storage.location(f"log_{number}.jsonl" if number else "log.jsonl", manager.out_dir)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         super().initialize(manager)
@@ -126,7 +54,13 @@ class LogReport(RowWriter):
 
     def open(self, manager: ExtensionsManager) -> None:
         manager.claim_out_dir()
-        self._file.open(manager, self._path(manager))
+        path = self._path(manager)
+        self._elsewhere = None if path.is_within(storage.location(manager.out_dir)) else path
+        self._file.open(manager, path)
+
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        if self.writes(manager):
+            self._file.go_back(manager, keep_later=False)
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         self._file.append(row)
@@ -137,8 +71,15 @@ class LogReport(RowWriter):
         return list(self._file)
 
     def sync_files(self) -> None:
-        """Put the rows on the disk. A checkpoint's writer calls this first."""
+        """Store the rows. A checkpoint's writer calls this first."""
         self._file.sync()
+        if self._elsewhere is not None:
+            self._elsewhere.wait()
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        self._file.close()
+        if self._elsewhere is not None:
+            self._elsewhere.wait()
 
     def state_dict(self) -> dict[str, Any]:
         return self._file.state_dict()

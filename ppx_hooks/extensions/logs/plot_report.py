@@ -2,17 +2,17 @@
 
 import collections
 import importlib.util
-import os
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import PurePosixPath
 from time import perf_counter
 
+from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks.extensions.logs.curves import Curve, picture_of
 from ppx_hooks.extensions.logs.log_report import LogReport
 from ppx_hooks.extensions.logs.rows import COUNTERS, Row
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.storage import files
+from ppx_hooks.storage import PathOrUrl
 
 _KINDS = (".png", ".svg", ".pdf", ".jpg")
 _LEAST_SECONDS = 5
@@ -39,20 +39,21 @@ class PlotReport(LogReport):
         self,
         keys: str | Iterable[str] | None = None,
         x_key: str = "iteration",
-        filename: str | os.PathLike[str] = "plot.png",
+        filename: PathOrUrl = "plot.png",
     ) -> None:
         if importlib.util.find_spec("matplotlib") is None:
             raise ImportError("PlotReport needs matplotlib: pip install matplotlib.")
         self._x_key = arguments.one_of("x_key", x_key, COUNTERS)
-        self._picture = Path(filename)
-        arguments.one_of("The filename's ending", self._picture.suffix.lower(), _KINDS)
+        picture = storage.location(filename)
+        self._picture, self._kind = str(picture), PurePosixPath(picture.name).suffix.lower()
+        arguments.one_of("The filename's ending", self._kind, _KINDS)
         self.curves: dict[str, Curve] = collections.defaultdict(Curve)
-        super().__init__(keys, self._picture.with_name(f".{self._picture.name}.jsonl"))
+        super().__init__(keys, str(picture.parent / f".{picture.name}.jsonl"))
         self._is_stale = False
         self._next_drawing = 0.0
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        self._target = manager.out_dir / self._picture
+        self._target = storage.location(self._picture, manager.out_dir)
         for other in (entry.extension for entry in manager.entries):
             if isinstance(other, PlotReport) and other is not self:
                 if other._picture == self._picture:
@@ -61,16 +62,35 @@ class PlotReport(LogReport):
 
     def open(self, manager: ExtensionsManager) -> None:
         super().open(manager)
+        self._read_curves()
+        self._next_drawing = perf_counter() + _LEAST_SECONDS
+
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        super().after_rollback(manager)
+        if self.writes(manager):
+            self._read_curves()
+            if not self.curves:
+                self._target.remove()
+
+    def _read_curves(self) -> None:
+        self.curves.clear()
+        self._is_stale = False
         for row in self._file:
             self._add(row)
-        self._next_drawing = perf_counter() + _LEAST_SECONDS
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         row = row | {"epoch": manager.epoch_detail}
         super().write(manager, row)
         self._add(row)
         if perf_counter() >= self._next_drawing:
+            # Not here: if it failed, the row that is in the file would count as unwritten.
+            manager.at_cut(self._draw_or_interrupt)
+
+    def _draw_or_interrupt(self, manager: ExtensionsManager) -> None:
+        try:
             self._draw()
+        except OSError as error:  # Training is unharmed, so the run is saved before it ends.
+            manager.interrupt(error)
 
     def _add(self, row: Row) -> None:
         for key, value in row.items():
@@ -84,13 +104,14 @@ class PlotReport(LogReport):
             curves = {
                 key: self.curves[key] for key in self.keys or self.curves if key in self.curves
             }
-            picture = picture_of(curves, self._x_key, self._target.suffix[1:].lower())
-            with files.atomic(self._target) as file:
-                file.write(picture)
+            self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
             self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        self._draw()
+        try:
+            self._draw()
+        finally:
+            super().finalize(manager)
         if self._file.path is not None and manager.error is None:
             for key in (key for key in self.keys or () if key not in self.curves):
                 manager.say(f"{self.name} has no curve of {key!r}, which was never reported.")

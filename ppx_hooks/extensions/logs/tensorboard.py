@@ -4,15 +4,16 @@ import argparse
 import os
 import types
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks.data.batches import fields_of
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.extensions.tensors import KINDS, choices, whole_tensors
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import as_number
+from ppx_hooks.storage import Location, PathOrUrl
 
 _LAST_BUCKET = 1e19
 
@@ -39,7 +40,7 @@ class TensorBoard(RowWriter):
 
     def __init__(
         self,
-        log_dir: str | os.PathLike[str] | None = None,
+        log_dir: PathOrUrl | None = None,
         *,
         keys: str | Iterable[str] | None = None,
         hparams: Any = None,
@@ -49,25 +50,27 @@ class TensorBoard(RowWriter):
         from ppx_hooks.extensions.logs.event_file import EventFile, Writer  # Slow to import.
 
         super().__init__(keys)
-        if not isinstance(log_dir, str | os.PathLike | None):
+        if not isinstance(log_dir, str | os.PathLike | Location | None):
             raise TypeError(f"log_dir must be a folder, not {log_dir!r}. Keys go in keys=.")
-        self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
+        self._log_dir = None if log_dir is None else storage.location(log_dir)
         if hparams is not None and _fields(hparams) is None:
             raise TypeError(f"hparams must map names to values, not be a {type(hparams).__name__}.")
         self._hparams = _flattened(_fields(hparams) or {})
         if isinstance(histograms, bool):
             histograms = KINDS if histograms else ()
         self._histograms = choices("histograms", histograms, KINDS)
+        self.reads_update = "gradients" in self._histograms
         self._ranks = None
         if ranks is not None:
             listed = ranks if isinstance(ranks, Iterable) else [ranks]
             self._ranks = [arguments.whole("A rank", rank, least=0) for rank in listed]
         self._file = EventFile()
         self._saved: dict[str, Any] = {"rank": 0, "place": None}
+        self._is_open = False  # Whether the files are further on than `_saved`.
         self.writer: Any = Writer(self._file)
 
-    def _folder(self, manager: ExtensionsManager) -> Path:
-        return self._log_dir or manager.out_dir / "tensorboard"
+    def _folder(self, manager: ExtensionsManager) -> Location:
+        return self._log_dir or storage.location("tensorboard", manager.out_dir)
 
     def writes(self, manager: ExtensionsManager) -> bool:
         return manager.ranks.rank in ([0] if self._ranks is None else self._ranks)
@@ -86,13 +89,22 @@ class TensorBoard(RowWriter):
             self._file.mute(manager, folder)
 
     def open(self, manager: ExtensionsManager) -> None:
+        manager.claim_out_dir()
+        self._open(manager, keep_later=not manager.resumed_in_place)
+
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        if self.writes(manager) and not self._is_open:
+            self._open(manager, keep_later=False)
+
+    def _open(self, manager: ExtensionsManager, keep_later: bool) -> None:
         from tensorboardX.summary import hparams
 
-        manager.claim_out_dir()
         folder = self._folder(manager) / ("" if self._ranks is None else f"rank_{self._rank}")
         # On another number of ranks, each rank is given rank 0's state.
         place = self._saved["place"] if self._saved["rank"] == self._rank else None
-        if not self._file.open(manager, folder, place) and self._hparams:
+        is_continued = self._file.open(manager, folder, place, keep_later)
+        self._is_open = True
+        if not is_continued and self._hparams:
             # With no list of metrics, the HParams tab offers every scalar of the run.
             _, session, _ = hparams(self._hparams, {})
             self._file.add_summary(session, 0)
@@ -103,7 +115,7 @@ class TensorBoard(RowWriter):
         # add_scalar would make one tag of "a b" and "a:b".
         kept = [key for key in row if key != "iteration" and (not self.keys or key in self.keys)]
         values = [Summary.Value(tag=key, simple_value=row[key]) for key in kept]
-        self._file.add_summary(Summary(value=values))
+        self._file.add_summary(Summary(value=values), int(row["iteration"]))
 
     def __call__(self, manager: ExtensionsManager) -> None:
         super().__call__(manager)
@@ -114,16 +126,19 @@ class TensorBoard(RowWriter):
                     self.writer.add_histogram(f"{stem}/{name}", values)
 
     def sync_files(self) -> None:
-        """Put the events on the disk. A checkpoint's writer calls this first."""
-        self._file.flush()
+        """Store the events. A checkpoint's writer calls this first."""
+        self._file.sync()
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        self._file.close()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._file.place is None:
+        if not self._is_open or self._file.place is None:
             return self._saved
         return {"rank": self._rank, "place": dict(self._file.place)}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._saved = to_load
+        self._saved, self._is_open = to_load, False
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

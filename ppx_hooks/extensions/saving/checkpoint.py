@@ -1,40 +1,47 @@
 """Checkpoint: save the run, and resume it when the script runs again."""
 
+import contextlib
 import os
-import shutil
-from pathlib import Path
 from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 
-from ppx_hooks._support import arguments, codec
-from ppx_hooks.checkpoints import store
-from ppx_hooks.checkpoints.saver import Saver, saver_of
-from ppx_hooks.checkpoints.weights import locate
+from ppx_hooks import storage
+from ppx_hooks._support import arguments
+from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
+from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
+from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.saving.preemption import Preemption
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import CHOICES
-from ppx_hooks.storage import files
+from ppx_hooks.storage import Location, Lock, PathOrUrl
+from ppx_hooks.triggers import TimeTrigger
+
+_SECONDS_BETWEEN_SAVES = 600
 
 
 class Checkpoint(StockExtension):
-    """Saves the run when its trigger fires, when it ends, and on SIGTERM, SIGUSR1 or Ctrl-C.
+    """Saves the run when its trigger fires, when it ends, and when it is interrupted.
 
-    Running the script again resumes from the newest sound checkpoint, bit for bit.
+    The default trigger fires after each epoch and every 10 minutes. Running the script again
+    resumes from the newest sound checkpoint, bit for bit.
 
     Args:
         keep: How many of this run's checkpoints to keep. None keeps all.
-        resume: True resumes if there is a checkpoint. False refuses a folder that has one. A path
-            starts from there; once this run has saved, a rerun continues from its own.
+        resume: True resumes if there is a checkpoint. False refuses a folder that has one. "fresh"
+            sets the folder's run aside and starts anew. A path, a URL or a `StartFrom` starts from
+            there; once this run has saved, a rerun continues from its own.
         background: Whether to write from a copy in a thread, while training goes on.
         changed: What to do if the script's hyperparameters or data are not the checkpoint's:
             "raise" an error, "keep" the saved hyperparameters, or "adopt" the script's.
         folder: Where to save, instead of ``<out_dir>/checkpoints``.
         suffix: Goes into the names: ``iter_<number><suffix>.pt``.
+        single_file: Whether each file holds everything. By default, large tensors that do not
+            change are stored once, in ``<out_dir>/frozen``.
     """
 
-    trigger = (1, "epoch")
     priority = PRIORITY_SNAPSHOT
     needs_all_ranks = True
     same_on_all_ranks = True
@@ -42,35 +49,39 @@ class Checkpoint(StockExtension):
     def __init__(
         self,
         keep: int | None = 3,
-        resume: bool | str | os.PathLike[str] = True,
+        resume: bool | PathOrUrl | StartFrom = True,
         background: bool = True,
         *,
         changed: str = "raise",
-        folder: str | os.PathLike[str] | None = None,
+        folder: PathOrUrl | None = None,
         suffix: str = "",
+        single_file: bool = False,
     ) -> None:
+        self.trigger = (1, "epoch") | TimeTrigger(_SECONDS_BETWEEN_SAVES)
         self._keep = None if keep is None else arguments.whole("keep", keep)
-        if not isinstance(resume, bool | str | os.PathLike):
-            raise TypeError(f"resume must be True, False or a path, not {resume!r}.")
-        self.resume = resume if isinstance(resume, bool) else Path(resume).expanduser()
-        self.origin: Path | None = None  # Stands for a `resume` that may differ in a rerun.
+        self.resume = _checked(resume)
         self._background = background
         self._changed = arguments.one_of("changed", changed, CHOICES)
-        self._given_folder = None if folder is None else Path(folder).expanduser()
-        self.suffix = files.file_name(suffix)
+        self._given_folder = None if folder is None else storage.location(folder)
+        self.suffix = finding.suffix_name(suffix)
+        self._single_file = arguments.flag("single_file", single_file)
         self._written: list[int] = []
-        self._origin: list[str] | None = None
         self._written_in: str | None = None
+        self._lineage = Lineage()
         self._saved: tuple[int, int, str | None] | None = None
         self._saver: Saver | None = None
-        self._lock: files.FolderLock | None = None
+        self._lock: Lock | None = None
+        self._preloaded: tuple[Chooser, tuple[Any, ...]] | None = None
         self._preemption = Preemption(self.save)
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         self.folder = self._folder_in(manager)
+        out_dir = storage.location(manager.out_dir)
+        self._is_outside = not self.folder.is_within(out_dir)
+        self._home = Home(self.folder, self.suffix) if self._is_outside else Home(out_dir)
         if "on_exception" in manager.entry_of(self).trigger.events:
             raise ValueError("A Checkpoint cannot run on_exception: the state is not whole there.")
-        siblings = [e.extension for e in manager.entries if isinstance(e.extension, Checkpoint)]
+        siblings = _checkpoints_of(manager)
         places = [(other._folder_in(manager).resolve(), other.suffix) for other in set(siblings)]
         if len(set(places)) < len(places):
             raise ValueError(
@@ -79,120 +90,179 @@ class Checkpoint(StockExtension):
             )
         if siblings[0] is self:
             manager.extend(self._preemption, f"{self.name}/preemption")
-        manager.at_last_cut(self.save)
+        manager.at_last_cut(self._save_at_the_end, phase="last")
 
-    def _folder_in(self, manager: ExtensionsManager) -> Path:
-        return self._given_folder or manager.out_dir / "checkpoints"
+    def _folder_in(self, manager: ExtensionsManager) -> Location:
+        return self._given_folder or storage.location("checkpoints", manager.out_dir)
+
+    # Resuming.
+
+    def _chooser_for(self, manager: ExtensionsManager) -> Chooser:
+        # What `preload` has loaded is not to be taken for a state that the script has loaded.
+        if self._preloaded is not None and self._preloaded[1] == _progress(manager):
+            return self._preloaded[0]
+        return Chooser(manager, self.name, self._folder_in(manager), self.suffix, self._lineage)
+
+    def _resume_in(self, manager: ExtensionsManager) -> Resume:
+        """If one Checkpoint starts anew all do, or another would bring the old run back."""
+        is_fresh = any(other.resume == "fresh" for other in _checkpoints_of(manager))
+        return "fresh" if is_fresh else self.resume
+
+    def preload(self, manager: ExtensionsManager) -> None:
+        chooser = self._chooser_for(manager)
+        choice = chooser.choose(manager, self._resume_in(manager))
+        if choice.state is not None:
+            self._load(manager, choice)
+        self._preloaded = chooser, _progress(manager)
 
     def restore(self, manager: ExtensionsManager) -> None:
-        path, is_own = manager.ranks.on_main("finding a checkpoint", lambda: self._choose(manager))
-        if path is not None:
-            if manager.resumed and is_own:
-                manager.say(f"{path} is later than the state that was loaded, and replaces it.")
-            state = store.read(path, like=manager.models.values())
-            manager.load_state_dict(state, changed=self._changed, in_place=is_own)
-            manager.say(f"Resuming from {path}, at iteration {manager.iteration}.")
-        if not is_own and self._written_in != files.token(self.folder.resolve()):
-            self._written = []
-        if path is not None and not is_own:
-            self._origin = self._asked_origin()
-            manager.ranks.on_main("going back to a checkpoint", lambda: self._branch(manager, path))
-            self._written = [n for n in self._written if n < manager.iteration]
-        self._written_in = files.token(self.folder.resolve())
-
-    def _asked_origin(self) -> list[str]:
-        """Name `resume` as written, which outlasts a move of the project, and as resolved."""
-        path = self.origin or self.resume
-        return [] if isinstance(path, bool) else [files.token(path), files.token(path.resolve())]
-
-    def _choose(self, manager: ExtensionsManager) -> tuple[Path | None, bool]:
-        """Return the checkpoint to resume from, and whether it is this run's own."""
-        out_dir = manager.claim_out_dir().resolve()
-        if not self.folder.resolve().is_relative_to(out_dir) and not self.suffix:
-            self._lock = files.FolderLock(self.folder)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for debris in self.folder.glob(f".iter_*{self.suffix}.pt*{files.TEMPORARY}"):
-            shutil.rmtree(debris) if debris.is_dir() else debris.unlink()
-        present = store.listed(self.folder, self.suffix)
-        if self.resume is False and present:
-            raise FileExistsError(
-                f"{self.folder} holds another run's checkpoints, and resume is False. "
-                "Choose another out_dir, or remove them."
-            )
-        newer = [p for n, p in present.items() if not manager.resumed or n > manager.iteration]
-        newest, damaged = store.first_sound(newer)
-        if isinstance(self.resume, Path) and (newest is None or not self._descends(newest)):
-            path = locate(self.resume)
-            if present and not any(
-                map(path.resolve().is_relative_to, (out_dir, self.folder.resolve()))
-            ):
-                raise FileExistsError(
-                    f"{self.folder} holds checkpoints that do not descend from {self.resume}. "
-                    "Choose another out_dir, or pass resume=True to continue them."
-                )
-            return path, False
-        for path in damaged:
-            aside = files.set_aside(path, "damaged")
-            manager.say(f"{path} is damaged, so it is passed over and renamed {aside.name}.")
-        return newest, newest is not None
-
-    def _descends(self, path: Path) -> bool:
-        saved = codec.decode(store.read(path, select=lambda s: s["extensions"].get(self.name, {})))
-        origin = saved["extension"]["origin"] if saved else None
-        return not set(origin or ()).isdisjoint(self._asked_origin())
-
-    def _branch(self, manager: ExtensionsManager, path: Path) -> None:
-        """Set aside the checkpoints of the future that going back to `path` gives up."""
-        for iteration, later in store.listed(self.folder, self.suffix).items():
-            if iteration > manager.iteration:
+        resume, chooser = self._resume_in(manager), self._chooser_for(manager)
+        manager.ranks.on_main("locking the run's folder", lambda: self._claim(manager))
+        choice = chooser.choose_and_clear(manager, resume)
+        if choice.state is not None:
+            if chooser.loaded_iteration is not None and choice.is_own:
                 manager.say(
-                    f"{later} is later than {path.name}: renamed {files.set_aside(later).name}."
+                    f"{choice.path} is later than the state that was loaded, and replaces it."
                 )
+            self._load(manager, choice)
+            manager.say(f"Resuming from {choice.path}, at iteration {manager.iteration}.")
+        elif choice.path is not None and isinstance(resume, StartFrom):
+            resume.load_weights(manager, choice.path)
+        here = self.folder.resolve().token
+        if not choice.is_own and self._written_in != here:
+            self._written = []
+        if choice.path is not None and not choice.is_own:
+            self._give_up_later(manager)
+            self._written = [n for n in self._written if n < manager.iteration]
+        self._written_in, self._lineage = here, self._lineage.continued(resume, choice)
+
+    def _load(self, manager: ExtensionsManager, choice: Choice) -> None:
+        manager.load_state_dict(
+            choice.state, changed=self._changed, in_place=choice.is_own, consume=True
+        )
+
+    def _claim(self, manager: ExtensionsManager) -> None:
+        manager.claim_out_dir()
+        if self._is_outside and self._lock is None:
+            self._lock = self.folder.lock(self._home.lock_name)
+        self.folder.create_folder()
+
+    def _give_up_later(self, manager: ExtensionsManager) -> bool:
+        """Set aside the checkpoints of a future that the run has gone back from.
+
+        Returns:
+            Whether that has left the run without any.
+        """
+
+        def set_aside() -> bool:
+            present = store.listed(self.folder, self.suffix)
+            later = [path for n, path in present.items() if n > manager.iteration]
+            for path in later:
+                aside = path.set_aside()
+                manager.say(f"{path} is later than where the run goes on: renamed {aside.name}.")
+            return 0 < len(later) == len(present)
+
+        self._written = [n for n in self._written if n <= manager.iteration]
+        return manager.ranks.on_main("going back to a checkpoint", set_aside)
 
     def before_train(self, manager: ExtensionsManager) -> None:
+        if self._saver is not None:  # The run has ended once in this process, and goes on.
+            manager.ranks.on_main("locking the run's folder", lambda: self._claim(manager))
+            self._give_up_later(manager)
         self._saver, self._saved = saver_of(manager), None
+        self._saver.add_home(manager, self._home, self._single_file)
+
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        saver, self._saved = saver_of(manager), None
+        saver.drop_requests()
+        manager.ranks.on_each("writing a checkpoint", saver.wait)
+        if self._give_up_later(manager):
+            self(manager)
+
+    # Saving.
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        manager.at_cut(self._save)
+        manager.at_cut(self._save_in_passing, phase="last")
 
-    def _save(self, manager: ExtensionsManager) -> None:
-        moment = manager.iteration, manager.epoch, manager.stop_reason
-        if self._saved == moment:
+    def _save_in_passing(self, manager: ExtensionsManager) -> None:
+        if self._saved == _moment(manager):
             return
-        self._saved = moment
+        if saver_of(manager).is_stalled(manager):
+            manager.say(
+                f"No checkpoint at iteration {manager.iteration}: the last one is still waiting "
+                "for the storage."
+            )
+        else:
+            self._begin_saving(manager)
+
+    def _save_at_the_end(self, manager: ExtensionsManager) -> None:
+        if self._saved != _moment(manager):
+            self._begin_saving(manager)
+        manager.ranks.on_each("writing a checkpoint", saver_of(manager).wait)
+
+    def save(self, manager: ExtensionsManager) -> Location:
+        """Save at a cut, on all ranks together, and return the checkpoint once it is stored.
+
+        It replaces any earlier checkpoint of the same iteration.
+        """
+        self._begin_saving(manager, is_urgent=True)
+        self._save_at_the_end(manager)
+        return self._path(manager.iteration)
+
+    def _begin_saving(self, manager: ExtensionsManager, is_urgent: bool = False) -> None:
+        saver, self._saved = saver_of(manager), _moment(manager)
         # The file lists those that are about to go, so a crash before they do leaves none for ever.
         self._written = sorted({*self._written, manager.iteration})
-        state = manager.state_dict(all_ranks=True)
         stale = self._written[: -self._keep] if self._keep else []
-        self._written = self._written[len(stale) :] if self._keep else []
 
         def remove_stale() -> None:
             for iteration in stale:
-                store.remove(self._path(iteration))
+                store.remove(self._path(iteration), saver.is_sharded)
 
         path = self._path(manager.iteration)
-        saver_of(manager).save(manager, path, state, remove_stale, self._background)
+        saver.request(Request(path, self._home, remove_stale, self._single_file, self._background))
+        saver.flush(manager, is_urgent)
+        self._written = self._written[len(stale) :] if self._keep else []
 
-    def _path(self, iteration: int) -> Path:
+    def _path(self, iteration: int) -> Location:
         return self.folder / store.name_of(iteration, self.suffix)
 
-    def save(self, manager: ExtensionsManager) -> Path:
-        """Save at a cut, on all ranks together, and return the checkpoint once it is durable."""
-        self._save(manager)
-        manager.ranks.on_each("writing a checkpoint", saver_of(manager).wait)
-        return self._path(manager.iteration)
+    def on_exception(self, manager: ExtensionsManager) -> None:
+        if self._saver is not None and self._preemption.impatient:
+            self._saver.abandon()
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        try:
+        lock, self._lock = self._lock, None
+        with contextlib.ExitStack() as stack:
+            if lock is not None:
+                stack.callback(lock.release)
             if self._saver is not None:
-                self._saver.close(cancel=self._preemption.impatient)
-        finally:
-            if self._lock is not None:
-                self._lock.release()
+                self._saver.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"written": self._written, "folder": self._written_in, "origin": self._origin}
+        return {"written": self._written, "folder": self._written_in} | vars(self._lineage)
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._written, self._written_in = to_load["written"], to_load["folder"]
-        self._origin = to_load["origin"]
+        if self._saver is None:  # Later on, this object knows the folder better than a state does.
+            self._written, self._written_in = to_load["written"], to_load["folder"]
+            self._lineage = Lineage.of(to_load)
+
+
+def _checked(resume: Any) -> Resume:
+    if isinstance(resume, bool | StartFrom) or (isinstance(resume, str) and resume == "fresh"):
+        return resume  # type: ignore[return-value]
+    if not isinstance(resume, str | os.PathLike | Location):
+        raise TypeError(f"resume must be True, False, 'fresh' or a path, not {resume!r}.")
+    return StartFrom(resume)
+
+
+def _checkpoints_of(manager: ExtensionsManager) -> list[Checkpoint]:
+    return [entry.extension for entry in manager.entries if isinstance(entry.extension, Checkpoint)]
+
+
+def _moment(manager: ExtensionsManager) -> tuple[int, int, str | None]:
+    return manager.iteration, manager.epoch, manager.stop_reason
+
+
+def _progress(manager: ExtensionsManager) -> tuple[Any, ...]:
+    return manager.iteration, manager.elapsed_time, manager.resumed, manager.resumed_in_place

@@ -1,25 +1,23 @@
 """KeepBest: the checkpoints with the best values of a key."""
 
 import json
-import shutil
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from ppx_hooks._support import arguments, codec, states
+from ppx_hooks import storage
+from ppx_hooks._support import arguments
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.checkpoints.saver import Saver, saver_of
-from ppx_hooks.checkpoints.weights import RECORD, read_record
+from ppx_hooks.checkpoints.finding import BEST_RECORD, read_best_record
+from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import Summary, means
-from ppx_hooks.storage import files
+from ppx_hooks.storage import Location
 from ppx_hooks.triggers import Reported
 from ppx_hooks.triggers.values import is_better
 
 Kept = list[dict[str, Any]]
+Basis = dict[str, str | None]  # The record's "basis", if it has one. Format 1 has none.
 
 
 class KeepBest(StockExtension):
@@ -27,9 +25,11 @@ class KeepBest(StockExtension):
 
     The files go to ``<out_dir>/best/<key>/``, beside ``best.json``, which gives the value and the
     iteration of each. They hold the weights as they were evaluated: with `EMA`, the averaged ones.
+    Values that were measured on other validation data are set aside, and never compared.
 
     Args:
         mode: "min" if lower is better, "max" if higher is.
+        single_file: As for `Checkpoint`.
 
     Attributes:
         kept: Value, iteration, epoch and file of each checkpoint, the best first.
@@ -40,115 +40,186 @@ class KeepBest(StockExtension):
     needs_all_ranks = True
     same_on_all_ranks = True
 
-    def __init__(self, key: str, mode: str, keep: int = 1) -> None:
+    def __init__(self, key: str, mode: str, keep: int = 1, *, single_file: bool = False) -> None:
         self.trigger = Reported(key)
         self.key, self.mode = key, arguments.one_of("mode", mode, ("min", "max"))
         self._keep = arguments.whole("keep", keep)
+        self._single_file = arguments.flag("single_file", single_file)
         self.kept: Kept = []
+        self._basis: Basis = {}
         self._saver: Saver | None = None
         self._here: str | None = None
         self._written_in: str | None = None
 
-    def initialize(self, manager: ExtensionsManager) -> None:
-        self.folder = manager.out_dir / "best" / files.file_name(self.key)
+    def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        self._home = Home(storage.location(manager.out_dir))
+        self.folder = self._home.folder / "best" / storage.file_name(self.key)
         for entry in manager.entries:
             other = entry.extension
             if other is not self and isinstance(other, KeepBest):
-                if files.file_name(other.key) == self.folder.name:
+                if storage.file_name(other.key) == self.folder.name:
                     raise ValueError(f"Two KeepBests would write to {self.folder}. Remove one.")
+
+    def initialize(self, manager: ExtensionsManager) -> None:
         self._window = manager.window(self.name, [self.key])
         manager.require(self.key, self.name)
-        manager.at_last_cut(self._wait, phase="last")
+
+    # The record. It, and not the checkpoint, knows of the bests from just before a crash.
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        self._saver, self._here = saver_of(manager), files.token(self.folder.resolve())
-        self.kept = manager.ranks.on_main("reading the best so far", lambda: self._open(manager))
-
-    def _open(self, manager: ExtensionsManager) -> Kept:
-        """Read the record. It, not the checkpoint, knows of bests from just before a crash."""
-        manager.claim_out_dir()
-        if not (self.folder / RECORD).exists():
-            return []
-        try:
-            record = read_record(self.folder / RECORD)
-        except DamagedCheckpointError:
-            aside = files.set_aside(self.folder, "damaged")
-            manager.say(f"{self.folder / RECORD} is damaged: its folder is renamed {aside.name}.")
-            return []
+        self._saver, self._here = saver_of(manager), self.folder.resolve().token
         in_place = manager.resumed_in_place and self._written_in is not None
         is_own = manager.resumed and (in_place or self._written_in == self._here)
-        if not is_own or (record["key"], record["mode"]) != (self.key, self.mode):
-            aside = files.set_aside(self.folder)
-            manager.say(f"{self.folder} is from an earlier run: renamed {aside.name}.")
-            return []
-        for debris in self.folder.glob(f".*{files.TEMPORARY}"):
-            shutil.rmtree(debris) if debris.is_dir() else debris.unlink()
-        for iteration in record["replaced"]:
-            store.remove(self._path(iteration))
-        kept = [item for item in record["kept"] if self._path(item["iteration"]).exists()]
-        return [{**item, "value": float(item["value"])} for item in kept]
+        self._reload(manager, is_own, is_rollback=False)
+        self._saver.add_home(manager, self._home, self._single_file)
+
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        saver_of(manager).drop_requests()
+        self._wait(manager)
+        self._reload(manager, is_own=True, is_rollback=True)
+
+    def _reload(self, manager: ExtensionsManager, is_own: bool, is_rollback: bool) -> None:
+        def read() -> tuple[Kept, Basis]:
+            manager.claim_out_dir()
+            record = self._own_record(manager, is_own)
+            if record is None:
+                return [], {}
+            self._basis = {"basis": record["basis"]} if "basis" in record else {}
+            store.remove_debris(self.folder)
+            for iteration in record["replaced"]:
+                store.remove(self._path(iteration))
+            stays = self._is_in_the_past if is_rollback else self._is_sound
+            kept = [item for item in record["kept"] if stays(manager, item["iteration"])]
+            if kept != record["kept"]:
+                self._write_record(self._record(kept, []))
+            return kept, self._basis
+
+        self.kept, self._basis = manager.ranks.on_main("reading the best so far", read)
+
+    def _own_record(self, manager: ExtensionsManager, is_own: bool) -> dict[str, Any] | None:
+        try:
+            record = read_best_record(self.folder)
+        except FileNotFoundError:
+            return None
+        except DamagedCheckpointError:
+            aside = self.folder.set_aside("damaged")
+            manager.say(
+                f"{self.folder / BEST_RECORD} is damaged: its folder is renamed {aside.name}."
+            )
+            return None
+        if is_own and (record["key"], record["mode"]) == (self.key, self.mode):
+            return record
+        manager.say(
+            f"{self.folder} is from an earlier run: renamed {self.folder.set_aside().name}."
+        )
+        return None
+
+    def _is_sound(self, manager: ExtensionsManager, iteration: int) -> bool:
+        path = self._path(iteration)
+        if not path.exists():
+            manager.say(f"{path} is missing, so it no longer counts among the best.")
+            return False
+        try:
+            store.verify(path)
+        except DamagedCheckpointError:
+            aside = path.set_aside("damaged")
+            manager.say(f"{path} is damaged: renamed {aside.name}. It no longer counts as a best.")
+            return False
+        return True
+
+    def _is_in_the_past(self, manager: ExtensionsManager, iteration: int) -> bool:
+        if iteration > manager.iteration and (path := self._path(iteration)).exists():
+            manager.say(
+                f"{path} is later than where the run goes on: renamed {path.set_aside().name}."
+            )
+        return iteration <= manager.iteration
+
+    def _record(self, kept: Kept, replaced: list[int]) -> dict[str, Any] | None:
+        if not kept:
+            return None
+        record = {"key": self.key, "mode": self.mode, **self._basis, **kept[0]}
+        return record | {"kept": kept, "replaced": replaced}
+
+    def _write_record(self, record: dict[str, Any] | None) -> None:
+        if record is None:
+            (self.folder / BEST_RECORD).remove()
+        else:
+            (self.folder / BEST_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+
+    # New values.
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        value = self._fresh(manager)
-        if value is None:
-            return
-        # A resumed run meets again the iterations that it recorded after its checkpoint.
-        again = [item["value"] for item in self.kept if item["iteration"] == manager.iteration]
-        worst = self.kept[self._keep - 1]["value"] if len(self.kept) >= self._keep else None
-        if is_better(value, again[0] if again else worst, self.mode):
-            manager.at_cut(lambda _: self._save(manager, value))
-
-    def _fresh(self, manager: ExtensionsManager) -> float | None:
-        """Return the value that the current weights have earned."""
         mean = self._window.take().get(self.key)
-        if self.key in manager.counts:  # The update reports it, batch by batch.
-            return mean
-        now = Summary()
-        now.observe(manager.observation, keys=[self.key])
-        value = means(manager.ranks.exchange(self.name, now.sums())).get(self.key)
+        # If the update reports the key, batch by batch, the weights have earned the mean.
+        value = mean if self.key in manager.counts else self._just_reported(manager)
         if value is None and mean is not None:
             raise ValueError(
                 f"{self.name} fired when {self.key!r} belonged to earlier weights. Leave its "
                 "trigger out, or give it one that fires together with the evaluation."
             )
-        return value
+        self._offer(manager, value)
 
-    def _path(self, iteration: int) -> Path:
+    def after_train(self, manager: ExtensionsManager) -> None:
+        """The run's last weights may have been evaluated only now."""
+        self._offer(manager, self._just_reported(manager))
+        manager.at_cut(self._finish, phase="last")
+
+    def _just_reported(self, manager: ExtensionsManager) -> float | None:
+        now = Summary()
+        now.observe(manager.observation, keys=[self.key])
+        return means(manager.ranks.exchange(self.name, now.sums())).get(self.key)
+
+    def _offer(self, manager: ExtensionsManager, value: float | None) -> None:
+        if value is None:
+            return
+        basis = {"basis": manager.basis_of(self.key)}
+        if self.kept and self._basis not in ({}, basis):
+            self._start_again(manager)
+        self._basis = basis
+        # A resumed run meets again the iterations that it recorded after its checkpoint.
+        again = [item["value"] for item in self.kept if item["iteration"] == manager.iteration]
+        worst = self.kept[self._keep - 1]["value"] if len(self.kept) >= self._keep else None
+        if is_better(value, again[0] if again else worst, self.mode):
+            manager.at_cut(lambda _: self._request(manager, value))
+
+    def _start_again(self, manager: ExtensionsManager) -> None:
+        self._wait(manager)
+        aside = manager.ranks.on_main("setting the best aside", self.folder.set_aside)
+        manager.say(f"{self.folder} was scored on other validation data: renamed {aside.name}.")
+        self.kept = []
+
+    def _path(self, iteration: int) -> Location:
         return self.folder / store.name_of(iteration)
 
-    def _save(self, manager: ExtensionsManager, value: float) -> None:
-        path = self._path(manager.iteration)
+    def _request(self, manager: ExtensionsManager, value: float) -> None:
+        saver, path = saver_of(manager), self._path(manager.iteration)
         new = {
             "value": value,
             "iteration": manager.iteration,
             "epoch": manager.epoch,
             "file": path.name,
         }
-        self.kept = [item for item in self.kept if item["iteration"] != manager.iteration]
+        others = [item for item in self.kept if item["iteration"] != manager.iteration]
         sign = 1 if self.mode == "min" else -1
-        ranked = sorted(
-            [*self.kept, new], key=lambda item: (sign * item["value"], item["iteration"])
-        )
-        self.kept, replaced = (
-            ranked[: self._keep],
-            [item["iteration"] for item in ranked[self._keep :]],
-        )
-        record = {"key": self.key, "mode": self.mode, **self.kept[0], "kept": self.kept}
-        text = json.dumps(record | {"replaced": replaced}, indent=2) + "\n"
+        ranked = sorted([*others, new], key=lambda item: (sign * item["value"], item["iteration"]))
+        self.kept = ranked[: self._keep]
+        replaced = [item["iteration"] for item in ranked[self._keep :]]
+        record = self._record(self.kept, replaced)
 
-        def write_record() -> None:
-            with files.atomic(self.folder / RECORD) as file:
-                file.write(text.encode())
+        def note_and_remove() -> None:
+            self._write_record(record)
             for iteration in replaced:
-                store.remove(self._path(iteration))
+                store.remove(self._path(iteration), saver.is_sharded)
 
-        state = manager.state_dict(all_ranks=True)
-        if manager.evaluation_contexts:
-            with manager.evaluating():
-                evaluated = {name: states.plain_state(m) for name, m in manager.models.items()}
-                copies = codec.map_tensors(codec.encode(evaluated), torch.clone)
-            state |= {"training_models": state["models"], "models": copies}
-        saver_of(manager).save(manager, path, state, write_record)
+        saver.request(
+            Request(path, self._home, note_and_remove, self._single_file, as_evaluated=True)
+        )
+        # By then a Checkpoint of this cut has asked too, and the two files share one copy.
+        manager.at_cut(saver.flush, phase="last")
+
+    def _finish(self, manager: ExtensionsManager) -> None:
+        saver_of(manager).flush(manager)
+        self._wait(manager)
 
     def _wait(self, manager: ExtensionsManager) -> None:
         manager.ranks.on_each("writing the best checkpoint", saver_of(manager).wait)

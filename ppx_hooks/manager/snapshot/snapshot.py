@@ -177,7 +177,9 @@ class Snapshot:
 
     # Restore.
 
-    def restore(self, encoded: Mapping[str, Any], changed: str, in_place: bool) -> None:
+    def restore(
+        self, encoded: Mapping[str, Any], changed: str, in_place: bool, consume: bool
+    ) -> None:
         """Check that a state fits, and restore all that need not wait."""
         check_format(encoded)
         progress, components = self._progress, self._components
@@ -189,7 +191,7 @@ class Snapshot:
         progress.changed = changed
         if "data" in self._settings:
             self._check_data(state)
-        self._restore_weights(state)
+        self._restore_weights(state, consume)
         settings.apply(edits, components.optimizers)
         progress.iteration, progress.epoch = state["iteration"], state["epoch"]
         progress.last_epoch_start, progress.epoch_start = state["epoch_starts"]
@@ -204,7 +206,7 @@ class Snapshot:
         self._pending = _without_weights(state)
         self.restore_members()
 
-    def _restore_weights(self, state: State) -> None:
+    def _restore_weights(self, state: State, consume: bool) -> None:
         components = self._components
         # A best file holds the weights that were evaluated, and beside them those that train on.
         weights: Any = state.get("training_models", state["models"])

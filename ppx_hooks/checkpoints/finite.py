@@ -1,0 +1,123 @@
+"""Keep a state that has gone bad from replacing a good checkpoint."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppx_hooks._support import codec, modules
+
+_CURE = "No checkpoint was written, and the last good one stays."
+
+
+class FiniteCheck:
+    """Raises for a NaN or an infinity that a state did not have at the start of the run.
+
+    Some are there by design: a mask of -inf may be a parameter, and a NaN may mark a buffer as
+    unset. A buffer may also become infinite, as a running minimum does when it is reset.
+    """
+
+    def __init__(self, weights: Mapping[str, Any], optimizers: Mapping[str, Any]) -> None:
+        held = {
+            f"{name}/{number}": parameter
+            for name, optimizer in optimizers.items()
+            for number, parameter in enumerate(modules.parameters_of(optimizer))
+        }
+        saved = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
+        state = {"models": weights, "loose_parameters": held}
+        state["optimizers"] = codec.encode(saved, "state['optimizers']")
+        self._at_start = {place: fault_of(value) for place, value in _weights(state)}
+        # By optimizer and the name of a value, such as "exp_avg": the faults that it may have.
+        self._allowed: dict[tuple[str, str], set[str | None]] = {
+            slot: set(map(fault_of, values)) for slot, values in _slots(state).items()
+        }
+
+    def check(self, state: Mapping[str, Any], parameters: Mapping[str, Collection[str]]) -> None:
+        """Raise FloatingPointError if the weights or the optimizers have gone bad."""
+        for (owner, key), value in _weights(state):
+            fault = fault_of(value)
+            is_buffer = owner is not None and key not in parameters[owner]
+            if fault not in (None, self._at_start.get((owner, key)), "inf" if is_buffer else None):
+                whose = "the optimizers" if owner is None else f"model {owner!r}"
+                raise FloatingPointError(
+                    f"{key!r} of {whose} holds {fault} at iteration {state['iteration']}. "
+                    f"{_CURE} Lower the learning rate, or clip the gradients."
+                )
+        born_with = set(self._at_start.values())
+        for (name, slot), values in _slots(state).items():
+            if (name, slot) not in self._allowed:
+                # An optimizer makes its state in its first step, and may start a value at inf.
+                self._allowed[name, slot] = {"inf"} if all(map(_is_all_inf, values)) else set()
+            for fault in set(map(fault_of, values)) - self._allowed[name, slot] - {None}:
+                if fault in born_with and _mirrors_a_weight(values, fault, state):
+                    continue
+                raise FloatingPointError(
+                    f"{slot!r} of optimizer {name!r} holds {fault} at iteration "
+                    f"{state['iteration']}, so it can no longer train. {_CURE} Look for an "
+                    "extreme value in the data, or clip the gradients."
+                )
+
+
+def _weights(state: Mapping[str, Any]) -> Iterator[tuple[tuple[str | None, str], Any]]:
+    for name, weights in state.get("training_models", state["models"]).items():
+        for key, value in weights.items():
+            if isinstance(value, Tensor):
+                yield (name, key), value
+    for key, value in state["loose_parameters"].items():
+        yield (None, key), value
+
+
+def _slots(state: Mapping[str, Any]) -> dict[tuple[str, str], list[Any]]:
+    """Return the optimizers' tensors and floats, by the optimizer and the nearest name."""
+    slots: dict[tuple[str, str], list[Any]] = {}
+
+    def gather(name: str, slot: str, value: Any) -> None:
+        if isinstance(value, Tensor | float):
+            slots.setdefault((name, slot), []).append(value)
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                gather(name, key if isinstance(key, str) else slot, item)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                gather(name, slot, item)
+
+    for name, optimizer in state["optimizers"].items():
+        gather(name, "state", optimizer)
+    return slots
+
+
+def _mirrors_a_weight(values: list[Any], fault: str | None, state: Mapping[str, Any]) -> bool:
+    """Return whether the fault is only where a weight has it too, as in a master copy."""
+    masks = [_dense(w).isfinite() for _, w in _weights(state) if fault_of(w) == fault]
+    return all(
+        isinstance(value, Tensor) and any(torch.equal(_dense(value).isfinite(), m) for m in masks)
+        for value in values
+        if fault_of(value) == fault
+    )
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = modules.local_part(tensor).detach()
+    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+
+
+def _is_all_inf(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isinf(value)
+    return fault_of(value) == "inf" and bool(_dense(value).isinf().all())
+
+
+def fault_of(value: Any) -> str | None:
+    """Return "NaN" or "inf" if a float or a tensor holds one, and otherwise None."""
+    if isinstance(value, float):
+        return "NaN" if math.isnan(value) else "inf" if math.isinf(value) else None
+    if torch.nn.parameter.is_lazy(value) or value.is_meta or value.element_size() < 2:
+        return None
+    if not (value.is_floating_point() or value.is_complex()):
+        return None
+    tensor = _dense(value)
+    if tensor.sum().isfinite():  # This clears a tensor without the memory of a mask.
+        return None
+    return "NaN" if tensor.isnan().any() else "inf" if tensor.isinf().any() else None
