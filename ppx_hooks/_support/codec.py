@@ -1,6 +1,6 @@
 """Common Python values as data that ``torch.load(weights_only=True)`` accepts, and back.
 
-A value that torch refuses becomes ``{"__ppx__": kind, "value": plain data}``.
+A value that torch refuses becomes ``{"__ppx__": kind, "value": what torch accepts}``.
 """
 
 import argparse
@@ -19,14 +19,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppx_hooks._support.internals.modules import set_version_notes, version_notes
+from ppx_hooks._support.internals.tensors import as_leaf_of_class
+
 TAG = "__ppx__"
 _AS_IS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
+_BASES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (collections.OrderedDict, dict, list, tuple, set, frozenset, str, bytes, int, float)
+}
 
 
 def _pack_array(array: Any) -> list[Any]:
     if array.dtype.hasobject:
         raise TypeError("an array of Python objects")
+    if hasattr(array, "mask"):
+        raise TypeError("a masked array")
     data = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
     return [np.lib.format.dtype_to_descr(array.dtype), array.shape, data]
 
@@ -84,6 +93,81 @@ def _pack_record(value: Any) -> list[Any]:
     raise TypeError(f"a {type(value).__module__}.{type(value).__qualname__}")
 
 
+def _subclass_name(value: Any) -> list[str]:
+    return [type(value).__module__, type(value).__qualname__]
+
+
+def _find_subclass(base: Any, name: list[str]) -> Any:
+    """Return the subclass of `base` with that name. Of those in a function, the newest."""
+    found = _find_class(name)
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    known = [base]
+    for kind in known:
+        known += type.__subclasses__(kind)
+    for kind in reversed(known):
+        if [kind.__module__, kind.__qualname__] == name:
+            return kind
+    raise ValueError(f"The checkpoint holds a {'.'.join(name)}. Define or import it first.")
+
+
+def _pack_subclass(value: Any) -> list[Any]:
+    """Pack an instance of a class that derives from a built-in container, text or number."""
+    name, base = next((n, base) for n, base in _BASES.items() if isinstance(value, base))
+    attributes = getattr(value, "__dict__", {})
+    content = str.__str__(value) if base is str else base(value)
+    # A dict whose items are also its attributes is its own `__dict__`.
+    parts = [_subclass_name(value), name, content, None if attributes is value else attributes]
+    try:
+        _unpack_subclass(parts)
+    except (TypeError, ValueError):  # A class that is written in C cannot be made like this.
+        raise TypeError(f"a {'.'.join(_subclass_name(value))}") from None
+    return parts
+
+
+def _unpack_subclass(parts: list[Any]) -> Any:
+    name, base, content, attributes = parts[0], _BASES[parts[1]], parts[2], parts[3]
+    # Only methods of the built-in class are called, so a file cannot run code.
+    value = base.__new__(_find_subclass(base, name), content)
+    if issubclass(base, dict):
+        for key, item in content.items():
+            base.__setitem__(value, key, item)
+    elif base in (list, set):
+        base.__init__(value, content)
+    if attributes is None:
+        object.__setattr__(value, "__dict__", value)
+    elif attributes:
+        vars(value).update(attributes)
+    return value
+
+
+def _pack_tensor(tensor: torch.Tensor) -> list[Any]:
+    """Pack a leaf that requires gradients, a Parameter, or another thin subclass."""
+    attributes = {} if type(tensor) in (torch.Tensor, torch.nn.Parameter) else vars(tensor)
+    data = tensor.detach()
+    data = data if type(data) is torch.Tensor else data.as_subclass(torch.Tensor)
+    return [_subclass_name(tensor), data, tensor.requires_grad and tensor.is_leaf, attributes]
+
+
+def _unpack_tensor(parts: list[Any]) -> torch.Tensor:
+    name, data, requires_grad, attributes = parts
+    kind = _find_subclass(torch.Tensor, name)
+    tensor = as_leaf_of_class(data, kind, requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _pack_wrapper(tensor: Any) -> list[Any]:
+    """Pack a subclass that is made of other tensors, by the protocol that torch.compile uses."""
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    return [_subclass_name(tensor), inner, context, tensor.shape, tensor.stride()]
+
+
+def _unpack_wrapper(parts: list[Any]) -> Any:
+    return _find_subclass(torch.Tensor, parts[0]).__tensor_unflatten__(*parts[1:])
+
+
 # kind: (type, pack, unpack). The first type that matches is used.
 _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "enum": (enum.Enum, _pack_record, _unpack_record),
@@ -105,7 +189,9 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
     ),
     "dict": (dict, lambda d: list(d.items()), dict),
-    "Path": (pathlib.PurePath, str, pathlib.Path),
+    "Path": (pathlib.Path, str, pathlib.Path),
+    "PureWindowsPath": (pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    "PurePath": (pathlib.PurePath, str, pathlib.PurePosixPath),
     "Fraction": (fractions.Fraction, str, fractions.Fraction),
     "Decimal": (decimal.Decimal, str, decimal.Decimal),
     "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
@@ -118,55 +204,81 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "Namespace": (argparse.Namespace, vars, lambda d: argparse.Namespace(**d)),
     "SimpleNamespace": (types.SimpleNamespace, vars, lambda d: types.SimpleNamespace(**d)),
     "record": (object, _pack_record, _unpack_record),
+    # `_kind_of` chooses the rest by other means than their type.
+    "OrderedDict": (object, lambda d: list(d.items()), collections.OrderedDict),
+    "subclass": (object, _pack_subclass, _unpack_subclass),
+    "tensor": (object, _pack_tensor, _unpack_tensor),
+    "wrapper": (object, _pack_wrapper, _unpack_wrapper),
 }
 
 
 def rebuild(mapping: dict[Any, Any], items: Any) -> dict[Any, Any]:
     """Make a dict of the same kind from `items`, keeping a module's version notes."""
     result = type(mapping)(items)
-    if hasattr(mapping, "_metadata"):
-        result._metadata = mapping._metadata  # type: ignore[attr-defined]
+    if (notes := version_notes(mapping)) is not None:
+        set_version_notes(result, notes)
     return result
 
 
-def _plain_tensor(tensor: torch.Tensor, where: str) -> torch.Tensor:
+def is_thin_subclass(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's class is one that torch refuses, around ordinary storage."""
+    return not _torch_loads(tensor) and not hasattr(tensor, "__tensor_flatten__")
+
+
+def _torch_loads(tensor: torch.Tensor) -> bool:
     kind = type(tensor)
-    if kind in (torch.Tensor, torch.nn.Parameter) or kind in torch.serialization.get_safe_globals():
-        return tensor
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return tensor.as_subclass(torch.Tensor)
-    raise TypeError(
-        f"{where} is a {kind.__name__}, which torch would refuse to load. "
-        "Allow it with torch.serialization.add_safe_globals."
-    )
+    if kind is torch.Tensor or torch.nn.parameter.is_lazy(tensor):
+        return True
+    return kind in torch.serialization.get_safe_globals()
 
 
-def encode(value: Any, where: str = "state") -> Any:
-    """Return `value` in new containers of plain data. Tensors are shared, not copied."""
+def _kind_of(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return "tensor" if _torch_loads(value) or is_thin_subclass(value) else "wrapper"
+    name, base = next((n, base) for n, (base, _, _) in _KINDS.items() if isinstance(value, base))
+    if name in ("enum", "ndarray", "numpy") or (
+        isinstance(value, tuple) and hasattr(value, "_fields")
+    ):
+        return name
+    if type(value) in (base, collections.OrderedDict) or name == "defaultdict":
+        return "OrderedDict" if type(value) is collections.OrderedDict else name
+    return "subclass" if isinstance(value, tuple(_BASES.values())) else name
+
+
+def encode(value: Any, where: str = "state", holders: tuple[int, ...] = ()) -> Any:
+    """Return `value` in new containers that torch accepts. Tensors are shared, not copied.
+
+    `where` names the value in an error, and `holders` are the ids of the objects that it is in.
+    """
     kind = type(value)
     if kind in _AS_IS and (kind is not int or value.bit_length() < 2000):
         return value
-    if isinstance(value, torch.Tensor):
-        return _plain_tensor(value.detach() if value.requires_grad else value, where)
+    if isinstance(value, torch.Tensor) and _torch_loads(value):
+        if not (value.requires_grad and value.is_leaf and kind is torch.Tensor):
+            return value.detach() if value.requires_grad else value
     if kind is list or kind is tuple:
         if set(map(type, value)) == {int} and max(map(abs, value)).bit_length() < 2000:
             return kind(value)  # A sampler's indices may be millions.
-        return kind(encode(item, f"{where}[{n}]") for n, item in enumerate(value))
+        return kind(encode(item, f"{where}[{n}]", holders) for n, item in enumerate(value))
     if (
         kind in (dict, collections.OrderedDict)
         and TAG not in value
         and all(type(key) in _AS_IS for key in value)
     ):
-        return rebuild(value, ((k, encode(v, f"{where}[{k!r}]")) for k, v in value.items()))
-    name, pack = next((n, pack) for n, (cls, pack, _) in _KINDS.items() if isinstance(value, cls))
+        return rebuild(
+            value, ((k, encode(v, f"{where}[{k!r}]", holders)) for k, v in value.items())
+        )
+    if id(value) in holders:
+        raise TypeError(f"{where} holds itself, which a checkpoint cannot. Leave that link out.")
+    name = _kind_of(value)
     try:
-        packed = pack(value)
+        packed = _KINDS[name][1](value)
     except TypeError as error:
         raise TypeError(
             f"{where} is {error}, which a checkpoint cannot hold safely. Have state_dict() "
             "return tensors, arrays, numbers, text and containers of those."
         ) from None
-    return {TAG: name, "value": encode(packed, where)}
+    return {TAG: name, "value": encode(packed, where, (*holders, id(value)))}
 
 
 def decode(value: Any) -> Any:
@@ -190,3 +302,23 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)([map_tensors(item, change) for item in value])
     return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """List the tensors in nested dicts, lists and tuples, in the order of `map_tensors`."""
+    found: list[torch.Tensor] = []
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, dict):
+            pending += reversed(item.values())
+        elif type(item) in (list, tuple):
+            pending += reversed(item)
+    return found
+
+
+def transformed(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """Copy any value that `encode` takes, with `change` applied to the data of each tensor."""
+    return decode(map_tensors(encode(value), change))

@@ -1,52 +1,89 @@
-"""The states of models and optimizers, saved and loaded however they are wrapped or sharded."""
+"""A model's state, saved and loaded however the model is wrapped or sharded."""
 
 import collections
+import contextlib
+import copy
+import inspect
 import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import codec
-from ppx_hooks._support.codec import rebuild
-from ppx_hooks._support.modules import inner_name, laid_out_like, parameters_of, plain_name
+from ppx_hooks._support import codec, modules
+from ppx_hooks._support.internals.modules import (
+    COMPILED,
+    buffer_slots,
+    set_version_notes,
+    version_notes,
+)
+from ppx_hooks._support.modules import laid_out_like, plain_name
+
+#: Objects whose ``forget(tensors)`` is called with the tensors that `load_new_weights` has set.
+WEIGHT_FOLLOWERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
-    """Return a model's state with the keys of the plain, unwrapped model."""
-    state: Any = model.state_dict()
-    if not any(map(inner_name, model.modules())):
-        return state  # type: ignore[no-any-return]
-    plain: Any = collections.OrderedDict((plain_name(model, k), v) for k, v in state.items())
-    plain._metadata = {plain_name(model, k): v for k, v in getattr(state, "_metadata", {}).items()}
-    return plain  # type: ignore[no-any-return]
+    """Return a model's state, with the keys that it has without compile and parallel wrappers."""
+    state: dict[str, Any] = model.state_dict()
+    for key, value in state.items():
+        # Loading copies into the model's own tensors, which keep their classes.
+        if isinstance(value, Tensor) and codec.is_thin_subclass(value):
+            state[key] = value.as_subclass(Tensor)
+    if not any(map(modules.inner_name, model.modules())):
+        return state
+    renamed = collections.OrderedDict((plain_name(model, k), v) for k, v in state.items())
+    notes = version_notes(state) or {}
+    set_version_notes(renamed, {plain_name(model, path): note for path, note in notes.items()})
+    return renamed
 
 
 def plain_keys(weights: dict[str, Any], model: nn.Module | None) -> dict[str, Any]:
     """Drop what torch.compile and DDP have added to the keys of weights that others saved."""
-    names = {key: key.replace("_orig_mod.", "") for key in weights}
+    names = {key: key.replace(f"{COMPILED}.", "") for key in weights}
     own = {} if model is None else plain_state(model)
     if not own.keys() & names.values():
         names = {key: name.removeprefix("module.") for key, name in names.items()}
     if all(key == name for key, name in names.items()):
         return weights
-    return rebuild(weights, ((names[key], value) for key, value in weights.items()))
+    return codec.rebuild(weights, ((names[key], value) for key, value in weights.items()))
 
 
 def materialize(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Give ppe's lazy layers their saved shapes. Until then they have no usable ``state_dict``."""
+    """Give the saved shapes to what waits for a first input: lazy layers, and empty buffers."""
     for path, part in model.named_modules():
+        slots = buffer_slots(part)
         lazy = *getattr(part, "lazy_parameter_names", ()), *getattr(part, "lazy_buffer_names", ())
-        for name in lazy:
+        for name in dict.fromkeys([*lazy, *slots]):
             own = getattr(part, name)
             value = saved.get(plain_name(model, f"{path}.{name}".lstrip(".")))
-            if value is not None and own is not None and not own.numel():
+            if not isinstance(value, Tensor):
+                continue
+            if own is None:
+                if name in slots:
+                    setattr(part, name, value.to(modules.device_of([part, model]), copy=True))
+            elif (name in lazy or not nn.parameter.is_lazy(own)) and not own.numel():
                 getattr(own, "materialize", own.resize_)(value.shape)
 
 
 def differences(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:
     """Say for each key that differs how `saved` fails to fit `model`."""
+    found = _mismatches(model, saved)
+    parameters = {plain_name(model, k) for k, _ in model.named_parameters(remove_duplicate=False)}
+    if any(key in saved and key not in parameters for key in found):
+        # A module may resize or add its buffers as it loads, as quantization's observers do.
+        with contextlib.suppress(RuntimeError, TypeError):  # It cannot be copied: they differ.
+            trial = _copy_sharing_parameters(modules.unwrap(model))
+            with contextlib.suppress(RuntimeError):  # What did not fit shows below.
+                rest = ((key, value) for key, value in saved.items() if key not in parameters)
+                load_plain_state(trial, codec.rebuild(dict(saved), rest))
+            left = _mismatches(trial, saved)
+            found = {key: how for key, how in found.items() if key in left}
+    return found
+
+
+def _mismatches(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:
     own = plain_state(model)
     found = {key: "missing from the checkpoint" for key in own if key not in saved}
     for key, value in saved.items():
@@ -60,43 +97,54 @@ def differences(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
+def _copy_sharing_parameters(model: nn.Module) -> nn.Module:
+    attributes = (value for part in model.modules() for value in vars(part).values())
+    shared = [*model.parameters(), *(value for value in attributes if isinstance(value, Tensor))]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
+
+
 def list_differences(found: Mapping[str, str], most: int = 20) -> str:
     """Format `differences` for an error message."""
     lines = [f"\n  {key}: {how}" for key, how in itertools.islice(found.items(), most)]
     return "".join(lines) + (f"\n  and {len(found) - most} more" if len(found) > most else "")
 
 
+def dtypes_differ(model: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Return whether a parameter has another dtype than it was saved with."""
+    return any(
+        getattr(saved.get(plain_name(model, key)), "dtype", own.dtype) != own.dtype
+        for key, own in model.named_parameters()
+    )
+
+
 def load_plain_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Load the keys that `saved` has into a model, however it is wrapped or sharded."""
-    own: Any = model.state_dict()
-    names = {key: plain_name(model, key) for key in own}
-    state: Any = collections.OrderedDict(
-        (key, laid_out_like(own[key], saved[name])) for key, name in names.items() if name in saved
+    own = model.state_dict()
+    keys = {plain_name(model, key): key for key in own}
+    if unknown := saved.keys() - keys.keys():  # The module may add them as it loads.
+        paths = {plain_name(model, path): path for path, _ in model.named_modules()}
+        for name in unknown:
+            path, _, attribute = name.rpartition(".")
+            keys[name] = f"{paths.get(path, path)}.{attribute}".lstrip(".")
+    state = collections.OrderedDict(
+        (key, laid_out_like(own.get(key), saved[name]))
+        for name, key in keys.items()
+        if name in saved
     )
-    # Without the notes of a version, modules would take the state for an old format.
-    notes = getattr(saved, "_metadata", {})
-    state._metadata = {
-        key: notes.get(plain_name(model, key), note)
-        for key, note in getattr(own, "_metadata", {}).items()
-    }
-    model.load_state_dict(state, strict=False)
+    notes = version_notes(saved) or {}
+    own_notes = (version_notes(own) or {}).items()
+    set_version_notes(state, {p: notes.get(plain_name(model, p), note) for p, note in own_notes})
+    if "strict" in inspect.signature(model.load_state_dict).parameters:
+        model.load_state_dict(state, strict=False)
+    else:  # The model's own method may be strict, so it gets its present values for the rest.
+        state.update({key: value for key, value in own.items() if key not in state})
+        model.load_state_dict(state)
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Load an optimizer's state, sharded as its parameters are."""
-    parameters = parameters_of(optimizer)
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    state = dict(saved["state"])
-    for number, parameter in zip(numbers, parameters, strict=True):
-
-        def fit(tensor: torch.Tensor, like: torch.Tensor = parameter) -> Any:
-            # A copy, or training would change the caller's state. It gets the parameter's order in
-            # memory, by which a fused optimizer pairs the two.
-            if tensor.shape != like.shape or tensor.layout != torch.strided or not like.ndim:
-                return tensor.clone()
-            copy = torch.empty_like(like, dtype=tensor.dtype)
-            return copy.copy_(laid_out_like(like, tensor))
-
-        if number in state:
-            state[number] = codec.map_tensors(state[number], fit)
-    optimizer.load_state_dict({**saved, "state": state})
+def load_new_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Load weights that do not continue the run, so that an average of the old ones is dropped."""
+    load_plain_state(model, saved)
+    named = itertools.chain(model.named_parameters(), model.named_buffers())
+    loaded = {tensor for key, tensor in named if plain_name(model, key) in saved}
+    for follower in WEIGHT_FOLLOWERS:
+        follower.forget(loaded)

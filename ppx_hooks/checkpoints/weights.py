@@ -103,7 +103,7 @@ def load_weights(
     if left and (strict or not fitting):
         cure = "strict=False loads the keys that fit." if fitting else "No key fits."
         raise ValueError(f"{source} does not fit the model:{states.list_differences(left)}\n{cure}")
-    states.load_plain_state(model, codec.rebuild(weights, fitting))
+    states.load_new_weights(model, codec.rebuild(weights, fitting))
     return left
 
 

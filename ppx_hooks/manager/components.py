@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules, states
+from ppx_hooks._support import arguments, modules
 from ppx_hooks._support.generators import Generator, Saved
+from ppx_hooks._support.optimizers import load_optimizer
 
 Transform = Callable[[str, nn.Module], nn.Module]
 
@@ -73,7 +74,7 @@ class Components:
             model.to(self.device)
         for optimizer in self.grouped_optimizers.values():
             if optimizer.state:  # Loading puts each value where its parameter is.
-                states.load_optimizer(optimizer, optimizer.state_dict())
+                load_optimizer(optimizer, optimizer.state_dict())
 
     def trained_parameters(self) -> dict[str, torch.Tensor]:
         """Return the optimizers' parameters, as ``<optimizer>/<number>``."""

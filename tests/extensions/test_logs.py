@@ -76,7 +76,8 @@ def test_two_logs_never_share_a_file():
     trainer = idle_trainer(echo, extensions=[ext.LogReport()])
     trainer.extend(ext.LogReport(), trigger=(1, "iteration"))
     trainer.run(range(3))
-    assert [entry.name for entry in trainer.manager.entries] == ["LogReport", "LogReport_1"]
+    logs = [e.name for e in trainer.manager.entries if isinstance(e.extension, ext.LogReport)]
+    assert logs == ["LogReport", "LogReport_1"]
     assert (len(read_log()), len(read_log("result/log_1.jsonl"))) == (2, 6)
     with pytest.raises(ValueError, match="both write"):
         idle_trainer(extensions=[ext.LogReport(), ext.LogReport(filename="log.jsonl")]).run([0])

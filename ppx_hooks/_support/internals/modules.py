@@ -1,5 +1,7 @@
 """Private parts of torch's modules, and of those of transformers."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 
@@ -20,3 +22,13 @@ def is_from_transformers(module: nn.Module) -> bool:
 
 #: The attribute under which the wrapper of ``torch.compile`` holds its model.
 COMPILED = "_orig_mod"
+
+
+def version_notes(state: Any) -> Any:
+    """Return what a model's ``state_dict`` notes of its modules' versions, by path, or None."""
+    return getattr(state, "_metadata", None)
+
+
+def set_version_notes(state: Any, notes: Any) -> None:
+    """Attach the notes. Without them, modules take a state for one of an old format."""
+    state._metadata = notes

@@ -29,3 +29,8 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 def is_unwritten(tensor: Tensor) -> bool:
     """Return whether a tensor still shares its memory with its `copy_on_write`."""
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def as_leaf_of_class(data: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
+    """Return `data` as a `kind`, without calling any method that the class defines."""
+    return Tensor._make_subclass(kind, data, requires_grad)

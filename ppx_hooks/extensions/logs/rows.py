@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.safeguards import add_safeguards
 from ppx_hooks.manager import ExtensionsManager
 
 Row = dict[str, float]
@@ -37,6 +38,9 @@ class RowWriter(StockExtension):
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         """Write a row, which also has ``epoch``, ``iteration`` and ``elapsed_time``."""
         raise NotImplementedError
+
+    def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        add_safeguards(manager, saved=False)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._window = manager.window(self.name, self.keys)

@@ -13,6 +13,7 @@ from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
 from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.safeguards import add_safeguards
 from ppx_hooks.extensions.saving.preemption import Preemption
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import CHOICES
@@ -75,6 +76,7 @@ class Checkpoint(StockExtension):
         self._preemption = Preemption(self.save)
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        add_safeguards(manager, saved=True)
         self.folder = self._folder_in(manager)
         out_dir = storage.location(manager.out_dir)
         self._is_outside = not self.folder.is_within(out_dir)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ppx_hooks._support import arguments, modes, modules
 from ppx_hooks._support.generators import reseed
-from ppx_hooks._support.states import load_optimizer
+from ppx_hooks._support.optimizers import load_optimizer
 from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.base import StockExtension

@@ -1,6 +1,5 @@
 """NonFiniteGuard: end a run whose loss is no longer a number."""
 
-import functools
 import math
 import warnings
 from collections.abc import Iterable
@@ -44,9 +43,8 @@ class NonFiniteGuard(StockExtension):
         self._alarm = ManualTrigger()  # The ranks vote on it, and so all raise together.
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
-        stop: Any = functools.partial(self._raise_if_bad)
-        stop.reports = False
-        manager.extend(stop, f"{self.name}/stop", self._alarm, manager.entry_of(self).priority)
+        priority = manager.entry_of(self).priority
+        manager.extend(self._raise_if_bad, f"{self.name}/stop", self._alarm, priority)
         for key in self._keys or ():
             manager.require(key, self.name)
 
@@ -109,7 +107,7 @@ class NonFiniteGuard(StockExtension):
         return {"first_bad": self._findings()}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._first_bad = to_load["first_bad"]
+        self._first_bad, self._flags = to_load["first_bad"], {}
 
 
 class _Flag:

@@ -1,35 +1,35 @@
-"""LRScheduler: step any torch scheduler at the right moments."""
+"""LRScheduler: step any scheduler at the right moments."""
 
 import copy
+import inspect
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
+import torch
 from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 from torch.optim import lr_scheduler
 
+from ppx_hooks._support import codec, members
+from ppx_hooks._support.internals.optimizers import SCHEDULER_PROGRESS
+from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.training import schedules
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import refusal
 from ppx_hooks.triggers import IntervalTrigger, Reported
-from ppx_hooks.triggers.values import check_key
+from ppx_hooks.triggers.values import check_key, same_basis
 
-# Counters, and the rates, which the manager compares.
-_NO_SETTING = ("_schedulers", "last_epoch", "_step_count", "_last_lr", "base_lrs", "verbose")
-
-
-def _parts(scheduler: Any) -> Iterator[Any]:
-    yield scheduler
-    for part in getattr(scheduler, "_schedulers", ()):
-        yield from _parts(part)
+# These are counters, and the rates, which the manager compares.
+_NO_SETTING = (*SCHEDULER_PROGRESS, "last_epoch", "base_lrs", "verbose")
 
 
 class LRScheduler(StockExtension):
     """Steps a scheduler, and puts the rate that the update used into every log as ``lr``.
 
-    The default trigger is each epoch; each iteration for `CyclicLR` and `OneCycleLR`; and each
-    fresh value of `key` for `ReduceLROnPlateau`. A scheduler that steps every iteration waits
-    when the gradient scaler skips an update.
+    The default trigger is each epoch; each iteration for `CyclicLR`, `OneCycleLR` and timm's
+    ``t_in_epochs=False``; and each fresh value of `key` for `ReduceLROnPlateau`. If the schedule
+    looks too long for the run's epochs, it is an error to leave the trigger out. A scheduler that
+    steps every iteration waits when the gradient scaler skips an update.
 
     With several optimizers the key is ``lr/<optimizer>``, and with several groups ``lr/<group>``.
     `log=False` leaves it out.
@@ -40,65 +40,94 @@ class LRScheduler(StockExtension):
     same_on_all_ranks = True
 
     def __init__(self, scheduler: Any, *, key: str | None = None, log: bool = True) -> None:
-        needs = ("step", "optimizer", "state_dict")
-        if not all(hasattr(scheduler, name) for name in needs):
+        if not all(hasattr(scheduler, name) for name in ("step", "optimizer", "state_dict")):
             raise TypeError(
-                f"LRScheduler needs a torch scheduler, not a {type(scheduler).__name__}."
+                f"LRScheduler needs a torch scheduler or one like it, not a {type(scheduler).__name__}."
             )
         self.scheduler, self._log = scheduler, log
-        self._key: str | None = None
-        cyclic = (lr_scheduler.CyclicLR, lr_scheduler.OneCycleLR)
-        if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or key is not None:
-            if isinstance(scheduler, lr_scheduler.LRScheduler) and not hasattr(
-                scheduler, "patience"
-            ):
-                raise ValueError(f"{type(scheduler).__name__} follows no value. Leave key out.")
-            if key is None and scheduler.mode == "max":
-                raise ValueError(
-                    "The scheduler wants a value to rise. Name it, as in key='val/accuracy'."
-                )
-            self._key = check_key("val/loss" if key is None else key)
+        self._parts = schedules.parts_of(scheduler)
+        self._is_timed = schedules.is_told_the_time(scheduler)
+        self._in_updates = self._is_timed and not getattr(scheduler, "t_in_epochs", True)
+        self._key = self._followed_key(key)
+        if self._key is not None and not self._is_timed:
             self.trigger = Reported(self._key)
         else:
-            per_step = any(isinstance(part, cyclic) for part in _parts(scheduler))
+            cyclic = lr_scheduler.CyclicLR | lr_scheduler.OneCycleLR
+            per_step = self._in_updates or any(isinstance(part, cyclic) for part in self._parts)
             self.trigger = IntervalTrigger(1, "iteration" if per_step else "epoch")
+        self._basis: str | None = None
         self._used: list[float] = []
-        self._stepped_at, self._steps, self._stem = -1, 0, ""
-        self._pristine = copy.deepcopy(scheduler.state_dict())
+        self._stepped_at, self._steps, self._time, self._stem = -1, 0, 0, ""
+        self._pristine = copy.deepcopy(members.state_of(scheduler))
         self._first_rates = [
             {key: copy.deepcopy(v) for key, v in group.items() if key.endswith(("lr", "_momentum"))}
             for group in scheduler.optimizer.param_groups
         ]
         self._settings = {
             f"{key} of {type(part).__name__}{f' {number}' if number else ''}": repr(value)
-            for number, part in enumerate(_parts(scheduler))
-            for key, value in part.state_dict().items()
-            if key not in _NO_SETTING
+            for number, part in enumerate(self._parts)
+            for key, value in members.state_of(part).items()
+            if key not in _NO_SETTING and not members.holds_objects(value)
         }
         self._saved_settings: dict[str, str] | None = None
 
+    def _followed_key(self, key: str | None) -> str | None:
+        """Return the key whose values ``step`` is given, if it takes any."""
+        name = type(self.scheduler).__name__
+        plateaus = [p for p in self._parts if isinstance(p, lr_scheduler.ReduceLROnPlateau)]
+        parameters = inspect.signature(self.scheduler.step).parameters.values()
+        takers = [parameter for parameter in parameters if parameter.name != "epoch"]
+        if key is not None and not takers:
+            raise ValueError(f"{name} follows no value. Leave key out.")
+        if key is None and plateaus and takers:
+            if plateaus[0].mode == "max":
+                raise ValueError(
+                    "The scheduler wants a value to rise. Name it, as in key='val/accuracy'."
+                )
+            key = "val/loss"
+        named = [p for p in takers if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        if key is None and (needed := [p.name for p in named if p.default is p.empty]):
+            raise ValueError(
+                f"{name}.step needs {needed[0]!r}. Name the reported value, as in key='val/loss'."
+            )
+        self._keyword = named[0].name if named else None
+        return None if key is None else check_key(key)
+
     def initialize(self, manager: ExtensionsManager) -> None:
-        optimizer = self._optimizer = self.scheduler.optimizer
-        names = [name for name, known in manager.optimizers.items() if known is optimizer]
+        optimizer = self.scheduler.optimizer
+        names = [name for name, known in manager.optimizers.items() if _drives(known, optimizer)]
         if not names:
             raise ValueError(
                 f"The optimizer of {self.name} is not one of this run's. Give it to the Trainer, "
                 "or build the scheduler on one that is."
             )
+        self._optimizer = manager.optimizers[names[0]]
         self._stem = "lr" if len(manager.optimizers) == 1 else f"lr/{names[0]}"
         trigger = manager.entry_of(self).trigger
         self._per_step = isinstance(trigger, IntervalTrigger) and trigger.each_iteration
-        warms_up = not any(first["lr"] for first in self._first_rates)
-        if warms_up and trigger is self.trigger and not self._per_step:
-            raise ValueError(
-                f"{self.name} starts at a rate of 0, which would last the whole first epoch. Give "
-                "extend() trigger=(1, 'iteration'), or (1, 'epoch') if that is what you mean."
-            )
+        if trigger is self.trigger and not self._per_step and not self._is_timed:
+            self._check_default_trigger(manager)
         if self._key is not None:
             self._window = manager.window(self.name, [self._key])
             manager.require(self._key, self.name)
         if self._log:
             manager.windows.gauges.append(lambda: self._rates(manager))
+
+    def _check_default_trigger(self, manager: ExtensionsManager) -> None:
+        """Refuse to guess for a schedule that may have been written in iterations."""
+        objection = None
+        if not any(first["lr"] for first in self._first_rates):
+            objection = "starts at a rate of 0, which would last the whole first epoch"
+        elif self._key is None and not manager.iteration:
+            iterations, length = manager.total_iterations, manager.iters_per_epoch
+            epochs = iterations / length if iterations and length else manager.max_epochs
+            objection = schedules.objection_to_epochs(self.scheduler, epochs, iterations)
+        if objection:
+            raise ValueError(
+                f"With a step each epoch, the {type(self.scheduler).__name__} of {self.name} "
+                f"{objection}. Give extend() trigger=(1, 'iteration'), or trigger=(1, 'epoch') if "
+                "that is what you mean."
+            )
 
     def _siblings(self, manager: ExtensionsManager) -> list["LRScheduler"]:
         """List the schedulers of this one's optimizer, itself included."""
@@ -116,11 +145,12 @@ class LRScheduler(StockExtension):
     def __call__(self, manager: ExtensionsManager) -> None:
         if manager.skipped and self._per_step and self._optimizer in manager.skipped:
             return
-        values: tuple[float, ...] = ()
+        value = None
         if self._key is not None:
-            values = tuple(self._window.take().values())
-            if not values:
+            value = self._window.take().get(self._key)
+            if value is None and not self._is_timed:
                 return
+            self._follow_basis(manager.basis_of(self._key))
         # A rate may be a tensor, which the scheduler changes in place.
         self._used = used = []
         for group in self._optimizer.param_groups:
@@ -128,17 +158,46 @@ class LRScheduler(StockExtension):
             used.append(rate if type(rate) is float else copy.deepcopy(rate))
         self._stepped_at = manager.iteration
         self._steps += 1
-        self.scheduler.step(*values)
+        if self._is_timed:
+            clock = manager.iteration if self._in_updates else manager.epoch
+            self._time = self._steps if self._per_step else clock
+        elif value is None:
+            self.scheduler.step()
+            return
+        self._step(value)
+
+    def _follow_basis(self, basis: str | None) -> None:
+        """Have a plateau scheduler forget a best value that was measured on other data."""
+        if not same_basis(self._basis, basis):
+            for part in self._parts:
+                if isinstance(part, lr_scheduler.ReduceLROnPlateau):
+                    part.best, part.num_bad_epochs = part.mode_worse, 0
+        self._basis = basis
+
+    def _step(self, value: float | None) -> None:
+        step = self.scheduler.step_update if self._in_updates else self.scheduler.step
+        time = [self._time] if self._is_timed else []
+        if value is None:
+            step(*time)
+        elif self._keyword is None:
+            step(*time, value)
+        else:
+            step(*time, **{self._keyword: value})
 
     def state_dict(self) -> dict[str, Any]:
-        groups = self.scheduler.optimizer.param_groups
+        groups, state = self.scheduler.optimizer.param_groups, members.state_of(self.scheduler)
+        # timm's plateau scheduler leaves its counters out of its state.
+        attributes = vars(self.scheduler).items() if self._is_timed else ()
         return {
             "kind": type(self.scheduler).__name__,
             "key": self._stem,
             "settings": self._settings,
-            "scheduler": self.scheduler.state_dict(),
+            "scheduler": state,
+            "rest": {k: v for k, v in attributes if k not in state and _is_savable(v)},
             "initial_lrs": [group.get("initial_lr") for group in groups],
             "steps": self._steps,
+            "time": self._time,
+            "basis": self._basis,
             "used": self._used,
             "stepped_at": self._stepped_at,
         }
@@ -151,23 +210,26 @@ class LRScheduler(StockExtension):
                 f"the script's a {kind} for {stem}. Register each under the name= that it had, or "
                 "a new one under a new name to start it anew."
             )
-        self.scheduler.load_state_dict(to_load["scheduler"])
+        members.load(self.scheduler, to_load["scheduler"])
+        vars(self.scheduler).update(to_load.get("rest", {}))
         # With changed="adopt" the optimizer has the script's rates, and the scheduler must follow.
         groups, saved = self.scheduler.optimizer.param_groups, to_load["initial_lrs"]
         for number, (group, before) in enumerate(zip(groups, saved, strict=False)):
             if before and group["initial_lr"] != before:
-                for part in _parts(self.scheduler):
+                for part in self._parts:
                     if hasattr(part, "base_lrs"):
                         part.base_lrs[number] = part.base_lrs[number] / before * group["initial_lr"]
         self._steps, self._saved_settings = to_load["steps"], to_load["settings"]
         self._used, self._stepped_at = to_load["used"], to_load["stepped_at"]
+        self._time, self._basis = to_load.get("time", 0), to_load.get("basis")
 
     def before_train(self, manager: ExtensionsManager) -> None:
         """Settle the differences between the checkpoint's schedule and the script's."""
         saved, own = self._saved_settings, self._settings
         if saved is None:
             # torch's schedulers go on from the optimizer's rate, which is now the checkpoint's.
-            if manager.resumed and all(o._saved_settings is None for o in self._siblings(manager)):
+            is_new = manager.resumed and not self._steps
+            if is_new and all(o._saved_settings is None for o in self._siblings(manager)):
                 self._rewind()
             return
         keys = [key for key in own if saved.get(key, own[key]) != own[key]]
@@ -178,18 +240,37 @@ class LRScheduler(StockExtension):
             )
             raise refusal("".join(lines))
         if keys and manager.changed == "adopt":
-            if self._key is not None:  # Its steps depend on values that are gone.
-                names = [key.partition(" of ")[0] for key in keys]
-                vars(self.scheduler).update({name: self._pristine[name] for name in names})
-                return
-            self._rewind()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch misses the optimizer's steps.
-                for _ in range(self._steps):
-                    self.scheduler.step()
+            self._adopt([key.partition(" of ")[0] for key in keys])
+
+    def _adopt(self, changed: list[str]) -> None:
+        """Go to the place in the script's schedule that the checkpoint had reached in its own."""
+        if self._key is not None:  # Its steps depend on values that are gone.
+            names = self._pristine.keys() & changed
+            vars(self.scheduler).update({name: self._pristine[name] for name in names})
+            return
+        self._rewind()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch misses the optimizer's steps.
+            for _ in range(min(self._steps, 1) if self._is_timed else self._steps):
+                self._step(None)
 
     def _rewind(self) -> None:
         """Put the scheduler and the optimizer's rates where the script's schedule begins."""
-        self.scheduler.load_state_dict(copy.deepcopy(self._pristine))
+        members.load(self.scheduler, copy.deepcopy(self._pristine))
         for group, first in zip(self._optimizer.param_groups, self._first_rates, strict=False):
-            group.update(copy.deepcopy(first))
+            for key, value in first.items():
+                set_hyperparameter(group, key, copy.deepcopy(value))
+
+
+def _drives(known: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether `known` is the optimizer, or a wrapper that has its groups."""
+    groups = getattr(known, "param_groups", None)
+    return known is optimizer or bool(groups and groups[0] is optimizer.param_groups[0])
+
+
+def _is_savable(value: Any) -> bool:
+    try:
+        codec.encode(value)
+    except TypeError:
+        return members.is_scheduler(value)
+    return True

@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ppx_hooks._support.optimizers import IMPLEMENTATION, set_hyperparameter
+
 CHOICES = ("raise", "keep", "adopt")
-_NO_SETTING = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_NO_SETTING = ("params", "param_names", *IMPLEMENTATION)
 
 Edit = tuple[str, int, str, Any, Any]
 
@@ -63,9 +65,9 @@ def apply(found: list[Edit], optimizers: Mapping[str, Optimizer]) -> None:
     for name, number, key, old, new in found:
         group = optimizers[name].param_groups[number]
         if key in ("lr", "initial_lr") and old:
-            group["lr"] = group["lr"] / old * new
+            set_hyperparameter(group, "lr", group["lr"] / old * new)
         if key != "lr" or not old:
-            group[key] = new
+            set_hyperparameter(group, key, new)
 
 
 def same_data(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> bool:

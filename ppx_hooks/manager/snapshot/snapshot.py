@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppx_hooks._support import codec, modules, states
+from ppx_hooks._support import codec, members, modules, states
 from ppx_hooks._support.console import warn_inexact
 from ppx_hooks._support.generators import Streams, reseed
+from ppx_hooks._support.optimizers import load_optimizer, optimizer_state
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.snapshot import settings, unfinished
 from ppx_hooks.manager.snapshot.fit import check_fit
@@ -96,8 +97,10 @@ class Snapshot:
     def _capture(self, all_ranks: bool) -> State:
         parts, progress, components = self._parts, self._progress, self._components
         ranks, feed, optimizers = parts.ranks, parts.data.feed, components.optimizers
-        extensions = {name: entry.state_dict() for name, entry in parts.registry.by_name.items()}
-        state_objects = {name: o.state_dict() for name, o in components.state_objects.items()}
+        extensions, state_objects = (
+            {name: members.capture(member, components.device) for name, member in group.items()}
+            for group in (parts.registry.by_name, components.state_objects)
+        )
         own: RankState = {
             "random": Streams(device=components.device).capture(),
             "data": None if feed is None else feed.state_dict(),
@@ -126,9 +129,9 @@ class Snapshot:
                 "limits": parts.limits.state_dict(),
             },
             "models": {n: states.plain_state(model) for n, model in components.models.items()},
-            "optimizers": {name: o.state_dict() for name, o in optimizers.items()},
+            "optimizers": {name: optimizer_state(o) for name, o in optimizers.items()},
             "optimizer_kinds": {name: type(o).__name__ for name, o in optimizers.items()},
-            "loose_parameters": components.loose_parameters(),
+            "loose_parameters": {n: p.detach() for n, p in components.loose_parameters().items()},
             "gradients": self._needed_gradients(every=unfinished.needs_update(parts)),
             "reused_gradients": dict(self._gradients.reusing),
             "scaler": {name: scaler.state_dict() for name, scaler in components.scalers.items()},
@@ -210,13 +213,11 @@ class Snapshot:
         components = self._components
         # A best file holds the weights that were evaluated, and beside them those that train on.
         weights: Any = state.get("training_models", state["models"])
+        cast = any(states.dtypes_differ(m, weights[name]) for name, m in components.models.items())
         for name, model in components.models.items():
             states.load_plain_state(model, weights[name])
         for name, optimizer in components.optimizers.items():
-            if name in components.grouped_optimizers:
-                states.load_optimizer(optimizer, state["optimizers"][name])
-            else:
-                optimizer.load_state_dict(state["optimizers"][name])
+            load_optimizer(optimizer, state["optimizers"][name], cast=cast)
         for name, parameter in components.loose_parameters().items():
             if name in state["loose_parameters"]:
                 saved = modules.laid_out_like(parameter, state["loose_parameters"][name])
@@ -254,10 +255,10 @@ class Snapshot:
             (components.state_objects, state["state_objects"] | own.get("state_objects", {})),
             (components.scalers, state["scaler"]),
         ]
-        for members, saved in groups:
-            for name, member in list(members.items()):
-                if name in saved:  # Each gets containers of its own, which it may keep and change.
-                    member.load_state_dict(_copy_containers(saved[name]))
+        for group, saved in groups:
+            for name, member in list(group.items()):
+                if name in saved:  # Each gets a copy of its own, which it may keep and change.
+                    members.restore(member, saved[name], components.device)
         for name, buffers in own.get("buffers", {}).items():
             states.load_plain_state(components.models[name], buffers)
         sources = [own] if own else state["ranks"].values() if parts.ranks.is_main else []
@@ -337,10 +338,6 @@ class Snapshot:
 def _without_weights(state: Any) -> State:
     """The weights are in the models. Holding them a second time would double the memory."""
     return {k: v for k, v in state.items() if not k.endswith(("models", "optimizers"))}  # type: ignore[return-value]
-
-
-def _copy_containers(value: Any) -> Any:
-    return codec.decode(codec.encode(value))
 
 
 def _process() -> int:

@@ -1,0 +1,117 @@
+"""The state of any object with a ``state_dict``, saved so that it comes back as it was."""
+
+import collections
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppx_hooks._support import codec, modules
+
+_DEVICES = "__ppx_devices__"
+_HELD = "__ppx_held__"
+_RUN_DEVICE = "run"
+
+
+def is_scheduler(value: Any) -> bool:
+    """Return whether `value` can be stepped, saved and loaded, and has an optimizer."""
+    needs = ("step", "state_dict", "load_state_dict")
+    return all(hasattr(type(value), name) for name in needs) and hasattr(value, "optimizer")
+
+
+def capture(member: Any, home: torch.device) -> Any:
+    """Return an object's state, with a note of each tensor's device. `home` is the run's."""
+    state = state_of(member)
+    try:
+        tensors = codec.tensors_in(codec.encode(state))
+    except TypeError:  # Encoding the whole run's state raises it again, and names the place.
+        return state
+    if all(tensor.is_cpu for tensor in tensors):
+        return state
+    # Another rank, or a later process, may have another index for the run's device.
+    places = [_RUN_DEVICE if _is_home(t.device, home) else str(t.device) for t in tensors]
+    return {_DEVICES: places, "state": state}
+
+
+def restore(member: Any, saved: Any, home: torch.device) -> None:
+    """Load a copy of what `capture` gave, with each tensor on its device."""
+    has_places = isinstance(saved, Mapping) and _DEVICES in saved
+    places = iter(saved[_DEVICES] if has_places else ())
+    copies: dict[int, Tensor] = {}
+
+    def place(tensor: Tensor) -> Tensor:
+        device = _device(next(places, "cpu"), home)
+        if id(tensor) not in copies:  # What was one tensor stays one.
+            stays = modules.is_sharded(tensor) or not has_places
+            copies[id(tensor)] = tensor.clone() if stays else tensor.to(device, copy=True)
+        return copies[id(tensor)]
+
+    load(member, codec.transformed(saved["state"] if has_places else saved, place))
+
+
+def _is_home(device: torch.device, home: torch.device) -> bool:
+    return device.type == home.type != "cpu" and home.index in (None, device.index)
+
+
+def _device(name: str, home: torch.device) -> torch.device:
+    """Return the device of that name, or the run's if the run is now on another kind."""
+    if name == _RUN_DEVICE or name.partition(":")[0] not in ("cpu", home.type):
+        return home
+    return torch.device(name)
+
+
+def state_of(member: Any, holders: tuple[Any, ...] = ()) -> Any:
+    """Return ``state_dict()``, in which each scheduler that it holds is replaced by its state."""
+    holders = (*holders, member)
+
+    def replace(value: Any) -> Any:
+        if type(value) in (dict, collections.OrderedDict):
+            return codec.rebuild(value, ((key, replace(item)) for key, item in value.items()))
+        if type(value) in (list, tuple):  # A list of numbers may have millions.
+            return (
+                value
+                if value and type(value[0]) in (int, float)
+                else type(value)(map(replace, value))
+            )
+        if is_scheduler(value):
+            return {_HELD: None if any(value is h for h in holders) else state_of(value, holders)}
+        # A scheduler's state is all its attributes. The script builds these again.
+        built = inspect.isroutine(value) or isinstance(value, torch.optim.Optimizer)
+        return {_HELD: None} if built and is_scheduler(member) else value
+
+    return replace(member.state_dict())
+
+
+def load(member: Any, state: Any) -> None:
+    """Load what `state_of` gave. Each held scheduler stays the script's own object."""
+    if holds_objects(state):
+        state = _with_held(state, member.state_dict())
+    member.load_state_dict(state)
+
+
+def holds_objects(state: Any) -> bool:
+    """Return whether a state from `state_of` stands for objects that the script must build."""
+    if isinstance(state, dict):
+        return _HELD in state or any(map(holds_objects, state.values()))
+    return type(state) in (list, tuple) and any(map(holds_objects, state))
+
+
+def _with_held(saved: Any, own: Any) -> Any:
+    # A member that has called `state_of` itself will call `load` too.
+    if not holds_objects(saved) or (isinstance(own, dict) and _HELD in own):
+        return saved
+    if own is None:
+        raise ValueError(
+            "The checkpoint has a scheduler inside another object's state, and the script's "
+            "object holds none there. Build it before the run, or use another out_dir."
+        )
+    if not isinstance(saved, dict):
+        padded = [*own, *[None] * len(saved)]
+        return type(saved)(map(_with_held, saved, padded))
+    if _HELD not in saved:
+        return codec.rebuild(saved, ((k, _with_held(v, own.get(k))) for k, v in saved.items()))
+    if saved[_HELD] is not None:
+        load(own, saved[_HELD])
+    return own

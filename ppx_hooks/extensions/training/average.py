@@ -1,0 +1,192 @@
+"""The moving average of one model's parameters and running statistics."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from ppx_hooks._support import buffers, modules, states
+from ppx_hooks.extensions.training import running_statistics
+
+
+class Average:
+    """Averages a model's tensors by name, so that it follows those that are added or replaced.
+
+    A frozen parameter takes no memory until it is first trained.
+    """
+
+    def __init__(self, model: nn.Module, use_buffers: bool) -> None:
+        self.model, self._use_buffers = model, use_buffers
+        self.updates = 0
+        self._values: dict[str, Tensor] = {}
+        # For a buffer that its module does not declare to be a running statistic: the samples so
+        # far, and once there are enough, the verdict.
+        self._observed: dict[str, list[Tensor] | bool] = {}
+        self._names: dict[str, str | None] = {}
+        self._sharded: list[nn.Module] = []
+        self._spares: dict[str, Tensor] = {}
+        self._final: dict[str, tuple[Any, ...]] = {}
+        self._is_applied = False
+        states.WEIGHT_FOLLOWERS.add(self)
+
+    def start(self, saved: dict[str, Any] | None) -> None:
+        """Begin anew, or from what `state_dict` gave."""
+        self._sharded = [self.model] if modules.sharded_units([self.model]) else []
+        saved = saved or {"updates": 0, "values": {}, "observed": {}}
+        self._values, self._final, self.updates = {}, {}, saved["updates"]
+        # Format 1 averaged every buffer, and kept no samples.
+        self._observed = saved.get("observed", dict.fromkeys(saved["values"], True))
+        live = self._live()
+        self._observed = {k: v for k, v in self._observed.items() if k in live and not live[k][1]}
+        for name, value in saved["values"].items():
+            if name in live:
+                tensor = live[name][0]
+                value = modules.laid_out_like(tensor, value).to(tensor.device, _precise(tensor))
+            self._values[name] = value
+
+    def _live(self) -> dict[str, tuple[Tensor, bool]]:
+        """Return by name each tensor that may be averaged, and whether that is certain."""
+        modules.reshard(self._sharded)
+        found = [(key, parameter, True) for key, parameter in self.model.named_parameters()]
+        for key, buffer in self.model.named_buffers() if self._use_buffers else ():
+            owner = self.model.get_submodule(key.rpartition(".")[0])
+            found.append((key, buffer, getattr(owner, "track_running_stats", False)))  # type: ignore[arg-type]
+        if new := {key for key, _, _ in found if key not in self._names}:
+            saved = self.model.state_dict().keys()  # A buffer that is left out is a cache.
+            for key, tensor, _ in found:
+                if key in new:
+                    is_kept = key in saved or isinstance(tensor, nn.Parameter)
+                    self._names[key] = modules.plain_name(self.model, key) if is_kept else None
+        return {
+            name: (tensor, certain)
+            for key, tensor, certain in found
+            if (name := self._names[key]) and _can_average(tensor)
+        }
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        """Move the average towards the model, without waiting for the device."""
+        groups: Any = collections.defaultdict(lambda: ([], []))
+        before, self._values = self._values, {}
+        for name, (live, certain) in self._live().items():
+            if not certain and not self._observe(name, live):
+                continue
+            average = before.get(name)
+            if average is not None and average.shape == live.shape:
+                self._values[name] = average = average.to(live.device)
+                averages, lives = groups[average.device, average.dtype]
+                averages.append(modules.local_part(average))
+                lives.append(modules.local_part(live).to(average.dtype))
+            elif live.requires_grad or not isinstance(live, nn.Parameter):
+                self._values[name] = live.detach().to(_precise(live), copy=True)
+        for averages, lives in groups.values():
+            get_ema_multi_avg_fn(decay)(averages, lives, self.updates)
+        self.updates += 1
+
+    def _observe(self, name: str, buffer: Tensor) -> bool:
+        """Sample a buffer while it is new. Return False once it is known to be no statistic."""
+        seen = self._observed.setdefault(name, [])
+        if isinstance(seen, bool):
+            return seen
+        if len(seen) < running_statistics.SAMPLES:
+            sample = running_statistics.sample(modules.local_part(buffer))
+            seen[:] = [*(s for s in seen if s.shape == sample.shape), sample]
+        return True
+
+    def _is_averaged(self, name: str) -> bool:
+        """Judge a buffer by its samples. This waits for the device."""
+        seen = self._observed.get(name, True)
+        if isinstance(seen, bool):
+            return seen
+        verdict = running_statistics.behaves_like_one(seen)
+        if len(seen) == running_statistics.SAMPLES:
+            self._observed[name] = verdict
+        return verdict
+
+    def forget(self, tensors: set[Tensor]) -> None:
+        """Start again for tensors that have been given new weights."""
+        for name, (live, _) in self._live().items():
+            if live in tensors:
+                self._values.pop(name, None)
+
+    def finish(self, watch: bool) -> None:
+        """Free what only the run needs. With `watch`, note the weights that the average is of."""
+        self._spares = {}
+        if watch:
+            live = self._live()
+            self._final = {name: _mark(live[name][0]) for name in self._values.keys() & live.keys()}
+
+    def _is_current(self, name: str, live: Tensor) -> bool:
+        """Return False for a tensor that the script has set to something else since the run."""
+        final = self._final.get(name)
+        if final is None:
+            return True
+        return final[:2] != (live.device, live.dtype) or final == _mark(live)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Give the model the averaged values for the length of a block."""
+        if self._is_applied:
+            yield
+            return
+        swapped = {
+            name: live
+            for name, (live, certain) in self._live().items()
+            if name in self._values
+            and self._values[name].shape == live.shape
+            and self._is_current(name, live)
+            and (certain or self._is_statistic(name, live))
+        }
+        training = {name: self._set_aside(name, live) for name, live in swapped.items()}
+        self._is_applied = True
+        try:
+            for name, live in swapped.items():
+                buffers.overwrite(live, self._values[name])
+            yield
+        finally:
+            self._is_applied = False
+            modules.reshard(self._sharded)
+            for name, live in swapped.items():
+                buffers.overwrite(live, training[name])
+
+    def _is_statistic(self, name: str, live: Tensor) -> bool:
+        return self._is_averaged(name) and not running_statistics.has_unit_length(live)
+
+    def _set_aside(self, name: str, live: Tensor) -> Tensor:
+        """Copy a tensor. On the host the memory is kept, since new pages cost more than a copy."""
+        spare = self._spares.get(name)
+        if spare is not None and (spare.shape, spare.dtype) == (live.shape, live.dtype):
+            return spare.copy_(live.detach())
+        spare = live.detach().clone()
+        if live.is_cpu and not self._final:
+            self._spares[name] = spare
+        return spare
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the averages, and what is known of the buffers."""
+        for name, seen in list(self._observed.items()):
+            # Between -inf and -inf, as in an attention mask, torch interpolates a NaN.
+            if isinstance(seen, list) and name in self._values:
+                self._is_averaged(name)
+                if not modules.local_part(self._values[name]).isfinite().all():
+                    self._observed[name] = False
+        values = {k: v for k, v in self._values.items() if self._observed.get(k) is not False}
+        return {"updates": self.updates, "values": values, "observed": self._observed}
+
+
+def _can_average(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or not tensor.numel():
+        return False
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _precise(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _mark(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.dtype, modules.fingerprint(tensor)
