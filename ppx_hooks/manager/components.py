@@ -88,13 +88,3 @@ class Components:
         """Return what the optimizers train outside the models, such as a learned temperature."""
         held = {p for model in self.raw_models.values() for p in model.parameters()}
         return {name: p for name, p in self.trained_parameters().items() if p not in held}
-
-    def switches(self) -> dict[str, tuple[Any, str]]:
-        """Return each module's mode and each parameter's ``requires_grad``, as (owner, name)."""
-        places: dict[str, tuple[Any, str]] = {}
-        for name, model in self.models.items():
-            for key, module in model.named_modules():
-                places[f"{name}/{modules.plain_name(model, key)}/training"] = module, "training"
-            for key, tensor in model.named_parameters():
-                places[f"{name}/{modules.plain_name(model, key)}/grad"] = tensor, "requires_grad"
-        return places

@@ -22,6 +22,7 @@ from ppx_hooks.manager.snapshot.schema import (
     check_format,
     migrated,
 )
+from ppx_hooks.manager.snapshot.switches import Switches
 
 # The keys of a state that `restore_rng_and_data` applies.
 _APPLIED_LATE = (
@@ -41,7 +42,7 @@ class Snapshot:
         self._parts, self._progress, self._components = parts, parts.progress, parts.components
         self._pending: State | None = None
         self._settings: ByName = {}
-        self._switches: dict[str, bool] = {}
+        self._switches = Switches(parts.components)
         self._same_data = True
         self._gradients = CarriedGradients()
 
@@ -60,8 +61,7 @@ class Snapshot:
         """Record the run as the script has set it up, before any checkpoint changes it."""
         self._note_optimizers()
         self._settings["data"] = self._parts.data.settings()
-        places = self._components.switches()
-        self._switches = self._switches or {name: getattr(*at) for name, at in places.items()}
+        self._switches.note_script()
         if self._parts.own_step:
             self._gradients.watch(self._components.grouped_optimizers)
         if self._pending is not None:
@@ -114,7 +114,6 @@ class Snapshot:
                 own |= self._differences_from_main(extensions, state_objects)
             on_host = codec.map_tensors(codec.encode(own), torch.Tensor.cpu)
             by_rank = dict(enumerate(map(codec.decode, ranks.exchange("a checkpoint", on_host))))
-        switches = {name: getattr(*at) for name, at in components.switches().items()}
         return {
             "format": FORMAT,
             "iteration": progress.iteration,
@@ -139,8 +138,7 @@ class Snapshot:
             "extensions": extensions,
             "reported": sorted(parts.reports.keys),
             "settings": self._settings,
-            # This is what the run itself has frozen or put in eval mode, not what the script has.
-            "switched": {n: on for n, on in switches.items() if on != self._switches.get(n, on)},
+            "switched": self._switches.changed(),
             "process": _process(),
             "world_size": ranks.size,
             "data_size": ranks.data.size,
@@ -157,6 +155,8 @@ class Snapshot:
             for name, optimizer in self._components.grouped_optimizers.items()
             if every or (self._parts.own_step and self._gradients.are_needed(name, optimizer))
         }
+        if not needed:
+            return {}
         return {
             key: parameter.grad
             for key, parameter in self._components.trained_parameters().items()
@@ -271,10 +271,7 @@ class Snapshot:
             if progress.iteration and seek:  # The script has set the iteration.
                 self._seek_by_counters()
             return
-        places = self._components.switches()
-        for name, on in (self._switches | state["switched"]).items():
-            if name in places and (name in state["switched"] or progress.stage == "training"):
-                setattr(*places[name], on)
+        self._switches.restore(state["switched"], undo_others=progress.stage == "training")
         # Processes that a script has joined without Distribute are each a run of their own.
         if parts.ranks.size == state["world_size"] == 1 and state["process"] != _process():
             if state["ranks"]:
