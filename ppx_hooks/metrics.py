@@ -2,16 +2,17 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppx_hooks._support import arguments
-from ppx_hooks.step.class_loss import IGNORED, ClassLoss
+from ppx_hooks.step.counting.terms import FEW_LABELS, IGNORED, Scored
+from ppx_hooks.step.forward import logits_of
 
-Metric = Callable[[Any, Any], Any]
+__all__ = ["IGNORED", "Derived", "accuracy", "perplexity", "top_k"]
 
 
 class Derived:
@@ -24,77 +25,99 @@ class Derived:
         self.function = function
 
 
-#: The exponential of the mean loss. For a loss of your own, give the Handler a `count` of tokens.
+#: The exponential of the mean loss.
 perplexity = Derived(lambda means: torch.tensor(means["loss"], dtype=torch.float64).exp().item())
 
 
-def logits_of(output: Any) -> Any:
-    """Return the logits of an output that names them, as Hugging Face's do, else the output."""
-    if type(output) is Tensor:
-        return output
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    return getattr(output, "logits", output)
-
-
-def accuracy(output: Any, target: Tensor) -> Tensor | float:
-    """Return the share of targets that have the highest score.
+class TopK:
+    """The share of targets that are among the `k` highest scores.
 
     Classes lie along dimension 1, as for ``cross_entropy``, or along the last one if only that
-    fits the target. One score an item is a binary logit. Targets of -100 are left out.
+    fits the target. One score an item is a binary logit. Targets of -100 are left out. A one-hot
+    or soft target stands for its most likely class.
     """
-    return _accuracy(output, target)[0]
 
-
-def _accuracy(output: Any, target: Tensor) -> tuple[Tensor | float, Tensor | int]:
-    if type(output) is type(target) is Tensor and output.is_cpu:
-        shape = output.shape
-        if len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
-            classes = target.tolist()  # On a batch's few numbers, lists are quicker than torch.
-            counted = len(classes) - classes.count(IGNORED)
-            right: int = sum(map(operator.eq, output.argmax(1).tolist(), classes))
-            return right / counted if counted else math.nan, counted
-    scores, target, axis = _aligned(output, target)
-    return _share(scores.argmax(axis) == target, target)
-
-
-def top_k(k: int) -> Callable[[Any, Tensor], Tensor]:
-    """Return a metric: the share of targets that are among the `k` highest scores."""
-    return _TopK(arguments.whole("k", k))
-
-
-class _TopK:
     def __init__(self, k: int) -> None:
-        self._k = k
+        self._k = arguments.whole("k", k)
 
-    def __call__(self, output: Any, target: Tensor) -> Tensor:
-        return self.counted(output, target)[0]
+    def __call__(self, output: Any, target: Tensor) -> Any:
+        hits, count = self._hits(logits_of(output), target)
+        return _share(hits, count)
 
-    def counted(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-        scores, target, axis = _aligned(output, target)
-        best = scores.topk(min(self._k, scores.shape[axis]), axis).indices
-        return _share((best == target.unsqueeze(axis)).any(axis), target)
+    def counted(self, scores: Any, target: Any, scored: Sequence[Scored]) -> tuple[Any, Any]:
+        """Return the share with its count, over the targets that the loss has `scored`."""
+        if len(scored) == 1 and scored[0][0] is scores and scored[0][2] == IGNORED:
+            hits, count = self._hits(scores, scored[0][1])
+            return _share(hits, count), count
+        hits, count = 0, 0
+        for pair in _compared(scores, target, scored):
+            more_hits, more = self._hits(*pair)
+            hits, count = hits + more_hits, count + more
+        return _share(hits, count), count
+
+    def _hits(self, scores: Any, target: Any) -> tuple[Any, Any]:
+        if self._k == 1 and type(scores) is type(target) is Tensor and scores.is_cpu:
+            shape = scores.shape
+            if len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
+                if shape[0] <= FEW_LABELS:
+                    classes = target.tolist()
+                    hits = sum(map(operator.eq, scores.argmax(1).tolist(), classes))
+                    return hits, len(classes) - classes.count(IGNORED)
+        scores, target, axis, validity = _aligned(scores, target)
+        if self._k == 1:
+            right = scores.argmax(axis) == target
+        else:
+            best = scores.topk(min(self._k, scores.shape[axis]), axis).indices
+            right = (best == target.unsqueeze(axis)).any(axis)
+        exact = torch.float32 if right.is_mps else torch.float64
+        count = (target.long() != IGNORED).count_nonzero()  # As a byte, -100 would be class 156.
+        return right.sum(dtype=exact) * validity, count
 
 
-def with_count(metric: Metric, loss: ClassLoss | None) -> Metric:
-    """Make a stock metric give (mean, count) of the targets that `loss` scores. Others stay."""
-    if metric is not accuracy and not isinstance(metric, _TopK):
-        return metric
-    counted: Metric = metric.counted if isinstance(metric, _TopK) else _accuracy
-    if loss is None or not loss.rewrites:
-        return counted
-    return lambda output, target: counted(output, loss.scored(target))
+#: The share of targets that have the highest score. See `TopK`.
+accuracy = TopK(1)
 
 
-def _share(hits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    exact = torch.float32 if hits.is_mps else torch.float64
-    count = (target.long() != IGNORED).count_nonzero()  # As a byte, -100 would be class 156.
-    return hits.sum(dtype=exact) / count, count
+def top_k(k: int) -> TopK:
+    """Return a metric: the share of targets that are among the `k` highest scores."""
+    return TopK(k)
 
 
-def _aligned(output: Any, target: Tensor) -> tuple[Tensor, Tensor, int]:
-    """Return scores, class numbers, and the dimension of the scores that runs over classes."""
-    scores = logits_of(output)
+def _share(hits: Any, count: Any) -> Any:
+    return hits / count if type(count) is not int or count else math.nan
+
+
+def _compared(scores: Any, target: Any, scored: Sequence[Scored]) -> list[tuple[Any, Any]]:
+    """Return the pairs of scores and classes to measure.
+
+    A loss over sequences may shift, cut or reorder both, so its own are taken. With one label a
+    sample the model's scores are kept, since a loss may alter them, as a margin does.
+    """
+    if not scored:
+        return [(scores, target)]
+    if not isinstance(scores, Tensor):
+        return [(scored[0].scores, _classes(scored[0]))]
+    shape = scores.shape
+    if len(shape) == 2 and getattr(target, "shape", ())[:1] == shape[:1]:
+        if len(scored) == 1 and scored[0].target.shape == shape[:1]:
+            return [(scores, _classes(scored[0]))]
+        own = [each for each in scored if each.target is target]
+        return [(scores, _classes(own[0]) if own else target)]
+    fitting = [each for each in scored if each.scores.ndim > 1 and each.scores.shape[1] in shape]
+    if sum(each.scores.numel() for each in fitting) > scores.numel():  # Several heads, not chunks.
+        memory = scores.untyped_storage().data_ptr()
+        shared = [each for each in fitting if each.scores.untyped_storage().data_ptr() == memory]
+        fitting = (shared or fitting)[:1]
+    return [(each.scores, _classes(each)) for each in fitting] or [(scores, target)]
+
+
+def _classes(scored: Scored) -> Tensor:
+    _, target, ignored = scored
+    return target if ignored == IGNORED else target.long().masked_fill(target == ignored, IGNORED)
+
+
+def _aligned(scores: Any, target: Any) -> tuple[Tensor, Tensor, int, Any]:
+    """Return scores, class numbers, the dimension of the classes, and NaN if they are invalid."""
     if not isinstance(scores, Tensor) or not isinstance(target, Tensor):
         raise TypeError(
             f"Accuracy needs tensors, but the output is a {type(scores).__name__} and the target "
@@ -102,17 +125,29 @@ def _aligned(output: Any, target: Tensor) -> tuple[Tensor, Tensor, int]:
         )
     shape, wanted = scores.shape, target.shape
     if len(shape) == 2 and shape[1] > 1 and wanted in ((shape[0],), (shape[0], 1)):
-        return scores, target if len(wanted) == 1 else target[:, 0], 1
+        return scores, target if len(wanted) == 1 else target[:, 0], 1, 1
     if shape == wanted and len(shape) > 1 and shape[1] > 1:
-        raise ValueError(
-            f"Scores and targets both have shape {tuple(shape)}, and accuracy needs class numbers. "
-            "For one-hot targets, pass target.argmax(1); for several labels, flatten both."
-        )
+        return scores, *_most_likely(target.float())
     if scores.numel() == target.numel():
-        column = scores.reshape(-1, 1)
-        return torch.cat([torch.zeros_like(column), column], 1), target.reshape(-1), 1
+        column, classes = scores.reshape(-1, 1), target.reshape(-1)
+        classes = classes.round() if classes.is_floating_point() else classes
+        return torch.cat([torch.zeros_like(column), column], 1), classes, 1, 1
     if shape[:1] + shape[2:] == wanted:
-        return scores, target, 1
+        return scores, target, 1, 1
     if shape[:-1] == wanted:
-        return scores, target, -1
+        return scores, target, -1, 1
     raise ValueError(f"Scores of shape {tuple(shape)} do not fit targets of {tuple(wanted)}.")
+
+
+def _most_likely(target: Tensor) -> tuple[Tensor, int, Any]:
+    """Read a target as probabilities, along the dimension in which it adds up to 1."""
+    for axis in (1, -1):
+        adds_up = ((target.sum(axis) - 1).abs() < 0.02).all()
+        if target.ndim == 2 and not target.is_cpu:  # Raising would take a wait for the device.
+            return target.argmax(axis), axis, torch.where(adds_up, 1, math.nan)
+        if adds_up:
+            return target.argmax(axis), axis, 1
+    raise ValueError(
+        f"Scores and targets both have shape {tuple(target.shape)}, but the targets are neither "
+        "one-hot nor probabilities. For several labels a sample, flatten both."
+    )

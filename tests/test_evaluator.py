@@ -57,8 +57,11 @@ def test_accuracy_understands_the_usual_shapes():
     assert accuracy(scores, target) == 2 / 3
     assert accuracy(scores[None], target[None]) == 2 / 3
     assert accuracy(scores.T[None], target[None]) == 2 / 3
-    with pytest.raises(ValueError, match="one-hot"):  # They could as well be several labels.
-        accuracy(scores[:3], F.one_hot(target[:3], 3).float())
+    one_hot = F.one_hot(target[:3], 3)
+    assert accuracy(scores[:3], one_hot) == accuracy(scores[:3], one_hot * 0.7 + 0.1) == 2 / 3
+    assert accuracy(scores[None, :3], one_hot[None]) == 2 / 3
+    with pytest.raises(ValueError, match="several labels"):
+        accuracy(scores, torch.ones(4, 3))
     assert accuracy(torch.tensor([[1.0], [-1], [3]]), torch.tensor([1.0, 0, 0])) == 2 / 3
     assert top_k(5)(scores, target) == 1
     with pytest.raises(ValueError, match=r"\(4, 3\)"):

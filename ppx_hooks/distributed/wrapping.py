@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.internals import calls
 
 
 def check_options(strategy: str, options: Iterable[str]) -> None:
@@ -27,7 +28,7 @@ def check_options(strategy: str, options: Iterable[str]) -> None:
 def is_parallel(model: nn.Module) -> bool:
     """Return whether any part of the model is wrapped or sharded."""
     return bool(modules.sharded_units([model])) or any(
-        isinstance(part, modules.PARALLEL) or isinstance(part._compiled_call_impl, Detour)
+        isinstance(part, modules.PARALLEL) or isinstance(calls.redirection(part), Detour)
         for part in model.modules()
     )
 
@@ -84,14 +85,14 @@ def _units(model: nn.Module, classes: Any) -> list[nn.Module]:
     return list(dict.fromkeys(units))
 
 
-def average_strays(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> list[Any]:
+def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> list[Any]:
     """Average the gradients that no wrapper will, and return the hooks that do it.
 
     They are those of parameters outside the models, and of any that are frozen now and thaw later.
     """
     covered: set[Tensor] = set()
     for part in (part for model in models for part in model.modules()):
-        if isinstance(part, modules.PARALLEL) or isinstance(part._compiled_call_impl, Detour):
+        if isinstance(part, modules.PARALLEL) or isinstance(calls.redirection(part), Detour):
             covered.update(p for p in part.parameters() if p.requires_grad)
     trained = (p for optimizer in optimizers for p in modules.parameters_of(optimizer))
     hooks = []
@@ -121,24 +122,25 @@ def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
     """
     model = wrapper.module
     sparse = any(getattr(part, "sparse", False) is True for part in model.modules())
-    # The first of these never lays out anew. The others would object to such a pass.
+    # With find_unused_parameters DDP keeps its first layout. A static graph and sparse gradients
+    # both fail on a pass that differs from the real ones.
     if wrapper.find_unused_parameters or wrapper.static_graph or sparse:
         return
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    earlier, gradients = model._compiled_call_impl, [parameter.grad for parameter in parameters]
-    model._compiled_call_impl = lambda: sum(p.reshape(-1)[:0].sum() for p in parameters)
+    earlier, gradients = calls.redirection(model), [parameter.grad for parameter in parameters]
+    calls.redirect(model, lambda: sum(p.reshape(-1)[:0].sum() for p in parameters))
     model.zero_grad()
     with torch.enable_grad():
         wrapper().backward()
-    model._compiled_call_impl = earlier
+    calls.redirect(model, earlier)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
 
 
 class Detour:
-    """Sends calls of the plain model through its DDP wrapper, for as long as it is entered.
+    """Sends calls of the unwrapped model through its DDP wrapper, for as long as it is entered.
 
-    A script's step function holds the plain model, and would otherwise train each rank apart.
+    A script's step function holds the unwrapped model, and would otherwise train each rank apart.
     Calls without gradients stay on their rank.
     """
 
@@ -149,18 +151,19 @@ class Detour:
         self._inside = self._used = False
 
     def __enter__(self) -> None:
-        # Module.compile() sets the same attribute, which copies and pickles of a model leave out.
-        self._earlier = self._model._compiled_call_impl
-        self._direct = self._earlier or self._model._call_impl
-        self._model._compiled_call_impl = self
+        self._earlier, self._direct = (
+            calls.redirection(self._model),
+            calls.current_call(self._model),
+        )
+        calls.redirect(self._model, self)
         self._hooks = [
-            self._wrapper.register_forward_pre_hook(self._go_in),
-            self._wrapper.register_forward_hook(self._come_out, always_call=True),
+            self._wrapper.register_forward_pre_hook(self._enter_wrapper),
+            self._wrapper.register_forward_hook(self._leave_wrapper, always_call=True),
             *(optimizer.register_step_post_hook(self._check) for optimizer in self._optimizers),
         ]
 
     def __exit__(self, *_: object) -> None:
-        self._model._compiled_call_impl = self._earlier
+        calls.redirect(self._model, self._earlier)
         for hook in self._hooks:
             hook.remove()
 
@@ -168,10 +171,10 @@ class Detour:
         direct = self._inside or not torch.is_grad_enabled()
         return (self._direct if direct else self._wrapper)(*args, **kwargs)
 
-    def _go_in(self, *_: object) -> None:
+    def _enter_wrapper(self, *_: object) -> None:
         self._inside = self._used = True
 
-    def _come_out(self, *_: object) -> None:
+    def _leave_wrapper(self, *_: object) -> None:
         self._inside = False
 
     def _check(self, *_: object) -> None:

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from ppx_hooks._support import modes
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.evaluator import Evaluator
-from ppx_hooks.reporting.summaries import Summary
+from ppx_hooks.evaluation.measurement import Measurement
 from ppx_hooks.step import forward
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler
@@ -85,7 +85,10 @@ class PpeEvaluator(Evaluator):
         with modes.in_mode(self.models.values(), False):
             self.set_up()
 
-    def _measure(self, batches: Iterable[Any], device: torch.device, ranks: Ranks) -> Summary:
+    def after_train(self, manager: Any) -> None:
+        """Make no closing evaluation: ppe calls an evaluator only when its trigger fires."""
+
+    def _measure(self, batches: Iterable[Any], device: torch.device, ranks: Ranks) -> Measurement:
         wrapped, handler, manager = self.wrapped, self.wrapped.handler, self._manager
         if manager:
             handler.train_validation_begin(manager.trainer, wrapped)
@@ -93,11 +96,11 @@ class PpeEvaluator(Evaluator):
         hidden = None if wrapped._progress_bar and ranks.is_main else True  # None: in a file.
         bar = tqdm(desc="validation", total=self.length, leave=False, disable=hidden)
         with bar, wrapped._profile or contextlib.nullcontext():
-            summary = super()._measure(self._counted(batches, bar), device, ranks)
+            measurement = super()._measure(self._counted(batches, bar), device, ranks)
         handler.eval_loop_end(wrapped)
         if manager:
             handler.train_validation_end(manager.trainer, wrapped)
-        return summary
+        return measurement
 
     def _counted(self, batches: Iterable[Any], bar: Any) -> Iterator[Any]:
         for batch in batches:
@@ -106,12 +109,12 @@ class PpeEvaluator(Evaluator):
             if self.wrapped._profile is not None:
                 self.wrapped._profile.step()
 
-    def _results(self, summary: Summary, ranks: Ranks) -> dict[str, float]:
+    def _results(self, measurement: Measurement, ranks: Ranks) -> dict[str, float]:
         if ranks.size == 1 and isinstance(self.wrapped, DistributedEvaluator):
             ranks = everyone()  # The script has divided the data, and joined the group.
         # ppe's handler names the keys in full, and the script's extensions look for those.
         prefix, self.prefix = self.prefix, ""
         try:
-            return super()._results(summary, ranks)
+            return super()._results(measurement, ranks)
         finally:
             self.prefix = prefix

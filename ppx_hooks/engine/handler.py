@@ -14,7 +14,6 @@ from ppx_hooks._support.generators import State, Streams
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step.forward import Outputs, target_of
-from ppx_hooks.step.handler import Weights
 
 
 class PpeHandler(EvaluationSteps):
@@ -38,7 +37,7 @@ class PpeHandler(EvaluationSteps):
         # ppe ends an epoch after its extensions. A snapshot must still see what that changes.
         manager.extend(callbacks.end_epoch, "train_epoch_end", (1, "epoch"), PRIORITY_SNAPSHOT + 1)
 
-    def run(self, batches: Sequence[Any], weights: Weights) -> StepResult:
+    def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult:
         """Make one update with ppe's ``train_step``."""
         manager, (batch,) = self.manager, batches
         self._callbacks.before_train_epoch(manager)  # A run may have been closed within an epoch.
@@ -55,7 +54,7 @@ class PpeHandler(EvaluationSteps):
         self.wrapped.train_step(manager.trainer, index, batch, complete_fn=complete)
         # A scaler lowers its scale exactly when it skips an update.
         skipped = [*manager.optimizers.values()] if scaler and scaler.get_scale() < scale else []
-        return StepResult({}, items=weights[0][0], skipped=skipped)
+        return StepResult({}, items=sizes[0], skipped=skipped)
 
 
 class _Callbacks:

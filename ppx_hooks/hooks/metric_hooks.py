@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from pytorch_pfn_extras.reporting import report
+from torch import Tensor
 
 from ppx_hooks._support import arguments
 from ppx_hooks.extensions import LRScheduler, Throughput
-from ppx_hooks.extensions.updates import items_in_batch
 from ppx_hooks.hooks.base_hook import BaseHook, Preset, manager_of, states_of
+from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import as_number
-from ppx_hooks.step.forward import Outputs
-from ppx_hooks.step.handler import Handler
+from ppx_hooks.step.listening import UpdateMeans
+from ppx_hooks.step.updater import MicroBatch
 from ppx_hooks.triggers import On
 
 
@@ -28,7 +28,7 @@ class MetricHook(BaseHook):
         manager = manager_of(trainer)
         value = self._keep(trainer, name, value)
         if manager.evaluator is None:
-            name, count = f"train/{name}", items_in_batch(manager) if count is None else count
+            name, count = f"train/{name}", _items_in_batch(manager) if count is None else count
         report({name: value if count is None else (value, count)})  # type: ignore[dict-item]
 
     def _keep(self, trainer: Any, name: str, value: Any) -> Any:
@@ -38,6 +38,14 @@ class MetricHook(BaseHook):
         part = "train" if manager_of(trainer).evaluator is None else "test"
         metrics.setdefault(part, {})[name] = number
         return number
+
+
+def _items_in_batch(manager: ExtensionsManager) -> Any:
+    """Return the items of `manager.batch`, which is only the last micro-batch of the update."""
+    handler: Any = getattr(manager.trainer, "handler", None)
+    if getattr(handler, "accumulate", 1) == 1:
+        return manager.count
+    return handler.count_on_host([manager.batch], [manager.batch_size])[0]
 
 
 class LossHook(MetricHook):
@@ -76,30 +84,25 @@ class AccuracyHook(MetricHook):
         self.accuracy_func, self._key = accuracy_func, "accuracy"
 
     def before_train(self, trainer: Any) -> None:
-        given = (
-            entry.given for entry in sorted(manager_of(trainer).entries, key=lambda e: e.number)
-        )
+        manager = manager_of(trainer)
+        given = (entry.given for entry in sorted(manager.entries, key=lambda entry: entry.number))
         number = [hook for hook in given if isinstance(hook, AccuracyHook)].index(self)
         self._key = f"accuracy_{number}" if number else "accuracy"
-        handler = getattr(trainer, "handler", None)
-        if isinstance(handler, Handler) and handler.accumulate > 1:
-            # The Handler joins what its micro-batches report. It may serve another run after this.
-            def observe(made: Outputs, items: float) -> None:
-                if handler.manager is manager_of(trainer):
-                    self._measure(trainer, made.output, made.target, items)
-
-            handler.observers.append(observe)
+        self._means = UpdateMeans(manager, self._measure)
 
     def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
-        manager = manager_of(trainer)
-        if f"train/{self._key}" not in manager.observation:
-            self._measure(trainer, output, label, items_in_batch(manager))
+        for key, (share, items) in self._means.pairs().items():
+            self.record(trainer, key, share, items)
 
     def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
-        self._measure(trainer, output, label, manager_of(trainer).count or 0)
+        items = manager_of(trainer).count
+        self.record(trainer, self._key, self._share(output, label, items), items)
 
-    @torch.no_grad()
-    def _measure(self, trainer: Any, output: Any, label: Any, items: float) -> None:
+    def _measure(self, seen: MicroBatch) -> dict[str, Any]:
+        output, label, _ = seen.outputs or (None, None, None)
+        return {self._key: self._share(output, label, seen.items)}
+
+    def _share(self, output: Any, label: Any, items: Any) -> Any:
         if output is None:
             raise ValueError(_NO_OUTPUTS.format("AccuracyHook", "output"))
         given = self.accuracy_func(output, label)
@@ -111,8 +114,7 @@ class AccuracyHook(MetricHook):
                 f"not {given!r}. For a share, use Evaluator(metrics=...) and BatchMetrics; to "
                 "count tokens, give the Handler a count."
             )
-        if items:
-            self.record(trainer, self._key, right / items, items)
+        return right / items if isinstance(items, Tensor) or items else 0.0
 
 
 class ThroughputHook(Preset, MetricHook):

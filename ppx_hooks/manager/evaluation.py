@@ -27,7 +27,7 @@ class Evaluation:
         self.evaluator, self._interruption = evaluator, parts.interruption
         self.batch: Any = None
         self.outputs: Any = None
-        self.count: float | None = None
+        self.count: Any = None
         self.fetching = False
         self.emit: Callable[[str], None] = parts.registry.emit
         listeners = parts.registry.listeners

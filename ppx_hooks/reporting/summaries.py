@@ -111,8 +111,8 @@ class Summary:
     def observe(
         self,
         observation: Mapping[str, Any],
-        default: float = 1,
-        counts: Mapping[str, float] = NO_COUNTS,
+        default: Any = 1,
+        counts: Mapping[str, Any] = NO_COUNTS,
         keys: Collection[str] | None = None,
         kinds: Mapping[str, str] = NO_COUNTS,
     ) -> None:

@@ -1,6 +1,7 @@
 """How a batch goes into a model, and how the loss comes out."""
 
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ppx_hooks._support import modules
 from ppx_hooks.data.batches import fields_of
+from ppx_hooks.step.counting.terms import declare_count
 
 TARGET_NAMES = ("target", "targets", "labels", "label", "y")
 
@@ -60,8 +62,8 @@ def caller(model: nn.Module, has_target: bool) -> Callable[[Any], Any]:
     of ``(inputs, target)``, where a list of one is a batch of one sample.
     """
     parameters = list(inspect.signature(modules.unwrap(model).forward).parameters.values())
-    plain = len(parameters) == 1 and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL
-    only = parameters[0].name if plain else None
+    takes_one = len(parameters) == 1 and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL
+    only = parameters[0].name if takes_one else None
 
     def call(inputs: Any) -> Any:
         if type(inputs) in (list, tuple):
@@ -85,21 +87,37 @@ def caller(model: nn.Module, has_target: bool) -> Callable[[Any], Any]:
     return call
 
 
+def logits_of(output: Any) -> Any:
+    """Return the logits of an output that names them, as Hugging Face's do, else the output."""
+    if type(output) is Tensor:
+        return output
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
 def take_loss(result: Any, source: str) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the loss in what a model or a loss function gave, and its other named scalars."""
-    loss, others = result, {}
-    if not isinstance(result, Tensor):
+    """Return the loss in what a model or a loss function gave, and its other named scalars.
+
+    A count that comes with it, as ``(mean, count)`` or under "count", is declared on the loss.
+    """
+    loss, count, others = result, None, {}
+    if type(result) is tuple and len(result) == 2 and _is_scalar(result[1]):
+        loss, count = result
+    elif not isinstance(result, Tensor):
         fields = fields_of(result) or {}
-        loss = fields.get("loss", getattr(result, "loss", None))
+        loss, count = fields.get("loss", getattr(result, "loss", None)), fields.get("count")
         others = {
             key: value
             for key, value in fields.items()
-            if key != "loss" and (type(value) is float or getattr(value, "ndim", None) == 0)
+            if key not in ("loss", "count")
+            and (type(value) is float or getattr(value, "ndim", None) == 0)
         }
     if not isinstance(loss, Tensor):
         raise TypeError(
-            f"{source} returned a {type(result).__name__} with no loss. It must return a tensor, a "
-            "'loss' key or a .loss; a Hugging Face model needs 'labels' in the batch."
+            f"{source} returned a {type(result).__name__} with no loss. It must return a tensor, "
+            "(mean, count), a 'loss' key or a .loss; a Hugging Face model needs 'labels' in the "
+            "batch."
         )
     if loss.ndim:
         if loss.numel() != 1:
@@ -108,4 +126,30 @@ def take_loss(result: Any, source: str) -> tuple[Tensor, dict[str, Tensor]]:
                 "mean, or if this is the model's output, give Handler a loss_fn."
             )
         loss = loss.reshape(())
+    if count is not None:
+        if not _is_scalar(count) or (not isinstance(count, Tensor) and not count >= 0):
+            raise ValueError(f"A count is one number, 0 or more, but {source} gave {count!r}.")
+        if getattr(count, "requires_grad", False):
+            raise ValueError(
+                f"{source} returned two values, which are read as (mean, count), but the second "
+                "has a gradient. Add it to the loss, or return a mapping with a 'loss' key."
+            )
+        declare_count(loss, count)
     return loss, others
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
+
+
+def loss_in(result: Any) -> Any:
+    """Return the loss in `Outputs` or in a mapping of scalars. Anything else is the loss itself."""
+    if isinstance(result, Outputs):
+        loss: Any = result.loss
+    elif isinstance(result, Mapping):
+        loss = result.get("loss")
+    else:
+        return result
+    if type(loss) is tuple and isinstance(loss[0], Tensor):
+        return take_loss(loss, "The step")[0]
+    return loss

@@ -1,26 +1,64 @@
 """A step that is one function of the script."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from ppx_hooks.data.batches import batch_size
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager, StepResult
+from ppx_hooks.step.counting.terms import Expression
+from ppx_hooks.step.own_backward import WeightedBackward
 
 Step = Callable[[ExtensionsManager, Any], Mapping[str, Any] | None]
 
 
 class FunctionStep:
-    """Gives ``step(manager, batch)`` the form that the loop calls."""
+    """Gives ``step(manager, batch)`` the form that the loop calls.
+
+    It is traced for as long as it returns a mean over something other than its samples.
+    """
 
     accumulate = 1
     runs_own_code = True
 
     def __init__(self, function: Step, manager: ExtensionsManager) -> None:
         self._function, self._manager = function, manager
+        self._is_traced = True
+        self._loops: set[Hashable] = set()
 
     def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult | None:
         """Make one update."""
+        if self._is_traced:
+            return self._run_traced(batches[0], sizes[0])
         values = self._function(self._manager, batches[0])
-        return None if values is None else StepResult(train_values(values))
+        if values is None:
+            return None
+        reported = train_values(values)
+        return StepResult(reported, items=_own_count(reported, sizes[0]))
+
+    def _run_traced(self, batch: Any, size: int | None) -> StepResult | None:
+        models, samples = self._manager.raw_models.values(), size or batch_size(batch)
+        with WeightedBackward(samples, Ranks(), models, self._loops) as trace:
+            values = self._function(self._manager, batch)
+        # Compiled code would be compiled anew if it ran without the trace.
+        self._is_traced = trace.compiled or size == 0
+        if values is None:
+            return None
+        reported, counts = train_values(values), {}
+        items = _own_count(reported, size)
+        if items is None and size != 0:
+            expression = Expression(trace, samples, self._loops, models)
+            counts = {f"train/{key}": n for key, n in expression.counts_of(values).items()}
+            self._is_traced |= any(type(n) is not float or n != samples for n in counts.values())
+        return StepResult(reported, counts, items)
+
+
+def _own_count(reported: dict[str, Any], size: int | None) -> Any:
+    """Take out the count that a step has returned beside its loss. A filler counts as 0."""
+    if "train/count" not in reported or "train/loss" not in reported:
+        return None
+    count = reported.pop("train/count")
+    return 0 if size == 0 else count
 
 
 def train_values(values: Any) -> dict[str, Any]:

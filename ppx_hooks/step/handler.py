@@ -1,5 +1,6 @@
 """Handler: what a model does with a batch, in training and in evaluation."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,37 +10,38 @@ from pytorch_pfn_extras.reporting import report
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import modules
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
-from ppx_hooks.manager.manager import lifecycle_of
-from ppx_hooks.metrics import logits_of
-from ppx_hooks.step import forward, gradients
-from ppx_hooks.step.class_loss import ClassLoss, Weigher, class_loss_of
+from ppx_hooks.step import forward
+from ppx_hooks.step.counting.observer import Computation
+from ppx_hooks.step.counting.terms import Count, declare_count, on_host
 from ppx_hooks.step.forward import Outputs
-from ppx_hooks.step.function import Step, train_values
-from ppx_hooks.step.updater import Updater
+from ppx_hooks.step.function import Step
+from ppx_hooks.step.stepper import Precision
+from ppx_hooks.step.updater import MicroBatch, Updater
 
-Weights = Sequence[tuple[float, float]]
+Optimizers = Optimizer | str | Sequence[Optimizer | str]
 _SEQUENCES = (list, tuple)
 
 
-class Handler(Updater):
+class Handler:
     """Turns batches into updates, and into losses for an Evaluator.
 
     Args:
         loss_fn: ``loss_fn(output, target)``, for batches of ``(inputs, target)``. Without it, the
             model takes the batch and returns the loss: a tensor, a "loss" key or a ``.loss``.
+            Either may declare what it is a mean over, as ``(mean, count)`` or a "count" key.
         accumulate: The batches in one update. Its gradient is that of the joined batch.
         clip_norm: The largest gradient norm. The norm is reported as ``train/grad_norm``.
         precision: "fp32", "bf16", or "fp16", which adds a gradient scaler.
-        count: ``count(batch)``, the items that the loss is a mean over. Default: the batch size,
-            but a cross-entropy of torch or Hugging Face is weighted by the targets that it scores.
+        count: ``count(batch)``, the items that the loss is a mean over. By default that is
+            observed from the operations that compute the loss.
         step: ``step(manager, batch)``, which makes the whole update with `update`, or with
             `autocast`, `backward` and `step`. It may return scalars to report.
 
     Attributes:
-        observers: Functions that get the outputs and the count of each training micro-batch.
+        listeners: Functions that get each training batch, as a `MicroBatch`.
 
     To change one part, override `forward`, `backward`, `step`, `train_step` or `eval_step`.
     """
@@ -59,29 +61,45 @@ class Handler(Updater):
                 raise TypeError(
                     f"{name} must be a function or a callable object, not {function!r}."
                 )
-        super().__init__(accumulate, clip_norm, precision)
+        self.accumulate = arguments.whole("accumulate", accumulate)
+        self.clip_norm = (
+            None if clip_norm is None else float(arguments.exact("clip_norm", clip_norm))
+        )
+        self._precision = Precision(precision)
+        self.precision, self.device = self._precision.name, torch.device("cpu")
+        self.listeners: list[Callable[[MicroBatch], None]] = []
+        self.counts_given = count is not None or self.overrides("count")
         self.loss_fn, self._count, self.step_function = loss_fn, count, step
-        inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
-        self._from_torch = getattr(inner, "__module__", "").startswith("torch.")
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
-        self._class_loss: ClassLoss | None = None
+        self._updater: Updater | None = None
+        self._default_loss: Computation | None = None
+
+    def overrides(self, method: str) -> bool:
+        """Return whether a method of this handler is not that of `Handler` itself."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Handler, method)
 
     # The parts to override.
 
     def forward(self, model: nn.Module, batch: Any) -> Outputs:
         """Run the model on one batch. Other scalars that come with the loss are reported."""
-        if self.loss_fn is None:
+        return self._forward(model, batch)
+
+    def _forward(self, model: nn.Module, batch: Any, watch: Any = None) -> Outputs:
+        """`watch`, if given, calls the loss function in order to observe it."""
+        loss_fn = self.loss_fn
+        if loss_fn is None:
             output = result = self._caller(model)(batch)
             target = forward.target_of(batch)
         else:
             is_pair = type(batch) in _SEQUENCES and len(batch) == 2
             inputs, target = batch if is_pair else forward.split(batch)
             output = model(inputs) if type(inputs) is Tensor else self._caller(model)(inputs)
-            as_is = type(output) is Tensor or not self._from_torch
-            result = self.loss_fn(output if as_is else logits_of(output), target)
+            as_is = type(output) is Tensor or not _is_from_torch(self.loss_fn)
+            scores = output if as_is else forward.logits_of(output)
+            result = loss_fn(scores, target) if watch is None else watch(loss_fn, scores, target)
         if type(result) is Tensor and not result.ndim:
             return tuple.__new__(Outputs, (output, target, result))  # Spares a Python call.
-        loss, others = forward.take_loss(result, "The model" if self.loss_fn is None else "loss_fn")
+        loss, others = forward.take_loss(result, "The model" if loss_fn is None else "loss_fn")
         prefix = "train/" if torch.is_grad_enabled() else ""  # An evaluator adds its own.
         report({prefix + key: value for key, value in others.items()})
         return Outputs(output, target, loss)
@@ -91,10 +109,13 @@ class Handler(Updater):
             self._callers[model] = forward.caller(model, has_target=self.loss_fn is not None)
         return self._callers[model]
 
-    def count(self, batch: Any) -> float:
-        """Return the number of items that the batch's loss is a mean over."""
+    def count(self, batch: Any) -> Count:
+        """Return what the `count` option gives, or else the samples that the batch seems to hold.
+
+        An override, like the option, says what the loss is a mean over.
+        """
         if self._count is not None:
-            return float(self._count(batch))
+            return on_host(self._count(batch))
         # Inputs may put time first, or be ragged, but a target does not.
         if type(batch) in _SEQUENCES and len(batch) == 2:
             target = batch[1]
@@ -108,42 +129,84 @@ class Handler(Updater):
         """Make one update, and return the scalars to report as ``train/<key>``."""
         if self.step_function is not None:
             return self.step_function(manager, batch)
+        computation = self._computation(_main(manager.raw_models))
+        return {"loss": self._update(self._attached.optimizers, computation, None)}
 
-        def loss_of(batch: Any) -> Any:
-            outputs = manager.outputs = self.forward(self._model, batch)
-            return outputs.loss
+    def backward(self, loss: Tensor) -> None:
+        """Run the backward pass, with the loss scaled if the precision needs it."""
+        scaler = self._precision.scaler
+        (loss if scaler is None else scaler.scale(loss)).backward()
 
-        return {"loss": self.update(self._optimizers, loss_of)}
+    def step(self, optimizers: Optimizers) -> None:
+        """Unscale, clip and step. In fp16, an overflow skips the step: see `manager.skipped`."""
+        updater = self._attached
+        updater.step(updater.resolve(optimizers))
 
     def eval_step(self, models: Mapping[str, nn.Module], batch: Any) -> Outputs:
         """Run one batch of an evaluation."""
-        model = models["main"] if "main" in models else _main(models)
-        if self._dtype is None:
-            return self.forward(model, batch)
         with self.autocast():
-            return self.forward(model, batch)
+            return self.forward(_main(models), batch)
+
+    # What a step function calls.
+
+    def update(self, optimizers: Optimizers, loss_of: Callable[[Any], Any]) -> Tensor:
+        """Make a whole update of one or more optimizers, and return its mean loss.
+
+        It zeroes their gradients, calls ``loss_of(batch)`` under autocast for each micro-batch
+        of this iteration, runs the backward passes, clips and steps.
+        """
+        chosen = self._attached.resolve(optimizers)
+        key = *chosen, getattr(loss_of, "__code__", None)
+        compute = functools.partial(self._in_precision, _checked_loss, loss_of)
+        return self._update(chosen, Computation(compute), key)
+
+    def _update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
+        loss, count = self._attached.update(optimizers, computation, key)
+        declare_count(loss, count)  # It weights the loss in the logs, if the step returns that.
+        return loss
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for a forward pass in this handler's precision."""
+        return self._precision.autocast(self.device)
+
+    def _in_precision(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self.autocast():
+            return function(*args)
+
+    @property
+    def manager(self) -> ExtensionsManager:
+        """The manager that this handler trains for."""
+        return self._attached.manager
+
+    @property
+    def _attached(self) -> Updater:
+        if self._updater is None:
+            raise RuntimeError(
+                "This Handler belongs to no run. Give it to the Trainer; with a step function, "
+                "as Handler(step=function)."
+            )
+        return self._updater
 
     # What the Trainer and the Evaluator call.
 
-    @property
-    def _counts_by_size(self) -> bool:
-        return self._count is None and type(self).count is Handler.count
+    def _computation(self, model: nn.Module) -> Computation:
+        """Return a function from a batch to its `Outputs`, in this handler's precision."""
+        is_default = not self.overrides("forward")
+        compute = functools.partial(self._forward if is_default else self.forward, model)
+        if self._precision.dtype is not None or self.overrides("autocast"):
+            compute = functools.partial(self._in_precision, compute)
+        has_loss_fn = is_default and self.loss_fn is not None
+        return Computation(compute, has_loss_fn, has_loss_fn and _is_from_torch(self.loss_fn))
 
-    def class_loss(self, models: Mapping[str, nn.Module], step: str) -> ClassLoss | None:
-        """Return what is known of the loss that the method named `step` computes."""
-        if any(getattr(type(self), own) is not getattr(Handler, own) for own in ("forward", step)):
-            return None
-        return class_loss_of(self.loss_fn, _main(models))
-
-    def weigher(self, loss: ClassLoss | None) -> Weigher:
-        """Return a function that gives a batch's items, and what its loss is a mean over."""
-        if loss is not None and self._counts_by_size:
-            return loss.weigher(self.count)
-        return lambda batch: (items := self.count(batch), items)
+    def evaluating(self, models: Mapping[str, nn.Module]) -> Computation:
+        """Return `eval_step` for these models."""
+        if self.overrides("eval_step"):
+            return Computation(functools.partial(self.eval_step, models))
+        return self._computation(_main(models))
 
     def check(self, manager: ExtensionsManager) -> None:
         """Refuse what the default `train_step` would get wrong, and have the loss saved."""
-        if self.step_function is None and type(self).train_step is Handler.train_step:
+        if not self.has_own_step:
             self._check_optimizers(manager)
         loss = self.loss_fn
         if isinstance(loss, nn.Module) and loss not in manager.raw_models.values():
@@ -151,14 +214,14 @@ class Handler(Updater):
                 models = manager.raw_models
                 main = {"main": _main(models)} if len(models) == 1 else {}
                 models.update({**main, "loss": loss})
-            elif not self._from_torch and next(loss.buffers(), None) is not None:
+            elif not _is_from_torch(self.loss_fn) and next(loss.buffers(), None) is not None:
                 manager.state_objects.setdefault("loss", loss)  # A running centre, say.
 
     def _check_optimizers(self, manager: ExtensionsManager) -> None:
         if not manager.optimizers:
             raise ValueError("There is no optimizer to step. Give the Trainer one.")
         trained = [_main(manager.raw_models)]
-        if type(self).forward is not Handler.forward:
+        if self.overrides("forward"):
             trained = list(manager.raw_models.values())
         trained += [self.loss_fn] if isinstance(self.loss_fn, nn.Module) else []
         seen: set[Tensor] = set()
@@ -173,17 +236,14 @@ class Handler(Updater):
             seen.update(own)
 
     def attach(self, manager: ExtensionsManager) -> None:
-        super().attach(manager)
+        """Join a run whose models are on their device, before its checkpoint is restored."""
         self.place(manager.device)
-        zeroing = {getattr(o.zero_grad, "__func__", None) for o in self._optimizers}
-        options = self.step_function, self._dtype, self._closures, zeroing - {Optimizer.zero_grad}
-        self._is_plain = type(self) is Handler and not any(options)
-        self._has_bystanders = manager.ranks.size > 1 and len(manager.raw_models) > 1
-        if "main" in manager.raw_models or len(manager.raw_models) == 1:
-            self._model = _main(manager.raw_models)
-            if self.step_function is None:
-                self._class_loss = self.class_loss(manager.raw_models, "train_step")
-        self.weigh = self.weigher(self._class_loss)
+        if self._updater is not None and self._updater.manager is not manager:
+            self.listeners.clear()  # They belong to the run that this handler served before.
+        self._updater = Updater(self, manager, self._precision)
+        self._default_loss = (
+            None if self.has_own_step else self._computation(_main(manager.raw_models))
+        )
 
     def place(self, device: torch.device) -> None:
         """Note the device of the models, and move the loss function there."""
@@ -194,42 +254,40 @@ class Handler(Updater):
     @property
     def runs_own_code(self) -> bool:
         """Whether the script's code makes the updates."""
-        return type(self) is not Handler or self.step_function is not None
+        return type(self) is not Handler or self.has_own_step
 
-    def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Weights:
-        """Return each batch's items, and what its loss is a mean over."""
-        return list(map(self.weigh, batches))
+    @property
+    def has_own_step(self) -> bool:
+        """Whether a step function or an override takes the place of the default `train_step`."""
+        return self.step_function is not None or self.overrides("train_step")
 
-    def run(self, batches: Sequence[Any], weights: Any) -> StepResult:
+    def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
+        """Return each batch's size, or what `count` gives for it. That of a filler stays 0."""
+        if not self.counts_given and None not in sizes:
+            return sizes
+        if len(sizes) == 1 and sizes[0] is None:
+            return [self.count(batches[0])]
+        return [
+            self.count(batch) if size is None or (size and self.counts_given) else size
+            for batch, size in zip(batches, sizes, strict=True)
+        ]
+
+    def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult:
         """Make one iteration's update from its micro-batches, which are on the device."""
-        manager, single = self.manager, len(batches) == 1
-        items, terms = weights[0] if single else map(sum, zip(*weights, strict=True))
-        self._batches, self._skipped = batches, set()
-        even = manager.ranks.size == 1 or self._is_even(manager, batches)
-        whole = even and single and items and not self._has_bystanders
-        self._counts, loss_counts = map(list, zip(*weights, strict=True))
-        self._shares = None if whole else gradients.Shares(loss_counts, manager.ranks, even)
-        self._updated = False
-        values = self.train_step(manager, batches[-1])
-        if not single and not self._updated:
-            raise RuntimeError(
-                "With accumulate, a step function must call handler.update(optimizer, loss_of): "
-                "its own batch is only the last of the micro-batches."
-            )
-        if self._unscaled:
-            self._scaler.update()
-            self._unscaled = False
-        counts = {} if terms == items else {"train/loss": terms}
-        reported = {} if values is None else train_values(values)
-        return StepResult(reported, counts, items, None, self._skipped)
+        updater = self._updater or self._attached
+        updater.begin(batches, sizes)
+        if self._default_loss is not None:
+            return updater.run(self._default_loss)
+        return updater.end(self.train_step(updater.manager, batches[-1]))
 
-    def _is_even(self, manager: ExtensionsManager, batches: Sequence[Any]) -> bool:
-        """Return whether all ranks are taken to have this update's counts, without a message."""
-        plain = self._counts_by_size and (
-            self._class_loss is None or self._class_loss.is_plain(batches[0])
-        )
-        feed = lifecycle_of(manager).parts.data.feed
-        return plain and feed is not None and feed.were_full(len(batches))
+
+def _is_from_torch(loss_fn: Any) -> bool:
+    inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
+    return getattr(inner, "__module__", "").startswith("torch.")
+
+
+def _checked_loss(loss_of: Callable[[Any], Any], batch: Any) -> Tensor:
+    return forward.take_loss(loss_of(batch), "The loss function")[0]
 
 
 def _main(models: Mapping[str, nn.Module]) -> nn.Module:

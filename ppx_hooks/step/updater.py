@@ -1,223 +1,214 @@
-"""Updates: from losses to an optimizer step, in any precision and on any number of ranks."""
+"""The update: from micro-batches and a way to compute their loss, to new weights."""
 
-import contextlib
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from pytorch_pfn_extras.reporting import report
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
-from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.reporting.summaries import Summary
-from ppx_hooks.step import forward, gradients
+from ppx_hooks._support import arguments
+from ppx_hooks.manager import ExtensionsManager, StepResult
+from ppx_hooks.step import gradients
+from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
+from ppx_hooks.step.counting.observer import Computation, Measured, Observer, given, refuse_unseen
+from ppx_hooks.step.counting.terms import (
+    Count,
+    Kind,
+    Scored,
+    declared_count,
+    is_zero,
+)
+from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.function import train_values
+from ppx_hooks.step.own_backward import already_weighted
+from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
 
-_NOTHING = contextlib.nullcontext()
-_ALIASES = {"32": "fp32", "float32": "fp32", "bfloat16": "bf16", "16": "fp16", "float16": "fp16"}
+
+class MicroBatch(NamedTuple):
+    """One training batch just after its forward pass, as a Handler's `listeners` get it.
+
+    Attributes:
+        number: Its place in the update. A second sweep starts with 0 again.
+        outputs: None if a step function has not set ``manager.outputs``.
+        items: The weight of its values, which is 0 for a filler.
+        scored: What its cross-entropies compared, if a listener has ``needs_scores``.
+    """
+
+    number: int
+    batch: Any
+    outputs: Outputs | None
+    items: Count
+    scored: Sequence[Scored]
+
+
+class _Handler(Protocol):
+    clip_norm: float | None
+    listeners: list[Callable[[MicroBatch], None]]
+    counts_given: bool
+
+    def overrides(self, method: str) -> bool: ...
+    def backward(self, loss: Tensor) -> None: ...
+    def step(self, optimizers: Any) -> None: ...
 
 
 class Updater:
-    """The part of a `Handler` that step functions call."""
+    """Makes the updates of one run for a Handler, and owns the iteration under way.
 
-    def __init__(self, accumulate: int, clip_norm: float | None, precision: str) -> None:
-        self.accumulate = arguments.whole("accumulate", accumulate)
-        self.clip_norm = (
-            None if clip_norm is None else float(arguments.exact("clip_norm", clip_norm))
-        )
-        precision = str(precision).lower().removeprefix("torch.").removesuffix("-mixed")
-        precision = _ALIASES.get(precision, precision)
-        self.precision = arguments.one_of("precision", precision, gradients.PRECISIONS)
-        self.device = torch.device("cpu")
-        self.observers: list[Callable[[forward.Outputs, float], None]] = []
-        self._dtype = gradients.PRECISIONS[precision]
-        self._manager: ExtensionsManager | None = None
-        self._optimizers: list[Optimizer] = []
-        self._closures: set[Optimizer] = set()
-        # The iteration under way.
-        self._batches: Sequence[Any] = ()
-        self._counts: list[float] = []
-        self._shares: gradients.Shares | None = None
-        self._updated = self._unscaled = False
-        self._skipped: set[Optimizer] = set()
+    Attributes:
+        optimizers: All of the run's.
+    """
 
-    @property
-    def manager(self) -> ExtensionsManager:
-        """The manager that this handler trains for."""
-        if self._manager is None:
-            raise RuntimeError(
-                "This Handler belongs to no run. Give it to the Trainer; with a step function, "
-                "as Handler(step=function)."
-            )
-        return self._manager
-
-    def attach(self, manager: ExtensionsManager) -> None:
-        """Join a run whose models are on their device, before its checkpoint is restored."""
-        self._manager, self.device = manager, manager.device
-        self._optimizers = list(manager.optimizers.values())
-        self._closures = {o for o in self._optimizers if _needs_closure(o)}
-        if self.precision == "fp16":
-            if self._closures:
+    def __init__(self, handler: _Handler, manager: ExtensionsManager, precision: Precision) -> None:
+        self._handler, self.manager, self._precision = handler, manager, precision
+        self._models, self._ranks = list(manager.raw_models.values()), manager.ranks.data
+        self._device = manager.device
+        self.optimizers: list[Optimizer] = list(manager.optimizers.values())
+        self._with_closure = set(filter(needs_closure, self.optimizers))
+        if precision.name == "fp16":
+            if self._with_closure:
                 raise ValueError("An optimizer that needs a closure cannot use fp16. Use bf16.")
-            self._scaler = manager.scalers.setdefault(
-                "main", torch.amp.GradScaler(self.device.type)
+            scaler = torch.amp.GradScaler(self._device.type)
+            precision.scaler = manager.scalers.setdefault("main", scaler)
+        self._passes: dict[Any, Passes] = {}
+        self._accumulate = accumulate if self._ranks.size == 1 else _accumulate_on_ranks
+        self._has_named_nonlinear = False
+        self._sizes: list[Any] = []
+        self.begin((), ())
+
+    def begin(self, batches: Sequence[Any], sizes: Sequence[Any]) -> None:
+        """Start an iteration."""
+        self._batches, self._sizes[:] = batches, sizes
+        self._items: Any = None
+        self._outputs: Outputs | None = None
+        self._skipped: tuple[Optimizer, ...] = ()
+
+    def run(self, computation: Computation) -> StepResult:
+        """Make the iteration one update of all optimizers, and end it."""
+        loss, count = self.update(self.optimizers, computation, None)
+        if self._precision.scaler is not None:
+            self._precision.end_iteration()
+        result = {"train/loss": loss}, {"train/loss": count}, self._items, self._outputs
+        return tuple.__new__(StepResult, (*result, self._skipped))  # Spares a Python call.
+
+    def end(self, values: Mapping[str, Any] | None) -> StepResult:
+        """End the iteration, for which the step has returned `values`."""
+        if self._items is None and len(self._batches) > 1:
+            raise RuntimeError(
+                "With accumulate, a step function must call handler.update(optimizer, loss_of): "
+                "its own batch is only the last of the micro-batches."
             )
+        self._precision.end_iteration()
+        reported, counts = {} if values is None else train_values(values), {}
+        for key, value in reported.items():
+            if (count := declared_count(value)) is not None:
+                counts[key] = count
+        items = self._sizes[0] if self._items is None else self._items
+        return StepResult(reported, counts, items, self._outputs, self._skipped)
 
-    def update(
-        self, optimizers: Optimizer | str | Sequence[Optimizer | str], loss_of: Callable[[Any], Any]
-    ) -> Tensor:
-        """Make a whole update of one or more optimizers, and return its mean loss.
-
-        It zeroes their gradients, calls ``loss_of(batch)`` under autocast for each micro-batch
-        of this iteration, runs the backward passes, clips and steps.
-        """
-        chosen = self._optimizers if optimizers is self._optimizers else self._resolve(optimizers)
-        if self._closures and not self._closures.isdisjoint(chosen):
-            return self._step_with_closure(chosen, loss_of)
-        loss = self._gradients(chosen, loss_of)
-        self.step(chosen)
-        return loss
-
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context for a forward pass in this handler's precision."""
-        return _NOTHING if self._dtype is None else torch.autocast(self.device.type, self._dtype)
-
-    def backward(self, loss: Tensor) -> None:
-        """Run the backward pass, with the loss scaled if the precision needs it."""
-        if self.precision == "fp16":
-            loss = self._scaler.scale(loss)
-        loss.backward()
-
-    def step(self, optimizers: Optimizer | str | Sequence[Optimizer | str]) -> None:
-        """Unscale, clip and step. In fp16, an overflow skips the step: see `manager.skipped`."""
-        chosen = self._optimizers if optimizers is self._optimizers else self._resolve(optimizers)
-        if self.precision != "fp16":
-            if self.clip_norm is not None:
-                self._clip(chosen)
-            for optimizer in chosen:
-                optimizer.step()
-            return
-        chosen = [o for o in chosen if any(p.grad is not None for p in modules.parameters_of(o))]
-        if not chosen:  # An update with no items. The scaler would object.
-            return
-        self._unscaled = True
-        if not gradients.unscale(self._scaler, chosen):
-            self._skipped.update(chosen)
-            return
-        if self.clip_norm is not None:
-            self._clip(chosen)
-        for optimizer in chosen:
-            self._scaler.step(optimizer)
-
-    def _resolve(self, optimizers: Any) -> list[Optimizer]:
+    def resolve(self, optimizers: Any) -> list[Optimizer]:
+        """Return an optimizer, its name, or a sequence of those, as a list of optimizers."""
         known = self.manager.optimizers
         return [
             known[arguments.one_of("An optimizer's name", o, known)] if isinstance(o, str) else o
             for o in (optimizers if isinstance(optimizers, list | tuple) else [optimizers])
         ]
 
-    def _clip(self, optimizers: list[Optimizer]) -> None:
-        assert self.clip_norm is not None
-        manager, key = self.manager, "train/grad_norm"
-        if len(optimizers) < len(manager.optimizers):
-            key += "/" + "+".join(n for n, o in manager.optimizers.items() if o in optimizers)
-        manager.observation[key] = gradients.clip(optimizers, self.clip_norm)
+    def update(
+        self, optimizers: list[Optimizer], computation: Computation, key: Any
+    ) -> tuple[Tensor, Count]:
+        """Make a whole update, and return its mean loss and what that is a mean over.
 
-    def _gradients(self, optimizers: list[Optimizer], loss_of: Callable[[Any], Any]) -> Tensor:
-        for optimizer in optimizers:
-            optimizer.zero_grad()
-        self._updated = True
-        if self._shares is not None:
-            return self._accumulate(optimizers, loss_of, self._shares)
-        loss = self._checked_loss(loss_of, 0)
-        self.backward(loss)
-        return loss.detach()
+        `key` tells this loss from the others of a step function.
+        """
+        self._computation = computation
+        passes = self._passes.get(key) or self._prepare(optimizers, key)
+        if self._with_closure and not self._with_closure.isdisjoint(optimizers):
+            loss, count, self._items = self._step_with_closure(passes)
+        else:
+            loss, count, self._items = self._accumulate(passes)
+            self._step(optimizers)
+        return loss, count
 
-    def _checked_loss(self, loss_of: Callable[[Any], Any], index: int) -> Tensor:
-        manager = self.manager
-        earlier = manager.outputs if self.observers else None
-        with self.autocast():
-            loss = loss_of(self._batches[index])
-            if manager.outputs is not earlier and isinstance(manager.outputs, forward.Outputs):
-                for observer in self.observers:
-                    observer(manager.outputs, self._counts[index])
-        if type(loss) is Tensor and not loss.ndim:
-            return loss
-        return forward.take_loss(loss, "The loss function")[0]
+    def step(self, optimizers: list[Optimizer]) -> None:
+        """Unscale, clip and step, or note the optimizers as skipped after an overflow."""
+        if self._precision.scaler is not None and not self._precision.unscale(optimizers):
+            self._skipped += tuple(optimizers)
+        elif (norm := clip_and_step(optimizers, self._handler.clip_norm)) is not None:
+            self._report_norm(optimizers, norm)
 
-    def _accumulate(
-        self, optimizers: list[Optimizer], loss_of: Callable[[Any], Any], shares: gradients.Shares
-    ) -> Tensor:
-        manager, last = self.manager, len(self._batches) - 1
-        alone = manager.ranks.size == 1
-        always_local, local_until_last = self._local_models(optimizers)
-        outer: dict[str, Any] = manager.reporter.observation
-        reports = Summary()
-        mean: Any = None
-        for index, count in enumerate(shares.counts):
-            if alone and not count:
-                continue  # Its loss is a mean over nothing.
-            # Ranks exchange gradients once, in the last backward pass.
-            local = local_until_last if index < last else always_local
-            with gradients.unsynchronised(local) if local else _NOTHING:
-                inner = manager.reporter.observation = {} if last else outer
-                loss = self._checked_loss(loss_of, index)
-                manager.reporter.observation = outer
-                if last:
-                    reports.observe(inner, self._counts[index])
-                if count:
-                    divisor = shares.divisor(index)
-                    self.backward(loss if divisor == 1 else loss / divisor)
-                    part = (
-                        loss.detach().float() * (count / sum(shares.counts))
-                        if last
-                        else loss.detach()
-                    )
-                    mean = part if mean is None else mean + part
-                else:
-                    with gradients.zeroed(loss):
-                        self.backward(loss)
-        for wrapper in modules.replicas(always_local):  # As a resumed run will find it.
-            wrapper.require_forward_param_sync = True
-        for key, (value, items) in reports.pairs().items():
-            # A value keeps its count unless that is the update's own.
-            is_usual = type(items) is float and items == sum(self._counts)
-            outer[key] = value if is_usual else (value, items)
-        return torch.zeros((), device=self.device) if mean is None else mean
+    def _prepare(self, optimizers: list[Optimizer], key: Any) -> Passes:
+        handler = self._handler
+        keep_scores = any(getattr(each, "needs_scores", False) for each in handler.listeners)
+        forward = functools.partial(
+            self._forward, Observer(self._models, self._device, keep_scores)
+        )
+        self._step = handler.step if handler.overrides("step") else self.step
+        how = forward, handler.backward, self._sizes, handler.counts_given
+        self._passes[key] = Passes(*how, self._models, optimizers, self._ranks, self._device)
+        return self._passes[key]
 
-    def _local_models(self, optimizers: list[Optimizer]) -> tuple[list[Any], list[Any]]:
-        """Return the models that keep their gradients in the last micro-batch, and before it."""
-        models = list(self.manager.raw_models.values())
-        if len(models) == 1:
-            return [], models
-        trained = [m for m in models if any(modules.trains(o, m) for o in optimizers)]
-        # FSDP would keep a bystander's unsent gradients where zero_grad cannot reach them.
-        bystanders = [m for m in models if m not in trained and isinstance(m, modules.PARALLEL)]
-        return bystanders, trained + bystanders
+    def _forward(self, observer: Observer, index: int) -> Measured:
+        handler, batch, size = self._handler, self._batches[index], self._sizes[index]
+        shown_before = self.manager.outputs if handler.listeners else None
+        if handler.counts_given:
+            measured = given(observer, self._computation, batch, size)
+        else:
+            measured = observer.measure(self._computation, batch, size or 1)
+            if len(self._batches) > 1 or self._ranks.size > 1:
+                self._check_joinable(measured, batch)
+        outputs = measured.result if type(measured.result) is Outputs else None
+        if outputs is not None:
+            self._outputs = outputs
+        if handler.listeners:
+            shown = self.manager.outputs
+            if outputs is None and shown is not shown_before and isinstance(shown, Outputs):
+                outputs = shown
+            items = 0 if is_zero(size) else measured.items
+            for listener in handler.listeners:
+                listener(MicroBatch(index, batch, outputs, items, measured.scored))
+        return measured
 
-    def _step_with_closure(
-        self, optimizers: list[Optimizer], loss_of: Callable[[Any], Any]
-    ) -> Tensor:
+    def _check_joinable(self, measured: Measured, batch: Any) -> None:
+        refuse_unseen(measured, batch)
+        kinds = (term.kind for term in measured.terms.values())
+        if not self._has_named_nonlinear and Kind.NONLINEAR in kinds:
+            self._has_named_nonlinear = True
+            self.manager.say(
+                "Part of the loss is a function of the whole batch, such as the root of a mean. "
+                "Like BatchNorm, it is computed for each micro-batch and rank on its own."
+            )
+
+    def _report_norm(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
+        key, known = "train/grad_norm", self.manager.optimizers
+        if len(optimizers) < len(known):
+            key += "/" + "+".join(name for name, each in known.items() if each in optimizers)
+        report({key: norm})
+
+    def _step_with_closure(self, passes: Passes) -> Accumulated:
+        optimizers, clip_norm = passes.optimizers, self._handler.clip_norm
         if len(optimizers) > 1:
             raise ValueError("An optimizer that needs a closure must be stepped on its own.")
-        ranks, losses = self.manager.ranks, []
+        results: list[Accumulated] = []
 
         def closure() -> Any:
-            losses.append(self._gradients(optimizers, loss_of))
-            if self.clip_norm is not None:
-                self._clip(optimizers)
-            if ranks.size == 1:
-                return losses[-1]
+            results.append(self._accumulate(passes))
+            if clip_norm is not None:
+                self._report_norm(optimizers, gradients.clip(optimizers, clip_norm))
+            loss, count, _ = results[-1]
+            if self._ranks.size == 1:
+                return loss
             # A line search must see one loss on all ranks.
-            count = 1 if self._shares is None else sum(self._shares.counts)
-            sums = ranks.exchange("a closure's loss", (float(losses[-1]) * count, count))
-            return torch.tensor(sum(s for s, _ in sums) / (sum(n for _, n in sums) or 1))
+            own = [float(loss) * float(count) if count else 0, float(count)]
+            total, count = self._ranks.tally("a closure's loss", own).result()
+            return torch.tensor(total / (count or 1))
 
         optimizers[0].step(closure)
-        return losses[0]
+        return results[0]
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
+def _accumulate_on_ranks(passes: Passes) -> Accumulated:
+    with already_weighted():
+        return accumulate(passes)

@@ -40,7 +40,7 @@ def test_every_n_steps_with_a_metric_object():
     trainer.extend(ext.BatchMetrics({"seen": Last()}), trigger=(2, "iteration"))
     trainer.extend(ext.LogReport(), trigger=(1, "iteration"))
     trainer.run(make_loader(15))
-    assert [row.get("train/seen/items") for row in read_log()] == [None, 3, None, 3]
+    assert [row.get("train/seen/items") for row in read_log()] == [None, 7, None, 7]
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])

@@ -170,10 +170,11 @@ def test_a_key_that_is_merely_late_is_no_error(capsys):
     stopping = ext.EarlyStopping("train/fid", "min")
     idle_trainer(step, extensions=[stopping]).run(range(6))
     assert stopping.best == 1
-    smoke = make_trainer(evaluate=True, max_iterations=3)
+    smoke = make_trainer(max_iterations=3)
+    smoke.extend(lambda _: ppx.report({"val/loss": 1}), "score", (1, "epoch"), ppx.PRIORITY_WRITER)
     smoke.extend(ext.KeepBest("val/loss", "min"))
     smoke.run(make_loader())
-    assert "before the turn of Evaluator at (1, 'epoch')" in capsys.readouterr().err
+    assert "before the turn of score at (1, 'epoch')" in capsys.readouterr().err
 
 
 def test_set_ups_that_cannot_work_are_refused():

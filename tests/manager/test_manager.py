@@ -46,7 +46,8 @@ before_train_iter 1/0, after_train_iter 2/0, after_train_epoch 2/1,
 before_test 2/1, before_test_epoch 2/1, before_test_iter 2/1, after_test_iter 2/1,
 after_test_epoch 2/1, after_test 2/1, tick 2/1, cut 2/1,
 before_train_epoch 2/1, before_train_iter 2/1, after_train_iter 3/1, tick 3/1, cut 3/1,
-after_train 3/1, finalize 3/1"""
+before_test 3/1, before_test_epoch 3/1, before_test_iter 3/1, after_test_iter 3/1,
+after_test_epoch 3/1, after_test 3/1, after_train 3/1, finalize 3/1"""
 
 
 def test_the_exact_event_trace():

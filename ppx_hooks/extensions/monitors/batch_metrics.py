@@ -1,27 +1,28 @@
 """BatchMetrics: metrics on the current training batch."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 
-from ppx_hooks._support import arguments, modes, modules
-from ppx_hooks._support.generators import Streams
-from ppx_hooks.evaluation.evaluator import Evaluator
+from ppx_hooks._support import arguments
+from ppx_hooks.evaluation.loop import leaving_no_trace
+from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.updates import items_in_batch
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.metrics import logits_of, with_count
+from ppx_hooks.step.counting.observer import Observer
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler
+from ppx_hooks.step.listening import UpdateMeans
+from ppx_hooks.step.updater import MicroBatch
 
 
 class BatchMetrics(StockExtension):
-    """Reports metrics of the current training batch as ``train/<name>``.
+    """Reports metrics of the current update's batch as ``train/<name>``.
 
-    With `accumulate`, that is the last micro-batch. Training goes as it would without it.
+    With `accumulate`, that is all of its micro-batches. Training goes as it would without it.
 
     Args:
         metrics: As for an `Evaluator`.
@@ -35,60 +36,49 @@ class BatchMetrics(StockExtension):
     same_on_all_ranks = True
 
     def __init__(self, metrics: Mapping[str, Any], *, mode: str | None = None) -> None:
-        self._metrics = Evaluator(Handler(), {}, metrics=metrics).metrics  # It checks them.
-        if not self._metrics or "loss" in self._metrics:
+        self._metrics = MetricSet(metrics)
+        if not self._metrics.names or "loss" in self._metrics.names:
             raise ValueError("Give BatchMetrics at least one metric, and name none 'loss'.")
         self._mode = None if mode is None else arguments.one_of("mode", mode, ("eval", "train"))
+        self._means: UpdateMeans | None = None
+        self._manager: ExtensionsManager | None = None
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        self._handler: Any = getattr(manager.trainer, "handler", None)
-        if self._mode is not None and not isinstance(self._handler, Handler):
+        if self._manager is manager:  # An interrupted run goes on.
+            return
+        handler = getattr(manager.trainer, "handler", None)
+        if self._mode is not None and not isinstance(handler, Handler):
             raise ValueError(
                 f"{self.name} needs a Trainer with a Handler to run the model again. Leave mode "
                 "out, and have the step set manager.outputs = Outputs(output, target, loss)."
             )
-        loss = None
-        if isinstance(self._handler, Handler) and self._handler.step_function is None:
-            step = "train_step" if self._mode is None else "eval_step"
-            loss = self._handler.class_loss(manager.models, step)
-        self._metrics = {name: with_count(fn, loss) for name, fn in self._metrics.items()}
-        for metric in self._metrics.values():
-            if isinstance(metric, torch.nn.Module):
-                metric.to(manager.device)
+        self._manager, uses_outputs = manager, self._mode is None
+        self._means = UpdateMeans(
+            manager,
+            self._measure if uses_outputs else functools.partial(self._run_again, manager),
+            functools.partial(self._metrics.reset, manager.device),
+            needs_outputs=uses_outputs,
+            needs_scores=uses_outputs and self._metrics.needs_scores,
+        )
 
-    @torch.no_grad()
     def __call__(self, manager: ExtensionsManager) -> None:
-        outputs = manager.outputs if self._mode is None else self._run_again(manager)
-        if not isinstance(outputs, Outputs):
+        assert self._means is not None
+        values = self._means.pairs()
+        values |= {key: (value, manager.count) for key, value in self._metrics.compute().items()}
+        manager.observation.update({f"train/{key}": pair for key, pair in values.items()})
+
+    def _measure(self, seen: MicroBatch) -> Mapping[str, Any]:
+        if not isinstance(seen.outputs, Outputs):
             raise ValueError(
                 f"{self.name} has no output to measure. In a step or a loop of your own, set "
                 "manager.outputs = ppx_hooks.Outputs(output, target, loss)."
             )
-        count = items_in_batch(manager)
-        for name, metric in self._metrics.items():
-            value = _measured(metric, outputs)
-            for key, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
-                if torch.is_tensor(part) and part.numel() != 1:
-                    raise ValueError(f"Metric {name!r} must give one number, not {part.shape}.")
-                full_name = f"train/{name}" if key is None else f"train/{name}/{key}"
-                manager.observation[full_name] = part if type(part) is tuple else (part, count)
+        return self._metrics.update(seen.outputs.output, seen.outputs.target, seen.scored)
 
-    def _run_again(self, manager: ExtensionsManager) -> Any:
-        models, training = list(manager.models.values()), self._mode == "train"
-        with (
-            Streams(device=manager.device).preserved(),
-            modes.in_mode(models, training),
-            modes.buffers_kept(models if training else []),
-            reporting.report_scope({}),
-        ):
-            outputs = self._handler.eval_step(manager.models, manager.batch)
-        modules.reshard(models)
-        return outputs
-
-
-def _measured(metric: Any, outputs: Outputs) -> Any:
-    if not hasattr(metric, "compute"):
-        return metric(outputs.output, outputs.target)
-    metric.reset()
-    metric.update(logits_of(outputs.output), outputs.target)
-    return metric.compute()
+    def _run_again(self, manager: ExtensionsManager, seen: MicroBatch) -> Mapping[str, Any]:
+        models, training = manager.models, self._mode == "train"
+        computation = manager.trainer.handler.evaluating(models)
+        observer = Observer(models.values(), manager.device, keep_scores=True)
+        with leaving_no_trace(models.values(), None, training), reporting.report_scope({}):
+            measured = observer.measure(computation, seen.batch, 1)
+        return self._measure(seen._replace(outputs=measured.result, scored=measured.scored))

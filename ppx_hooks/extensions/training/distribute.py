@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import os
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from torch import nn
 from ppx_hooks._support import arguments, modes, modules
 from ppx_hooks._support.generators import reseed
 from ppx_hooks._support.optimizers import load_optimizer
+from ppx_hooks.data.batches import batch_size
 from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.step.handler import Handler
+from ppx_hooks.step.own_backward import WeightedBackward
 from ppx_hooks.triggers import On
 
 
@@ -60,6 +64,14 @@ class Distribute(StockExtension):
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         # Last, so that other hooks may still change the models.
         manager.extend(self._wrap_all, f"{self.name}/wrap", On("after_init"), phase="last")
+        handler = getattr(manager.trainer, "handler", None)
+        if _world_size() > 1 and (not isinstance(handler, Handler) or handler.runs_own_code):
+            weights = _OwnStepWeights()
+            # Innermost, so that the backward passes of other extensions stay as they are.
+            manager.extend(
+                weights.begin, f"{self.name}/weigh", On("before_train_iter"), phase="last"
+            )
+            manager.extend(weights, f"{self.name}/weighed", phase="first")
 
     def before_init(self, manager: ExtensionsManager) -> None:
         if manager.ranks.size > 1:
@@ -68,11 +80,10 @@ class Distribute(StockExtension):
         if not manager.device_given and device.type == "cpu" and torch.cuda.is_available():
             device = torch.device("cuda")
         joined = dist.is_available() and dist.is_initialized()
-        size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
+        size = _world_size()
         if device.type == "cuda" and size > 1:
-            device = torch.device(
-                "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-            )
+            own = torch.cuda.current_device() if device.index is None else device.index
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", own)))
             torch.cuda.set_device(device)
         manager.device = device
         if size > 1:
@@ -100,13 +111,14 @@ class Distribute(StockExtension):
         if ranks.size == 1:
             return
         self.wrap_models(manager)
-        for hook in wrapping.average_strays(
+        for hook in wrapping.average_unwrapped(
             manager.raw_models.values(), manager.optimizers.values()
         ):
             self._detours.callback(hook.remove)
         seed = ranks.from_main("the seed", torch.initial_seed())
-        if not ranks.is_main:  # Rank 0 keeps the streams of a single process.
-            reseed(seed, ranks.rank)
+        # Rank 0 keeps the streams of a single process. Ranks that get one batch draw alike.
+        if ranks.data.rank:
+            reseed(seed, ranks.data.rank)
 
     def wrap_models(self, manager: ExtensionsManager) -> None:
         """Wrap each of the run's models. Override it to choose the modules yourself."""
@@ -151,6 +163,38 @@ class Distribute(StockExtension):
             manager.error, SystemExit | KeyboardInterrupt
         ):
             atexit.unregister(_leave)  # Leaving in good order would wait for the other ranks.
+
+
+class _OwnStepWeights:
+    """Weights the backward passes that the script makes itself, by each rank's count."""
+
+    same_on_all_ranks, reports, reads_update = True, False, False
+
+    def __init__(self) -> None:
+        self._iteration = contextlib.ExitStack()
+        self._loops: set[Hashable] = set()
+
+    def begin(self, manager: ExtensionsManager) -> None:
+        self._iteration.close()  # A hand-written loop may have given its last iteration up.
+        models, samples = manager.raw_models.values(), manager.batch_size
+        if samples is None:
+            samples = 1 if manager.batch is None else batch_size(manager.batch)
+        if samples == 0:  # A filler must not change running statistics.
+            self._iteration.enter_context(modes.buffers_kept(models))
+        self._iteration.enter_context(
+            WeightedBackward(samples, manager.ranks.data, models, self._loops)
+        )
+
+    def after_train_iter(self, manager: ExtensionsManager) -> None:
+        self._iteration.close()
+
+    on_exception = finalize = after_train_iter
+
+
+def _world_size() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _leave() -> None:

@@ -132,10 +132,26 @@ def tiny(kind):
     sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     seed()
     if kind == "causal":
-        return hf.GPT2LMHeadModel(hf.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
+        return hf.GPT2LMHeadModel(
+            hf.GPT2Config(
+                bos_token_id=0,
+                eos_token_id=0,
+                **sizes,
+                **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+            )
+        )
     if kind == "masked":
-        return hf.BertForMaskedLM(hf.BertConfig(intermediate_size=8, **sizes))
-    config = hf.T5Config(d_ff=8, d_kv=8, num_decoder_layers=1, decoder_start_token_id=0, **sizes)
+        return hf.BertForMaskedLM(
+            hf.BertConfig(
+                intermediate_size=8,
+                hidden_dropout_prob=0.0,
+                attention_probs_dropout_prob=0.0,
+                **sizes,
+            )
+        )
+    config = hf.T5Config(
+        d_ff=8, dropout_rate=0.0, d_kv=8, num_decoder_layers=1, decoder_start_token_id=0, **sizes
+    )
     return hf.T5ForConditionalGeneration(config)
 
 
@@ -172,6 +188,5 @@ def test_hugging_face_models_are_weighted_by_the_tokens_that_they_predict(kind):
     )
     embedding = model.get_input_embeddings().weight
     gradient = torch.autograd.grad(whole.loss, embedding)[0]
-    model.training = True  # A mix of modes stays as it is, so there is no dropout.
     train(ppx.Handler(accumulate=2), model, batches)
     torch.testing.assert_close(embedding.grad, gradient)

@@ -1,0 +1,202 @@
+"""A record of the torch calls that turn tensors into a scalar loss."""
+
+import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ppx_hooks.data.batches import leaves
+
+#: The parameters and their defaults, for each of torch's loss functions.
+LOSSES: dict[str, dict[str, Any]] = {
+    name: {key: parameter.default for key, parameter in parameters.items()}
+    for name, function in vars(F).items()
+    if inspect.isfunction(function)
+    and "reduction" in (parameters := inspect.signature(function).parameters)
+}
+#: The losses that compare scores with class numbers, and leave some of those out.
+CLASS_LOSSES = frozenset(name for name in LOSSES if "ignore_index" in LOSSES[name])
+DIVISIONS = frozenset({"div", "div_", "divide", "true_divide"})
+_IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_"})
+_ROW_TAKERS = frozenset({"__getitem__", "unbind"})
+_READS = frozenset({"item", "__float__"})
+_LINEAR = frozenset({"mul", "multiply", "neg", "float", "to", "view", "reshape", "flatten", "sum"})
+
+
+class Call(NamedTuple):
+    """One call. A float tensor that is no scalar is kept as its shape, so that it can be freed.
+
+    Attributes:
+        from_batch: For each of `args`, whether it was computed from the batch.
+        divided_by: What the elements of the first argument have been divided by already, if known.
+        site: The places in the script that led to the call.
+    """
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    from_batch: tuple[bool, ...] = ()
+    divided_by: Any = None
+    site: tuple[Any, ...] = ()
+
+
+class Trace(TorchFunctionMode):
+    """While entered, records each call that gives a scalar, with or without gradients.
+
+    ``torch.compile`` takes the recording into its graph, so a compiled model is seen as well.
+
+    Args:
+        inputs: The tensors of the batch, or None if they are not known.
+        keep_scores: Whether to keep the scores that a cross-entropy was given, for metrics.
+
+    Attributes:
+        compiled: Whether compiled code ran.
+        knows_origins: Whether it could follow what was computed from the batch.
+        took_rows: Whether a tensor of the batch was taken apart along its first dimension.
+    """
+
+    def __init__(self, inputs: Iterable[Any] | None, keep_scores: bool = False) -> None:
+        self.calls: list[Call] = []
+        self.compiled = self.took_rows = False
+        self.knows_origins, self._keep_scores = inputs is not None, keep_scores
+        # By id. The entry of a freed tensor is overwritten by the result that takes its place.
+        self._from_batch = dict.fromkeys(map(id, inputs or ()), True)
+        self._divided_by: dict[int, Any] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            result = func(*args)
+            if isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling():
+                self._from_batch[id(result)] = self.is_from_batch(args[0])
+            return result
+        if name in _IN_PLACE and isinstance(args[0], Tensor) and args[0].ndim == 0:
+            # The scalar is about to be overwritten, and may be a term of its own.
+            self.calls.append(Call("overwrite", (args[0],), {}, args[0].clone()))
+        result = func(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            self._note(name, args, kwargs, result)
+            return result
+        self.compiled, self.knows_origins = True, False
+        if isinstance(result, Tensor) and (result.ndim == 0 or self._is_needed(name, args)):
+            self.calls.append(Call(name, self._kept(name, args), dict(kwargs), result))
+        return result
+
+    def _note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Take note of a call that has just been made, outside compiled code."""
+        if name in _ROW_TAKERS and self.is_from_batch(args[0]):
+            index = args[1] if name == "__getitem__" else 0
+            self.took_rows |= type(index[0] if type(index) is tuple and index else index) is int
+        if isinstance(result, Tensor):
+            if result.numel() == 1 or self._is_needed(name, args):
+                origins = tuple(map(self.is_from_batch, args))
+                divided_by = self._divided_by.get(id(args[0])) if args else None
+                kept = self._kept(name, args)
+                self.calls.append(Call(name, kept, kwargs, result, origins, divided_by, _site()))
+            if self._divided_by or name == "mean" or name in DIVISIONS:
+                self._follow_division(name, args, kwargs, result)
+            self._from_batch[id(result)] = self.is_from_batch(args) or (
+                bool(kwargs) and self.is_from_batch(tuple(kwargs.values()))
+            )
+        elif name in _READS:
+            self.calls.append(Call(name, args, kwargs, result))
+        elif name == "__setitem__":
+            self._from_batch[id(args[0])] = self.is_from_batch(args)
+        elif isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
+            self._from_batch.update(dict.fromkeys(map(id, result), self.is_from_batch(args)))
+
+    def watch(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
+        """Return ``function(output, target)``, and record only that."""
+        inputs = [output, target]
+        if type(output) is not Tensor or type(target) is not Tensor:
+            inputs = list(leaves(inputs))
+        self._from_batch.update(dict.fromkeys(map(id, inputs), True))
+        with self:
+            return function(output, target)
+
+    def is_from_batch(self, value: Any) -> bool:
+        """Return whether `value`, or any part of it, was computed from the batch."""
+        if isinstance(value, Tensor):
+            known = self._from_batch.get(id(value))
+            # Code that cannot be watched, such as TorchScript, is taken to have read the batch.
+            return value.grad_fn is not None if known is None else known
+        return type(value) in (tuple, list) and any(map(self.is_from_batch, value))
+
+    def _is_needed(self, name: str, args: Any) -> bool:
+        """Return whether a call is recorded although it gives no scalar."""
+        if name == "stack":
+            return bool(args) and args[0][0].ndim == 0
+        return self._keep_scores and name in CLASS_LOSSES
+
+    def _kept(self, name: str, args: Any) -> tuple[Any, ...]:
+        if name in CLASS_LOSSES and args:
+            return (args[0] if self._keep_scores else args[0].shape, *args[1:])
+        if name in ("mean", "sum") and args and args[0].ndim == 1:  # It may be a stack of scalars.
+            return tuple(args)
+        return tuple(
+            value.shape
+            if isinstance(value, Tensor) and value.ndim and not _is_one(value)
+            else value
+            for value in args
+        )
+
+    def _follow_division(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
+        """Recognise the means that divide first and sum afterwards, as ``x.mean(0).sum()`` does."""
+        divisor = None
+        if result.ndim and args:
+            if name == "mean":
+                axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+                if 0 in (axes if isinstance(axes, tuple | list) else [axes]):
+                    divisor = args[0].numel() // max(result.numel(), 1)
+            elif name in DIVISIONS and len(args) > 1:
+                if isinstance(args[1], Tensor):
+                    is_count = not args[1].ndim and not args[1].requires_grad
+                    is_count &= self.is_from_batch(args[1]) or not self.knows_origins
+                else:
+                    is_count = args[1] in (result.shape[0], result.numel())
+                divisor = args[1] if is_count else self._divided_by.get(id(args[0]))
+            elif name in _LINEAR:
+                known = (self._divided_by.get(id(value)) for value in args)
+                divisor = next((found for found in known if found is not None), None)
+        if divisor is None:
+            self._divided_by.pop(id(result), None)
+        else:
+            self._divided_by[id(result)] = divisor
+
+
+def _is_one(tensor: Tensor) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and tensor.numel() == 1
+
+
+def _site() -> tuple[Any, ...]:
+    """Return the position in each calling function, apart from torch's and the toolkit's own."""
+    positions = []
+    frame: Any = inspect.currentframe()
+    while frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    frame = frame.f_back
+    while frame is not None and frame.f_globals.get("__package__") != __package__:
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "ppx_hooks.")):
+            positions.append(_position(frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(positions)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> Any:
+    if sys.version_info < (3, 11):
+        return offset
+    # Later versions make one call from several offsets, as they specialise the code.
+    return next(itertools.islice(code.co_positions(), offset // 2, None))

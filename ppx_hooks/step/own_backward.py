@@ -1,0 +1,75 @@
+"""Weights for the backward passes that a step function or a hand-written loop makes itself."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.step.counting.terms import Expression
+from ppx_hooks.step.counting.trace import Trace
+from ppx_hooks.step.joining import Counts, without_empty_terms
+
+_IS_WEIGHTED = contextvars.ContextVar("is_weighted", default=False)
+
+
+@contextlib.contextmanager
+def already_weighted() -> Iterator[None]:
+    """Leave the backward passes of a block as they are, because the Handler weights those."""
+    token = _IS_WEIGHTED.set(True)
+    try:
+        yield
+    finally:
+        _IS_WEIGHTED.reset(token)
+
+
+class WeightedBackward(Trace):
+    """While entered, ``loss.backward()`` adds this rank's share of the joined batch's gradient.
+
+    DDP and FSDP give each rank the same share, which is right only if all have the same count.
+
+    Args:
+        samples: The size of this rank's batch. With 0, the rank adds nothing.
+        loops: As for an `Expression`.
+    """
+
+    def __init__(
+        self, samples: float, ranks: Ranks, models: Collection[nn.Module], loops: set[Hashable]
+    ) -> None:
+        super().__init__(None)
+        self._samples, self._ranks, self._models, self._loops = samples, ranks, models, loops
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():
+            if _IS_WEIGHTED.get():
+                return func(*args, **kwargs)
+            if self._ranks.size > 1 and (loss := _differentiated(func, args, kwargs)) is not None:
+                return self._backward(loss, lambda share: func(share, **kwargs))
+        if not torch.is_grad_enabled():  # An optimizer's step is no part of a loss.
+            return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _backward(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
+        own, terms = Counts(), {}
+        if self._samples:
+            terms = Expression(self, self._samples, self._loops, self._models).terms_of(loss)
+            own.add(terms, self._samples)
+        joined = own.over(self._ranks, loss.device)
+        share = joined.weighted(terms, self._ranks.size) if terms else loss
+        with without_empty_terms(share, terms):
+            backward(share)
+
+
+def _differentiated(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the loss whose backward pass a call starts, or None for any other call."""
+    if func is Tensor.backward and kwargs.get("gradient") is None:
+        return args[0]
+    if func is torch.autograd.backward and kwargs.get("grad_tensors") is None:
+        return sum(args[0][1:], args[0][0])
+    return None

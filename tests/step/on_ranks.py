@@ -1,0 +1,119 @@
+"""What two ranks run for test_ranks.py. In one process, each scenario gives its own reference."""
+
+import os
+import random
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from tests.step import language
+from tests.step.losses import FORMS, LOSSES, flat, handler_for, make_batches, make_model
+from tests.support import make_dataset
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DRAWS = range(60)
+
+
+def draw(seed):
+    """Return a loss, a way to reach it, a batch size, and the rows of one update."""
+    rng = random.Random(seed)
+    name, form = rng.choice(list(LOSSES)), rng.choice(FORMS)
+    batch_size, accumulate, longest = rng.randint(1, 3), rng.randint(1, 3), rng.choice([1, 6])
+    samples = rng.randint(2 * batch_size * (accumulate - 1) + 2, 2 * batch_size * accumulate)
+    lengths = [6, *(rng.choice([6, rng.randint(0, longest)]) for _ in range(samples - 1))]
+    (rows,) = make_batches([lengths], seed)
+    rows[1][0] = torch.tensor([0, 1, 2, 3, 4, 2])  # No term is empty in the joined batch.
+    order = torch.tensor(rng.sample(range(samples), samples))
+    return name, form, batch_size, accumulate, tuple(part[order] for part in rows)
+
+
+def run(handler, model, loader, out, lr=1.0, strategy="ddp", **options):
+    """Train for an epoch, and return the row of means and the weights."""
+    optimizer, row = torch.optim.SGD(model.parameters(), lr=lr), {}
+    options |= {"max_epochs": 1, "out_dir": out}
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
+    trainer.extend(ext.Distribute(strategy))
+    window = trainer.manager.window("row")
+    trainer.extend(lambda _: row.update(window.take()), trigger=(1, "epoch"))
+    trainer.run(loader)
+    state = [parameter.detach() for parameter in model.parameters()]
+    return row, [t.full_tensor() if hasattr(t, "full_tensor") else t for t in state]
+
+
+def drawn(out, seed):
+    """One update with a rate of 1, so the weights show its gradient."""
+    name, form, batch_size, accumulate, rows = draw(seed)
+    handler, model = handler_for(
+        form, make_model(), LOSSES[name], accumulate=accumulate * 2 // SIZE
+    )
+    strategy = "fsdp" if seed % 6 == 0 and form != "step" else "ddp"
+    return run(handler, model, DataLoader(TensorDataset(*rows), batch_size), out, 1, strategy)
+
+
+def linear():
+    torch.manual_seed(0)
+    return nn.Linear(4, 3)
+
+
+def ignored_labels(out):
+    inputs, target = make_dataset(32).tensors
+    target = target.masked_fill((torch.arange(32) * 7) % 10 < 6, -100)
+    loader = DataLoader(TensorDataset(inputs, target), 8 // SIZE)
+    return run(ppx.Handler(F.cross_entropy), linear(), loader, out)
+
+
+def own_backward(out, kind, padded):
+    """The last round has 3 samples on one rank and 2 on the other."""
+    model, loss_fn = (make_model(), flat) if padded else (linear(), F.cross_entropy)
+    rows = make_batches([[1, 6, 2, 5, 3, 6, 1, 1, 4, 2, 6]])[0]
+    dataset = TensorDataset(*rows) if padded else make_dataset(11)
+    loader, optimizer = DataLoader(dataset, 6 // SIZE), torch.optim.SGD(model.parameters(), lr=1)
+
+    def step(manager, batch):
+        optimizer.zero_grad()
+        loss = loss_fn(model(batch[0]), batch[1]) + 0.01 * next(model.parameters()).square().sum()
+        handler.backward(loss) if kind == "pieces" else loss.backward()
+        optimizer.step()
+
+    handler = ppx.Handler(step=step) if kind == "pieces" else step
+    if kind != "loop":
+        return run(handler, model, loader, out)
+    manager = ppx.ExtensionsManager(model, optimizer, 1, out_dir=out, extensions=[ext.Distribute()])
+    batches = manager.resumable(loader)
+    while not manager.stop_trigger:
+        for batch in batches:
+            with manager.run_iteration():
+                step(manager, batch)
+    return {}, list(model.state_dict().values())
+
+
+def evaluation(out, name):
+    model, batches = make_model(), make_batches([[2, 1], [6, 6, 5], [3]])
+    handler = ppx.Handler(LOSSES[name])
+    evaluator = ppx.Evaluator(handler, model, loader=batches)
+    return run(lambda manager, batch: None, model, range(2), out, evaluator=evaluator)
+
+
+def lora(out):
+    return {}, language.fine_tune(language.gpt2(), language.SAMPLES[:12], 4 // SIZE, out)
+
+
+LIKE_ONE_PROCESS = {
+    "ignored labels": ignored_labels,
+    **{
+        f"{kind}, padded {padded}": partial(own_backward, kind=kind, padded=padded)
+        for kind in ("function", "pieces", "loop")
+        for padded in (False, True)
+    },
+    **{f"evaluation of {n}": partial(evaluation, name=n) for n in ("two entropies", "sum")},
+}
+
+if __name__ == "__main__":
+    scenarios = LIKE_ONE_PROCESS | {"lora": lora} | {n: partial(drawn, seed=n) for n in DRAWS}
+    results = {name: scenario(f"out/{name}") for name, scenario in scenarios.items()}
+    torch.save(results, f"rank{RANK}.pt")

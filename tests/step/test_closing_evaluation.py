@@ -1,0 +1,31 @@
+"""A run's last weights are evaluated, once."""
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from tests.support import assert_same, make_loader, make_trainer, weights
+
+
+def run(limit, trigger=True, out_dir="result"):
+    trainer, made = make_trainer(evaluate=trigger, max_iterations=limit, out_dir=out_dir), []
+    trainer.extend(lambda m: made.append(m.iteration), trigger=ppx.triggers.On("after_test"))
+    trainer.extend(ext.Checkpoint())
+    trainer.run(make_loader(shuffle=True))
+    return trainer, made
+
+
+def test_the_last_weights_are_evaluated():
+    trainer, made = run(10)
+    assert made == [6, 10]
+    alone = ppx.Evaluator(trainer.handler, trainer.models).run(make_loader(10))
+    assert abs(trainer.manager.observation["val/loss"] - alone["val/loss"]) < 1e-6
+
+
+def test_weights_that_have_been_evaluated_are_not_evaluated_again():
+    assert run(12)[1] == [6, 12]
+    assert run(12)[1] == []
+    assert run(10, ppx.triggers.On("after_train"), "other")[1] == [10]
+
+
+def test_a_raised_limit_still_gives_the_straight_runs_weights():
+    run(10)
+    assert_same(weights(run(15)[0]), weights(run(15, out_dir="straight")[0]))

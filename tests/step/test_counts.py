@@ -1,0 +1,242 @@
+"""However a loss is written, several batches give what one joined batch gives."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from tests.step.losses import (
+    FORMS,
+    LOSSES,
+    WithLoss,
+    each,
+    flat,
+    handler_for,
+    joined,
+    kept,
+    make_batches,
+    make_model,
+    per_sample,
+)
+from tests.support import assert_same, read_log
+
+BATCHES = make_batches([[2, 1], [6, 6, 5], [0, 0], [3]])
+
+
+def train(handler, model, batches, *extensions, lr=0.0, epochs=2):
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    options = {"max_epochs": epochs, "extensions": [ext.LogReport(), *extensions]}
+    ppx.Trainer(handler, models=model, optimizers=optimizer, **options).run(batches)
+    return read_log()[-1]
+
+
+def assert_joined(handler, model, batches, expected):
+    loss, gradients = expected
+    assert train(handler, model, batches)["train/loss"] == pytest.approx(loss, rel=1e-5)
+    found = [p.grad for p in model.parameters()]
+    torch.testing.assert_close(found, gradients, rtol=1e-4, atol=1e-6)
+    assert ppx.Evaluator(handler, model).run(batches)["val/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_gradient_and_the_mean_are_those_of_the_joined_batch(name, form):
+    handler, model = handler_for(form, make_model(), LOSSES[name], accumulate=4)
+    assert_joined(handler, model, BATCHES, joined(LOSSES[name], BATCHES))
+
+
+@pytest.mark.parametrize("name", ["lambda", "two entropies", "masked mean", "declared"])
+@pytest.mark.parametrize("lengths", [[[0], [2, 3], [6]], [[6, 6], [6, 6], [1, 0]], [[5], [0]]])
+def test_the_first_micro_batch_need_not_be_typical(name, lengths):
+    handler, model = handler_for("loss_fn", make_model(), LOSSES[name], accumulate=3)
+    batches = make_batches(lengths)
+    assert_joined(handler, model, batches, joined(LOSSES[name], batches))
+
+
+def test_a_loss_for_each_sample_is_a_mean_over_samples():
+    batches = make_batches([[2, 1], [6, 6, 5], [3]])
+    handler = ppx.Handler(per_sample, accumulate=3)
+    assert_joined(handler, make_model(), batches, joined(per_sample, batches))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("form", ["loss_fn", "model"])
+def test_a_penalty_on_the_weights_counts_once(form, reduction):
+    def loss_fn(scores, target):
+        penalty = sum((p - old).square().sum() for p, old in zip(model.parameters(), start))  # noqa: B905
+        return flat(scores, target, reduction=reduction) + 0.1 * penalty
+
+    model = make_model()
+    start = [torch.ones_like(p) for p in model.parameters()]
+    handler, whole = handler_for(form, model, loss_fn, accumulate=4)
+    assert_joined(handler, whole, BATCHES, joined(loss_fn, BATCHES, model))
+
+
+def test_a_term_that_the_model_makes_for_the_loss_function():
+    class Experts(WithLoss):
+        def forward(self, inputs):
+            scores = self.model(inputs)
+            return scores, scores[inputs > 1].square().mean()
+
+    def loss_fn(output, target):
+        return flat(output[0], target) + output[1]
+
+    model = Experts(make_model(), None)
+    handler = ppx.Handler(loss_fn, accumulate=4)
+    assert_joined(handler, model, BATCHES, joined(loss_fn, BATCHES, model))
+
+
+@pytest.mark.parametrize("name", ["lambda", "two entropies", "masked mean", "own sum", "in place"])
+def test_a_compiled_model_that_computes_its_loss(name):
+    graphs = []
+    torch.compiler.reset()
+    model = WithLoss(make_model(), LOSSES[name])
+    model = torch.compile(
+        model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    batches = make_batches([[2, 1], [6, 5], [3, 3]])
+    assert_joined(ppx.Handler(accumulate=3), model, batches, joined(LOSSES[name], batches))
+    assert len(graphs) == 2  # One with gradients, and one without.
+
+
+@pytest.mark.parametrize("name", ["lambda", "two entropies"])
+def test_under_autocast(name):
+    model = make_model()
+    train(ppx.Handler(LOSSES[name], accumulate=4, precision="bf16"), model, BATCHES)
+    found = [p.grad for p in model.parameters()]
+    torch.testing.assert_close(found, joined(LOSSES[name], BATCHES)[1], rtol=0.05, atol=2e-3)
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_a_loss_that_gains_a_term_during_the_run_keeps_dropout_and_statistics(accumulate):
+    def run(declared):
+        def loss_fn(scores, target):
+            loss = flat(scores, target)
+            loss = loss + flat(scores * 2, target) if late else loss
+            return (loss, kept(target).sum()) if declared else loss
+
+        model, late = nn.Sequential(make_model(), nn.BatchNorm1d(6), nn.Dropout(0.5)), []
+        switch = ppx.make_extension((1, "epoch"))(lambda _: late.append(True))
+        batches = make_batches([[2, 1], [6, 6, 5], [1, 1], [3]])
+        row = train(ppx.Handler(loss_fn, accumulate=accumulate), model, batches, switch, lr=0.1)
+        return row["train/loss"], model.state_dict(), torch.rand(())
+
+    torch.testing.assert_close(run(False), run(True))
+
+
+def test_two_sweeps_draw_and_count_like_one():
+    model = nn.Sequential(make_model(), nn.BatchNorm1d(6), nn.Dropout(0.5))
+    twin, loss_fn = copy.deepcopy(model), LOSSES["two entropies"]
+    torch.manual_seed(1)
+    train(ppx.Handler(loss_fn, accumulate=4), model, BATCHES, epochs=1)
+    torch.manual_seed(1)
+    scores = torch.cat([twin(inputs) for inputs, _ in BATCHES])
+    loss_fn(scores, torch.cat([target for _, target in BATCHES])).backward()
+    assert_same(model.state_dict(), twin.state_dict())
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
+
+
+def test_terms_with_counts_in_proportion_take_one_forward_pass():
+    model, calls = make_model(), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    handler = ppx.Handler(lambda o, t: each(o, t).mean() + o.square().mean(), accumulate=4)
+    train(handler, model, BATCHES)
+    assert len(calls) == 2 * 4
+
+
+def test_a_step_function_that_returns_its_loss():
+    def step(manager, batch):
+        loss = flat(model(batch[0]), batch[1])
+        return {"loss": loss, "number": loss.item(), "rows": len(batch[0])}
+
+    def declaring(manager, batch):
+        return {"loss": step(manager, batch)["loss"].item() * 1, "count": kept(batch[1]).sum()}
+
+    model, loss = make_model(), joined(flat, BATCHES)[0]
+    expected = {"loss": loss, "number": loss, "rows": 18 / 8}
+    row = train(step, model, BATCHES)
+    assert {key: row[f"train/{key}"] for key in expected} == pytest.approx(expected)
+    assert ppx.Evaluator(step, model, prefix="").run(BATCHES) == pytest.approx(expected)
+    assert train(declaring, model, BATCHES)["train/loss"] == pytest.approx(loss)
+    assert ppx.Evaluator(declaring, model).run(BATCHES) == pytest.approx({"val/loss": loss})
+
+
+def test_an_overridden_eval_step():
+    class Own(ppx.Handler):
+        def eval_step(self, models, batch):
+            scores = models["main"](batch[0])
+            return ppx.Outputs(scores, batch[1], flat(scores, batch[1]))
+
+    found = ppx.Evaluator(Own(), make_model()).run(BATCHES)
+    assert found["val/loss"] == pytest.approx(joined(flat, BATCHES)[0])
+
+
+def test_a_declared_count_also_weights_the_metrics():
+    metrics = {"share": lambda o, t: (t[kept(t)] == 1).double().mean()}
+    found = ppx.Evaluator(ppx.Handler(LOSSES["declared"]), make_model(), metrics=metrics).run(
+        BATCHES
+    )
+    target = torch.cat([target for _, target in BATCHES])
+    assert found["val/share"] == pytest.approx(metrics["share"](None, target).item())
+
+
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [(lambda o: -1, "0 or more"), (lambda o: o.sum(), "has a gradient"), (len, None)],
+)
+def test_a_wrong_count_is_refused(count, message):
+    def loss_fn(scores, target):
+        return {"loss": flat(scores, target), "count": count(scores) if message else kept(target)}
+
+    with pytest.raises(ValueError, match=message or "one number"):
+        train(ppx.Handler(loss_fn), make_model(), BATCHES)
+
+
+def scripted(scores, target):
+    return F.cross_entropy(scores.transpose(1, 2), target)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
+    loss_fn = torch.jit.script(scripted)
+    with pytest.raises(ValueError, match=r"TorchScript.*\(mean, count\)"):
+        train(ppx.Handler(loss_fn, accumulate=4), make_model(), BATCHES)
+    with pytest.raises(ValueError, match="count="):
+        ppx.Evaluator(ppx.Handler(loss_fn), make_model()).run(BATCHES)
+    handler = ppx.Handler(loss_fn, accumulate=4, count=lambda batch: kept(batch[1]).sum())
+    assert_joined(handler, make_model(), BATCHES, joined(flat, BATCHES))
+
+
+def test_a_function_of_the_whole_batch_is_named_once(capsys):
+    handler = ppx.Handler(lambda o, t: o.square().mean().sqrt(), accumulate=2)
+    train(handler, make_model(), BATCHES)
+    assert capsys.readouterr().err.count("function of the whole batch") == 1
+
+
+def test_the_loader_says_how_many_samples_a_batch_holds():
+    class Detector(nn.Linear):
+        def forward(self, images, boxes):
+            ppx.report({"images": len(images)})
+            return super().forward(torch.stack(images)).square().sum(1).mean()
+
+    def collate(samples):
+        return {"images": list(samples), "boxes": [{"box": torch.ones(7, 4)} for _ in samples]}
+
+    loader = torch.utils.data.DataLoader(torch.randn(10, 3, 4), 8, collate_fn=collate)
+    assert train(ppx.Handler(), Detector(4, 1), loader)["images"] == (64 + 4) / 10
+    assert ppx.Evaluator(ppx.Handler(), Detector(4, 1)).run(loader)["val/images"] == 6.8
+
+
+def test_sparse_gradients_are_clipped():
+    def gradients(sparse):
+        model = make_model()
+        model[0].sparse = sparse
+        row = train(ppx.Handler(flat, accumulate=4, clip_norm=0.01), model, BATCHES)
+        assert model[0].weight.grad.is_sparse == sparse
+        return row["train/grad_norm"], [p.grad.to_dense() for p in model.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=1e-5, atol=1e-8)
