@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,9 +62,13 @@ def _device(name: str, home: torch.device) -> torch.device:
     return torch.device(name)
 
 
-def state_of(member: Any, holders: tuple[Any, ...] = ()) -> Any:
+def state_of(member: Any, holders: Sequence[Any] = ()) -> Any:
     """Return ``state_dict()``, in which each scheduler that it holds is replaced by its state."""
-    holders = (*holders, member)
+    return without_objects(member.state_dict(), [*holders, member], is_scheduler(member))
+
+
+def without_objects(state: Any, holders: Sequence[Any], of_scheduler: bool) -> Any:
+    """Put a mark in place of each object that `load` takes from the script, and not the file."""
 
     def replace(value: Any) -> Any:
         if type(value) in (dict, collections.OrderedDict):
@@ -79,9 +83,9 @@ def state_of(member: Any, holders: tuple[Any, ...] = ()) -> Any:
             return {_HELD: None if any(value is h for h in holders) else state_of(value, holders)}
         # A scheduler's state is all its attributes. The script builds these again.
         built = inspect.isroutine(value) or isinstance(value, torch.optim.Optimizer)
-        return {_HELD: None} if built and is_scheduler(member) else value
+        return {_HELD: None} if built and of_scheduler else value
 
-    return replace(member.state_dict())
+    return replace(state)
 
 
 def load(member: Any, state: Any) -> None:

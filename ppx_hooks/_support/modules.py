@@ -10,13 +10,13 @@ import torch
 from pytorch_pfn_extras.nn.parallel import DistributedDataParallel as PpeDataParallel
 from torch import Tensor, nn
 
-from ppx_hooks._support.internals.modules import COMPILED, is_compile_wrapper
+from ppx_hooks._support.internals.modules import COMPILED, child_slots, is_compile_wrapper
 
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, PpeDataParallel)
 
 
 def without_parallel(name: str, model: nn.Module) -> nn.Module:
-    """Return the model inside a data-parallel wrapper. This is the default `transform_model`."""
+    """Return the model inside a data-parallel wrapper. This is a Trainer's `transform_model`."""
     return model.module if isinstance(model, PARALLEL) else model
 
 
@@ -41,7 +41,7 @@ def plain_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != inner_name(module):
             kept.append(part)
-        module = module._modules[part] if module is not None and part in module._modules else None
+        module = None if module is None else child_slots(module).get(part)
     return ".".join(kept)
 
 

@@ -64,7 +64,7 @@ def _held_by(thing: Any) -> list[Any]:
         return [thing.func, *thing.args, *thing.keywords.values()]
     for container, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
         if issubclass(kind, container):
-            return list(items(thing)) if len(thing) <= _LARGE else []  # type: ignore[operator]
+            return list(items(thing)) if len(thing) <= _LARGE else []
     attributes = list(attributes_of(thing).values())
     if issubclass(kind, nn.Module):  # Its ordered tables hold its layers, which may be thousands.
         return [value for value in attributes if not isinstance(value, dict)]

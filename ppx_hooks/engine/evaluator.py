@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras import training as ppe
-from pytorch_pfn_extras.training._evaluator import DistributedEvaluator
 from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import nn
 from tqdm.auto import tqdm
 
 from ppx_hooks._support import modes
+from ppx_hooks._support.internals.ppe import (
+    DistributedEvaluator,
+    profile_of,
+    wants_bar,
+    with_metrics,
+)
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.evaluation.measurement import Measurement
@@ -43,7 +48,7 @@ class EvaluationSteps(Handler):
         completed = []
 
         def complete(index: int, outputs: Any) -> None:
-            completed.append(evaluator._process_metrics(batch, outputs))
+            completed.append(with_metrics(evaluator, batch, outputs))
             self.wrapped.eval_post_step(evaluator, index, batch, completed[-1])
 
         self.wrapped.eval_step(evaluator, self._index, batch, complete)
@@ -93,9 +98,9 @@ class PpeEvaluator(Evaluator):
         if manager:
             handler.train_validation_begin(manager.trainer, wrapped)
         handler.eval_loop_begin(wrapped)
-        hidden = None if wrapped._progress_bar and ranks.is_main else True  # None: in a file.
+        hidden = None if wants_bar(wrapped) and ranks.is_main else True  # None: in a file.
         bar = tqdm(desc="validation", total=self.length, leave=False, disable=hidden)
-        with bar, wrapped._profile or contextlib.nullcontext():
+        with bar, profile_of(wrapped) or contextlib.nullcontext():
             measurement = super()._measure(self._counted(batches, bar), device, ranks)
         handler.eval_loop_end(wrapped)
         if manager:
@@ -106,8 +111,8 @@ class PpeEvaluator(Evaluator):
         for batch in batches:
             yield batch
             bar.update()
-            if self.wrapped._profile is not None:
-                self.wrapped._profile.step()
+            if (profile := profile_of(self.wrapped)) is not None:
+                profile.step()
 
     def _results(self, measurement: Measurement, ranks: Ranks) -> dict[str, float]:
         if ranks.size == 1 and isinstance(self.wrapped, DistributedEvaluator):

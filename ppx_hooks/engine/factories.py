@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.internals.ppe import state_objects_of
 from ppx_hooks.engine.evaluator import PpeEvaluator
 from ppx_hooks.engine.spans import Spans
 from ppx_hooks.evaluation.evaluator import Evaluator
@@ -67,7 +68,7 @@ def create_trainer(
         options=dict(options or {}),
         runtime_options=runtime_options,
     )
-    saved = {**built._kwargs["state_objects"], **(state_objects or {})}
+    saved = {**state_objects_of(built), **(state_objects or {})}
     limits: dict[str, Any] = {"max_epochs": max_epochs, "max_iterations": max_iterations}
     if isinstance(stop_trigger, EarlyStoppingTrigger):
         # As a limit too, so that raising it continues the run.

@@ -11,7 +11,11 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 
 from ppx_hooks._support import modes
 from ppx_hooks._support.generators import State, Streams
+from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
+from ppx_hooks._support.internals.ppe import logic_of, scaler_of
+from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
+from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step.forward import Outputs, target_of
 
@@ -25,11 +29,10 @@ class PpeHandler(EvaluationSteps):
         """Register the callbacks, and whatever the logic has to save."""
         if hasattr(self, "_callbacks"):  # set_optimizer checks again.
             return
-        logic = self.wrapped._logic
+        logic = logic_of(self.wrapped)
         if hasattr(logic, "state_dict") and hasattr(logic, "load_state_dict"):
             manager.state_objects.setdefault("logic", logic)
-        runtime = getattr(self.wrapped, "_entry_runtime", None)
-        scaler = getattr(logic, "_grad_scaler", None) or getattr(runtime, "_grad_scaler", None)
+        scaler = scaler_of(self.wrapped)
         if scaler is not None and scaler.is_enabled():
             manager.scalers["main"] = scaler
         self._callbacks = callbacks = _Callbacks(self.wrapped, manager)
@@ -57,7 +60,7 @@ class PpeHandler(EvaluationSteps):
         return StepResult({}, items=sizes[0], skipped=skipped)
 
 
-class _Callbacks:
+class _Callbacks(StockExtension):
     """Calls a ppe handler's set-up, epoch and clean-up methods."""
 
     def __init__(self, handler: Any, manager: ExtensionsManager) -> None:
@@ -75,20 +78,27 @@ class _Callbacks:
                 if isinstance(entry.extension, PpeEvaluator):
                     entry.extension.set_up()
             if self._in_epoch:
-                self._begin_again(manager)
+                self._repeat_epoch_begin(manager)
 
-    def _begin_again(self, manager: ExtensionsManager) -> None:
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        if self._in_epoch:
+            self._repeat_epoch_begin(manager)
+
+    def _repeat_epoch_begin(self, manager: ExtensionsManager) -> None:
         """Let the logic redo what it derives from the epoch. What it saves is done already."""
         logic = manager.state_objects.get("logic")
         saved = None if logic is None else copy.deepcopy(logic.state_dict())
-        groups = [group for o in manager.optimizers.values() for group in o.param_groups]
+        groups = [
+            group for o in manager.optimizers.values() for group in getattr(o, "param_groups", ())
+        ]
         settings = [{k: copy.deepcopy(v) for k, v in g.items() if k != "params"} for g in groups]
         streams = Streams(device=manager.device)
         with streams.preserved():
             streams.restore(self._random)
             self._handler.train_epoch_begin(manager.trainer, manager.loader)
         for group, before in zip(groups, settings, strict=True):
-            group.update(before)
+            for key, value in before.items():
+                set_hyperparameter(group, key, value)
         if logic is not None:
             logic.load_state_dict(saved)
 
@@ -108,10 +118,10 @@ class _Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         # ppe's LRScheduler may wait for this mark, which torch's schedulers set.
-        stepped = [n for n, o in self._manager.optimizers.items() if vars(o).get("_opt_called")]
+        stepped = [n for n, o in self._manager.optimizers.items() if vars(o).get(OPTIMIZER_STEPPED)]
         return {"in_epoch": self._in_epoch, "random": self._random, "stepped": stepped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_epoch, self._random, self._continued = state["in_epoch"], state["random"], True
         for name in state["stepped"]:
-            vars(self._manager.optimizers[name])["_opt_called"] = True
+            vars(self._manager.optimizers[name])[OPTIMIZER_STEPPED] = True

@@ -8,7 +8,9 @@ from pytorch_pfn_extras.training.extension import Extension
 from pytorch_pfn_extras.training.trigger import Trigger
 
 from ppx_hooks._support import states
+from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions import LRScheduler
+from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Entry
 
@@ -17,9 +19,9 @@ _WAITING = "ppe_snapshot"
 _LOADED = ("models", "optimizers")
 
 
-def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def from_ppe_snapshot(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a snapshot of ppe in our format, and any other state as it is."""
-    waiting = next((e.given for e in manager.entries if isinstance(e.given, _Waiting)), None)
+    waiting = next((e.given for e in manager.entries if isinstance(e.given, _SecondLoad)), None)
     if waiting is not None:
         waiting.snapshot = None  # The last state loaded is the one that holds.
     if not isinstance(state, Mapping):
@@ -32,7 +34,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
     iteration, length = state["_start_iteration"], manager.iters_per_epoch
     if manager.stage == "new":
         if waiting is None:
-            manager.extend(waiting := _Waiting(), _WAITING)
+            manager.extend(waiting := _SecondLoad(), _WAITING)
         waiting.snapshot = state
     elif length is None:
         raise ValueError(
@@ -67,7 +69,7 @@ def upgrade(manager: ExtensionsManager, state: Mapping[str, Any]) -> Mapping[str
     }
 
 
-class _Waiting(Extension):
+class _SecondLoad(Extension):
     """Loads a snapshot again at the start, when the data and all extensions are known."""
 
     phase = "first"
@@ -75,7 +77,9 @@ class _Waiting(Extension):
 
     def initialize(self, manager: Any) -> None:
         if self.snapshot is not None:
-            manager.load_state_dict(self.snapshot)
+            manager.load_state_dict(
+                self.snapshot, changed=manager.changed, in_place=manager.resumed_in_place
+            )
 
     def state_dict(self) -> State:
         # A state taken before the start must not lose what has yet to be loaded.
@@ -101,7 +105,7 @@ def _extensions(manager: ExtensionsManager, saved: Mapping[str, State]) -> State
 
 def _matches(manager: ExtensionsManager, saved: Mapping[str, State]) -> Iterator[tuple[Entry, str]]:
     """Pair entries with the names that ppe gave them."""
-    # ppe gives all plain functions one name, and calls every repeat of any name None_<n>.
+    # ppe gives all functions one name, and calls every repeat of any name None_<n>.
     repeats = (name for name in saved if re.fullmatch(r"None_\d+", name))
     taken = set()
     for entry in sorted(manager.entries, key=lambda entry: entry.number):
@@ -120,7 +124,10 @@ def _matches(manager: ExtensionsManager, saved: Mapping[str, State]) -> Iterator
 
 
 def _is_ours(entry: Entry) -> bool:
-    return str(getattr(entry.given, "__module__", "")).startswith("ppx_hooks.")
+    """Return whether ppe could not have run an entry, and so has saved nothing of it."""
+    owner = getattr(entry.extension, "__self__", entry.extension)
+    needs_our_manager = entry.call is None or entry.phase != "main"
+    return needs_our_manager or isinstance(owner, StockExtension | Evaluator)
 
 
 def _extension_state(entry: Entry, saved: State | None) -> State | None:

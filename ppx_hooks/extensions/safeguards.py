@@ -1,13 +1,24 @@
-"""The checks that come with a log or a checkpoint, without being asked for."""
+"""The entries that come with a log or a checkpoint, without being asked for."""
+
+from typing import TypeVar
 
 from ppx_hooks.extensions.training.divergence import DivergenceCheck
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
 
+T = TypeVar("T")
+
 
 def add_safeguards(manager: ExtensionsManager, *, saved: bool) -> None:
-    """Register each check once, from `after_hook_is_attached`. `saved`: the run may resume."""
-    present = {type(entry.extension) for entry in manager.entries}
-    for kind in (DivergenceCheck, ScriptSchedulers) if saved else (DivergenceCheck,):
-        if kind not in present:
-            manager.extend(kind())
+    """Register them, from `after_hook_is_attached`. `saved` says that the run may be resumed."""
+    add_once(manager, DivergenceCheck)
+    if saved:
+        add_once(manager, ScriptSchedulers).refuses = True
+
+
+def add_once(manager: ExtensionsManager, kind: type[T]) -> T:
+    """Return the run's extension of a class, which is registered now if there is none."""
+    found = next((e.extension for e in manager.entries if type(e.extension) is kind), None)
+    if found is None:
+        manager.extend(found := kind())
+    return found

@@ -113,7 +113,7 @@ class BaseHook(MethodHook):
 
 
 class Preset(BaseHook):
-    """A hook whose work is done by one stock extension, with that trigger as its default."""
+    """A hook whose work is done by one of `extensions`, with that trigger as its default."""
 
     def __init__(self, extension: Any, trigger: Any, priority: float) -> None:
         super().__init__(priority)
@@ -147,7 +147,7 @@ class States(dict[Any, Any]):
         return self[key]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the plain values, and the states of the others."""
+        """Return the values, and in place of each that has a ``state_dict``, that state."""
         objects = {k: v.state_dict() for k, v in self.items() if hasattr(v, "state_dict")}
         values = {key: value for key, value in self.items() if key not in objects}
         return {"values": values, "objects": self._unclaimed | objects}

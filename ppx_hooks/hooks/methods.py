@@ -17,7 +17,7 @@ class MethodHook:
     """A hook that `extend` turns into an extension. With a ``state_dict``, it is saved too."""
 
     def _extension(self) -> Any:
-        """Return the extension to add the methods to. A preset returns a stock extension."""
+        """Return the extension to add the methods to. A preset returns one of `extensions`."""
         return Extension()
 
     def _listeners(self) -> dict[str, Call]:

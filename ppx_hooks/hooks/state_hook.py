@@ -1,7 +1,6 @@
 """StateHook: a hook on a module's forward pass that acts on its state, as in Inferno."""
 
 import abc
-import functools
 from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
@@ -9,6 +8,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.modules import buffer_slots
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger, ManualTrigger
@@ -165,11 +165,10 @@ class _InRun(StockExtension):
         self.is_open = not self._gated
         if self._gated:
             # Its turn comes before the firing's, so it closes what the last tick has opened.
-            close: Any = functools.partial(self._close)
-            close.reports = False
-            manager.extend(close, f"{self.name}/close", self._closing, entry.priority + 1)
+            manager.extend(self._close, f"{self.name}/close", self._closing, entry.priority + 1)
 
     def initialize(self, manager: ExtensionsManager) -> None:
+        self._hook._run = self  # `finalize` has cleared it, if the run goes on after Ctrl-C.
         self._hook.to(manager.device)
         self._hook.register()
 
@@ -192,7 +191,7 @@ class _InRun(StockExtension):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self.is_open = to_load["open"] or not self._gated
-        for name, own in list(self._hook._buffers.items()):  # The hook may shape them as it runs.
+        for name, own in list(buffer_slots(self._hook).items()):  # It may shape them as it runs.
             if (saved := to_load["hook"].get(name)) is not None:
                 if own is None or own.shape != saved.shape:
                     setattr(self._hook, name, saved.clone())

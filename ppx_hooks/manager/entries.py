@@ -54,15 +54,13 @@ class Entry:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"The name must be text, not {name!r}. A trigger goes in trigger=.")
         self.given, self.number = extension, number
-        if hasattr(extension, "as_extension"):
-            extension = extension.as_extension()
-        self.extension = extension
+        self.extension = extension = extension_of(extension)
         self.name = name or _default_name(extension)
         # An object of the script may have an attribute of this name for reasons of its own.
         own_phase = getattr(extension, "phase", None)
         phase = phase or (own_phase if isinstance(own_phase, str) and own_phase in PHASES else None)
         self.phase = arguments.one_of("phase", phase or "main", PHASES)
-        self.call: Call | None = call_of(extension, self.name)
+        self.call: Call | None = _call_of(extension, self.name)
         self.methods: dict[str, Call] = {
             event: _checked(method, f"{self.name}.{event}")
             for event in EVENTS
@@ -159,8 +157,13 @@ def _default_name(extension: Any) -> str:
 
 
 @functools.singledispatch
-def call_of(extension: Any, name: str) -> Call | None:
-    """Return what an extension's trigger runs. Adapters register their types."""
+def extension_of(given: Any) -> Any:
+    """Return the extension that stands for what was registered. Adapters register their types."""
+    return given.as_extension() if hasattr(given, "as_extension") else given
+
+
+def _call_of(extension: Any, name: str) -> Call | None:
+    """Return what an extension's trigger runs."""
     if not callable(extension) or type(extension).__call__ is Extension.__call__:
         return None
     # A bound method is quicker to call than the object.

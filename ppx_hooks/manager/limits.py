@@ -88,8 +88,9 @@ class Limits:
             return given
         total = self.total_iterations(run)
         if self.iterations == math.inf and self.epochs != math.inf:
-            return IntervalTrigger(self.epochs, "epoch")
-        return IntervalTrigger(total, "iteration") if total else self.trigger
+            whole = self.epochs == int(self.epochs)
+            return ppe.IntervalTrigger(int(self.epochs) if whole else float(self.epochs), "epoch")
+        return ppe.IntervalTrigger(total, "iteration") if total else self.trigger
 
     def state_dict(self) -> list[Any]:
         """Return the thresholds, and the stop trigger's description."""

@@ -369,6 +369,7 @@ class ExtensionsManager:
         Its tensors are the live ones, as in torch. With `all_ranks`, the ranks call this together,
         and the state holds each one's random streams, buffers and place in the data.
         """
+        self._lifecycle.preload()
         return self._lifecycle.snapshot.capture(all_ranks)
 
     def load_state_dict(
@@ -384,6 +385,7 @@ class ExtensionsManager:
         Args:
             changed: What to do if the script's settings are no longer those of the saved run:
                 "raise" an error, "keep" the saved hyperparameters, or "adopt" the script's.
+                "report" keeps the saved hyperparameters, adopts the data, and says what differs.
             in_place: Whether it is the newest checkpoint of this very `out_dir`. Logs then drop
                 their later rows, which they would otherwise set aside.
             consume: Whether the run may keep the state's tensors and change them, which spares a

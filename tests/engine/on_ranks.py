@@ -56,6 +56,9 @@ def script(engine, *more, out_dir=None, val_size=16):
 
 
 theirs, ours = both(script)
+# ppe's last evaluation has left rank 0's buffers on every rank. Ours gives each its own back.
+for buffer in ours.models["main"].buffers():
+    dist.broadcast(buffer, 0)
 assert_same_run(theirs, ours)
 assert log_of(ours)[0]["rank"] == 0.5
 

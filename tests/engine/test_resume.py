@@ -1,5 +1,7 @@
 """A script of ppe gains exact resume."""
 
+from pathlib import Path
+
 import pytest
 import pytorch_pfn_extras as ppe
 import torch
@@ -92,7 +94,9 @@ def test_gradients_that_a_logic_accumulates_are_saved(saver):
 
 
 def test_gradients_that_were_applied_are_not_saved():
-    assert script("snapshot").state_dict()["extensions"]["ppe_gradients"]["extension"] == {}
+    snapshots = list(Path(script("snapshot").manager.out).glob("snapshot_*"))
+    assert snapshots
+    assert [torch.load(path)["gradients"] for path in snapshots] == [{}] * len(snapshots)
 
 
 def test_ppe_itself_does_not_resume_exactly():

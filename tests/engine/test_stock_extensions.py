@@ -63,7 +63,7 @@ def files_of(trainer):
 def test_every_local_extension_is_covered():
     public = {n for n, v in vars(extensions).items() if callable(v) and not n.startswith("_")}
     networked = {"Slack", "SlackWebhook"}
-    aliases = {name for name in public if name.endswith(("CLI", "Notebook", "Mode"))}
+    aliases = {name for name in public if name.endswith(("CLI", "Mode"))}
     source = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
     used = set(re.findall(r"extensions\.(\w+)\(", source)) | set(ACCUMULATORS)
     assert public - networked - aliases - used == set()

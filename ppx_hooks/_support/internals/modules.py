@@ -10,6 +10,11 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the module's own table of children. ``getattr`` would look through wrappers."""
+    return module._modules
+
+
 def is_compile_wrapper(module: nn.Module) -> bool:
     """Return whether ``torch.compile`` made `module`. Its class is private, and slow to import."""
     return COMPILED in module._modules

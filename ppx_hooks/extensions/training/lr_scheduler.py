@@ -15,7 +15,7 @@ from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.manager.snapshot.settings import refusal
+from ppx_hooks.manager.snapshot.settings import object_to
 from ppx_hooks.triggers import IntervalTrigger, Reported
 from ppx_hooks.triggers.values import check_key, same_basis
 
@@ -42,7 +42,8 @@ class LRScheduler(StockExtension):
     def __init__(self, scheduler: Any, *, key: str | None = None, log: bool = True) -> None:
         if not all(hasattr(scheduler, name) for name in ("step", "optimizer", "state_dict")):
             raise TypeError(
-                f"LRScheduler needs a torch scheduler or one like it, not a {type(scheduler).__name__}."
+                "LRScheduler needs a torch scheduler or one like it, "
+                f"not a {type(scheduler).__name__}."
             )
         self.scheduler, self._log = scheduler, log
         self._parts = schedules.parts_of(scheduler)
@@ -233,12 +234,12 @@ class LRScheduler(StockExtension):
                 self._rewind()
             return
         keys = [key for key in own if saved.get(key, own[key]) != own[key]]
-        if keys and manager.changed == "raise":
+        if keys:
             lines = (
                 f"\n  {key}: {saved[key]} in the checkpoint, {own[key]} in the script"
                 for key in keys
             )
-            raise refusal("".join(lines))
+            object_to("".join(lines), manager.changed, manager.say)
         if keys and manager.changed == "adopt":
             self._adopt([key.partition(" of ")[0] for key in keys])
 

@@ -17,13 +17,17 @@ class ScriptSchedulers(StockExtension):
     An optimizer does not know its schedulers, so they are looked for among the script's variables.
     One with a ``state_dict`` is saved and restored. One without is refused once it is seen to count
     its steps and to change the optimizer, since a resumed run would start it again.
+
+    Attributes:
+        refuses: Whether to refuse. A program that was written for ppe must keep running.
     """
 
-    needs_all_ranks = same_on_all_ranks = True
+    same_on_all_ranks = True
     reports = False
 
     def __init__(self) -> None:
         self.trigger = ManualScheduleTrigger([2, 20, 200], "iteration")
+        self.refuses = False
         self._manager: Any = None
         self._found: dict[str, Any] = {}
         self._elsewhere: set[str] = set()
@@ -80,7 +84,7 @@ class ScriptSchedulers(StockExtension):
         return set(map(id, saved))
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        for holder, counters, optimizer, hyperparameters in self._unsavable:
+        for holder, counters, optimizer, hyperparameters in self._unsavable if self.refuses else ():
             now = _numbers(vars(holder))
             counted = [k for k, v in counters.items() if type(v) is int and now.get(k, v) > v]
             if counted and hyperparameters != _hyperparameters(optimizer):

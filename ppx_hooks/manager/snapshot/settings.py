@@ -1,7 +1,7 @@
 """Settings of a script that differ from those that its checkpoint was made with."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support.optimizers import IMPLEMENTATION, set_hyperparameter
 
-CHOICES = ("raise", "keep", "adopt")
+CHOICES = ("raise", "keep", "adopt", "report")
 _NO_SETTING = ("params", "param_names", *IMPLEMENTATION)
 
+Say = Callable[[str], None]
 Edit = tuple[str, int, str, Any, Any]
 
 
@@ -39,7 +40,7 @@ def refusal(lines: str) -> ValueError:
     )
 
 
-def edits(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> list[Edit]:
+def edits(before: Mapping[str, Any], now: Mapping[str, Any], changed: str, say: Say) -> list[Edit]:
     """List the hyperparameters to adopt, as (optimizer, group, key, old, new)."""
     found = []
     for name in before.keys() & now.keys():
@@ -50,14 +51,22 @@ def edits(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> li
             if "initial_lr" in old and "initial_lr" in new:
                 keys = [key for key in keys if key != "lr"]
             found += [(name, number, key, old[key], new[key]) for key in keys]
-    if found and changed == "raise":
-        lines = "".join(
-            f"\n  {'learning rate' if key in ('lr', 'initial_lr') else key} of optimizer "
-            f"{name!r}, group {number}: {old} in the checkpoint, {new} in the script"
-            for name, number, key, old, new in found
-        )
-        raise refusal(lines)
+    lines = "".join(
+        f"\n  {'learning rate' if key in ('lr', 'initial_lr') else key} of optimizer "
+        f"{name!r}, group {number}: {old} in the checkpoint, {new} in the script"
+        for name, number, key, old, new in found
+    )
+    if found:
+        object_to(lines, changed, say)
     return found if changed == "adopt" else []
+
+
+def object_to(lines: str, changed: str, say: Say) -> None:
+    """Raise or tell that settings differ, one to a line, if `changed` asks for either."""
+    if changed == "raise":
+        raise refusal(lines)
+    if changed == "report":
+        say(f"The script has changed, and the run goes on with the checkpoint's values:{lines}")
 
 
 def apply(found: list[Edit], optimizers: Mapping[str, Optimizer]) -> None:
@@ -70,13 +79,13 @@ def apply(found: list[Edit], optimizers: Mapping[str, Optimizer]) -> None:
             set_hyperparameter(group, key, new)
 
 
-def same_data(before: Mapping[str, Any], now: Mapping[str, Any], changed: str) -> bool:
+def same_data(before: Mapping[str, Any], now: Mapping[str, Any], changed: str, say: Say) -> bool:
     """Return whether the saved place still means the same in the data."""
     keys = [key for key in before if key in now and before[key] != now[key]]
-    if keys and changed != "adopt":
-        lines = "".join(
-            f"\n  {k}: {before[k]} in the checkpoint, {now[k]} in the script" for k in keys
-        )
+    lines = "".join(f"\n  {k}: {before[k]} in the checkpoint, {now[k]} in the script" for k in keys)
+    if keys and changed == "report":
+        say(f"The data has changed, and the run goes on with the script's:{lines}")
+    elif keys and changed != "adopt":
         raise ValueError(
             f"The data has changed since the checkpoint:{lines}\nPut it back to resume exactly, or "
             "pass changed='adopt' to Checkpoint or load_state_dict to start the current epoch "

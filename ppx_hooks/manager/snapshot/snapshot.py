@@ -190,7 +190,7 @@ class Snapshot:
         self._note_optimizers()
         check_fit(components, state)
         before = state["settings"].get("optimizers", {})
-        edits = settings.edits(before, self._settings["optimizers"], changed)
+        edits = settings.edits(before, self._settings["optimizers"], changed, self._say)
         progress.changed = changed
         if "data" in self._settings:
             self._check_data(state)
@@ -217,7 +217,7 @@ class Snapshot:
         for name, model in components.models.items():
             states.load_plain_state(model, weights[name])
         for name, optimizer in components.optimizers.items():
-            load_optimizer(optimizer, state["optimizers"][name], cast=cast)
+            load_optimizer(optimizer, state["optimizers"][name], cast=cast, copy=not consume)
         for name, parameter in components.loose_parameters().items():
             if name in state["loose_parameters"]:
                 saved = modules.laid_out_like(parameter, state["loose_parameters"][name])
@@ -228,10 +228,21 @@ class Snapshot:
         if state["data_size"] != self._parts.ranks.data.size:  # A shard's length changes with it.
             before = {key: value for key, value in before.items() if key != "data length"}
         changed, feed = self._progress.changed, self._parts.data.feed
-        self._same_data = settings.same_data(before, self._settings["data"], changed)
+        self._same_data = settings.same_data(before, self._settings["data"], changed, self._say)
         place = self._own_or_first(state).get("data")
         if self._same_data and feed is not None and place is not None:
-            self._same_data = feed.verify(place, state["data_size"], changed)
+            self._same_data = feed.verify(place, state["data_size"], self._data_policy)
+            if not self._same_data and changed == "report":
+                self._say(
+                    "The samples are not the checkpoint's. The run goes on with the script's."
+                )
+
+    @property
+    def _data_policy(self) -> str:
+        return "adopt" if self._progress.changed == "report" else self._progress.changed
+
+    def _say(self, text: str) -> None:
+        self._parts.manager.say(text)
 
     def _own(self, state: State) -> RankState | None:
         """Return this rank's part, unless the state is from another number of ranks."""
@@ -310,7 +321,7 @@ class Snapshot:
             if not isinstance(data.loader, Iterator) or not state["ranks"]:
                 self._seek_by_counters(warn=True)
             return
-        data.feed.load_state_dict(place, state["data_size"], self._same_data, progress.changed)
+        data.feed.load_state_dict(place, state["data_size"], self._same_data, self._data_policy)
         has_restarted = not data.feed.position and place["position"] > 0
         if has_restarted and data.epoch_length is None:
             progress.epoch_start, progress.epoch_begun = progress.iteration, False
