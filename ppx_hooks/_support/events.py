@@ -55,3 +55,6 @@ EVENTS: Final = (
 
 TEST_EVENTS: Final = frozenset(event for event in EVENTS if "_test" in event)
 TICK: Final = "tick"
+
+#: An extension's ``glance`` is called after every so many updates, which spares it a tick.
+GLANCE_PERIOD: Final = 5

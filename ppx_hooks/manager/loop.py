@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from ppx_hooks._support.events import TICK
+from ppx_hooks._support.events import GLANCE_PERIOD, TICK
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.manager.consensus import Agreed, Consensus
@@ -85,6 +85,9 @@ class Loop:
             self._take(result)
         if self._after_iter:
             self._emit("after_train_iter")
+        if self._glances and not iteration % GLANCE_PERIOD:
+            for glance in self._glances:
+                glance(self._parts.manager)
         due = iteration >= self._next_work or (self._deadline and perf_counter() >= self._deadline)
         if self._watched and not due:
             due = not self._watched.keys().isdisjoint(reports.observation)
@@ -294,6 +297,8 @@ class Loop:
             for e in parts.registry.entries
             if e.call is not None and TICK in e.trigger.events
         ]
+        owners = (entry.extension for entry in parts.registry.entries if entry.owns_extension)
+        self._glances = [owner.glance for owner in owners if hasattr(type(owner), "glance")]
         self._schedule = Schedule(parts.manager, slots, self.wake)
         self._polling, self._watched = self._schedule.is_polling, self._schedule.watched
         parts.registry.answers.clear()

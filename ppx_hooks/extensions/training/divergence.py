@@ -8,11 +8,11 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import Tensor, nn
 
 from ppx_hooks._support import modules
+from ppx_hooks._support.events import GLANCE_PERIOD
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualTrigger
 
-_PERIOD = 5
 _PROBES = 16
 _LOWEST_SCALE = 2.0**-16  # From its usual start, a scaler gets here after 32 overflows in a row.
 
@@ -25,19 +25,15 @@ class DivergenceCheck(StockExtension):
     gradient scaler or the step may leave a bad update out.
     """
 
-    trigger = (_PERIOD, "iteration")
     priority = PRIORITY_WRITER + 190  # After NonFiniteGuard, whose error says more.
     needs_all_ranks = same_on_all_ranks = True
     reports = False
 
     def __init__(self) -> None:
-        self._alarm = ManualTrigger()  # The ranks vote on it, and so all raise together.
+        self.trigger = ManualTrigger()  # The ranks vote on it, and so all raise together.
         self._probes: list[tuple[Tensor, tuple[int, ...]]] = []
         self._arrived: Tensor | None = None
         self._finding: str | None = None
-
-    def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
-        manager.extend(self._raise, f"{self.name}/stop", self._alarm, self.priority)
 
     def before_train(self, manager: ExtensionsManager) -> None:
         self._probes, self._arrived, self._finding = [], None, None
@@ -53,13 +49,14 @@ class DivergenceCheck(StockExtension):
         chosen = [(p, (0,) * p.ndim) for p in weights[:: math.ceil(len(weights) / _PROBES) or 1]]
         self._probes = [probe for probe in chosen if not _element(*probe).isnan()]
 
-    def __call__(self, manager: ExtensionsManager) -> None:
+    def glance(self, manager: ExtensionsManager) -> None:
+        """Look at the next weight in turn."""
         if manager.skipped and any(s.get_scale() < _LOWEST_SCALE for s in manager.scalers.values()):
             self._found("Dozens of updates in a row have been skipped", manager.iteration)
         if not self._probes:
             self._choose(manager)  # Lazy layers had no weights at the start.
             return
-        element = _element(*self._probes[manager.iteration // _PERIOD % len(self._probes)])
+        element = _element(*self._probes[manager.iteration // GLANCE_PERIOD % len(self._probes)])
         value = element.item() if element.is_cpu else self._trailing(element)
         if value != value:
             self._found("The weights have become NaN", manager.iteration)
@@ -76,9 +73,9 @@ class DivergenceCheck(StockExtension):
     def _found(self, what: str, iteration: int) -> None:
         if self._finding is None:
             self._finding = f"{what} by iteration {iteration}"
-            self._alarm.fire()
+            self.trigger.fire()
 
-    def _raise(self, manager: ExtensionsManager) -> None:
+    def __call__(self, manager: ExtensionsManager) -> None:
         if found := next(filter(None, manager.ranks.exchange(self.name, self._finding)), None):
             raise FloatingPointError(
                 f"{found}: the loss or its gradient was NaN or infinite. Lower the learning rate, "
@@ -94,4 +91,5 @@ def _is_readable(weight: Tensor) -> bool:
 
 
 def _element(weight: Tensor, index: tuple[int, ...]) -> Tensor:
-    return modules.local_part(weight.detach())[index]
+    local = weight if type(weight) is nn.Parameter else modules.local_part(weight.detach())
+    return local.data[index]
