@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
 from ppx_hooks.data.batches import mover
-from ppx_hooks.data.feed import check_loader
+from ppx_hooks.data.loaders import check_loader
 from ppx_hooks.evaluation.evaluator import Evaluator, as_evaluator
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.loop import Loop

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -99,23 +98,6 @@ def _is_ragged(items: Sequence[Any]) -> bool:
     """Return whether the items are built alike, and differ in the shapes of their arrays."""
     shapes = {tuple(getattr(leaf, "shape", ()) for leaf in leaves(item)) for item in items}
     return len(shapes) > 1 and len({tuple(map(len, shape)) for shape in shapes}) == 1
-
-
-def fingerprint(batch: Any) -> int:
-    """Return a checksum of the tensors, arrays, numbers and text in a batch."""
-    checksum = 0
-    for leaf in leaves(batch):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-            dense = leaf.detach().cpu().clone(memory_format=torch.contiguous_format)
-            leaf = dense.reshape(-1).view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-            checksum = zlib.crc32(leaf.tobytes(), checksum)
-        elif isinstance(leaf, int | float | str | bytes):
-            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
-        elif hasattr(leaf, "__dict__"):  # A graph batch, say.
-            parts = [part for part in leaves(vars(leaf)) if isinstance(part, Tensor | np.ndarray)]
-            checksum = zlib.crc32(b"%d" % fingerprint(parts), checksum)
-    return checksum
 
 
 def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:

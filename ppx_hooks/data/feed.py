@@ -1,150 +1,145 @@
 """The training data as one run of batches, with a place that can be saved."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from torch.utils.data import default_collate
-
-from ppx_hooks._support.console import warn_inexact
-from ppx_hooks._support.generators import State
-from ppx_hooks.data.batches import fingerprint
-from ppx_hooks.data.indexed import IndexedSource, is_plain
-from ppx_hooks.data.loaders import length_of, samplers_of
-from ppx_hooks.data.order import undivided
-from ppx_hooks.data.sharding import SharedStream, is_dealable, needs_dividing, say_left_alone
-from ppx_hooks.data.sources import Source, StatefulSource
+from ppx_hooks._support.console import say, warn_inexact
+from ppx_hooks._support.generators import State, Streams
+from ppx_hooks.data import format_1, loaders
+from ppx_hooks.data.fingerprints import difference, fingerprint_data
+from ppx_hooks.data.indexed import IndexedSource
+from ppx_hooks.data.lockstep import Lockstep, SharedStream, indexed_on_ranks
+from ppx_hooks.data.sources import END, ListSource, PlaceNotFound, Source
+from ppx_hooks.data.streams import UNSEEDED_ORDER, StatefulSource, StreamSource, stream_source
 from ppx_hooks.distributed.topology import Ranks
 
-_NONE: Any = object()
 _SPENT: Iterator[Any] = iter(())
+_OTHER_WAYS = (
+    "Or pass changed='adopt' to Checkpoint to start the current epoch again on this data, or "
+    "resume='fresh' to set the old run aside and start anew."
+)
 
 
-def check_loader(name: str, loader: Any) -> None:
-    """Refuse what cannot give batches."""
-    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
-        raise TypeError(f"{name} must be an iterable of batches, not a {type(loader).__name__}.")
-    if length_of(loader) == 0:
-        raise ValueError(
-            f"{name} is empty. Check the dataset, and that drop_last leaves a whole batch."
-        )
+class _Lookahead(NamedTuple):
+    """A batch that was fetched early, with the place and the global random state before it."""
+
+    batch: Any
+    size: int | None
+    place: Any
+    random: State
+
+
+class _Cursor(NamedTuple):
+    passes: int
+    position: int
+    midway: bool
+    end_unclaimed: bool
+    place: Any
+    ahead: _Lookahead | None
+
+
+def _source_for(loader: Any, ranks: Ranks) -> Source:
+    if loaders.is_indexed(loader) and ranks.size == 1:
+        return IndexedSource(loader, ranks, divide=False)
+    if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
+        return indexed_on_ranks(loader, ranks)
+    is_list = isinstance(loader, list | tuple | range) and not loaders.has_state(loader)
+    source = ListSource(loader) if is_list else stream_source(loader)
+    return source if ranks.size == 1 else SharedStream(source, ranks)
 
 
 class Feed:
     """Gives batches pass after pass, and knows when a pass has ended.
 
+    On several ranks, all make the same calls in the same order, except of `state_dict`.
+
     Attributes:
         length: The batches in a pass on this rank, if the loader tells.
         position: The batches taken from the open pass.
-        certain: While `position` is below this, another batch is sure to follow.
+        guaranteed: While `position` is below this, another batch is sure to follow.
+        size: The samples that the loader collated for the batch last taken. It is None if that
+            cannot be known, and 0 for a filler on a rank that has run out.
+        can_fail: Whether a fetch runs code that may raise or stall.
     """
 
     def __init__(self, loader: Any, ranks: Ranks) -> None:
         self._loader, self._ranks = loader, ranks
-        self.can_fail = type(loader) not in (list, tuple, range)
+        self._source = source = _source_for(loader, ranks)
+        self._innermost = source.inner if isinstance(source, Lockstep) else source
+        self._globals = Streams()
+        self.can_fail = any(ranks.exchange("the kind of data", not loaders.is_ready_made(loader)))
+        self._passes = self.position = self.guaranteed = 0
         self.size: int | None = None
-        self.fetching = False
-        self._mark: State | None = None
-        self._marked: State | None = None
-        self._cut_to_shortest = self._end_unclaimed = False
-        self._source = self._choose_source()
-        plain = is_plain(loader) and loader.collate_fn is default_collate
-        sizes = ranks.exchange("the batch size", loader.batch_size if plain else None)
-        self._alike = None not in sizes and len(set(sizes)) == 1
-        self._passes = self.position = self.certain = 0
         self._iterator = _SPENT
-        self._ahead = _NONE
-        self._before_ahead: State | None = None
-        self._measure()
+        self._ahead: _Lookahead | None = None
+        self._end_unclaimed = self._expects_resume = False
+        self._mark: tuple[_Cursor, State] | None = None
+        self._frozen: _Cursor | None = None
+        self.length = source.length()
         if self.length == 0:
             raise ValueError("The training data has too few batches to give one to every rank.")
-        if not getattr(loader, "in_order", True):
-            warn_inexact("the loader has in_order=False", "Leave in_order at its default.")
 
-    def _choose_source(self) -> Source:
-        loader, ranks = self._loader, self._ranks
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-            source: Source = StatefulSource(loader)
-        elif ranks.size > 1 and is_dealable(loader):
-            divide = needs_dividing(loader, ranks)
-            self._cut_to_shortest = not divide
-            if not divide and undivided(loader) is None:
-                say_left_alone(ranks)
-            return IndexedSource(loader, ranks, divide)
-        elif ranks.size == 1 and is_plain(loader):
-            return IndexedSource(loader, ranks, divide=False)
-        else:
-            source = Source(loader)
-        return source if ranks.size == 1 else SharedStream(source, ranks)
+    @property
+    def fetching(self) -> bool:
+        """Whether the loader is running, so that a signal handler may raise into it."""
+        return self._innermost.fetching
 
     def settings(self) -> dict[str, Any]:
         """Describe the loader, so that a resumed run can tell whether it has changed."""
         loader = self._loader
-        sizes = (getattr(part, "batch_size", None) for part in [loader, *samplers_of(loader)])
+        holders = loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+        sizes = (getattr(holder, "batch_size", None) for holder in holders)
         return {
             "batch size": next((size for size in sizes if isinstance(size, int)), None),
-            "data length": length_of(getattr(loader, "dataset", loader)),
+            "data length": loaders.length_of(getattr(loader, "dataset", loader)),
             "kind of loader": self._source.kind,
         }
 
+    # Batches.
+
     def take(self) -> Any:
         """Return the next batch. A pass that has ended is followed by a new one."""
-        batch = self._ahead
-        if batch is _NONE:
-            batch = next(self._iterator, _NONE)
-            if batch is _NONE:
+        if self._ahead is None:
+            batch = next(self._iterator, END)
+            if batch is END:
                 batch = self._begin_pass()
         else:
-            self._ahead, self._before_ahead = _NONE, None
+            (batch, self.size, _, _), self._ahead = self._ahead, None
         self.position += 1
         return batch
 
-    def has_ended(self, savable: bool = False) -> bool:
+    def has_ended(self, will_save: bool = False) -> bool:
         """Return whether the pass is over, fetching the next batch if that is the only way.
 
-        `savable` keeps what `state_dict` needs to fetch that batch again.
+        `will_save` says that a checkpoint is likely before the next batch is taken.
         """
-        if self.position < self.certain or self._ahead is not _NONE:
+        if self.position < self.guaranteed or self._ahead is not None:
             return False
         if self._iterator is _SPENT:
             return True
-        before = self._place() if savable else None
-        if not (self._cut_to_shortest and self.position == self._shortest):
-            self._ahead = next(self._iterator, _NONE)
-        if self._ahead is _NONE:
+        place, random = self._source.place(self.position, will_save), self._globals.snapshot()
+        size = self.size
+        batch = next(self._iterator, END)
+        if batch is END:
             self._end_pass()
             self._end_unclaimed = True
-            return True
-        self._before_ahead = before
-        return False
+        else:
+            self._ahead = _Lookahead(batch, self.size, place, random)
+        self.size = size
+        return batch is END
 
-    def claim_end(self, savable: bool) -> bool:
+    def claim_end(self, will_save: bool) -> bool:
         """As `has_ended`, but true only once for each pass."""
-        ended = self.has_ended(savable) and self._end_unclaimed
+        ended = self.has_ended(will_save) and self._end_unclaimed
         self._end_unclaimed = False
         return ended
-
-    def were_full(self, batches: int) -> bool:
-        """Return whether the last few batches are sure to have had one size on all ranks."""
-        return self._alike and batches <= self.position < self.certain
-
-    def _measure(self) -> None:
-        self.length, self.certain = self._source.length(), self._source.certain()
-        self._shortest = None
-        if self._cut_to_shortest:
-            lengths, sure = zip(
-                *self._ranks.exchange("the length of the data", (self.length, self.certain)),
-                strict=True,
-            )
-            self.length, self.certain = min(lengths), min(sure)
-            self._shortest = None if self._source.rearranged() else self.length
 
     def _begin_pass(self) -> Any:
         if self._iterator is not _SPENT:
             self._end_pass()
-        self._iterator = self._source.open(self._passes)
-        self._measure()
-        batch = next(self._iterator, _NONE)
-        if batch is _NONE:
+        self._follow(self._source.open(self._passes))
+        batch = next(self._iterator, END)
+        if batch is END:
             raise ValueError(
                 "The training data is used up. A generator gives one pass only: give an object "
                 "whose __iter__ starts anew, or lower the limit of the run."
@@ -153,93 +148,168 @@ class Feed:
             )
         return batch
 
+    def _follow(self, batches: Iterator[Any]) -> None:
+        source = self._source
+        self._iterator = batches if isinstance(source, ListSource) else self._with_sizes(batches)
+        self.length, self.guaranteed = source.length(), source.guaranteed()
+        if self._expects_resume and (caution := self._innermost.caution) is not None:
+            self._expects_resume = False  # It is said once.
+            warn_inexact(*caution)
+
+    def _with_sizes(self, batches: Iterator[Any]) -> Iterator[Any]:
+        source = self._source
+        for batch in batches:
+            self.size = source.size
+            yield batch
+
     def _end_pass(self) -> None:
         self._iterator = _SPENT
         self._passes += 1
-        self.position = self.certain = 0
-
-    def _place(self) -> State:
-        source, midway = self._source, self._iterator is not _SPENT
-        place = source.state(self.position) if midway else source.rest() if self._passes else None
-        return {"midway": midway, "source": place, "random": source.streams.capture()}
-
-    def state_dict(self) -> State:
-        """Return the place in the data."""
-        if self._marked is not None:
-            return self._marked
-        before = self._before_ahead
-        return {
-            "passes": self._passes,
-            "position": self.position,
-            "place": before or self._place(),
-            "memory": self._source.memory(),
-            "ahead": fingerprint(self._ahead) if before else None,
-            "random": self._source.streams.capture() if before else None,
-        }
-
-    def expect_resume(self) -> None:
-        """Prepare for a run that saves checkpoints."""
-
-    def verify(self, state: State, ranks_before: int, changed: str) -> bool:
-        """Return whether the data is that of a saved state."""
-        return True
-
-    def mark(self) -> None:
-        """Note the place and the random state, for `back_to_mark`."""
-        self._mark = {"feed": self.state_dict(), "random": self._source.streams.capture()}
-
-    def back_to_mark(self) -> None:
-        """Restore the marked random state, and have `state_dict` give the marked place."""
-        assert self._mark is not None
-        self._source.streams.restore(self._mark["random"])
-        self._marked = self._mark["feed"]
-
-    def load_state_dict(
-        self, state: State, ranks_before: int, same_data: bool, changed: str = "raise"
-    ) -> None:
-        """Go to a saved place. With other data, the pass that was open starts again."""
-        self._marked = self._before_ahead = None
-        self._iterator, self._ahead, self._end_unclaimed = _SPENT, _NONE, False
-        self.position = self.certain = 0
-        source, place = self._source, state["place"]
-        saved, resized = place["source"], ranks_before != self._ranks.size
-        self._passes = state["passes"]
-        if saved is not None and same_data and resized:
-            saved = source.resized(saved, ranks_before)
-            if saved is None and place["midway"]:
-                warn_inexact(
-                    f"the script sharded its data for {ranks_before} ranks, so the epoch restarts",
-                    "Let Distribute shard it, or resume on as many ranks.",
-                )
-        if saved is not None and same_data:
-            if place["midway"]:
-                self._iterator = source.reopen(self._passes, saved)
-                self._measure()
-                self.position = state["position"]
-                if resized:
-                    self.position, self.certain = saved["read"], 0
-            else:
-                source.prepare(self._passes, saved)
-        source.streams.restore(place["random"])
-        if state["ahead"] is not None and same_data and not resized:
-            if self.has_ended(savable=True) or fingerprint(self._ahead) != state["ahead"]:
-                source.doubt = source.doubt or (
-                    "the data gave another batch at the saved place",
-                    "Give it a seeded generator of its own, or state_dict and load_state_dict.",
-                )
-            source.streams.restore(state["random"])
-        if same_data and state["memory"] is not None:
-            source.recall(state["memory"])
-        if source.doubt is not None:
-            warn_inexact(*source.doubt)
+        self.position = self.guaranteed = 0
 
     def begin_at(self, passes: int, position: int) -> None:
         """Go to a place that only counters tell, by reading the batches before it."""
+        self._rewind()
+        self._source.seek(None, midway=False)
         self._passes = passes
         for _ in range(position):
             self.take()
 
     def close(self) -> None:
-        """Let go of the loader's workers. The place can still be saved."""
+        """Let go of the loader's workers. The place can still be saved, and another loaded."""
+        self._frozen = self._frozen or self._cursor()
         self._source.close()
         self._iterator = iter(()) if self._iterator is not _SPENT else _SPENT
+
+    # Saving.
+
+    def expect_resume(self) -> None:
+        """Take the data's fingerprint, and name what would stand in the way of a resume.
+
+        Call it before anything has changed the data.
+        """
+        self._expects_resume = True
+        source = self._source
+        source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
+        is_replayed = isinstance(self._innermost, StreamSource) or self.length is None
+        has_state = isinstance(self._innermost, StatefulSource)
+        if is_replayed and not has_state and not source.fingerprint["repeatable"]:
+            cause, cure = UNSEEDED_ORDER
+            warn_inexact(f"{cause}, so it can only resume at the end of an epoch", cure)
+
+    def _cursor(self, will_save: bool = False) -> _Cursor:
+        ahead, midway = self._ahead, self._iterator is not _SPENT
+        place = self._source.place(self.position, will_save) if ahead is None else ahead.place
+        return _Cursor(self._passes, self.position, midway, self._end_unclaimed, place, ahead)
+
+    def mark(self) -> None:
+        """Note the place and the global random state, in a few microseconds.
+
+        From now on, a fetch that fails on one rank raises on all of them.
+        """
+        if self._mark is None and isinstance(self._source, Lockstep):
+            self._source.votes = True
+        self._mark = self._cursor(), self._globals.snapshot()
+
+    def back_to_mark(self) -> None:
+        """After a failed fetch, restore the marked random state and let `state_dict` give the mark.
+
+        No batch may be taken until a state has been loaded.
+        """
+        assert self._mark is not None
+        self._frozen, random = self._mark
+        self._globals.restore(random)
+
+    def state_dict(self) -> State:
+        """Return the place in the data."""
+        source, cursor = self._source, self._frozen or self._cursor()
+        ahead = cursor.ahead
+        return {
+            "passes": cursor.passes,
+            "position": cursor.position,
+            "midway": cursor.midway,
+            "end_unclaimed": cursor.end_unclaimed,
+            "source": source.state(cursor.place, END if ahead is None else ahead.batch),
+            "before_next": ahead and ahead.random,
+            "fingerprint": source.fingerprint,
+            "sees_all": source.sees_all(),
+        }
+
+    # Resuming.
+
+    def verify(self, state: State, ranks_before: int, changed: str) -> bool:
+        """Return whether the data is a saved state's. Other data is an error, unless adopted."""
+        source, state = self._source, format_1.upgrade(state)
+        saved, is_resized = state["fingerprint"], ranks_before != self._ranks.size
+        found = None
+        if saved is not None and (not is_resized or (state["sees_all"] and source.sees_all())):
+            source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
+            found = difference(saved, source.fingerprint)
+        found = next(filter(None, self._ranks.exchange("the data of the checkpoint", found)), None)
+        if found is not None and changed != "adopt":
+            raise ValueError(
+                f"The training data is not the checkpoint's: {found}. If the script splits or "
+                "generates its data at random, seed that, as in torch.manual_seed(0). Give each "
+                f"fold or trial its own out_dir. {_OTHER_WAYS}"
+            )
+        return found is None
+
+    def load_state_dict(
+        self, state: State, ranks_before: int, same_data: bool, changed: str = "raise"
+    ) -> None:
+        """Go to a saved place, at any time. With other data, the open pass starts again."""
+        state = format_1.upgrade(state)
+        with self._globals.preserved():
+            found = self._agree(lambda: self._seek(state, ranks_before, same_data))
+            if found is None and self._is_midway:
+                self._follow(self._source.rest_of_pass())
+                if state["before_next"] is not None and ranks_before == self._ranks.size:
+                    self._globals.restore(state["before_next"])
+                    self.has_ended(will_save=True)
+                    batch = END if self._ahead is None else self._ahead.batch
+                    found = self._agree(lambda: self._source.check(state["source"], batch))
+            if found is None:
+                return
+            self._rewind()
+            self._source.seek(None, midway=False)
+        cause, cure = found
+        if changed != "adopt":
+            raise ValueError(
+                f"The checkpoint's place in the training data cannot be found: {cause}. {cure} "
+                f"{_OTHER_WAYS}"
+            )
+        if self._ranks.is_main:
+            say(f"The epoch starts again, because {cause}.")
+
+    def _rewind(self) -> None:
+        self._iterator, self._ahead, self._frozen = _SPENT, None, None
+        self.position = self.guaranteed = 0
+        self._end_unclaimed = self._is_midway = False
+
+    def _seek(self, state: State, ranks_before: int, same_data: bool) -> None:
+        self._rewind()
+        self._passes, position, midway = state["passes"], state["position"], state["midway"]
+        saved = state["source"] if same_data else None
+        if saved is not None and ranks_before != self._ranks.size:
+            saved, position = self._source.resized(saved, ranks_before) or (None, 0)
+            if saved is None and midway:
+                warn_inexact(
+                    f"the script sharded its data for {ranks_before} ranks, so the epoch restarts",
+                    "Let Distribute shard it, or resume on as many ranks.",
+                )
+        self._is_midway = midway and saved is not None
+        self._source.seek(saved, self._is_midway)
+        self.position = position if self._is_midway else 0
+        self._end_unclaimed = state["end_unclaimed"]
+
+    def _agree(self, attempt: Callable[[], None]) -> tuple[str, str] | None:
+        """Return why a rank did not find its place, and the cure, or None if all did."""
+
+        def outcome() -> tuple[str, str] | None:
+            try:
+                attempt()
+            except PlaceNotFound as error:
+                return error.args
+            return None
+
+        return next(filter(None, self._ranks.on_each("the place in the data", outcome)), None)

@@ -1,8 +1,43 @@
 """What can be told about a loader from outside."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch import nn
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from ppx_hooks._support.internals.data_loader import is_torchdata
+from ppx_hooks._support.reachable import attributes_of, reachable
+
+_TORCH_ORDERS = {
+    sampler.__iter__
+    for sampler in (
+        DistributedSampler,
+        RandomSampler,
+        SequentialSampler,
+        SubsetRandomSampler,
+        WeightedRandomSampler,
+    )
+}
+
+
+def check_loader(name: str, loader: Any) -> None:
+    """Refuse what cannot give batches."""
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"{name} must be an iterable of batches, not a {type(loader).__name__}.")
+    if length_of(loader) == 0:
+        raise ValueError(
+            f"{name} is empty. Check the dataset, and that drop_last leaves a whole batch."
+        )
 
 
 def length_of(loader: Any) -> int | None:
@@ -13,39 +48,84 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
-def samplers_of(loader: Any) -> list[Any]:
-    """List a loader's batch sampler and sampler, and the samplers inside those."""
-    found: list[Any] = []
-    holders = [loader]
-    while holders:
-        holder = holders.pop(0)
-        for name in ("batch_sampler", "sampler"):
-            part = getattr(holder, name, None)
-            if part is not None and all(part is not other for other in found):
-                found.append(part)
-                holders.append(part)
-    return found
+def iterates_as(thing: Any, kind: Any) -> bool:
+    """Return whether `thing` runs the ``__iter__`` of `kind`, whatever else it overrides."""
+    return getattr(type(thing), "__iter__", None) is kind.__iter__
 
 
-def is_stock(sampler: Any) -> bool:
-    """Return whether a sampler is torch's own or a plain sequence, and so holds no surprises."""
-    package = type(sampler).__module__.partition(".")[0]
-    return package in ("torch", "torchdata") or isinstance(sampler, list | tuple | range)
+def is_ready_made(data: Any) -> bool:
+    """Return whether `data` is a list or the like, which gives its items without running code."""
+    return any(iterates_as(data, kind) for kind in (list, tuple, range))
+
+
+def is_data_loader(loader: Any) -> bool:
+    """Return whether each batch of `loader` is one call of a DataLoader's ``collate_fn``."""
+    return iterates_as(loader, DataLoader) or is_torchdata(loader)
 
 
 def is_map_style(loader: Any) -> bool:
     """Return whether `loader` is a DataLoader that fetches samples by index."""
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return is_data_loader(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Call ``set_epoch`` on the loader, its samplers and its dataset, wherever it exists."""
-    parts = [loader, *samplers_of(loader)]
-    datasets = [getattr(loader, "dataset", None)]
-    for dataset in datasets:  # Grows as it goes: Subset, ConcatDataset and ChainDataset nest.
-        inner = getattr(dataset, "__dict__", {})
-        datasets += [inner["dataset"]] if "dataset" in inner else []
-        datasets += inner["datasets"] if isinstance(inner.get("datasets"), list | tuple) else []
-    for part in parts + datasets:
-        if callable(getattr(part, "set_epoch", None)):
+def is_indexed(loader: Any) -> bool:
+    """Return whether a copy of `loader` can be run on other indices, with nothing lost."""
+    return is_map_style(loader) and iterates_as(loader, DataLoader) and not has_state(loader)
+
+
+def has_state(thing: Any) -> bool:
+    """Return whether `thing` can save and load its own state."""
+    methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
+    return all(map(callable, methods))
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """Return the sampler whose items become batches."""
+    return getattr(loader, sampler_attribute(loader))
+
+
+def sampler_attribute(loader: DataLoader[Any]) -> str:
+    """Return the name under which a loader holds its `index_sampler`."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def unbatched(sampler: Any) -> Any:
+    """Return the sampler inside torch's BatchSampler, or any other sampler as it is."""
+    return sampler.sampler if iterates_as(sampler, BatchSampler) else sampler
+
+
+def is_torch_sampler(sampler: Any) -> bool:
+    """Return whether only torch's code makes the order.
+
+    Such a sampler gives as many items as it claims, changes none of its attributes, and draws
+    from the global generators only before its first index.
+    """
+    return getattr(type(unbatched(sampler)), "__iter__", None) in _TORCH_ORDERS
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """List a loader's batch sampler and sampler, and all that they hold except the dataset."""
+    dataset = getattr(loader, "dataset", None)
+    roots = [getattr(loader, name, None) for name in ("batch_sampler", "sampler")]
+    return [part for _, part in reachable(roots, enter=lambda part: part is not dataset)][1:]
+
+
+def distributed_sampler(loader: Any) -> DistributedSampler[Any] | None:
+    """Return the DistributedSampler that gives a loader its indices, however it is held."""
+    return next((s for s in samplers_of(loader) if isinstance(s, DistributedSampler)), None)
+
+
+def set_epoch(
+    root: Any, epoch: int, skip: Any = None, only: Callable[[str], bool] = lambda _: True
+) -> None:
+    """Call ``set_epoch`` on `root` and what it holds but `skip`, where `only` accepts the path.
+
+    Holders come last, so one that tells its parts another epoch has the last word.
+    """
+    parts = list(
+        reachable(root, enter=lambda part: part is not skip and not isinstance(part, nn.Module))
+    )
+    for path, part in reversed(parts):
+        is_defined = hasattr(type(part), "set_epoch") or "set_epoch" in attributes_of(part)
+        if is_defined and only(path) and callable(part.set_epoch):
             part.set_epoch(epoch)

@@ -1,155 +1,122 @@
-"""Ways to go back to a place in the data: by replay, or by the loader's own state."""
+"""What a feed needs from a kind of data, and the simplest kind: a list."""
 
-import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
+from ppx_hooks._support.generators import State, Streams
+from ppx_hooks.data.fingerprints import Fingerprint
+from ppx_hooks.data.loaders import is_ready_made, length_of
 
-from ppx_hooks._support.generators import State, Streams, owned_generators
-from ppx_hooks.data import workers
-from ppx_hooks.data.loaders import is_map_style, is_stock, length_of, samplers_of, set_epoch
-from ppx_hooks.data.memory import StreamMemory
+END: Any = object()
+
+
+class PlaceNotFound(Exception):
+    """A saved place cannot be reached. The arguments are the cause and the cure."""
 
 
 class Source:
-    """Opens passes over a loader, and reopens one in the middle by reading it again.
+    """Opens passes over a loader, and can go back to a place in one.
 
-    `reopen` may leave the random streams in any state: the feed restores them.
+    `seek` and `rest_of_pass` may leave the global generators in any state.
 
     Attributes:
-        doubt: Why the last resume may not be exact, and the cure.
+        kind: The name by which a checkpoint knows this way of finding a place.
+        size: The samples in the batch that came last, if that is known.
+        last: After `seek` in a list or a stream, the batch before the place.
+        fetching: Whether the loader is running, so that an exception may be raised into it.
+        fingerprint: That of the data, if one has been taken.
+        caution: Something that the script should change for the sake of resuming.
     """
 
     kind = "replayed"
-    doubt: tuple[str, str] | None = None
+    size: int | None = None
+    last: Any = END
+    fetching = False
+    fingerprint: Fingerprint | None = None
+    caution: tuple[str, str] | None = None
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.streams = Streams(owned_generators(loader, "loader"))
-        self._start: State = {}
-        self._remembered: list[Any] = []
-        self._stream_memory = StreamMemory(None if is_map_style(loader) else loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Tell the loader's parts the epoch, for which they may make new generators."""
-        set_epoch(self.loader, epoch)
-        self.streams.own(owned_generators(self.loader, "loader"))
 
     def length(self) -> int | None:
         """Return the number of batches in a pass, as far as it is known."""
         return length_of(self.loader)
 
-    def certain(self) -> int:
+    def guaranteed(self) -> int:
         """Return how many batches the open pass is sure to have. A length may be a guess."""
-        loader = self.loader
-        honest = isinstance(loader, Sequence) or (
-            is_map_style(loader) and is_stock(loader) and all(map(is_stock, samplers_of(loader)))
-        )
-        return (self.length() or 0) if honest else 0
+        return 0
+
+    def sees_all(self) -> bool:
+        """Return whether the loader holds all of the data, and not only this rank's shard."""
+        return True
 
     def open(self, epoch: int) -> Iterator[Any]:
-        """Begin a pass."""
-        self.set_epoch(epoch)
-        self._start, self._remembered = self.streams.capture(), self._stream_memory.capture()
-        return workers.start(self.loader)
+        """Begin a pass. All ranks call this together."""
+        raise NotImplementedError
 
-    def state(self, position: int) -> State:
-        """Return what `reopen` needs to go on after `position` batches."""
-        return {"start": self._start, "remembered": self._remembered, "read": position}
+    def place(self, position: int, will_save: bool = False) -> Any:
+        """Note the present place, in a few microseconds unless it is likely to be saved."""
+        raise NotImplementedError
 
-    def rest(self) -> State:
-        """Return what `prepare` needs to go on between two passes."""
-        return {**self.state(0), "remembered": self._stream_memory.capture()}
+    def state(self, place: Any, next_batch: Any = END) -> State:
+        """Describe a `place` for a checkpoint. `next_batch` follows it, if that is at hand."""
+        raise NotImplementedError
 
-    def reopen(self, epoch: int, state: State) -> Iterator[Any]:
-        """Return the rest of a pass."""
-        self.prepare(epoch, state)
-        self.set_epoch(epoch)
-        self._start, self._remembered = state["start"], state["remembered"]
-        self.streams.restore(self._start)
-        iterator = workers.start(self.loader)
-        read = state["read"]
-        bar = tqdm(desc="Replaying the data", total=read, unit="batch", delay=1, mininterval=1)
-        with bar:
-            for _ in itertools.islice(iterator, read):
-                bar.update()
-        if bar.n < read:
-            raise ValueError(
-                f"The checkpoint was taken after batch {read} of the data, which now ends at "
-                f"batch {bar.n}. Put the data back, or start anew in another out_dir."
-            )
-        return iterator
+    def seek(self, state: State | None, midway: bool) -> None:
+        """Go to a saved place in a pass or between two, or for None to before the first pass."""
+        raise NotImplementedError
 
-    def prepare(self, epoch: int, state: State) -> None:
-        """Bring the loader to where it stood before pass `epoch` began."""
-        self._stream_memory.restore(state["remembered"])
-        parts = [self.loader, *getattr(self.loader, "__dict__", {}).values()]
-        for loader in (
-            p for p in parts if epoch and isinstance(p, DataLoader) and p.persistent_workers
-        ):
-            workers.start(loader)  # Only a loader's first pass draws a seed for its workers.
-            self.doubt = (
-                "persistent workers of replayed data carry random state from epoch to epoch",
-                "If they draw random numbers, use persistent_workers=False.",
-            )
+    def rest_of_pass(self) -> Iterator[Any]:
+        """Return the batches after the place that `seek` found. All ranks call this together."""
+        raise NotImplementedError
 
-    def resized(self, state: State, before: int) -> State | None:
-        """Translate rank 0's place in a run of `before` ranks. None: it has no equal here."""
-        return state if state.get("split", before == 1) else None
+    def check(self, state: State, next_batch: Any) -> None:
+        """Raise `PlaceNotFound` unless `next_batch` is the one that was at hand for `state`."""
 
-    def memory(self) -> Any:
-        """Return what the loader's parts hold at this moment. It may be slow to compute."""
+    def resized(self, state: State, before: int) -> tuple[State, int] | None:
+        """Translate rank 0's place in a run of `before` ranks, and give its new position.
 
-    def recall(self, memory: Any) -> None:
-        """Put back what `memory` gave."""
-
-    def rearranged(self) -> bool:
-        """Return whether the open pass is the rest of one that other ranks began."""
-        return False
+        None means that the place has no equal on this number of ranks.
+        """
+        return (state, state["read"]) if state.get("split", before == 1) else None
 
     def close(self) -> None:
         """Let go of the loader's workers."""
 
 
-class StatefulSource(Source):
-    """A loader with its own ``state_dict``, such as torchdata's StatefulDataLoader."""
+class ListSource(Source):
+    """A list, a tuple or a range, whose place is a number."""
 
-    kind = "stateful"
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._epoch = 0
+        self._start: State = {}
+
+    def guaranteed(self) -> int:
+        return len(self.loader)
 
     def open(self, epoch: int) -> Iterator[Any]:
-        self.set_epoch(epoch)
-        return workers.start(self.loader)
+        if not is_ready_made(self.loader):  # A subclass may draw an order of its own.
+            self._start = Streams().snapshot()
+        if callable(getattr(self.loader, "set_epoch", None)):
+            self.loader.set_epoch(epoch)
+        self._epoch = epoch
+        batches: Iterable[Any] = self.loader
+        return iter(batches)
 
-    def state(self, position: int) -> State:
-        return {"own": copy.deepcopy(self.loader.state_dict()), "read": position}
+    def place(self, position: int, will_save: bool = False) -> Any:
+        return position, self._epoch, self._start
 
-    def rest(self) -> State:
-        return self.state(0)
+    def state(self, place: Any, next_batch: Any = END) -> State:
+        return dict(zip(("read", "epoch", "start"), place, strict=True))
 
-    def reopen(self, epoch: int, state: State) -> Iterator[Any]:
-        self.set_epoch(epoch)
-        self._load(state["own"])
-        if getattr(self.loader, "num_workers", 0):
-            self.doubt = (
-                "a loader's own state_dict leaves out the random state of its workers",
-                "If they draw random numbers, use a plain DataLoader or num_workers=0.",
-            )
-        return workers.start(self.loader)
+    def seek(self, state: State | None, midway: bool) -> None:
+        if state is not None and midway:
+            Streams().restore(state["start"])
+            self._rest = self.open(state["epoch"])
+            if read := state["read"]:
+                self.last = next(itertools.islice(self._rest, read - 1, None), END)
 
-    def prepare(self, epoch: int, state: State) -> None:
-        own = state["own"]
-        if "_iterator_finished" not in own:
-            self._load(own)
-            return
-        # torchdata would rebuild the spent iterator when the next pass begins, and draw seeds
-        # for it then. Rebuilding it now keeps those draws out of the run.
-        self.set_epoch(epoch - 1)
-        self._load({**own, "_iterator_finished": False})
-        for _ in workers.start(self.loader):
-            pass
-
-    def _load(self, own: State) -> None:
-        self.loader.load_state_dict(copy.deepcopy(own))
+    def rest_of_pass(self) -> Iterator[Any]:
+        return self._rest

@@ -1,133 +1,153 @@
 """What runs inside a DataLoader's worker processes."""
 
-import contextlib
-import functools
-import multiprocessing
-import os
-import pickle
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from multiprocessing import forkserver, resource_tracker
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
-from ppx_hooks._support.generators import State, Streams, Touched, owned_generators, reseed
-
-NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_DISMISSAL = signal.SIGVTALRM  # Takes the place of SIGTERM. No scheduler sends it.
-#: A batch, the worker that made it, and its pickled random state if it has drawn any number.
-Parcel = tuple[Any, int, bytes | None]
+from ppx_hooks._support.generators import State, Streams, owned_generators
+from ppx_hooks._support.internals.data_loader import wrap_fetchers
+from ppx_hooks.data import attributes
+from ppx_hooks.data.loaders import length_of
 
 
-def start(loader: Iterable[Any]) -> Iterator[Any]:
-    """Return ``iter(loader)``, with workers that live as long as this process and no longer.
+class Parcel(NamedTuple):
+    """A batch on its way from a worker. One that is `empty` only carries the worker's state."""
 
-    A process that handles SIGTERM needs its workers until it has saved, so they outlive a notice
-    to the whole process group. If it has no handler, they follow it.
-    """
-    if not (isinstance(loader, DataLoader) and loader.num_workers):
-        return iter(loader)
-    # Started in the block below, the tracker would undo the mask, and the server would pass it on
-    # to the script's own processes.
-    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-    if method != "fork":
-        (forkserver if method == "forkserver" else resource_tracker).ensure_running()
-    own, others = loader.worker_init_fn, multiprocessing.active_children()
-    # Workers inherit the mask, which protects them from their first instruction on.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*NOTICES, _DISMISSAL))
-    try:
-        loader.worker_init_fn = _Tether(own)
-        return iter(loader)
-    finally:
-        loader.worker_init_fn = own
-        new: Any = set(multiprocessing.active_children()).difference(others)
-        for worker in new:  # torch and multiprocessing end one by this call, and then wait for it.
-            worker._popen.terminate = functools.partial(_dismiss, worker.pid)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    batch: Any
+    size: int | None
+    worker: int
+    random: State | None = None
+    checksum: int | None = None
+    empty: bool = False
 
 
-def _dismiss(worker: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(worker, _DISMISSAL)
+class CountingCollate:
+    """A ``collate_fn`` that notes how many samples it was last given."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        self.size: int | None = None
+
+    def __call__(self, samples: Any) -> Any:
+        self.size = len(samples) if isinstance(samples, list) else None
+        return self._collate(samples)
 
 
-class _Tether:
-    """A worker_init_fn that leaves the end of a worker to its parent."""
-
-    def __init__(self, own: Callable[[int], None] | None) -> None:
-        self._own = own
-
-    def __call__(self, worker: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [_DISMISSAL])  # New threads take this over.
-        threading.Thread(target=self._await_dismissal, daemon=True).start()
-        # Programs that the dataset starts would inherit a mask or SIG_IGN, but no handler.
-        for number in NOTICES:
-            signal.signal(number, lambda *_: None)
-            signal.siginterrupt(number, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
-        threading.Thread(target=self._follow_parent, args=[os.getppid()], daemon=True).start()
-        if self._own is not None:
-            self._own(worker)
-
-    def _follow_parent(self, forked_by: int) -> None:
-        # torch's own watch misses a parent that died while the worker was starting, and a worker
-        # that it does stop waits for ever to send the batches that nobody reads.
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        # A later fork of the parent keeps `is_alive` true, and a fork server keeps the ppid.
-        while parent.is_alive() and os.getppid() == forked_by:
-            parent.join(1)
-        os._exit(1)
-
-    def _await_dismissal(self) -> None:
-        signal.sigwait([_DISMISSAL])
-        os._exit(0)
+def diverge(entropy: tuple[int, ...], shared: Collection[str]) -> None:
+    """Give this rank random numbers of its own, except from the global generators in `shared`."""
+    Streams().seed(*entropy, leave=shared)
 
 
-class Courier:
-    """A collate function that sends each batch home with its worker's random state.
+@dataclasses.dataclass
+class Briefing:
+    """What the workers of one loader are to do besides loading. It is their ``worker_init_fn``.
 
-    Its `enter` method is the worker_init_fn, which gives a resumed worker its state back. Both
-    travel to a worker in one pickle, so they stay one object there.
-
-    Args:
-        collate, init: The loader's own collate_fn and worker_init_fn.
-        states: By worker, the state that came with its last batch.
+    Attributes:
+        parcels: Whether to send each batch in a `Parcel`.
+        report_random: Whether each parcel carries the generators that have been drawn from.
+        report_passes: Whether a stream's first and last parcels describe the worker's state.
+        random: By pass of the workers and by worker, the random state to begin that pass with.
+        skips: By pass, how many workers answer their first request with an empty parcel.
         rank: Not 0 if other ranks' workers have the same seeds, from which these must differ.
-        fillers: How many workers get a batch that only realigns the round robin.
+        shared: The generators that must stay alike on all ranks up to a stream's first batch, and
+            those that must stay alike throughout.
+        repeat: Whether every pass begins with the random state of the first.
+        task: A function of the dataset and ``collate_fn``, whose result replaces the batches.
+        init: The loader's own ``worker_init_fn``.
     """
 
-    def __init__(
-        self,
-        collate: Callable[[Any], Any],
-        init: Callable[[int], None] | None,
-        states: dict[int, State],
-        rank: int,
-        fillers: int,
-    ) -> None:
-        self._rank = rank
-        self._collate, self._init, self._states, self._fillers = collate, init, states, fillers
+    parcels: bool = False
+    report_random: bool = False
+    report_passes: bool = False
+    random: dict[int, dict[int, State]] = dataclasses.field(default_factory=dict)
+    skips: dict[int, int] = dataclasses.field(default_factory=dict)
+    rank: int = 0
+    shared: tuple[Collection[str], Collection[str]] = ((), ())
+    repeat: bool = False
+    task: Callable[[Any, Any], Any] | None = None
+    init: Callable[[int], None] | None = None
 
-    def enter(self, worker: int) -> None:
+    def __call__(self, number: int) -> None:
+        worker = _Worker(self)
+        wrap_fetchers(worker.begin_pass)
+        if self.rank:
+            diverge((worker.seed, self.rank), self.shared[0] if worker.is_stream else ())
+        if self.init is not None:
+            self.init(number)
+
+
+class _Worker:
+    """Carries out a briefing. It takes the place of torch's fetcher, which it calls."""
+
+    def __init__(self, briefing: Briefing) -> None:
         info = get_worker_info()
         assert info is not None
-        if self._rank:
-            reseed(info.seed, self._rank)
-        if self._init is not None:
-            self._init(worker)
-        self._worker = worker
-        self._streams = Streams(owned_generators([info.dataset, self._collate]))
-        self._streams.restore(self._states.get(worker, {}))
-        self._touched = Touched(self._streams, self._states.get(worker, {}))
-        self._undo = self._streams.capture() if worker < self._fillers else None
+        self._briefing, self._number, self._dataset = briefing, info.id, info.dataset
+        self.seed, self.is_stream = info.seed, isinstance(info.dataset, IterableDataset)
+        self._pass = -1
 
-    def __call__(self, samples: Any) -> Parcel | None:
-        if self._undo is not None:
-            self._streams.restore(self._undo)
-            self._undo = None
-            return None
-        batch = self._collate(samples)
-        state = self._touched.capture()
-        return batch, self._worker, pickle.dumps(state) if state else None
+    def begin_pass(self, make_fetcher: Callable[[], Any], collate: Any) -> Any:
+        briefing = self._briefing
+        if briefing.task is not None:
+            return _Task(briefing.task, self._dataset, collate)
+        self._pass += 1
+        if not self._pass:
+            self._generators = Streams(owned_generators([self._dataset, collate]))
+            self._at_first = self._generators.snapshot()
+        if briefing.repeat:
+            self._generators.restore(self._at_first)
+        self._generators.restore(briefing.random.get(self._pass, {}).get(self._number, {}))
+        self._skip = self._number < briefing.skips.get(self._pass, 0)
+        self._batches, self._ended = 0, False
+        # torchdata reads the fetcher's attributes, so the fetcher stays and its method is replaced.
+        fetcher = make_fetcher()
+        self._fetch, fetcher.fetch = fetcher.fetch, self._next
+        self._counter = CountingCollate(collate)
+        if self.is_stream and fetcher.auto_collation:
+            fetcher.collate_fn = self._counter
+        self._is_batched = fetcher.auto_collation
+        return fetcher
+
+    def _next(self, index: Any) -> Any:
+        briefing = self._briefing
+        if self._skip:
+            self._skip = False
+            return Parcel(None, None, self._number, empty=True)
+        if self._ended:
+            raise StopIteration
+        try:
+            batch = self._fetch(index)
+        except StopIteration:
+            if not briefing.report_passes:
+                raise
+            self._ended = True
+            report = self._drawn_from(), attributes.checksum(self._dataset)
+            return Parcel(None, None, self._number, *report, empty=True)
+        self._batches += 1
+        is_first = self._batches == 1
+        if is_first and briefing.rank and self.is_stream and not self._pass:
+            diverge((self.seed, briefing.rank, 1), briefing.shared[1])
+        if not briefing.parcels:
+            return batch
+        size = self._counter.size if self.is_stream or not self._is_batched else length_of(index)
+        random = self._drawn_from() if briefing.report_random else None
+        describe = briefing.report_passes and is_first
+        checksum = attributes.checksum(self._dataset) if describe else None
+        return Parcel(batch, size, self._number, random, checksum)
+
+    def _drawn_from(self) -> State:
+        """Return the generators that are no longer as the worker's seed had made them."""
+        now = self._generators.snapshot().items()
+        return {n: s for n, s in now if type(s) is not bytes or s != self._at_first[n]}
+
+
+class _Task:
+    """A fetcher that gives the result of one function, and then ends."""
+
+    def __init__(self, task: Callable[[Any, Any], Any], dataset: Any, collate: Any) -> None:
+        self._results = (task(dataset, collate) for _ in range(1))
+
+    def fetch(self, index: Any) -> Any:
+        return next(self._results)

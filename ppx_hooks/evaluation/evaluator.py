@@ -11,9 +11,8 @@ from pytorch_pfn_extras.training.extension import PRIORITY_WRITER, Extension
 from torch import nn
 
 from ppx_hooks._support import arguments, modules
-from ppx_hooks.data.feed import check_loader
-from ppx_hooks.data.loaders import length_of, samplers_of
-from ppx_hooks.data.sharding import evaluation_share
+from ppx_hooks.data.evaluation import evaluation_share
+from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.loop import Sized, for_each_batch, leaving_no_trace
 from ppx_hooks.evaluation.measurement import Measurement

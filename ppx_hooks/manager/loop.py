@@ -93,9 +93,9 @@ class Loop:
             due = not self._watched.keys().isdisjoint(reports.observation)
         epoch_over = iteration >= self._epoch_end
         feed = self._feed
-        if feed is not None and feed.position >= feed.certain:
-            savable = bool(due or epoch_over or self._polling or self._marks)
-            epoch_over = self.pass_ends_epoch(savable) or epoch_over
+        if feed is not None and feed.position >= feed.guaranteed:
+            will_save = bool(due or epoch_over or self._polling)
+            epoch_over = self.pass_ends_epoch(will_save) or epoch_over
         if due or epoch_over:
             self.tick(epoch_over)
         elif self._polling:
@@ -120,22 +120,22 @@ class Loop:
             update.count = 1 if update.batch is None else batch_size(update.batch)
         reports.weigh(update.count, counts)
 
-    def pass_ends_epoch(self, savable: bool = True) -> bool:
+    def pass_ends_epoch(self, will_save: bool = True) -> bool:
         """Return, once for each pass, whether it is over and ends the epoch."""
-        ended = self._look_ahead(self._feed.claim_end, savable, "look-ahead")
+        ended = self._look_ahead(self._feed.claim_end, will_save, "look-ahead")
         return ended and self._parts.data.epoch_length is None
 
     def pass_is_over(self) -> bool:
         """Return whether the pass is over, between two iterations."""
         feed = self._feed
-        return feed.position >= feed.certain and self._look_ahead(feed.has_ended, True, "fetch")
+        return feed.position >= feed.guaranteed and self._look_ahead(feed.has_ended, True, "fetch")
 
-    def _look_ahead(self, ask: Callable[[bool], bool], savable: bool, at: Moment) -> bool:
+    def _look_ahead(self, ask: Callable[[bool], bool], will_save: bool, at: Moment) -> bool:
         """Ask the feed about the end of a pass, for which it may have to fetch the next batch."""
         if self._marks:
             self._feed.mark()
         try:
-            return ask(savable)
+            return ask(will_save)
         except BaseException as error:
             self._note_failed_fetch(error, Unfinished(at))
             raise

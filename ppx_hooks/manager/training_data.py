@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from ppx_hooks.data.feed import Feed, check_loader
+from ppx_hooks.data.feed import Feed
+from ppx_hooks.data.loaders import check_loader
 from ppx_hooks.distributed.topology import Ranks
 
 

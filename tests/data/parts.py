@@ -1,6 +1,9 @@
 """Data that is hard to resume. It stands in a module so that spawned workers can import it."""
 
+import io
+import os
 import random
+import tarfile
 
 import numpy as np
 import torch
@@ -88,3 +91,173 @@ class Stream(IterableDataset):
         )
         random.shuffle(order)
         return map(augmented, order)
+
+
+def unseeded():
+    return np.random.default_rng()
+
+
+def sample(index):
+    """The first input names the sample."""
+    return torch.tensor([index, index % 7, index % 5, 1.0]), index % 3
+
+
+def own_share(indices):
+    info = torch.utils.data.get_worker_info()
+    return indices[info.id :: info.num_workers] if info else indices
+
+
+class Buffered(IterableDataset):
+    """A shuffle buffer on a global generator."""
+
+    def __init__(self, size=24, library="torch"):
+        self.size, self.library = size, library
+
+    def pick(self, count):
+        draws = {"torch": torch.rand(()).item, "python": random.random, "numpy": np.random.rand}
+        return int(draws[self.library]() * count)
+
+    def __iter__(self):
+        buffer = []
+        for index in own_share(range(self.size)):
+            buffer.append(index)
+            if len(buffer) == 6:
+                yield sample(buffer.pop(self.pick(6)))
+        while buffer:
+            yield sample(buffer.pop(self.pick(len(buffer))))
+
+
+class CountsPasses(IterableDataset):
+    """Its order depends on a counter, which goes up before a pass or after it."""
+
+    def __init__(self, start=0, late=False):
+        self.numbers, self.late, self.passes = range(start, start + 12), late, 0
+
+    def __iter__(self):
+        self.passes += not self.late
+        order = random.Random(self.passes).sample(self.numbers, 12)
+        yield from map(sample, own_share(order))
+        self.passes += self.late
+
+
+class LoadsLazily(IterableDataset):
+    def __init__(self):
+        self.n = 0
+
+    def __iter__(self):
+        if not self.n:
+            self.rows = [sample(index) for index in range(24)]
+            self.n = len(self.rows)
+        return (self.rows[index] for index in torch.randperm(self.n))
+
+
+class UnseededNoise(Noisy):
+    def __getitem__(self, index):
+        inputs, target = sample(index)
+        return inputs + torch.from_numpy(unseeded().normal(0, 0.01, 4)).float(), target
+
+
+class UnseededNoiseStream(IterableDataset):
+    def __iter__(self):
+        return map(UnseededNoise().__getitem__, own_share(range(24)))
+
+
+class UnseededOrder(IterableDataset):
+    def __iter__(self):
+        return map(sample, unseeded().permutation(24).tolist())
+
+
+class UnseededBatches(Sized):
+    def __iter__(self):
+        return iter(unseeded().permutation(24).reshape(6, 4).tolist())
+
+
+class Samples(Noisy):
+    def __getitem__(self, index):
+        return sample(index)
+
+
+class KeepsItsPlace(IterableDataset):
+    """Has a state, which either wraps at the end of a pass or stays there."""
+
+    def __init__(self, wraps):
+        self.wraps, self.next, self.start, self.epoch = wraps, 0, 0, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = random.Random(self.epoch).sample(range(24), 24)
+        self.next, self.start = self.start, 0
+        while self.next < 24:
+            self.next += 1
+            yield augmented(order[self.next - 1])
+        self.next *= not self.wraps
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.inner = loader
+
+    def __iter__(self):
+        yield from self.inner
+
+
+class HoldsASampler(Sized):
+    def __init__(self, sampler):
+        self.base_sampler = sampler
+
+    def __iter__(self):
+        order = list(self.base_sampler)
+        return (order[start : start + 4] for start in range(0, len(order), 4))
+
+
+def write_shards(folder, shards=4, each=6):
+    """Write webdataset shards unless they exist, and return their names."""
+    names = [f"{folder}/shard{number}.tar" for number in range(shards)]
+    for number, name in enumerate(names):
+        if not os.path.exists(name):
+            with tarfile.open(name, "w") as archive:
+                for index in range(number * each, (number + 1) * each):
+                    entry = tarfile.TarInfo(f"{index}.cls")
+                    entry.size = len(str(index))
+                    archive.addfile(entry, io.BytesIO(str(index).encode()))
+    return names
+
+
+def decode(record):
+    return sample(int(record["cls"]))
+
+
+def web_dataset(folder=".", **options):
+    import webdataset
+
+    shards = write_shards(folder)
+    options = {"shardshuffle": 4, "detshuffle": True, "seed": 1} | options
+    data = webdataset.WebDataset(shards, **options)
+    return data.compose(webdataset.detshuffle(8, seed=1)).map(decode)
+
+
+def web_loader(dataset, **options):
+    import webdataset
+
+    return webdataset.WebLoader(dataset, batch_size=4, **options)
+
+
+def collate_rows(rows):
+    return torch.utils.data.default_collate([sample(row["index"]) for row in rows])
+
+
+def hugging_face(size=24, buffer=0, **options):
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"index": range(size)}).to_iterable_dataset(4)
+    stream = stream.shuffle(seed=1, buffer_size=buffer) if buffer else stream
+    kind = options.pop("kind", torch.utils.data.DataLoader)
+    return kind(stream, 4, collate_fn=collate_rows, **options)

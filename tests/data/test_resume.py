@@ -31,6 +31,8 @@ from tests.support import (
     weights,
 )
 
+FINGERPRINT_READS = 32  # Each start reads 16 samples twice.
+
 
 def generator():
     return torch.Generator().manual_seed(3)
@@ -116,7 +118,8 @@ def test_skipped_samples_are_never_read(workers):
         run(make_loader, kill_at(6), epochs=1)
     Path("reads").unlink()
     run(make_loader, epochs=1)
-    assert set(map(int, Path("reads").read_text().split())) == set(range(20, 40))
+    reads = list(map(int, Path("reads").read_text().split()))
+    assert sorted(reads[FINGERPRINT_READS:]) == list(range(20, 40))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -136,7 +139,8 @@ def test_a_stateful_loader_uses_its_own_state(shuffle):
     expected = by_hand(make_loader)
     Path("reads").unlink()
     assert_same(killed_often(make_loader), expected)
-    assert len(Path("reads").read_text().split()) <= 3 * 22 + 6 * 4  # A killed step is made again.
+    reads = len(Path("reads").read_text().split()) - 7 * FINGERPRINT_READS
+    assert reads <= 3 * 22 + 6 * 2 * 4  # A killed step and the batch after it are read again.
 
 
 def test_a_short_stream_resumed_in_its_third_pass():
@@ -151,37 +155,6 @@ def test_a_short_stream_resumed_in_its_third_pass():
     second.load_state_dict(first.state_dict())
     second.run(Five())
     assert (seen, second.epoch) == ([2, 3, 4, 0, 1, 2, 3, 4], 4)
-
-
-class Unseeded:
-    def __iter__(self):
-        import secrets
-
-        return (
-            (torch.full((1, 4), secrets.randbelow(10**6) / 1e6), torch.tensor([0]))
-            for _ in range(6)
-        )
-
-
-@pytest.mark.filterwarnings("ignore:'set_vital'")
-@pytest.mark.parametrize(
-    ("make_loader", "cause"),
-    [
-        (lambda: DataLoader(Noisy(), batch_sampler=parts.LazyBatches()), "LazyBatches gave other"),
-        (Unseeded, "another batch"),
-        (lambda: StatefulDataLoader(Noisy(), 4, num_workers=1), "random state of its workers"),
-        (
-            lambda: DataLoader(parts.Stream(), 3, num_workers=1, persistent_workers=True),
-            "persistent workers",
-        ),
-    ],
-)
-def test_what_cannot_be_exact_is_said_once(make_loader, cause):
-    with pytest.raises(Killed):
-        run(make_loader, kill_at(11))
-    with pytest.warns(ppx.InexactResumeWarning, match=cause) as caught:
-        run(make_loader)
-    assert sum(w.category is ppx.InexactResumeWarning for w in caught) == 1
 
 
 class Firings:

@@ -265,9 +265,11 @@ def synchronisations(out):
 
 def seen_in(out, data, *extensions, **options):
     seen = []
-    trainer = build(
-        out, handler=lambda m, batch: seen.append(torch.as_tensor(batch).tolist()), **options
-    )
+
+    def step(manager, batch):
+        seen.append(None if manager.count == 0 else torch.as_tensor(batch).tolist())
+
+    trainer = build(out, handler=step, **options)
     for extension in extensions:
         trainer.extend(extension)
     with contextlib.suppress(Killed):

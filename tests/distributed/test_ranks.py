@@ -66,18 +66,20 @@ def test_a_plain_loader_is_dealt_out_whole(ranks):
         ("one left", [[0, 1], [4, 5]], [[2, 3], [6, 7, 8]]),
         ("drop_last", [[0, 1], [4, 5]], [[2, 3], [6, 7]]),
         ("sampler", [[0, 2], [4, 6]], [[1, 3], [5, 7]]),
-        ("subsets", [[0], [1], [2]], [[100], [101], [102]]),
-        ("own streams", [0, 1, 2], [100, 101, 102]),
-        ("list", [0, 2, 4], [1, 3, 5]),
+        ("subsets", [[0], [1], [2], None, None], [[100], [101], [102], [103], [104]]),
+        ("own streams", [0, 1, 2, None, None], [100, 101, 102, 103, 104]),
+        ("list", [0, 2, 4, 6], [1, 3, 5, None]),
     ],
 )
 def test_uneven_data_ends_by_the_rule(ranks, name, first, second):
     assert [rank[name] for rank in ranks["data"]] == [first * 2, second * 2]
 
 
-def test_a_stream_is_never_trained_on_in_duplicate(ranks):
+def test_a_stream_gives_each_sample_once(ranks):
     first, second = (epochs_of(rank["stream"]) for rank in ranks["data"])
-    assert [len({*own, *other}) for own, other in zip(first, second, strict=True)] == [6, 6]
+    for own, other in zip(first, second, strict=True):
+        assert other[-1] is None
+        assert sorted(own + other[:-1]) == list(range(7))
 
 
 def test_validation_counts_each_sample_once(ranks):

@@ -1,0 +1,92 @@
+"""The private parts of torch's DataLoader and of torchdata's StatefulDataLoader."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, _DatasetKind
+
+#: The attribute in which a loader keeps the iterator that owns its persistent workers.
+LIVE_ITERATOR = "_iterator"
+
+
+def copy_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """Return a copy of `loader` without its workers. DataLoader forbids setting a sampler."""
+    twin = copy.copy(loader)
+    # Once its length has been asked for, a loader warns when a stream gives more than that.
+    vars(twin).update({LIVE_ITERATOR: None, "_IterableDataset_len_called": None, **attributes})
+    return twin
+
+
+@contextlib.contextmanager
+def swapped(loader: DataLoader[Any], **attributes: Any) -> Iterator[None]:
+    """Give `loader` other attributes for the block. An iterator reads them when it is made."""
+    before = {name: vars(loader)[name] for name in attributes}
+    vars(loader).update(attributes)
+    try:
+        yield
+    finally:
+        vars(loader).update(before)
+
+
+def drop_workers(loader: DataLoader[Any]) -> None:
+    """Have a loader start new workers for its next pass."""
+    vars(loader)[LIVE_ITERATOR] = None
+
+
+def draw_worker_seed(loader: DataLoader[Any]) -> None:
+    """Draw the number that a loader draws for each new iterator, with workers or without."""
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+
+def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """In a worker, have ``wrap(make_fetcher, collate_fn)`` make the fetcher of each pass.
+
+    A fetcher has ``fetch(index)``, which returns a batch, and ``collate_fn``. torch has no public
+    hook for the start of a pass in a persistent worker, nor for the end of one.
+    """
+    create = _DatasetKind.create_fetcher
+
+    def create_wrapped(kind: Any, dataset: Any, batched: Any, collate: Any, drop_last: Any) -> Any:
+        return wrap(functools.partial(create, kind, dataset, batched, collate, drop_last), collate)
+
+    _DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
+
+
+def intercept_new_iterators(
+    start: Callable[[DataLoader[Any], Callable[[], Any]], Any],
+) -> Callable[[], None]:
+    """Have ``start(loader, make_iterator)`` make every loader's iterators. Return the undo.
+
+    A wrapper such as WebLoader starts its DataLoader at a moment that cannot be seen from outside.
+    """
+    kinds: list[Any] = [DataLoader]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    originals = {k: vars(k)["_get_iterator"] for k in kinds if "_get_iterator" in vars(k)}
+    for kind, original in originals.items():
+        kind._get_iterator = lambda loader, make=original: start(loader, lambda: make(loader))
+
+    def undo() -> None:
+        for kind, original in originals.items():
+            kind._get_iterator = original
+
+    return undo
+
+
+def is_torchdata(loader: Any) -> bool:
+    """Return whether `loader` iterates as a StatefulDataLoader does, without importing that."""
+    module = getattr(getattr(type(loader), "__iter__", None), "__module__", None) or ""
+    return isinstance(loader, DataLoader) and module.startswith("torchdata.")
+
+
+def as_unfinished(state: Any) -> Any:
+    """Turn torchdata's state after a pass into that at the pass's last batch. Others stay.
+
+    Given the former, torchdata makes an iterator, drops it, and draws the seeds of a second one.
+    """
+    is_finished = isinstance(state, dict) and state.get("_iterator_finished")
+    return {**state, "_iterator_finished": False} if is_finished else state

@@ -1,0 +1,144 @@
+"""Notice and undo what iterating does to the attributes of a sampler or a stream.
+
+No attribute goes into a checkpoint. A checksum tells whether a replay has brought them back, and
+an undo in memory lets a look at the data, or a replay that failed, leave no trace.
+"""
+
+import collections
+import copy
+import io
+import queue
+import zlib
+from collections.abc import Collection, Iterator
+from multiprocessing import connection, queues
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ppx_hooks._support.generators import Generator
+from ppx_hooks._support.reachable import (
+    SCALARS,
+    SHORT,
+    attributes_of,
+    members,
+    reachable,
+    slots_of,
+)
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_CHANNELS = (queue.Queue, queue.SimpleQueue, queues.Queue, connection.Connection)
+_LARGEST_ARRAY = 2**26  # In bytes. A larger one is the data itself, and too costly to copy.
+
+
+def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
+    """List the objects whose attributes may hold the place of `root` in its data."""
+    skipped = set(map(id, skip))
+
+    def enter(part: Any) -> bool:
+        return id(part) not in skipped and not isinstance(part, nn.Module | Generator)
+
+    return list(reachable(root, enter=enter))
+
+
+def one_shots(root: Any, skip: Collection[Any] = ()) -> list[Any]:
+    """List the Python generators, files and queues below `root`, whose reading has no undo."""
+    return [part for _, part in parts_of(root, skip) if is_one_shot(part)]
+
+
+def is_one_shot(thing: Any) -> bool:
+    """Return whether `thing` keeps its place where no attribute shows it."""
+    if isinstance(thing, io.IOBase):
+        return not thing.closed and not thing.writable()
+    is_native = isinstance(thing, Iterator) and not attributes_of(thing) and not slots_of(thing)
+    return is_native or isinstance(thing, _CHANNELS)
+
+
+def checksum(root: Any, skip: Collection[Any] = ()) -> int:
+    """Return a checksum of the numbers below `root`, and of a few items of each list or array."""
+    total = 0
+    for path, part in parts_of(root, skip):
+        numbers = [(key, _summary(value)) for key, value in members(part) if type(key) in SCALARS]
+        summary = [number for number in numbers if number[1] is not None], _summary(part)
+        total += zlib.crc32(ascii((path, summary)).encode())
+    return total
+
+
+def _summary(value: Any, depth: int = 2) -> Any:
+    """Describe a value in a time that does not depend on its size, alike in every process."""
+    if isinstance(value, bool | int | float | np.number):
+        return value
+    if isinstance(value, Generator):  # Its state is saved elsewhere, but it must exist.
+        return "generator"
+    if isinstance(value, np.ndarray | torch.Tensor):
+        if isinstance(value, torch.Tensor):
+            if not value.is_cpu or value.layout != torch.strided or value.is_nested:
+                return None
+        elif value.dtype.hasobject:
+            return value.shape
+        if not all(value.shape) or not value.ndim:
+            return value.tolist()
+        middle = tuple(size // 2 for size in value.shape[1:])
+        return value[(slice(None, None, len(value) // 16 + 1), *middle)].tolist()
+    if isinstance(value, list | tuple) and depth:
+        items = value[:: len(value) // 16 + 1]
+        # A folder's name may differ from one machine to the next, so only a text's end counts.
+        return len(value), [i[-8:] if isinstance(i, str) else _summary(i, depth - 1) for i in items]
+    if isinstance(value, dict) and depth and len(value) <= SHORT:
+        return [_summary(item, depth - 1) for item in value.values()]
+    return len(value) if isinstance(value, _CONTAINERS) else None
+
+
+class Undo:
+    """Puts attributes, containers and arrays back as they are now, in place.
+
+    Args:
+        long: Whether to copy long lists and arrays too, which a stream may shuffle in place.
+    """
+
+    def __init__(self, root: Any, skip: Collection[Any] = (), long: bool = True) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._slots: list[tuple[Any, dict[str, Any]]] = []
+        self._arrays: dict[int, tuple[Any, Any, str]] = {}
+        for _, part in parts_of(root, skip):
+            if attributes := attributes_of(part):
+                self._containers.append((attributes, dict(attributes)))
+            if isinstance(part, _CONTAINERS) and (long or len(part) <= SHORT):
+                self._containers.append((part, dict(part) if isinstance(part, dict) else [*part]))
+            self._slots.append((part, slots_of(part)))
+            for _, value in members(part):
+                if _may_be_shuffled(value, _LARGEST_ARRAY if long else 8 * SHORT):
+                    saved = value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+                    self._arrays[id(value)] = value, saved, ascii(_summary(value))
+
+    def __call__(self) -> None:
+        for container, items in self._containers:
+            if not _looks_the_same(container, items):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(items)
+        for part, slots in self._slots:
+            now = slots_of(part)
+            for name, value in slots.items():
+                if now.get(name) is not value:
+                    object.__setattr__(part, name, value)
+        for array, saved, summary in self._arrays.values():
+            if array.shape == saved.shape and ascii(_summary(array)) != summary:
+                array[...] = saved
+
+
+def _may_be_shuffled(value: Any, largest: int) -> bool:
+    if type(value) is torch.Tensor:
+        is_dense = value.layout == torch.strided and not value.is_nested
+        return value.is_cpu and is_dense and not value.requires_grad and value.nbytes <= largest
+    return type(value) is np.ndarray and value.flags.writeable and value.nbytes <= largest
+
+
+def _looks_the_same(container: Any, items: Any) -> bool:
+    if len(container) != len(items):
+        return False
+    if isinstance(container, dict):
+        return all(key in container and container[key] is value for key, value in items.items())
+    step = len(items) // 1024 + 1 if isinstance(container, list) else 1
+    now = container[::step] if isinstance(container, list) else container
+    return all(a is b for a, b in zip(now, items[::step], strict=True))

@@ -1,0 +1,116 @@
+"""The parts of a loader that save their own state, such as a sampler with ``state_dict``."""
+
+import copy
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+
+from ppx_hooks._support import codec
+from ppx_hooks._support.generators import State
+from ppx_hooks.data import attributes
+from ppx_hooks.data.loaders import has_state, samplers_of
+
+_CHEAP = 2e-4  # States that take fewer seconds than this to copy are noted with every place.
+
+
+class Declared:
+    """Some parts with a state, by name."""
+
+    def __init__(self, parts: Mapping[str, Any] | None = None) -> None:
+        self.parts = dict(parts or {})
+        self._seconds = 0.0
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def capture(self) -> State:
+        """Return a copy of each part's state."""
+        began = time.thread_time()
+        states = {name: copy.deepcopy(part.state_dict()) for name, part in self.parts.items()}
+        self._seconds = time.thread_time() - began
+        return states
+
+    def note(self, will_save: bool) -> State | None:
+        """As `capture`, or None if that is slow and its result is unlikely to be needed."""
+        return self.capture() if self.parts and (will_save or self._seconds < _CHEAP) else None
+
+    def are_in(self, states: State) -> bool:
+        """Return whether the parts have these states."""
+        return not self._differing(states)
+
+    def restore(self, states: State) -> None:
+        """Load the parts that are not in these states already.
+
+        Loading is more than a formality: many samplers skip ahead in their next pass after it.
+        """
+        for name in self._differing(states):
+            self.parts[name].load_state_dict(copy.deepcopy(states[name]))
+
+    def _differing(self, states: State) -> list[str]:
+        shared = (name for name in self.parts if name in states)
+        return [n for n in shared if _listed(self.parts[n].state_dict()) != _listed(states[n])]
+
+
+def _listed(state: Any) -> Any:
+    return codec.map_tensors(codec.encode(state), lambda tensor: tensor.tolist())
+
+
+def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:
+    """Return, by path, the outermost parts of `root` whose state a checkpoint can hold."""
+    found: dict[str, Any] = {}
+    for path, part in attributes.parts_of(root, skip):
+        if not any(path.startswith(f"{outer}.") for outer in found) and _can_be_saved(part):
+            found[path] = part
+    return found
+
+
+def _can_be_saved(part: Any) -> bool:
+    # Asked for its state before its first pass, torchdata's loader would start that pass.
+    if not hasattr(type(part), "state_dict") or not has_state(part) or isinstance(part, DataLoader):
+        return False
+    try:
+        codec.encode(part.state_dict())
+    except Exception:  # The part is then replayed and verified, like one without a state.
+        return False
+    return True
+
+
+def adjustable_arguments(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return the weights and indices of torch's samplers, which runs adjust, as parts."""
+    return {
+        f"{name} {number}": _Argument(part, name)
+        for number, part in enumerate(samplers_of(loader))
+        for kind, name in ((WeightedRandomSampler, "weights"), (SubsetRandomSampler, "indices"))
+        if isinstance(part, kind) and hasattr(part, name)
+    }
+
+
+class _Argument:
+    """An argument of a sampler. Its state is empty for as long as it is what the script gave."""
+
+    def __init__(self, sampler: Any, name: str) -> None:
+        self._sampler, self._name = sampler, name
+        self._at_first = _copy(getattr(sampler, name))
+
+    def state_dict(self) -> State:
+        now, first = getattr(self._sampler, self._name), self._at_first
+        is_same = type(now) is type(first) and len(now) == len(first)
+        if is_same:
+            is_same = bool((now == first).all()) if hasattr(now, "shape") else now == first
+        return {} if is_same else {"value": now}
+
+    def load_state_dict(self, state: State) -> None:
+        own, value = getattr(self._sampler, self._name), state.get("value", self._at_first)
+        fits = isinstance(own, np.ndarray | torch.Tensor) and len(own) == len(value)
+        if type(own) is type(value) and (fits or isinstance(own, list)):
+            own[:] = value  # In place, since the script may hold it too.
+        else:
+            setattr(self._sampler, self._name, _copy(value))
+
+
+def _copy(values: Any) -> Any:
+    return values.clone() if isinstance(values, torch.Tensor) else copy.copy(values)

@@ -1,0 +1,134 @@
+"""Short descriptions of samples and batches, by which they are recognised when read again.
+
+A digest describes each field on its own, so that labels still identify a sample whose image was
+augmented. Floats are compared with a tolerance, because another CPU may round them differently.
+"""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppx_hooks._support.reachable import attributes_of
+from ppx_hooks.data.batches import fields_of
+
+#: By field: a checksum, or for floats [a checksum of the shape, their scale, *projections].
+Digest = dict[str, Any]
+
+_MOST_VALUES, _MOST_ITEMS = 4096, 16
+_DIRECTIONS = np.sin(np.outer([1.7, 2.9, 4.3, 5.3], np.arange(1, _MOST_VALUES + 1) ** 1.5))
+
+
+def digest(item: Any) -> Digest:
+    """Describe a sample or a batch. Of a large array, a few thousand values are read."""
+    return {field: _describe(value) for field, value in _fields(item, "", depth=8)}
+
+
+def _fields(item: Any, path: str, depth: int, hidden: bool = False) -> Iterator[tuple[str, Any]]:
+    if isinstance(item, Tensor):
+        if item.layout == torch.strided and not item.is_nested and not item.is_meta:
+            yield path, item
+    elif hasattr(type(item), "__array_interface__"):  # An array, or one of PIL's images.
+        array = np.asarray(item)
+        yield path, array if array.dtype.kind in "biufc" else ascii(array.flat[:64].tolist())
+    elif isinstance(item, int | float | str | bytes):
+        if not hidden:  # Inside an unknown object, a number may be an address or a time.
+            yield path, item
+    elif isinstance(item, list | tuple) and item and isinstance(item[0], int | str | bytes):
+        if not hidden and all(type(part) is type(item[0]) for part in item[:_MOST_VALUES]):
+            yield path, list(item[:_MOST_VALUES])
+        else:
+            yield from _nested(enumerate(item[:_MOST_ITEMS]), path, depth, hidden)
+    elif isinstance(item, list | tuple):
+        yield from _nested(enumerate(item[:_MOST_ITEMS]), path, depth, hidden)
+    elif (fields := fields_of(item)) is not None:
+        yield from _nested(fields.items(), path, depth, hidden)
+    else:  # A graph batch, say.
+        yield from _nested(attributes_of(item).items(), path, min(depth, 3), hidden=True)
+
+
+def _nested(parts: Any, path: str, depth: int, hidden: bool) -> Iterator[tuple[str, Any]]:
+    for key, part in parts if depth else ():
+        yield from _fields(part, f"{path}/{key}", depth - 1, hidden)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, str | bytes | int | list):
+        parts = value if isinstance(value, list) else [value]
+        return zlib.crc32(b"\0".join(map(_as_bytes, parts)))
+    if isinstance(value, float):
+        value = np.array(value)
+    shape = zlib.crc32(ascii(tuple(value.shape)).encode())
+    flat = value.reshape(-1)
+    flat = flat[:: len(flat) // _MOST_VALUES + 1]
+    if isinstance(flat, Tensor):
+        flat = flat.detach().cpu()
+        flat = flat.abs() if flat.is_complex() else flat.dequantize() if flat.is_quantized else flat
+        flat = (flat.double() if flat.is_floating_point() else flat).as_subclass(Tensor).numpy()
+    if flat.dtype.kind in "biu":
+        return zlib.crc32(flat.astype(np.int64).tobytes(), shape)
+    values = np.nan_to_num(flat.real.astype(np.float64), posinf=0, neginf=0)
+    projections = (_DIRECTIONS[:, : len(values)] * values).sum(axis=1)
+    return [shape, float(np.abs(values).sum()), *projections.tolist()]
+
+
+def _as_bytes(part: str | bytes | int) -> bytes:
+    if isinstance(part, bytes):
+        return part
+    if isinstance(part, str) and part.startswith(("/", "file:")) and " " not in part:
+        part = part.rpartition("/")[2]  # The data may lie in another folder on the next machine.
+    return ascii(part).encode()
+
+
+def _equal(old: Any, new: Any) -> bool:
+    if not (isinstance(old, list) and isinstance(new, list)):
+        return bool(old == new)
+    return old[0] == new[0] and all(
+        abs(a - b) <= 1e-6 * old[1] for a, b in zip(old[1:], new[1:], strict=True)
+    )
+
+
+def differing_fields(old: Sequence[Digest], new: Sequence[Digest]) -> set[str]:
+    """Return the fields that differ in any pair of digests."""
+    return {
+        field
+        for a, b in zip(old, new, strict=False)
+        for field in a.keys() | b.keys()
+        if not _equal(a.get(field), b.get(field))
+    }
+
+
+def distance(field: str, old: Sequence[Digest], new: Sequence[Digest]) -> float | None:
+    """Return how far a field is from itself in two reads, given how far its items are apart.
+
+    It is 0 for the same items in the same order, near 0 for noisy copies of them, and about 1 or
+    more for others. None means that the field cannot tell, because it is the same in every item.
+    """
+    pairs: list[Any] = [(a.get(field), b.get(field)) for a, b in zip(old, new, strict=False)]
+    if all(_equal(pairs[0][0], a) for a, _ in pairs):
+        return None
+    if all(_equal(a, b) for a, b in pairs):
+        return 0
+    if not all(isinstance(value, list) for pair in pairs for value in pair):
+        return 1
+    first, second = (np.array([pair[n][2:] for pair in pairs]) for n in (0, 1))
+    spread = np.square(first - first.mean(axis=0)).sum()
+    return float(np.square(first - second).sum() / (2 * spread)) if spread else 1
+
+
+def is_near(distance: float | None) -> bool:
+    """Return whether a `distance` shows the same items."""
+    return distance is not None and distance < 0.02
+
+
+def same_items(old: Sequence[Digest], new: Sequence[Digest]) -> bool:
+    """Return whether two reads gave the same items in the same order, augmented or not."""
+    differing = differing_fields(old, new)
+    if not differing:
+        return True
+    if min(len(old), len(new)) == 1:
+        return bool(old[0].keys() - differing)
+    return any(is_near(distance(field, old, new)) for field in old[0])

@@ -1,0 +1,161 @@
+"""Every kind of loader, and a loop around a bare Feed that is quick enough to stop anywhere."""
+
+import copy
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import ChainDataset, DataLoader, SubsetRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+from ppx_hooks._support import codec
+from ppx_hooks._support.generators import Streams
+from ppx_hooks.data.feed import Feed
+from ppx_hooks.distributed.topology import Ranks
+from tests.data import parts
+from tests.data.parts import Buffered, CountsPasses, Noisy
+from tests.support import seed
+
+TWO = {"num_workers": 2}
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+
+
+def chained():
+    return ChainDataset([CountsPasses(), CountsPasses(12)])
+
+
+def shared_generator():
+    data = Noisy()
+    data.generator = generator = torch.Generator().manual_seed(0)
+    collate = lambda rows: (torch.rand(2, generator=generator), rows)  # noqa: E731
+    return DataLoader(data, batch_sampler=parts.LazyBatches(generator), collate_fn=collate)
+
+
+def closure():
+    passes = 0
+
+    class Counted:
+        def __iter__(self):
+            return advance()
+
+    def advance():
+        nonlocal passes
+        passes += 1
+        return (torch.tensor([passes, n]) for n in range(6))
+
+    stream = Counted()
+    stream.advance = advance
+    return stream
+
+
+IN_PROCESS = {
+    "list": lambda: [parts.sample(n) for n in range(6)],
+    "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
+    "subset sampler": lambda: DataLoader(Noisy(), 2, sampler=SubsetRandomSampler(range(5, 16))),
+    "lazy sampler": lambda: DataLoader(Noisy(), batch_sampler=parts.LazyBatches()),
+    "shared generator": shared_generator,
+    "in place": lambda: DataLoader(Noisy(), batch_sampler=parts.InPlaceBatches()),
+    "stateful sampler": lambda: DataLoader(
+        Noisy(), 4, sampler=StatefulDistributedSampler(Noisy(), 1, 0)
+    ),
+    **{
+        f"{library} buffer": lambda library=library: DataLoader(Buffered(library=library), 4)
+        for library in ("torch", "python", "numpy")
+    },
+    "chain": lambda: DataLoader(chained(), 4),
+    "late counter": lambda: DataLoader(CountsPasses(late=True), 2),
+    "closure": closure,
+    "lazy loading": lambda: DataLoader(parts.LoadsLazily(), 4),
+    "webdataset": lambda: DataLoader(parts.web_dataset(), 4),
+    "WebLoader": lambda: parts.web_loader(parts.web_dataset()),
+    "Hugging Face": parts.hugging_face,
+    "Hugging Face buffer": lambda: parts.hugging_face(buffer=8),
+    "Hugging Face wrapped": lambda: parts.Wrapper(parts.hugging_face(buffer=8)),
+    "Hugging Face in torchdata": lambda: parts.hugging_face(buffer=8, kind=StatefulDataLoader),
+    "state that wraps": lambda: DataLoader(parts.KeepsItsPlace(True), 4),
+    "state that stays": lambda: DataLoader(parts.KeepsItsPlace(False), 4),
+    "state inside a chain": lambda: DataLoader(ChainDataset([parts.KeepsItsPlace(False)]), 4),
+    "torchdata": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True),
+    "torchdata stream": lambda: StatefulDataLoader(Buffered(), 4),
+}
+WITH_WORKERS = {
+    "lazy sampler, workers": lambda: DataLoader(Noisy(), batch_sampler=parts.LazyBatches(), **TWO),
+    "shuffled, persistent": lambda: DataLoader(Noisy(), 4, shuffle=True, **PERSISTENT),
+    "buffer, workers": lambda: DataLoader(Buffered(), 4, **TWO),
+    "buffer, persistent": lambda: DataLoader(Buffered(26), 4, drop_last=True, **PERSISTENT),
+    "chain, persistent": lambda: DataLoader(chained(), 4, **PERSISTENT),
+    "webdataset, persistent": lambda: DataLoader(parts.web_dataset(), 4, **PERSISTENT),
+    "WebLoader, workers": lambda: parts.web_loader(Buffered(), **TWO),
+    "WebLoader, persistent": lambda: parts.web_loader(Buffered(), **PERSISTENT),
+    "Hugging Face, persistent": lambda: parts.hugging_face(buffer=4, **PERSISTENT),
+    "torchdata, workers": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, **TWO),
+    "torchdata, persistent": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, **PERSISTENT),
+    "torchdata stream, persistent": lambda: StatefulDataLoader(Buffered(), 4, **PERSISTENT),
+}
+KINDS = IN_PROCESS | WITH_WORKERS
+
+
+def step():
+    """Draw from all global generators, as a training step may, and say what came."""
+    return torch.randn(700)[0].item(), random.gauss(0, 1), np.random.randn(3)[0].item()
+
+
+def listed(batch):
+    if isinstance(batch, torch.Tensor):
+        return batch.tolist()
+    return list(map(listed, batch)) if isinstance(batch, list | tuple) else batch
+
+
+def by_hand(make, epochs=3):
+    seed()
+    loader, seen = make(), []
+    seed()
+    for epoch in range(epochs):
+        holders = [getattr(loader, "inner", loader)]
+        holders += [getattr(holders[0], name, None) for name in ("sampler", "dataset")]
+        for holder in holders + list(getattr(holders[2], "datasets", ())):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(epoch)
+        seen += [(listed(batch), step()) for batch in loader]
+    return seen
+
+
+class Run:
+    """The calls that the manager makes on a feed."""
+
+    def __init__(self, make, ranks=None):
+        seed()
+        self.ranks = ranks or Ranks()
+        loader = make()
+        seed(self.ranks.rank)
+        self.feed = Feed(loader, self.ranks)
+        self.feed.expect_resume()
+
+    def steps(self, count, states=None):
+        seen = []
+        for _ in range(count):
+            self.feed.mark()
+            seen.append((listed(self.feed.take()), step()))
+            self.feed.mark()
+            self.feed.claim_end(will_save=states is not None)
+            if states is not None:
+                states.append(self.state())
+        return seen
+
+    def state(self):
+        state = {"feed": self.feed.state_dict(), "random": Streams().capture()}
+        return copy.deepcopy(codec.encode(state))
+
+    def load(self, state, ranks_before=None, changed="raise"):
+        state, before = codec.decode(state), ranks_before or self.ranks.size
+        same = self.feed.verify(state["feed"], before, changed)
+        self.feed.load_state_dict(state["feed"], before, same, changed)
+        Streams().restore(state["random"])
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.feed.close()

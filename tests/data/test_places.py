@@ -1,0 +1,66 @@
+"""Every kind of loader gives a hand-written loop's batches, and goes on from any place."""
+
+import pytest
+
+from tests.data.kinds import IN_PROCESS, KINDS, Run, by_hand
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:'set_vital'"),
+    pytest.mark.filterwarnings("ignore:.*replays all earlier epochs"),
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),  # webdataset leaves its shards open.
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
+STEPS = 18  # Three passes.
+
+
+def straight(kind):
+    states = []
+    with Run(KINDS[kind]) as run:
+        states.append(run.state())
+        return run.steps(STEPS, states), states
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_process_goes_on_exactly(kind):
+    seen, states = straight(kind)
+    assert seen == by_hand(KINDS[kind])
+    for place in range(STEPS) if kind in IN_PROCESS else (7, 12, 15):
+        with Run(KINDS[kind]).load(states[place]) as run:
+            assert run.steps(STEPS - place) == seen[place:], place
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resumed_run_saves_places_that_hold_too(kind):
+    seen, states = straight(kind)
+    state, place = states[2], 2
+    for count in (0, 1, 3, 0, 2, 5, 5) if kind in IN_PROCESS else (4, 7, 5):
+        with Run(KINDS[kind]).load(state) as run:
+            assert run.steps(count) == seen[place : place + count], place
+            state, place = run.state(), place + count
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_live_feed_goes_back_and_forth(kind):
+    states = []
+    with Run(KINDS[kind]) as run:
+        states.append(run.state())
+        seen = run.steps(STEPS, states)
+        for place in (8, 8, 0, 14, 6, 1, 12) if kind in IN_PROCESS else (8, 0, 12):
+            assert run.load(states[place]).steps(4) == seen[place : place + 4], place
+            if place == 0:
+                run.feed.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mark_is_a_place_even_after_more_batches_were_taken(kind):
+    seen, _ = straight(kind)
+    for place in (5, 6, 9) if kind in IN_PROCESS else [11]:
+        with Run(KINDS[kind]) as run:
+            run.steps(place)
+            run.feed.mark()
+            for _ in range(3):
+                run.feed.take()
+            run.feed.back_to_mark()
+            state = run.state()
+        with Run(KINDS[kind]).load(state) as run:
+            assert run.steps(4) == seen[place : place + 4], place
