@@ -298,7 +298,9 @@ class Loop:
             if e.call is not None and TICK in e.trigger.events
         ]
         owners = (entry.extension for entry in parts.registry.entries if entry.owns_extension)
-        self._glances = [owner.glance for owner in owners if hasattr(type(owner), "glance")]
+        self._glances = [
+            owner.glance for owner in owners if getattr(owner, "glances", None) is True
+        ]
         self._schedule = Schedule(parts.manager, slots, self.wake)
         self._polling, self._watched = self._schedule.is_polling, self._schedule.watched
         parts.registry.answers.clear()

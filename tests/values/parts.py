@@ -5,12 +5,19 @@ import importlib.util
 import sys
 
 import pytest
+import schedulefree
 import torch
 import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.support import Killed, kill_at, make_loader, seed
+
+OPTIMIZERS = {
+    "AdamW": lambda p: schedulefree.AdamWScheduleFree(p, lr=0.05),
+    "reference": lambda p: schedulefree.SGDScheduleFreeReference(p, lr=0.05),
+    "wrapper": lambda p: schedulefree.ScheduleFreeWrapper(torch.optim.SGD(p, 0.1, 0.5)),
+}
 
 
 def timm_schedulers():

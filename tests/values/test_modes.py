@@ -4,13 +4,13 @@ import copy
 
 import peft
 import pytest
-import schedulefree
 import torch
 import transformers
 from torch import nn
 
 from ppx_hooks._support import modes
 from tests.support import assert_same, make_model, seed
+from tests.values.parts import OPTIMIZERS
 
 
 @pytest.fixture(scope="module")
@@ -126,13 +126,6 @@ def test_a_lazy_layer_keeps_the_shapes_that_an_evaluation_gave_it():
     with modes.evaluating([model], []):
         model(torch.ones(2, 3))
     assert model(torch.randn(2, 3)).shape == (2, 3)
-
-
-OPTIMIZERS = {
-    "AdamW": lambda p: schedulefree.AdamWScheduleFree(p, lr=0.05),
-    "reference": lambda p: schedulefree.SGDScheduleFreeReference(p, lr=0.05),
-    "wrapper": lambda p: schedulefree.ScheduleFreeWrapper(torch.optim.SGD(p, 0.1, 0.5)),
-}
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)

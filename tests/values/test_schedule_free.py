@@ -11,8 +11,7 @@ from torch import nn
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.support import assert_same, make_loader, make_model, seed, weights
-from tests.values.parts import straight_and_resumed, trainer_of
-from tests.values.test_modes import OPTIMIZERS
+from tests.values.parts import OPTIMIZERS, straight_and_resumed, trainer_of
 
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 

@@ -224,13 +224,32 @@ def two_of_a_kind(optimizer):
     return lambda manager, _: (first.step(), manager.iteration % 2 and second.step())
 
 
+class Learner:
+    """Counts its calls, but takes the rate from the run's iteration."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.calls = optimizer, 0
+
+    def step(self, manager, loss):
+        self.calls += 1
+        self.optimizer.param_groups[0]["lr"] = 0.1 / (2 + manager.iteration)
+
+
 def by_hand(optimizer):
     group = optimizer.param_groups[0]
     return lambda manager, _: group.update(lr=0.1 / (1 + manager.iteration % 4))
 
 
 @pytest.mark.parametrize(
-    "make", [own(warm_cosine(3, 15)), own(holding), own_plateau, two_of_a_kind, by_hand]
+    "make",
+    [
+        own(warm_cosine(3, 15)),
+        own(holding),
+        own_plateau,
+        two_of_a_kind,
+        by_hand,
+        lambda o: Learner(o).step,
+    ],
 )
 def test_a_step_that_sets_its_own_rate_resumes_exactly(make):
     straight, resumed = straight_and_resumed(stepping(make))
@@ -273,3 +292,17 @@ def test_a_scheduler_that_the_step_builds_is_missed_at_the_resume():
     with pytest.raises(ValueError, match=r"CosineAnnealingLR .* Build it before the run"):
         run()
     assert run(changed="adopt") == 18
+
+
+def test_a_change_to_the_scripts_own_scheduler_is_named_and_can_be_adopted():
+    def run(length, **options):
+        build = stepping(own(lambda optimizer: s.CosineAnnealingLR(optimizer, length)))
+        trainer = build(max_iterations=length - 6, extensions=[ext.Checkpoint(**options)])
+        trainer.run(make_loader())
+        return trainer.state_dict()["extensions"]["ScriptSchedulers"]["extension"]["schedulers"]
+
+    run(12)
+    with pytest.raises(ValueError, match="T_max of CosineAnnealingLR: 12 in the checkpoint, 18"):
+        run(18)
+    state = run(18, changed="adopt")["main/CosineAnnealingLR"]["state"]
+    assert (state["T_max"], state["last_epoch"]) == (18, 12)

@@ -28,7 +28,6 @@ class Average:
         self._observed: dict[str, list[Tensor] | bool] = {}
         self._names: dict[str, str | None] = {}
         self._sharded: list[nn.Module] = []
-        self._spares: dict[str, Tensor] = {}
         self._final: dict[str, tuple[Any, ...]] = {}
         self._is_applied = False
         states.WEIGHT_FOLLOWERS.add(self)
@@ -113,12 +112,10 @@ class Average:
             if live in tensors:
                 self._values.pop(name, None)
 
-    def finish(self, watch: bool) -> None:
-        """Free what only the run needs. With `watch`, note the weights that the average is of."""
-        self._spares = {}
-        if watch:
-            live = self._live()
-            self._final = {name: _mark(live[name][0]) for name in self._values.keys() & live.keys()}
+    def note_final_weights(self) -> None:
+        """Note the weights that the run has ended with, which the average belongs to."""
+        live = self._live()
+        self._final = {name: _mark(live[name][0]) for name in self._values.keys() & live.keys()}
 
     def _is_current(self, name: str, live: Tensor) -> bool:
         """Return False for a tensor that the script has set to something else since the run."""
@@ -133,15 +130,8 @@ class Average:
         if self._is_applied:
             yield
             return
-        swapped = {
-            name: live
-            for name, (live, certain) in self._live().items()
-            if name in self._values
-            and self._values[name].shape == live.shape
-            and self._is_current(name, live)
-            and (certain or self._is_statistic(name, live))
-        }
-        training = {name: self._set_aside(name, live) for name, live in swapped.items()}
+        swapped = self._usable()
+        training = {name: live.detach().clone() for name, live in swapped.items()}
         self._is_applied = True
         try:
             for name, live in swapped.items():
@@ -153,18 +143,23 @@ class Average:
             for name, live in swapped.items():
                 buffers.overwrite(live, training[name])
 
+    def replacements(self) -> list[tuple[Tensor, Tensor]]:
+        """List (tensor of the model, its average) for what `applied` would swap now."""
+        return [(live, self._values[name]) for name, live in self._usable().items()]
+
+    def _usable(self) -> dict[str, Tensor]:
+        """Return by name the model's tensors whose averages an evaluation should see."""
+        return {
+            name: live
+            for name, (live, certain) in self._live().items()
+            if name in self._values
+            and self._values[name].shape == live.shape
+            and self._is_current(name, live)
+            and (certain or self._is_statistic(name, live))
+        }
+
     def _is_statistic(self, name: str, live: Tensor) -> bool:
         return self._is_averaged(name) and not running_statistics.has_unit_length(live)
-
-    def _set_aside(self, name: str, live: Tensor) -> Tensor:
-        """Copy a tensor. On the host the memory is kept, since new pages cost more than a copy."""
-        spare = self._spares.get(name)
-        if spare is not None and (spare.shape, spare.dtype) == (live.shape, live.dtype):
-            return spare.copy_(live.detach())
-        spare = live.detach().clone()
-        if live.is_cpu and not self._final:
-            self._spares[name] = spare
-        return spare
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averages, and what is known of the buffers."""

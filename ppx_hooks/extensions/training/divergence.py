@@ -26,7 +26,7 @@ class DivergenceCheck(StockExtension):
     """
 
     priority = PRIORITY_WRITER + 190  # After NonFiniteGuard, whose error says more.
-    needs_all_ranks = same_on_all_ranks = True
+    needs_all_ranks = same_on_all_ranks = glances = True
     reports = False
 
     def __init__(self) -> None:

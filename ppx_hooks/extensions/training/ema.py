@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
-from torch import nn
+from torch import Tensor, nn
 
 from ppx_hooks._support import arguments, modes, modules
 from ppx_hooks.extensions.base import StockExtension
@@ -97,11 +97,16 @@ class EMA(StockExtension):
                 stack.enter_context(average.applied())
             yield
 
+    def replacements(self) -> list[tuple[Tensor, Tensor]]:
+        """List (tensor of a model, its average) for what `applied` would swap now, with no copy."""
+        return [pair for average in self._averages.values() for pair in average.replacements()]
+
     def finalize(self, manager: ExtensionsManager) -> None:
         switching = list(filter(modes.has_modes, manager.optimizers.values()))
         for average in self._averages.values():
             # Such an optimizer changes the weights after the run, as a script might.
-            average.finish(watch=not any(modules.trains(o, average.model) for o in switching))
+            if not any(modules.trains(optimizer, average.model) for optimizer in switching):
+                average.note_final_weights()
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: average.state_dict() for name, average in self._averages.items()}

@@ -10,17 +10,13 @@ from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 from torch.optim import lr_scheduler
 
 from ppx_hooks._support import codec, members
-from ppx_hooks._support.internals.optimizers import SCHEDULER_PROGRESS
 from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
+from ppx_hooks.extensions.training.schedule_length import objection_to_epochs
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.manager.snapshot.settings import object_to
 from ppx_hooks.triggers import IntervalTrigger, Reported
 from ppx_hooks.triggers.values import check_key, same_basis
-
-# These are counters, and the rates, which the manager compares.
-_NO_SETTING = (*SCHEDULER_PROGRESS, "last_epoch", "base_lrs", "verbose")
 
 
 class LRScheduler(StockExtension):
@@ -64,12 +60,7 @@ class LRScheduler(StockExtension):
             {key: copy.deepcopy(v) for key, v in group.items() if key.endswith(("lr", "_momentum"))}
             for group in scheduler.optimizer.param_groups
         ]
-        self._settings = {
-            f"{key} of {type(part).__name__}{f' {number}' if number else ''}": repr(value)
-            for number, part in enumerate(self._parts)
-            for key, value in members.state_of(part).items()
-            if key not in _NO_SETTING and not members.holds_objects(value)
-        }
+        self._settings = schedules.Settings(scheduler)
         self._saved_settings: dict[str, str] | None = None
 
     def _followed_key(self, key: str | None) -> str | None:
@@ -122,7 +113,7 @@ class LRScheduler(StockExtension):
         elif self._key is None and not manager.iteration:
             iterations, length = manager.total_iterations, manager.iters_per_epoch
             epochs = iterations / length if iterations and length else manager.max_epochs
-            objection = schedules.objection_to_epochs(self.scheduler, epochs, iterations)
+            objection = objection_to_epochs(self.scheduler, epochs, iterations)
         if objection:
             raise ValueError(
                 f"With a step each epoch, the {type(self.scheduler).__name__} of {self.name} "
@@ -186,16 +177,16 @@ class LRScheduler(StockExtension):
             step(*time, **{self._keyword: value})
 
     def state_dict(self) -> dict[str, Any]:
-        groups, state = self.scheduler.optimizer.param_groups, members.state_of(self.scheduler)
+        state = members.state_of(self.scheduler)
         # timm's plateau scheduler leaves its counters out of its state.
         attributes = vars(self.scheduler).items() if self._is_timed else ()
         return {
             "kind": type(self.scheduler).__name__,
             "key": self._stem,
-            "settings": self._settings,
+            "settings": self._settings.texts,
             "scheduler": state,
             "rest": {k: v for k, v in attributes if k not in state and _is_savable(v)},
-            "initial_lrs": [group.get("initial_lr") for group in groups],
+            "initial_lrs": schedules.initial_rates(self.scheduler),
             "steps": self._steps,
             "time": self._time,
             "basis": self._basis,
@@ -213,41 +204,25 @@ class LRScheduler(StockExtension):
             )
         members.load(self.scheduler, to_load["scheduler"])
         vars(self.scheduler).update(to_load.get("rest", {}))
-        # With changed="adopt" the optimizer has the script's rates, and the scheduler must follow.
-        groups, saved = self.scheduler.optimizer.param_groups, to_load["initial_lrs"]
-        for number, (group, before) in enumerate(zip(groups, saved, strict=False)):
-            if before and group["initial_lr"] != before:
-                for part in self._parts:
-                    if hasattr(part, "base_lrs"):
-                        part.base_lrs[number] = part.base_lrs[number] / before * group["initial_lr"]
+        schedules.follow_initial_rates(self.scheduler, to_load["initial_lrs"])
         self._steps, self._saved_settings = to_load["steps"], to_load["settings"]
         self._used, self._stepped_at = to_load["used"], to_load["stepped_at"]
         self._time, self._basis = to_load.get("time", 0), to_load.get("basis")
 
     def before_train(self, manager: ExtensionsManager) -> None:
         """Settle the differences between the checkpoint's schedule and the script's."""
-        saved, own = self._saved_settings, self._settings
-        if saved is None:
+        if self._saved_settings is None:
             # torch's schedulers go on from the optimizer's rate, which is now the checkpoint's.
             is_new = manager.resumed and not self._steps
             if is_new and all(o._saved_settings is None for o in self._siblings(manager)):
                 self._rewind()
-            return
-        keys = [key for key in own if saved.get(key, own[key]) != own[key]]
-        if keys:
-            lines = (
-                f"\n  {key}: {saved[key]} in the checkpoint, {own[key]} in the script"
-                for key in keys
-            )
-            object_to("".join(lines), manager.changed, manager.say)
-        if keys and manager.changed == "adopt":
-            self._adopt([key.partition(" of ")[0] for key in keys])
+        elif changed := self._settings.compare(self._saved_settings, manager):
+            self._adopt(changed)
 
     def _adopt(self, changed: list[str]) -> None:
         """Go to the place in the script's schedule that the checkpoint had reached in its own."""
         if self._key is not None:  # Its steps depend on values that are gone.
-            names = self._pristine.keys() & changed
-            vars(self.scheduler).update({name: self._pristine[name] for name in names})
+            self._settings.put_back(changed)
             return
         self._rewind()
         with warnings.catch_warnings():

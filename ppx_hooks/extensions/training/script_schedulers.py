@@ -1,12 +1,12 @@
 """Save the schedulers that a script steps itself, and has not given to the run."""
 
-import numbers
+import inspect
 import sys
 from typing import Any
 
 from ppx_hooks._support import members, reach
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.training.schedules import parts_of
+from ppx_hooks.extensions.training import schedules
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualScheduleTrigger
 
@@ -29,116 +29,141 @@ class ScriptSchedulers(StockExtension):
         self.trigger = ManualScheduleTrigger([2, 20, 200], "iteration")
         self.refuses = False
         self._manager: Any = None
-        self._found: dict[str, Any] = {}
-        self._elsewhere: set[str] = set()
+        self._found: dict[str, tuple[Any, schedules.Settings]] = {}
+        self._late: list[str] = []
+        self._counters: list[_Counter] = []
         self._references: list[int] = []
-        self._unsavable: list[tuple[Any, Any, Any, Any]] = []
         self._loaded: dict[str, Any] = {}
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        self._manager, self._references = manager, []
-        self._search()
-
-    def _search(self) -> None:
-        """Look for them, unless the optimizers have as many references as last time."""
-        optimizers = self._manager.optimizers
-        if self._references == (references := list(map(sys.getrefcount, optimizers.values()))):
+        if self._manager is not None:  # The run goes on after an interruption.
             return
+        self._manager = manager
+        for name, holders in self._holders().items():
+            schedulers = [(s, schedules.Settings(s)) for s in _outermost_schedulers(holders)]
+            # Sorted by their arguments, they have the same keys in every process.
+            for scheduler, settings in sorted(schedulers, key=lambda pair: repr(pair[1].texts)):
+                key = f"{name}/{type(scheduler).__name__}"
+                while key in self._found:
+                    key += "'"
+                self._found[key] = scheduler, settings
+            if not schedulers:
+                unsavable = filter(_keeps_its_own_time, holders)
+                self._counters += [_Counter(h, manager.optimizers[name]) for h in unsavable]
+
+    def _holders(self) -> dict[str, list[Any]]:
+        """Return by optimizer the objects that hold it and have a ``step`` method."""
         manager = self._manager
         roots = [getattr(manager.trainer, "handler", None), *(e.given for e in manager.entries)]
         near = reach.reachable(roots, skipping=[manager, self])
-        holders = [thing for thing in near if callable(getattr(type(thing), "step", None))]
-        saved = self._saved_by_the_run()
-        for name, optimizer in optimizers.items():
-            own = [
-                h for h in holders if any(v is optimizer for v in reach.attributes_of(h).values())
+        steppable = [thing for thing in near if callable(getattr(type(thing), "step", None))]
+        return {
+            name: [
+                s for s in steppable if id(optimizer) in map(id, reach.attributes_of(s).values())
             ]
-            schedulers = list(filter(members.is_scheduler, own))
-            inner = {id(part) for scheduler in schedulers for part in parts_of(scheduler)[1:]}
-            for scheduler in sorted(schedulers, key=_description):
-                if id(scheduler) not in inner and all(
-                    scheduler is not s for s in self._found.values()
-                ):
-                    key = _unused(f"{name}/{type(scheduler).__name__}", self._found)
-                    self._found[key] = scheduler
-                    if id(scheduler) in saved:
-                        self._elsewhere.add(key)
-            if not schedulers and not self._references:
-                self._unsavable += [
-                    (holder, _numbers(vars(holder)), optimizer, _hyperparameters(optimizer))
-                    for holder in own
-                    if id(holder) not in saved and not hasattr(holder, "state_dict")
-                ]
-        self._references = references
+            for name, optimizer in manager.optimizers.items()
+        }
 
     def _saved_by_the_run(self) -> set[int]:
-        """Return the ids of the objects whose state the run has by other means."""
-        manager = self._manager
-        saved = [*manager.state_objects.values(), *manager.optimizers.values()]
-        for entry in manager.entries:
-            # This is the shape of our LRScheduler's state, and of ppe's.
-            extension = getattr(entry.extension, "inner", entry.extension)
-            if members.is_scheduler(held := getattr(extension, "scheduler", None)):
+        """Return the ids of the schedulers whose state the run has by other means."""
+        saved = list(self._manager.state_objects.values())
+        for entry in self._manager.entries:
+            # Our LRScheduler and ppe's both have the scheduler and its state under this name.
+            if members.is_scheduler(held := getattr(entry.extension, "scheduler", None)):
                 if "scheduler" in (entry.optional("state_dict") or ()):
                     saved.append(held)
         return set(map(id, saved))
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        for holder, counters, optimizer, hyperparameters in self._unsavable if self.refuses else ():
-            now = _numbers(vars(holder))
-            counted = [k for k, v in counters.items() if type(v) is int and now.get(k, v) > v]
-            if counted and hyperparameters != _hyperparameters(optimizer):
-                kind = type(holder).__name__
-                raise ValueError(
-                    f"A {kind} changes the optimizer's hyperparameters and counts in "
-                    f"{counted[0]!r}, which no checkpoint holds, so a resumed run would start its "
-                    f"schedule again. Give {kind} a state_dict and a load_state_dict and pass it "
-                    "in state_objects=, or compute the rate from manager.iteration."
-                )
+        for counter in self._counters if self.refuses else ():
+            counter.check()
 
-    def after_train_epoch(self, manager: ExtensionsManager) -> None:
-        self(manager)
+    after_train_epoch = __call__
+
+    def _built_since_the_start(self, saved: set[int]) -> list[str]:
+        """Name the schedulers that a resumed run would not find at its start."""
+        references = list(map(sys.getrefcount, self._manager.optimizers.values()))
+        if references != self._references:  # A new scheduler refers to its optimizer.
+            known = saved | {id(scheduler) for scheduler, _ in self._found.values()}
+            schedulers = (s for own in self._holders().values() for s in _outermost_schedulers(own))
+            self._late = [type(s).__name__ for s in schedulers if id(s) not in known]
+            self._references = references
+        return self._late
 
     def state_dict(self) -> dict[str, Any]:
-        if self._manager is not None:
-            self._search()  # The script may have built one since the start.
-        own = {k: s for k, s in self._found.items() if k not in self._elsewhere}
-        return {key: members.state_of(s) for key, s in own.items()} | self._loaded
+        if self._manager is None or self._loaded:
+            return self._loaded
+        saved = self._saved_by_the_run()
+        own = {
+            key: {
+                "state": members.state_of(scheduler),
+                "settings": settings.texts,
+                "initial_lrs": schedules.initial_rates(scheduler),
+            }
+            for key, (scheduler, settings) in self._found.items()
+            if id(scheduler) not in saved
+        }
+        return {"schedulers": own, "late": self._built_since_the_start(saved)}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._loaded = to_load
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        loaded, self._loaded = self._loaded, {}
-        missing = [key for key in loaded if key not in self._found]
-        if missing and manager.changed == "raise":
+        # Only a new process has lost what was built after the start.
+        late = [] if self._late else self._loaded.get("late", [])
+        if late and manager.changed == "raise":
             raise ValueError(
-                f"The saved run stepped a {missing[0].rpartition('/')[2]} of its own, and the "
-                "script has built none by the start of this run. Build it before the run, or pass "
-                "changed='adopt' to Checkpoint to go on without its state."
+                f"The saved run built a {late[0]} after its start, so no checkpoint holds its "
+                "state. Build it before the run. To go on with a schedule that starts again, pass "
+                "changed='adopt' to Checkpoint."
             )
+        self.after_rollback(manager)
+
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        loaded, self._loaded = self._loaded.get("schedulers", {}), {}
         for key in loaded.keys() & self._found.keys():
-            members.load(self._found[key], loaded[key])
-
-    after_rollback = before_train
-
-
-def _description(scheduler: Any) -> str:
-    """Return text by which schedulers have the same order in every process."""
-    simple = (numbers.Number, str)
-    return repr([(k, v) for k, v in sorted(vars(scheduler).items()) if isinstance(v, simple)])
+            (scheduler, settings), saved = self._found[key], loaded[key]
+            changed = settings.compare(saved["settings"], manager)
+            members.load(scheduler, saved["state"])
+            schedules.follow_initial_rates(scheduler, saved["initial_lrs"])
+            settings.put_back(changed)
 
 
-def _unused(key: str, taken: dict[str, Any]) -> str:
-    while key in taken:
-        key += "'"
-    return key
+def _outermost_schedulers(holders: list[Any]) -> list[Any]:
+    schedulers = list(filter(members.is_scheduler, holders))
+    inner = {id(part) for scheduler in schedulers for part in schedules.parts_of(scheduler)[1:]}
+    return [scheduler for scheduler in schedulers if id(scheduler) not in inner]
 
 
-def _numbers(table: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in table.items() if type(value) in (int, float)}
+def _keeps_its_own_time(holder: Any) -> bool:
+    """Return whether an object cannot be saved, and its ``step`` is not told where the run is."""
+    parameters = inspect.signature(holder.step).parameters.values()
+    is_told = any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+    return not is_told and not hasattr(holder, "state_dict")
 
 
-def _hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
-    groups = getattr(optimizer, "param_groups", ())
-    return [{"lr": group.get("lr"), "weight_decay": group.get("weight_decay")} for group in groups]
+class _Counter:
+    """An object that may keep a schedule, and has no ``state_dict``."""
+
+    def __init__(self, holder: Any, optimizer: Any) -> None:
+        self._holder, self._optimizer = holder, optimizer
+        self._first_counts, self._first_rates = self._counts(), self._rates()
+
+    def _counts(self) -> dict[str, int]:
+        return {key: value for key, value in vars(self._holder).items() if type(value) is int}
+
+    def _rates(self) -> list[Any]:
+        groups = getattr(self._optimizer, "param_groups", ())
+        return [(group.get("lr"), group.get("weight_decay")) for group in groups]
+
+    def check(self) -> None:
+        """Raise if it has counted, and the optimizer's rates have changed meanwhile."""
+        counted = [k for k, now in self._counts().items() if now > self._first_counts.get(k, now)]
+        if counted and self._rates() != self._first_rates:
+            kind = type(self._holder).__name__
+            raise ValueError(
+                f"A {kind} changes the optimizer's rate and counts in {counted[0]!r}, which no "
+                "checkpoint holds, so a resumed run would start its schedule again. Give "
+                f"{kind} a state_dict and a load_state_dict and pass it in state_objects=, or "
+                "compute the rate from manager.iteration."
+            )

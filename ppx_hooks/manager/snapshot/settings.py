@@ -66,7 +66,12 @@ def object_to(lines: str, changed: str, say: Say) -> None:
     if changed == "raise":
         raise refusal(lines)
     if changed == "report":
-        say(f"The script has changed, and the run goes on with the checkpoint's values:{lines}")
+        _tell(say, f"The script has changed. The run goes on with the checkpoint's values:{lines}")
+
+
+def _tell(say: Say, text: str) -> None:
+    for line in text.splitlines():
+        say(line)
 
 
 def apply(found: list[Edit], optimizers: Mapping[str, Optimizer]) -> None:
@@ -84,7 +89,7 @@ def same_data(before: Mapping[str, Any], now: Mapping[str, Any], changed: str, s
     keys = [key for key in before if key in now and before[key] != now[key]]
     lines = "".join(f"\n  {k}: {before[k]} in the checkpoint, {now[k]} in the script" for k in keys)
     if keys and changed == "report":
-        say(f"The data has changed, and the run goes on with the script's:{lines}")
+        _tell(say, f"The data has changed. The run goes on with the script's:{lines}")
     elif keys and changed != "adopt":
         raise ValueError(
             f"The data has changed since the checkpoint:{lines}\nPut it back to resume exactly, or "
