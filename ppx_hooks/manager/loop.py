@@ -142,15 +142,18 @@ class Loop:
 
     # The tick and the cut.
 
-    def tick(self, epoch_over: bool, poll: bool = True) -> None:
-        """End the epoch if it is over, run the entries that fire, and make the cut."""
+    def tick(self, epoch_over: bool, poll: bool = True, rest: Unfinished | None = None) -> None:
+        """End the epoch if it is over, run the entries that fire, and make the cut.
+
+        With `rest`, the schedule was made after this update, so every entry is asked.
+        """
         if epoch_over:
             self._progress.end_epoch()
             self._epoch_end = self._progress.iteration + (self._parts.data.epoch_length or math.inf)
             self._next_limit_check = 0
             self._emit("after_train_epoch")
         agreed = _NOTHING_AGREED if self._consensus is None else self._consensus.receive()
-        self._take_turns(epoch_over, poll, agreed)
+        self._take_turns(epoch_over, poll, agreed, rest)
 
     def _take_turns(
         self, epoch_over: bool, poll: bool, agreed: Agreed, rest: Unfinished | None = None
@@ -263,7 +266,7 @@ class Loop:
             self.vote()
             self.cut()
         elif rest.at == "look-ahead":
-            self.tick(self.pass_ends_epoch() or iteration >= self._epoch_end)
+            self.tick(self.pass_ends_epoch() or iteration >= self._epoch_end, rest=rest)
         else:
             self._parts.registry.recall_answers(iteration, rest.answers)
             self._take_turns(rest.epoch_over, rest.poll, Agreed(rest.stop_agreed), rest)

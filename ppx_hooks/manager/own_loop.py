@@ -41,6 +41,12 @@ class OwnLoop:
             if parts.data.loader is None:
                 self._inputs.attach(parts.components.models.values())
                 lifecycle.closers.append(self._inputs.detach)
+                if parts.interruption.savers and parts.data.epoch_length != 1:
+                    parts.manager.say(
+                        "Checkpoints will not hold this loop's place in its data, so a resume "
+                        "within an epoch would repeat some samples and skip others. Wrap the "
+                        "loader: loader = manager.resumable(loader)."
+                    )
 
     def is_over(self) -> bool:
         """Return whether the run is over. The first call starts it."""

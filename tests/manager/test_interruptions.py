@@ -51,6 +51,16 @@ def test_an_interrupted_run_ends_as_the_straight_one(place, nth, how, same_proce
         assert_same(resumed, RichRun(f"{folder}/straight", **options).run())
 
 
+@pytest.mark.parametrize(("stream", "accumulate"), [(False, 2), (True, 1), (True, 3)])
+def test_a_corrupt_sample_in_any_batch_costs_no_update(stream, accumulate):
+    options = {"stream": stream, "accumulate": accumulate}
+    straight = RichRun("straight", **options).run()
+    for nth in (13, 14, 15, 19, 23, 27):
+        with pytest.raises(OSError, match="loader"):
+            RichRun(f"at{nth}", Fault("loader", nth), **options).run()
+        assert_same(RichRun(f"at{nth}", **options).run(), straight)
+
+
 @pytest.mark.parametrize(("place", "stream"), [("loader", 0), ("loader", 1), ("validation", 0)])
 def test_a_signal_does_not_wait_for_a_stalled_loader(place, stream):
     fault = Fault(place, 10, "stall")

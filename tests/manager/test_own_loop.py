@@ -178,6 +178,13 @@ def test_a_report_between_two_iterations_is_not_dropped_silently():
             ppx.report({"val/accuracy": 0.5})
 
 
+def test_a_loop_that_cannot_resume_within_an_epoch_is_told_in_its_first_run(capsys):
+    with ppx.ExtensionsManager(make_model(), {}, 1, iters_per_epoch=2) as manager:
+        manager.extend(ext.Checkpoint())
+        manager.start()
+    assert "manager.resumable(loader)" in capsys.readouterr().err
+
+
 def test_setting_the_iteration_sets_the_epoch():
     manager = ppx.ExtensionsManager(make_model(), None, 3, iters_per_epoch=4)
     manager.iteration, made = 9, 0
