@@ -1,123 +1,265 @@
-"""Kill a real run again and again, and check that it ends as the straight run does, bit for bit.
+"""Inject faults into real runs, and check that each ends as its straight run does, bit for bit.
 
-Each life is a forked process group with two loader workers. It gets SIGKILL at a random moment,
-SIGKILL while a checkpoint is being written, or SIGTERM.
+Each run draws a kind of loader, its workers and their start method, and 1 or 2 ranks. Each of its
+lives is a process group, forked from this warm process, which gets one fault at a random moment.
+After a SIGTERM or a loader's error, the checkpoint must also hold the last update that was made.
 """
 
 import argparse
 import collections
+import contextlib
+import dataclasses
+import importlib
 import json
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import sys
 import tempfile
+import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import soak_data
 import torch
-import torch._dynamo  # Optimizers import it, which each life would otherwise do anew.
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
-STEPS_PER_LIFE = 24
+FORK = multiprocessing.get_context("fork")
+STEPS_PER_LIFE, PATIENCE = 12, 300
+FAULTS = (
+    "SIGKILL",
+    "SIGKILL during a write",
+    "SIGTERM to a process",
+    "SIGTERM to the group",
+    "loader error",
+    "full disk",
+)
+# A worker that is not forked imports torch anew, which costs as much as ten other lives.
+METHODS = {"fork": 10, "forkserver": 2, "spawn": 2}
+FAULTS_PER_RUN = {"fork": 20, "forkserver": 6, "spawn": 4}
 
 
-class Augmented(Dataset):
-    def __len__(self):
-        return 333
+@dataclasses.dataclass
+class Setup:
+    kind: str
+    workers: int
+    method: str
+    persistent: bool
+    buffered: bool
+    ranks: int
+    accumulate: int
 
-    def __getitem__(self, index):
-        return torch.randn(32) * np.random.rand() + random.random() + index % 5, index % 5
+    @classmethod
+    def draw(cls, chance, methods):
+        workers = chance.choice([0, 2])
+        method = chance.choices(methods, [METHODS[m] for m in methods])[0] if workers else "fork"
+        persistent = workers > 0 and chance.random() < 0.4
+        options = chance.random() < 0.5, chance.choice([1, 1, 2]), chance.choice([1, 1, 2])
+        return cls(chance.choice(soak_data.KINDS), workers, method, persistent, *options)
 
 
-def train(out_dir, iterations, steps):
-    os.setpgid(0, 0)
-    sys.stderr = open(out_dir.with_suffix(".stderr"), "a")  # noqa: SIM115
+def follow_parent(parent):
+    """End a life whose soak was stopped. It is in a group of its own, and has no limit."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def train(setup, folder, rank, limit, progress):
+    """One rank's life. `progress` holds its steps, and the iteration that it has reached."""
+    os.setpgid(0, int(progress[2]))
+    threading.Thread(target=follow_parent, args=[os.getppid()], daemon=True).start()
+    os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    if setup.ranks > 1:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(setup.ranks), GLOO_SOCKET_IFNAME="lo")
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=setup.ranks)
     torch.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
-    hidden = [nn.Linear(32, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(), nn.Linear(256, 256)]
-    model = nn.Sequential(*hidden, nn.ReLU(), nn.Linear(256, 5))
+    hidden = [nn.Linear(32, 128), nn.InstanceNorm1d(1, track_running_stats=True), nn.Dropout()]
+    model = nn.Sequential(nn.Unflatten(1, (1, 32)), *hidden, nn.Flatten(), nn.Linear(128, 5))
     optimizer = torch.optim.AdamW(model.parameters())
-    handler = ppx.Handler(F.cross_entropy)
+    handler = ppx.Handler(F.cross_entropy, accumulate=setup.accumulate)
     evaluator = (ppx.Evaluator(handler, model), (25, "iteration"))
-    options = {"evaluator": evaluator, "max_iterations": iterations, "out_dir": out_dir}
+    options = {"evaluator": evaluator, "max_iterations": limit, "out_dir": folder / "run"}
     trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
     scheduler = torch.optim.lr_scheduler.CyclicLR(optimizer, 1e-4, 0.01, step_size_up=50)
-    trainer.extend(ext.LRScheduler(scheduler))
+    trainer.extend(ext.Distribute())
+    trainer.extend(ext.LRScheduler(scheduler), trigger=(1, "iteration"))
     trainer.extend(ext.LogReport(), trigger=(7, "iteration"))
     trainer.extend(ext.KeepBest("val/loss", "min", keep=2))
     trainer.extend(ext.Checkpoint(keep=2), trigger=(5, "iteration"))
-    trainer.extend(lambda manager: setattr(steps, "value", steps.value + 1))
-    loader = DataLoader(Augmented(), 16, shuffle=True, num_workers=2)
-    trainer.run(loader, DataLoader(Augmented(), 111))
+
+    def count(manager):
+        if rank == 0:
+            progress[:2] = progress[0] + 1, manager.iteration
+
+    trainer.extend(count, trigger=ppx.triggers.On("after_train_iter"))
+    load = partial(soak_data.augmented, str(folder / f"corrupt{rank}"))
+    workers = {"num_workers": setup.workers}
+    if setup.workers:
+        workers |= {"multiprocessing_context": setup.method, "persistent_workers": setup.persistent}
+    loader = soak_data.make_loader(setup.kind, load, folder.parent, setup.buffered, **workers)
+    trainer.run(loader, DataLoader(soak_data.Indexed(load, 45), 16))
 
 
-def live(out_dir, iterations, how=None, chance=None):
-    """Run one life, and return its exit code and the iterations that it made."""
-    context = multiprocessing.get_context("fork")
-    steps = context.RawValue("i", 0)
-    process = context.Process(target=train, args=(out_dir, iterations, steps))
-    process.start()
-    if how is not None:
-        wanted = chance.randrange(1 if how == "SIGTERM" else 0, STEPS_PER_LIFE)
-        while process.is_alive() and steps.value < wanted:
-            time.sleep(0.0005)
-        time.sleep(chance.uniform(0, 0.005 if wanted else 0.05))
-        while how == "mid-write" and process.is_alive() and not partial_files(out_dir):
-            time.sleep(0.0002)
-        if process.is_alive():
-            os.setpgid(process.pid, process.pid)  # It may not have got that far itself.
-            os.killpg(process.pid, signal.SIGTERM if how == "SIGTERM" else signal.SIGKILL)
-    process.join()
-    return process.exitcode, steps.value
+class Life:
+    """The processes of one start of a run."""
+
+    def __init__(self, setup, folder, limit):
+        self.folder, self.ranks = folder, []
+        self.progress = FORK.RawArray("i", 3)
+        self._deadline = time.monotonic() + PATIENCE
+        folder.mkdir(exist_ok=True)
+        for path in (*folder.glob("corrupt*"), *folder.glob("store")):
+            path.unlink()
+        for rank in range(setup.ranks):
+            process = FORK.Process(target=train, args=(setup, folder, rank, limit, self.progress))
+            process.start()
+            self.ranks.append(process)
+            os.setpgid(process.pid, self.ranks[0].pid)  # It may not have got that far itself.
+            self.progress[2] = self.ranks[0].pid
+
+    def wait_until(self, condition, pause=0.002):
+        while not condition() and all(rank.exitcode is None for rank in self.ranks):
+            self._check_time()
+            time.sleep(pause)
+
+    def _check_time(self):
+        if time.monotonic() > self._deadline:
+            self.signal_group(signal.SIGKILL)
+            self.fail("It hangs")
+
+    def signal_group(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.ranks[0].pid, number)
+
+    def inject(self, fault, chance):
+        steps = chance.randrange(0 if fault == "SIGKILL" else 1, STEPS_PER_LIFE)
+        self.wait_until(lambda: self.progress[0] >= steps)
+        time.sleep(chance.uniform(0, 0.005 if steps else 0.1))
+        victim = chance.randrange(len(self.ranks))
+        if any(rank.exitcode is not None for rank in self.ranks):
+            self.fail("It ended before its fault")
+        elif fault == "SIGTERM to a process":
+            os.kill(self.ranks[victim].pid, signal.SIGTERM)
+        elif fault == "SIGTERM to the group":
+            self.signal_group(signal.SIGTERM)
+        elif fault == "loader error":
+            (self.folder / f"corrupt{victim}").touch()
+        elif fault == "full disk":  # No file can grow past a part of a checkpoint's size.
+            room = chance.randrange(20_000, 60_000)
+            resource.prlimit(self.ranks[0].pid, resource.RLIMIT_FSIZE, (room, room))
+        else:
+            if fault == "SIGKILL during a write":
+                self.wait_until(lambda: partial_files(self.folder), pause=0.0003)
+            self.signal_group(signal.SIGKILL)
+
+    def end(self, expected):
+        """Wait for all ranks, which must exit with the code `expected`."""
+        for rank in self.ranks:
+            while rank.exitcode is None:
+                self._check_time()
+                rank.join(0.05)
+        self.signal_group(signal.SIGKILL)  # A fork server takes a moment to notice.
+        if (codes := {rank.exitcode for rank in self.ranks}) != {expected}:
+            self.fail(f"It exited with {codes}, not {expected}")
+
+    def said(self):
+        return "\n".join(path.read_text() for path in sorted(self.folder.glob("stderr*")))
+
+    def fail(self, what):
+        self.signal_group(signal.SIGKILL)
+        raise AssertionError(f"{what}. Its ranks said:\n{self.said()}")
 
 
-def partial_files(out_dir):
-    return list(out_dir.glob("checkpoints/.*.partial"))
+def partial_files(folder):
+    return list(folder.glob("run/checkpoints/.*.partial"))
 
 
-def outcome(out_dir, iterations):
-    state = torch.load(out_dir / f"checkpoints/iter_{iterations}.pt", weights_only=True)
-    rows = [json.loads(line) for line in (out_dir / "log.jsonl").read_text().splitlines()]
+def newest_checkpoint(folder):
+    return max((int(path.stem[5:]) for path in folder.glob("run/checkpoints/iter_*")), default=0)
+
+
+def outcome(folder):
+    state = ppx.load_checkpoint(folder / "run")
+    rows = [json.loads(line) for line in (folder / "run/log.jsonl").read_text().splitlines()]
     rows = [{key: value for key, value in row.items() if key != "elapsed_time"} for row in rows]
-    best = json.loads((out_dir / "best/val_loss/best.json").read_text())["kept"]
-    best_files = sorted(path.name for path in (out_dir / "best/val_loss").iterdir())
+    best = json.loads((folder / "run/best/val_loss/best.json").read_text())["kept"]
+    best_files = sorted(path.name for path in (folder / "run/best/val_loss").iterdir())
     return (state["models"], state["optimizers"]["main"]["state"]), (rows, best, best_files)
+
+
+def soak(setup, faults, folder, chance, counts):
+    """Take one run through `faults`, finish it, and compare it with the straight run."""
+    faulty, straight = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(2))
+    reached = 0
+    for fault in faults:
+        life = Life(setup, faulty, 10**9)
+        life.inject(fault, chance)
+        life.end(-9 if "SIGKILL" in fault else 143 if "SIGTERM" in fault else 1)
+        cause = {"loader error": "is corrupt", "full disk": "File too large"}.get(fault, "")
+        if cause not in life.said():
+            life.fail(f"After a {fault}, it failed for another reason")
+        if fault.startswith(("SIGTERM", "loader")) and newest_checkpoint(faulty) < life.progress[1]:
+            life.fail(f"{fault} lost the updates up to {life.progress[1]}")
+        reached = max(reached, life.progress[1])
+        counts["half-written files"] += bool(partial_files(faulty))
+    # Workers give the same batches however they were started.
+    for place, method in ((faulty, setup.method), (straight, "fork")):
+        Life(dataclasses.replace(setup, method=method), place, reached + 26).end(0)
+    found, expected = outcome(faulty), outcome(straight)
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
+    if found[1] != expected[1]:
+        raise AssertionError(f"The logs or the best files differ:\n{found[1]}\n{expected[1]}")
+    counts["iterations"] += reached + 26
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--per-run", type=int, help="the most faults that one run gets")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    chance, kills = random.Random(args.seed), collections.Counter()
-    iterations = STEPS_PER_LIFE  # Grows, to lie beyond wherever the lives have got to.
+    # Each life would otherwise import these anew. Optimizers import the first.
+    for module in ("torch._dynamo", "datasets", "webdataset", "torchdata.stateful_dataloader"):
+        importlib.import_module(module)
+    multiprocessing.set_forkserver_preload(["soak_data", "ppx_hooks"])
+    chance, counts, failed = random.Random(args.seed), collections.Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
-        straight, killed = Path(folder, "straight"), Path(folder, "killed")
-        for _ in range(args.kills):
-            how = chance.choice(["SIGKILL", "SIGKILL", "mid-write", "SIGTERM"])
-            code, made = live(killed, 10**9, how, chance)
-            iterations += made
-            if code != (143 if how == "SIGTERM" else -9):
-                sys.exit(f"A life ended by itself:\n{killed.with_suffix('.stderr').read_text()}")
-            kills[how if how == "SIGTERM" else "SIGKILL"] += 1
-            kills["of which left half a file"] += bool(partial_files(killed))
-        if any(live(run, iterations)[0] for run in (straight, killed)):
-            sys.exit(f"A run failed:\n{killed.with_suffix('.stderr').read_text()}")
-        expected, found = outcome(straight, iterations), outcome(killed, iterations)
-    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
-    if found[1] != expected[1]:
-        sys.exit("The logs or the best checkpoints differ.")
-    print(f"{args.kills} kills in {iterations} iterations: {dict(kills)}")
+        tempfile.tempdir = os.environ["TMPDIR"] = folder  # Killed lives leave their sockets there.
+        soak_data.write_shards(Path(folder))
+        while (left := args.faults - counts["faults"]) > 0:
+            setup = Setup.draw(chance, args.methods)
+            number = min(left, FAULTS_PER_RUN[setup.method], args.per_run or left)
+            faults, began = chance.choices(FAULTS, k=number), time.monotonic()
+            try:
+                soak(setup, faults, folder, random.Random(chance.random()), counts)
+                verdict = "identical"
+            except AssertionError as error:
+                failed, verdict = failed + 1, f"FAILED after some of {faults}: {error}"
+            start = f"{setup.method} workers" if setup.workers else "no workers"
+            counts.update(
+                [*faults, *["faults", setup.kind, start, f"{setup.ranks} rank(s)"] * number]
+            )
+            counts["runs"] += 1
+            seconds = time.monotonic() - began
+            print(f"{number} faults, {seconds:.0f} s, {setup}: {verdict}", flush=True)
+    print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
+    if failed:
+        sys.exit(f"{failed} runs failed.")
     print("Weights, optimizer state, log rows and best checkpoints are bit-identical.")
 
 

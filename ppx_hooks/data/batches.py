@@ -90,7 +90,8 @@ def _common(parts: Sequence[Any]) -> list[int] | None:
     common = None
     for part in parts:
         if (sizes := _candidates(part)) is not None:
-            common = sizes if common is None else [size for size in common if size in sizes]
+            # Where several sizes fit, the later part decides, since targets tell more than inputs.
+            common = sizes if common is None else [size for size in sizes if size in common]
     return common
 
 

@@ -239,7 +239,7 @@ class Feed:
 
     def verify(self, state: State, ranks_before: int, changed: str) -> bool:
         """Return whether the data is a saved state's. Other data is an error, unless adopted."""
-        source, state = self._source, format_1.upgrade(state)
+        source, state = self._source, format_1.upgrade(state, self._loader)
         saved, is_resized = state["fingerprint"], ranks_before != self._ranks.size
         found = None
         if saved is not None and (not is_resized or (state["sees_all"] and source.sees_all())):
@@ -258,7 +258,7 @@ class Feed:
         self, state: State, ranks_before: int, same_data: bool, changed: str = "raise"
     ) -> None:
         """Go to a saved place, at any time. With other data, the open pass starts again."""
-        state = format_1.upgrade(state)
+        state = format_1.upgrade(state, self._loader)
         with self._globals.preserved():
             found = self._agree(lambda: self._seek(state, ranks_before, same_data))
             if found is None and self._is_midway:

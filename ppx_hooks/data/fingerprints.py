@@ -27,6 +27,7 @@ from ppx_hooks.data.workers import Briefing
 #: noisy: The fields that differed between two reads, and `near`: those that differed little.
 #: order: A checksum of the indices that the sampler chooses, and `subsets`: of a split's.
 #: repeatable: Whether two reads gave the same order.
+#: in_worker: Whether a stream was read in a worker, where it may shuffle differently.
 #: own_seeds: A stream's items when its own generators are left as the script seeded them.
 #: setup_draws: The global generators that a stream draws more from for its first item than for
 #:     later ones, and `later_draws`: those that it draws from for later ones at all.
@@ -36,7 +37,12 @@ _SPREAD_SAMPLES, _FIRST_SAMPLES, _FIRST_BATCHES = 16, 32, 4
 _PATIENCE = 1.0  # After this many seconds of reading slow data, four items are enough.
 _NOTHING_KNOWN: Fingerprint = {
     **{"items": [], "noisy": [], "near": [], "order": None, "subsets": None, "repeatable": True},
-    **{"own_seeds": [], "setup_draws": list(GLOBAL), "later_draws": list(GLOBAL)},
+    **{
+        "in_worker": False,
+        "own_seeds": [],
+        "setup_draws": list(GLOBAL),
+        "later_draws": list(GLOBAL),
+    },
 }
 
 
@@ -55,6 +61,7 @@ def fingerprint_data(loader: Any) -> Fingerprint:
         return found
     if is_data_loader:
         batched = loader.batch_sampler is not None
+        found["in_worker"] = loader.num_workers > 0
         return found | _beside_dataset(loader, functools.partial(_look_at_stream, batched=batched))
     hidden = shield.HiddenLoaders(Briefing())
     hidden.watch()
@@ -73,6 +80,8 @@ def difference(saved: Fingerprint, now: Fingerprint) -> str | None:
         return "it is another subset of the dataset"
     if saved["order"] is not None and now["order"] not in (None, saved["order"]):
         return "its sampler chooses other samples"
+    if saved["in_worker"] != now["in_worker"]:
+        return None
     pairs = [(a, b) for a, b in zip(saved["items"], now["items"], strict=False) if a and b]
     old, new = [a for a, _ in pairs], [b for _, b in pairs]
     steady = digests.differing_fields(old, new).difference(saved["noisy"], now["noisy"])

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
 from ppx_hooks._support import codec
 from ppx_hooks._support.generators import GLOBAL, State
+from ppx_hooks._support.reachable import reachable
 from ppx_hooks.data.batches import leaves
 
 
-def upgrade(state: State) -> State:
+def upgrade(state: State, loader: Any) -> State:
     """Return a feed's state in the present form."""
     if "place" not in state:
         return state
@@ -27,6 +28,9 @@ def upgrade(state: State) -> State:
             source = _indexed(source, state["memory"], epoch, midway, owned)
         else:
             source = _stream(source, epoch, midway, owned) | {"next": ahead}
+            if "own" not in place["source"] and _has_persistent_workers(loader):
+                # Their seed is drawn once, so they must be running before the next pass.
+                source["tape"] |= {"carries": True, "workers": {"starts": True}}
     return {
         "passes": state["passes"],
         "position": state["position"],
@@ -37,6 +41,10 @@ def upgrade(state: State) -> State:
         "fingerprint": None,
         "sees_all": False,
     }
+
+
+def _has_persistent_workers(loader: Any) -> bool:
+    return any(isinstance(p, DataLoader) and p.persistent_workers for _, p in reachable(loader))
 
 
 def _replayed(epoch: int, start: State, owned: State, read: int, ended: bool) -> State:
@@ -80,7 +88,7 @@ def _stream(old: State, epoch: int, midway: bool, owned: State) -> State:
         new["tape"]["opens"] = 0  # The start of the pass was not recorded.
         anchor = {"read": old["read"], "own": old["own"], "owned": owned, "witness": None}
         new["anchor"] = anchor | {"worker_random": {}, "draws": {}, "random": {}}
-        new["end"] = None if midway else {"epoch": epoch, "own": old["own"]}
+        new["end"] = None if midway else {"epoch": epoch, "own": old["own"], "workers": None}
     else:
         new["inherited"] = {"stream": old["remembered"]}
     return new | {name: old[name] for name in ("split", "private") if name in old}

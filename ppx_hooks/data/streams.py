@@ -291,10 +291,11 @@ class _StatefulPasses(_Passes):
 
     def _prepare(self, tapes: list[State], number: int, target: State) -> None:
         setup = tapes[number]["workers"]
-        if target["before"] is None:
+        before = target["before"]
+        if before is not None:
+            self.load_end(before, setup | {"count": before["workers"]})
+        if before is None or before["workers"] != setup.get("count"):
             self.restart(setup, {})
-        else:
-            self.load_end(target["before"], setup)
         self.reader.worker_random = setup.get("random", {})
 
     @property
@@ -368,7 +369,8 @@ class StatefulSource(StreamSource):
         batch = super()._fetch()
         if batch is END:
             assert passes.tape is not None
-            self._end = {"epoch": passes.tape.epoch, "own": self._new_anchor().own}
+            own, tape = self._new_anchor().own, passes.tape
+            self._end = {"epoch": tape.epoch, "own": own, "workers": tape.workers.get("count")}
         elif is_due:
             began = time.perf_counter()
             self._anchor = anchor._replace(witness=digest(batch))

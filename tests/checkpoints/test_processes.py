@@ -94,7 +94,8 @@ def test_handlers_are_put_back_and_a_thread_needs_none():
 
 
 def test_a_short_kill_soak():
-    done = run_python(ROOT / "benchmarks/kill_soak.py", "--kills", 8, "--seed", 1)
+    options = "--faults", 18, "--per-run", 3, "--methods", "fork", "--seed", 1
+    done = run_python(ROOT / "benchmarks/kill_soak.py", *options)
     assert "bit-identical" in done.stdout
 
 

@@ -132,13 +132,14 @@ class Run:
         self.feed = Feed(loader, self.ranks)
         self.feed.expect_resume()
 
-    def steps(self, count, states=None):
+    def steps(self, count, states=None, look_ahead=True):
         seen = []
         for _ in range(count):
             self.feed.mark()
             seen.append((listed(self.feed.take()), step()))
-            self.feed.mark()
-            self.feed.claim_end(will_save=states is not None)
+            if look_ahead:
+                self.feed.mark()
+                self.feed.claim_end(will_save=states is not None)
             if states is not None:
                 states.append(self.state())
         return seen

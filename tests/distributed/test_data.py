@@ -1,0 +1,251 @@
+"""How data is divided, on two real ranks. The ranks run this file."""
+
+import collections
+import os
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from ppx_hooks.data.evaluation import evaluation_share
+from ppx_hooks.distributed.topology import Ranks
+from tests.data import parts
+from tests.data.kinds import Run, listed
+from tests.data.parts import Samples, sample
+from tests.support import torchrun
+
+pytestmark = [pytest.mark.xdist_group("data ranks"), pytest.mark.timeout(300)]
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Buckets:
+    """Samples have 1 to 5 tokens. A batch has samples of one length, and at most 8 tokens."""
+
+    def __init__(self, sampler):
+        self.base_sampler = sampler
+
+    def __iter__(self):
+        buckets = collections.defaultdict(list)
+        for index in self.base_sampler:
+            buckets[index % 5 + 1].append(index)
+        for length, bucket in buckets.items():
+            yield from (bucket[n : n + 8 // length] for n in range(0, len(bucket), 8 // length))
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+
+class Shards(IterableDataset):
+    """Three shards of eight samples, of which each rank takes every other."""
+
+    def __init__(self, shuffled=False, noisy=False, ranks=2):
+        self.shuffled, self.noisy, self.ranks = shuffled, noisy, ranks
+
+    def __iter__(self):
+        shards = random.sample(range(3), 3) if self.shuffled else range(3)
+        own = [n for shard in shards[RANK :: self.ranks] for n in range(8 * shard, 8 * shard + 8)]
+        for index in parts.own_share(own):
+            inputs, target = sample(index)
+            if self.noisy:
+                inputs[1:] = torch.tensor([torch.rand(()), random.random(), np.random.rand()])
+            yield inputs, target
+
+
+class OnlyRankZero(IterableDataset):
+    def __iter__(self):
+        return map(sample, range(24 * (RANK == 0)))
+
+
+class WholeBatches(Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return torch.utils.data.default_collate([sample(n) for n in range(index, 24, 3)])
+
+
+def sharded(size, **options):
+    return DistributedSampler(Samples(size), 2, RANK, **options)
+
+
+def once():
+    yield from DataLoader(Samples(24), 5)
+
+
+LOADERS = {
+    "even batches": lambda: DataLoader(Samples(24), 7, shuffle=True),
+    "workers": lambda: DataLoader(parts.Samples(24), 5, shuffle=True, num_workers=1),
+    "buckets": lambda: DataLoader(Samples(24), batch_sampler=Buckets(range(24))),
+    "held sampler": lambda: DataLoader(Samples(23), batch_sampler=Buckets(sharded(23))),
+    "padded": lambda: DataLoader(Samples(23), 4, sampler=sharded(23)),
+    "padded pair": lambda: DataLoader(Samples(27), 4, sampler=sharded(27)),
+    "unseeded noise": lambda: DataLoader(parts.UnseededNoise(24), 5),
+    "unseeded sampler": lambda: DataLoader(Samples(24), batch_sampler=parts.UnseededBatches()),
+    "batch_size=None": lambda: DataLoader(WholeBatches(), None),
+    "subsets": lambda: DataLoader(Subset(Samples(24), [range(7), range(7, 24)][RANK]), 4),
+    "list": lambda: list(DataLoader(Samples(24), 5)),
+    "own lists": lambda: list(DataLoader(Shards(), 4)),
+    "stream": lambda: DataLoader(parts.Buffered(), 5),
+    "stream with unseeded noise": lambda: DataLoader(parts.UnseededNoiseStream(), 5),
+    "shards": lambda: DataLoader(Shards(noisy=True), 4),
+    "shards in workers": lambda: DataLoader(Shards(noisy=True), 4, num_workers=1),
+    "shards shuffled alike": lambda: DataLoader(Shards(shuffled=True, noisy=True), 4),
+    "an empty shard": lambda: DataLoader(OnlyRankZero(), 8),
+    "Hugging Face": lambda: parts.hugging_face(buffer=4),
+    "torchdata": lambda: StatefulDataLoader(Samples(24), 5, shuffle=True),
+}
+LENGTHS = {"held sampler": 23, "padded": 23, "padded pair": 27}
+
+
+def epoch_of(feed):
+    batches = []
+    while not (batches and feed.claim_end(will_save=False)):
+        batches.append((listed(feed.take())[0], feed.size))
+    return batches
+
+
+def epochs(make, ranks, count=3):
+    with Run(make, ranks) as run:
+        return [epoch_of(run.feed) for _ in range(count)]
+
+
+def inexact_places(make, ranks):
+    """Return the places from which a new feed, or the live one, gives other batches."""
+    states, wrong = [], []
+    with Run(make, ranks) as live:
+        seen = live.steps(9, states)
+        for place in range(1, 8):
+            with Run(make, ranks).load(states[place - 1]) as run:
+                again = run.steps(1)
+                state = run.state()
+            again += live.load(state).steps(1)
+            wrong += [place] * (again != seen[place : place + 2])
+    return wrong
+
+
+class Corrupt(Samples):
+    broken = False
+
+    def __getitem__(self, index):
+        if Corrupt.broken and RANK == 1:
+            raise OSError("a corrupt sample")
+        return parts.augmented(index)
+
+
+class CorruptStream(IterableDataset):
+    def __iter__(self):
+        return map(Corrupt().__getitem__, range(40))
+
+
+def failure(make, ranks):
+    with Run(make, ranks) as run:
+        expected = run.steps(7)
+    with Run(make, ranks) as run:
+        seen, Corrupt.broken = run.steps(2), True
+        with pytest.raises((OSError, RuntimeError), match="a corrupt sample"):  # noqa: PT012
+            while True:
+                run.feed.mark()
+                run.feed.has_ended()
+                seen += run.steps(1, look_ahead=False)
+        Corrupt.broken = False
+        run.feed.back_to_mark()
+        state = run.state()
+    with Run(make, ranks).load(state) as run:
+        return len(seen), seen + run.steps(7 - len(seen)) == expected
+
+
+def main():
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo")
+    ranks, results = Ranks(dist.new_group(backend="gloo")), {}
+    for name, make in LOADERS.items():
+        results[name] = epochs(make, ranks)
+        if "unseeded" not in name and "empty" not in name:
+            results[name, "inexact"] = inexact_places(make, ranks)
+        shares = evaluation_share(make(), ranks, None)
+        results[name, "evaluation"] = [(listed(batch)[0], size) for batch, size in shares]
+    results["generator"] = epochs(once, ranks, count=1)
+    results["failures"] = [
+        failure(lambda: DataLoader(Corrupt(40), 4, shuffle=True), ranks),
+        failure(lambda: DataLoader(CorruptStream(), 2), ranks),
+    ]
+    torch.save(results, f"{RANK}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("ranks"))
+        torchrun(2, __file__, timeout=150)
+        both = [torch.load(f"{rank}.pt") for rank in range(2)]
+    return {name: [results[name] for results in both] for name in both[0]}
+
+
+def indices_in(batches):
+    return [round(row[0]) for rows, size in batches if size != 0 for row in rows]
+
+
+@pytest.mark.parametrize("name", [*LOADERS, "generator"])
+def test_an_epoch_has_every_sample_once(ranks, name):
+    for own, other in zip(*ranks[name], strict=True):
+        assert len(own) == len(other)
+        assert sorted(indices_in(own + other)) == list(range(LENGTHS.get(name, 24)))
+        assert all(size in (None, 0, len(rows)) for rows, size in own + other)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_an_evaluation_has_every_sample_once(ranks, name):
+    own, other = ranks[name, "evaluation"]
+    assert sorted(indices_in(own + other)) == list(range(LENGTHS.get(name, 24)))
+
+
+def test_every_place_resumes_exactly(ranks):
+    found = {name[0]: places for name, places in ranks.items() if name[1] == "inexact"}
+    assert len(found) == 16
+    assert {name: places for name, places in found.items() if places != [[], []]} == {}
+
+
+def test_a_batch_samplers_batches_stay_whole(ranks):
+    own, other = (epochs[0] for epochs in ranks["buckets"])
+    batches = [indices_in([batch]) for batch in own + other if batch[1]]
+    assert sorted(batches) == sorted(Buckets(range(24)))
+
+
+def test_a_rank_that_has_run_out_joins_in_with_size_0(ranks):
+    sizes = [[size for _, size in epochs[0]] for epochs in ranks["shards"]]
+    assert sizes == [[4, 4, 4, 4], [4, 4, 0, 0]]
+
+
+def test_taking_the_padding_off_leaves_no_single_sample(ranks):
+    sizes = [[size for _, size in epochs[0]] for epochs in ranks["padded pair"]]
+    assert sizes == [[4, 4, 4, 2], [4, 4, 5, 0]]
+
+
+def test_a_held_sampler_gives_a_new_order_each_epoch(ranks):
+    assert len({tuple(indices_in(epoch)) for epoch in ranks["held sampler"][0]}) == 3
+
+
+@pytest.mark.parametrize("name", ["shards", "shards in workers"])
+def test_shards_are_augmented_with_their_ranks_own_numbers(ranks, name):
+    own, other = (
+        {number for epoch in epochs for rows, _ in epoch for row in rows for number in row[1:]}
+        for epochs in ranks[name]
+    )
+    assert own
+    assert not own & other
+
+
+def test_a_failed_fetch_raises_on_both_ranks_at_one_step(ranks):
+    own, other = ranks["failures"]
+    assert own == other
+    assert [is_exact for _, is_exact in own] == [True, True]
+
+
+if __name__ == "__main__":
+    main()
