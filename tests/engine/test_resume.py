@@ -1,5 +1,6 @@
 """A script of ppe gains exact resume."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -264,3 +265,30 @@ def test_method_hooks_get_the_outputs_of_a_logic():
     trainer.extend(ppx.hooks.LossHook())
     trainer.run([make_dataset().tensors], [make_dataset().tensors])
     assert [set(part) for part in trainer.states["metrics"].values()] == [{"accuracy", "loss"}] * 2
+
+
+def test_a_run_of_ppes_handler_can_be_rolled_back_into_an_earlier_epoch():
+    class Scaling(ppe.handler.Logic):
+        def train_epoch_begin(self, models, epoch, loader):
+            super().train_epoch_begin(models, epoch, loader)
+            self.scale = 1 + epoch
+
+        def train_step(self, models, optimizers, batch_idx, batch):
+            return super().train_step(
+                models, optimizers, batch_idx, [batch[0] * self.scale, batch[1]]
+            )
+
+    def rolled(back_at):
+        saved = []
+
+        def at_cut(manager):
+            if manager.iteration == 3 and not saved:
+                saved.extend([copy.deepcopy(manager.state_dict()), None])
+            elif manager.iteration == back_at and len(saved) == 2:
+                manager.load_state_dict(saved.pop(0))
+
+        trainer = build(ppx.engine, logic=Scaling(), out_dir=str(back_at))
+        trainer.extend(lambda manager: manager.at_cut(at_cut))
+        return run(trainer)
+
+    assert_same_run(rolled(9), rolled(None))
