@@ -53,7 +53,7 @@ def _from_url(scheme: str, rest: str) -> Location:
             "local folder. The address of a server goes into AWS_ENDPOINT_URL."
         )
     bucket, _, key = rest.replace("\\", "/").partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket) or "?" in key:
+    if not re.fullmatch(r"\w[\w.-]*", bucket) or "?" in key:
         raise ValueError(
             f"A URL must have the form {scheme}://bucket/folder. Credentials, options and the "
             "address of a server go into environment variables."

@@ -1,5 +1,6 @@
 """Requests to one bucket. This is the only module that uses obstore and botocore."""
 
+import concurrent.futures
 import contextlib
 import datetime
 import os
@@ -14,6 +15,7 @@ from ppx_hooks.storage.remote import errors
 T = TypeVar("T")
 PART_SIZE = 8 << 20
 _PARTS_AT_ONCE = 6
+_INSIDE = threading.local()  # obstore cannot make a request from within one on the same thread.
 
 
 def _seconds(number: float) -> datetime.timedelta:
@@ -104,11 +106,17 @@ class Client:
         self._s3_options |= {"region": region or "us-east-1", "endpoint": s3.meta.endpoint_url}
 
     def _request(self, key: str, send: Callable[[Any], T], urgent: bool = False) -> T:
+        if getattr(_INSIDE, "request", False):  # An upload is asking for the lease.
+            with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
+                return other_thread.submit(self._request, key, send, urgent).result()
         store = self._store(urgent)
         try:
+            _INSIDE.request = True
             return send(store)
         except (self._obstore.exceptions.BaseError, FileNotFoundError) as error:
             failure = errors.explain(error, self.scheme, f"{self.url}/{key}")
+        finally:
+            _INSIDE.request = False
         raise failure  # Outside the handler, so that no traceback shows the original.
 
     def head(self, key: str) -> dict[str, Any]:

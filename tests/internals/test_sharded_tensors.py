@@ -1,0 +1,32 @@
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+from ppx_hooks._support.internals.sharded_tensors import METADATA_GLOBALS, with_shard
+
+
+@pytest.fixture
+def sharded(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield distribute_tensor(torch.zeros(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+    dist.destroy_process_group()
+
+
+def test_a_dtensor_is_made_around_a_given_shard(sharded):
+    made = with_shard(sharded, shard := torch.ones(4))
+    assert (made.to_local().data_ptr(), made.placements) == (shard.data_ptr(), (Shard(0),)), (
+        "DTensor's constructor or its _spec has changed"
+    )
+
+
+def test_the_private_names_in_the_metadata_are_known(sharded):
+    dcp.save({"x": sharded}, checkpoint_id="saved")
+    texts = {arg for _, arg, _ in pickletools.genops(Path("saved/.metadata").read_bytes())}
+    private = {t for t in texts if isinstance(t, str) and t.startswith("_") and "." not in t}
+    assert private == {name for _, name in METADATA_GLOBALS}, "torch's metadata holds other names"
