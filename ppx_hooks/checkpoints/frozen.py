@@ -4,6 +4,7 @@ A pack is a file ``frozen/<hash>.pt`` that maps digests to tensors. In a checkpo
 the place of each such tensor, and names its pack and its digest.
 """
 
+import collections
 import contextlib
 import re
 from collections.abc import Collection, Mapping
@@ -87,6 +88,7 @@ class Packs:
         """Find the sound packs that hold any of the `wanted` digests."""
         self.folder = folder
         self._stored: dict[str, str] = {}  # The pack's name by digest.
+        self._sizes: dict[str, int] = {}
         self._in_use: set[str] = set()
         self._needed_by: dict[str, Location] = {}  # A checkpoint that was seen to name the pack.
         found = folder.iterdir()
@@ -100,21 +102,29 @@ class Packs:
                 with contextlib.suppress(DamagedCheckpointError):  # It is then written anew.
                     archive.verify(folder / name)
                     self._stored |= dict.fromkeys(held, name)
+                    self._sizes[name] = (folder / name).size()
 
     def plan(self, weights: Weights, unchanged: Digests) -> dict[Location, dict[str, Tensor]]:
         """Return the pack, if any, to write before a checkpoint of these weights."""
-        if not self.folder.is_remote:  # Asking a store would hold the loop.
-            gone = {n for n in set(self._stored.values()) if not (self.folder / n).is_file()}
-            self._stored = {d: name for d, name in self._stored.items() if name not in gone}
-        self._stored = {d: self._stored[d] for d in unchanged.values() if d in self._stored}
-        new = {
-            d: weights[name][key] for (name, key), d in unchanged.items() if d not in self._stored
+        tensors = {digest: weights[name][key] for (name, key), digest in unchanged.items()}
+        used: dict[str, int] = collections.Counter()
+        for digest in tensors.keys() & self._stored.keys():
+            used[self._stored[digest]] += tensors[digest].nbytes
+        # A pack that is mostly out of date is let go, so that it can be deleted. Whether one is
+        # still there is not asked of an object store, since that would hold the loop.
+        good = {
+            name
+            for name, size in used.items()
+            if 2 * size >= self._sizes[name]
+            and (self.folder.is_remote or (self.folder / name).is_file())
         }
+        self._stored = {d: self._stored[d] for d in tensors if self._stored.get(d) in good}
+        new = {digest: tensor for digest, tensor in tensors.items() if digest not in self._stored}
         planned = {}
-        if _size(new.values()) >= _LEAST_PACK:
+        if (size := _size(new.values())) >= _LEAST_PACK:
             name = names.short_hash("".join(sorted(new))) + ".pt"
             self._stored |= dict.fromkeys(new, name)
-            planned[self.folder / name] = new
+            self._sizes[name], planned[self.folder / name] = size, new
         self._in_use = set(self._stored.values())
         self._present |= self._in_use
         return planned

@@ -239,9 +239,9 @@ def test_a_row_whose_write_fails_half_way_is_written_once(monkeypatch, name, las
             return Failing(file) if name in path.name and mode == "ab" else file
 
         if manager.iteration == 9:
-            monkeypatch.setattr(Path, "open", opening)
+            broken.setattr(Path, "open", opening)
             if lasting:
-                monkeypatch.setattr(os, "truncate", fail)
+                broken.setattr(os, "truncate", fail)
 
     def train(*more):
         trainer = make_trainer(extensions=[ext.Checkpoint(), *more])
@@ -251,9 +251,8 @@ def test_a_row_whose_write_fails_half_way_is_written_once(monkeypatch, name, las
         trainer.run(make_loader())
         return plot
 
-    with pytest.raises(OSError, match="Input/output"):
+    with pytest.raises(OSError, match="Input/output"), monkeypatch.context() as broken:
         train(break_the_disk)
-    monkeypatch.undo()
     assert "iter_10.pt" in names()
     plot, expected = train(), [2, 4, 6, 8, 10, 12]
     assert [row["iteration"] for row in read_log()] == expected

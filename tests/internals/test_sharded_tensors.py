@@ -29,4 +29,5 @@ def test_the_private_names_in_the_metadata_are_known(sharded):
     dcp.save({"x": sharded}, checkpoint_id="saved")
     texts = {arg for _, arg, _ in pickletools.genops(Path("saved/.metadata").read_bytes())}
     private = {t for t in texts if isinstance(t, str) and t.startswith("_") and "." not in t}
+    private.discard("_MEM_FORMAT_ENCODING")  # One of the metadata module's own records.
     assert private == {name for _, name in METADATA_GLOBALS}, "torch's metadata holds other names"

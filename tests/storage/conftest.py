@@ -30,7 +30,7 @@ class Bucket:
         found = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", [])
         return {item["Key"].removeprefix(prefix): item["Size"] for item in found}
 
-    def keys(self, prefix="run/"):
+    def names(self, prefix="run/"):
         return set(self.sizes(prefix))
 
     def read(self, key):
@@ -44,7 +44,7 @@ class Bucket:
         return [upload["Key"] for upload in found]
 
     def download(self, folder, prefix="run/"):
-        for key in self.keys(prefix):
+        for key in self.names(prefix):
             os.makedirs(os.path.dirname(f"{folder}/{key}"), exist_ok=True)
             with open(f"{folder}/{key}", "wb") as file:
                 file.write(self.read(prefix + key))

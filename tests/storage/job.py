@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.support import Killed, kill_at, make_loader, make_trainer
 
@@ -33,6 +34,7 @@ def train_sharded(url):
         assert os.listdir() == []
         return scenarios.outcome(trainer)["models"]
 
+    @ppx.make_extension(priority=-200)
     def save_again(manager):
         if manager.iteration == 4:
             manager.at_cut(manager.get_extension("Checkpoint").save, phase="last")

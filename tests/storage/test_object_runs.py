@@ -53,7 +53,7 @@ def assert_as_straight(s3, trainer, **options):
     record = "best/val_loss/best.json"
     assert Path("copy", record).read_text() == Path("straight", record).read_text()
     assert s3.uploads() == []
-    assert not any(".tail" in key or ".old" in key for key in s3.keys())
+    assert not any(".tail" in key or ".old" in key for key in s3.names())
 
 
 def test_a_run_resumes_from_the_bucket_alone(s3):
@@ -65,7 +65,7 @@ def test_a_run_resumes_from_the_bucket_alone(s3):
     assert s3.read("run/plot.png").startswith(b"\x89PNG")
     saved = torch.load(io.BytesIO(s3.read("run/checkpoints/iter_18.pt")))
     assert_same(saved["models"]["main"], weights(trainer))
-    for key in s3.keys():
+    for key in s3.names():
         assert servers.SECRET.encode() not in s3.read(f"run/{key}")
         assert servers.TOKEN.encode() not in s3.read(f"run/{key}")
 
@@ -96,7 +96,7 @@ def test_single_parts_of_a_local_run_can_go_to_a_bucket(s3):
     s3.download("copy")
     assert [row["epoch"] for row in read_log("copy/rows.jsonl")] == [1, 2]
     assert [step for step, _ in curve(read_board("copy/board"), "train/loss")] == [6, 12]
-    assert (os.listdir("result"), "saved/iter_12.pt" in s3.keys()) == ([], True)
+    assert (os.listdir("result"), "saved/iter_12.pt" in s3.names()) == ([], True)
 
 
 def test_a_damaged_object_is_passed_over_and_fresh_sets_a_run_aside(s3, capsys):
@@ -107,7 +107,7 @@ def test_a_damaged_object_is_passed_over_and_fresh_sets_a_run_aside(s3, capsys):
     train(s3.run, epochs=1, resume="fresh")
     assert ppx.load_checkpoint(s3.run)["iteration"] == 6
     assert ppx.load_checkpoint(f"{s3.run}/checkpoints/old1")["iteration"] == 12
-    assert {"log.jsonl.old1", "best/val_loss.old1/best.json"} <= s3.keys()
+    assert {"log.jsonl.old1", "best/val_loss.old1/best.json"} <= s3.names()
 
 
 def test_ppes_extensions_write_to_the_bucket(s3):
@@ -131,7 +131,7 @@ def test_ppes_extensions_write_to_the_bucket(s3):
         2,
         3,
     ]
-    assert [key for key in s3.keys() if "snapshot" in key] == ["snapshot_iter_18"]
+    assert [key for key in s3.names() if "snapshot" in key] == ["snapshot_iter_18"]
     assert (manager.out, os.listdir()) == (s3.run, [])
     with pytest.raises(TypeError, match="commit"):
         open(manager.out_dir / "mine.txt", "w")  # noqa: SIM115
@@ -150,17 +150,17 @@ def test_dropped_connections_lost_answers_and_throttling_change_nothing(s3):
 def test_training_goes_on_through_an_outage_and_little_piles_up(s3, capsys):
     def outage(manager):
         if manager.iteration == 3:
-            wait_until(lambda: s3.keys("run/checkpoints/") == {"iter_2.pt"})
+            wait_until(lambda: s3.names("run/checkpoints/") == {"iter_2.pt"})
             s3.proxy.fault = lambda request: 503
         if manager.iteration == 10:
             wait_until(lambda: location(s3.run).is_stalled)
         if manager.iteration == 29:
-            assert s3.keys("run/checkpoints/") == {"iter_2.pt"}
+            assert s3.names("run/checkpoints/") == {"iter_2.pt"}
             s3.proxy.requests.clear()
             s3.proxy.fault = watch
 
     def watch(request):
-        left.append(len(s3.keys("run/checkpoints/")))
+        left.append(len(s3.names("run/checkpoints/")))
 
     left, options = [], {"epochs": 5, "every": 1, "keep": 1}
     trainer = train(s3.run, outage, **options)
@@ -181,11 +181,11 @@ def test_a_failed_upload_is_an_error_and_costs_no_older_checkpoint(s3, monkeypat
     s3.proxy.fault = lambda request: status if "iter_12" in request.key else None
     with pytest.raises(OSError, match=r"iter_12\.pt") as caught:
         make_trainer(out_dir=s3.run, extensions=[ext.Checkpoint(keep=1)]).run(make_loader())
-    assert s3.keys("run/checkpoints/") == {"iter_6.pt"}
+    assert s3.names("run/checkpoints/") == {"iter_6.pt"}
     assert servers.TOKEN not in "".join(traceback.format_exception(caught.value))
     s3.proxy.fault = lambda request: None
     make_trainer(out_dir=s3.run, extensions=[ext.Checkpoint(keep=1)]).run(make_loader())
-    assert s3.keys("run/checkpoints/") == {"iter_12.pt"}
+    assert s3.names("run/checkpoints/") == {"iter_12.pt"}
 
 
 def never(manager, batch):
@@ -196,7 +196,7 @@ def never(manager, batch):
 def test_a_failed_listing_or_read_is_never_an_empty_folder_or_damage(s3, monkeypatch, fault):
     idle_trainer(out_dir=s3.run, extensions=[ext.Checkpoint()]).run([0])
     monkeypatch.setenv("PPX_OUTAGE_SECONDS", "0.01")
-    before = s3.keys()
+    before = s3.names()
     for fails in (
         lambda request: request.is_listing and "checkpoints" in request.query["prefix"],
         lambda request: request.method == "GET" and request.key.endswith("iter_2.pt"),
@@ -206,11 +206,11 @@ def test_a_failed_listing_or_read_is_never_an_empty_folder_or_damage(s3, monkeyp
             idle_trainer(never, max_epochs=9, out_dir=s3.run, extensions=[ext.Checkpoint()]).run(
                 [0]
             )
-    assert s3.keys() == before
+    assert s3.names() == before
 
 
 def test_a_wrong_set_up_is_named_before_the_first_update(s3, monkeypatch):
-    with pytest.raises(OSError, match="bucket of s3://no-such-bucket.* does not exist"):
+    with pytest.raises(OSError, match=r"bucket of s3://no-such-bucket.* does not exist"):
         idle_trainer(never, out_dir="s3://no-such-bucket/run").run([0])
 
     def ignore_conditions(request):
@@ -229,7 +229,7 @@ def test_a_wrong_set_up_is_named_before_the_first_update(s3, monkeypatch):
     shown = "".join(traceback.format_exception(caught.value))
     assert not any(text in shown for text in (servers.TOKEN, servers.SECRET, "another-dummy"))
     monkeypatch.setenv("AWS_PROFILE", "missing")
-    with pytest.raises(PermissionError, match="No usable credentials.*ProfileNotFound"):
+    with pytest.raises(PermissionError, match=r"No usable credentials.*ProfileNotFound"):
         idle_trainer(never, out_dir=s3.run).run([0])
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(ImportError, match=r"ppx-hooks\[remote\]"):
@@ -260,7 +260,7 @@ def test_a_long_log_is_uploaded_a_few_times_in_all(s3):
     def store(manager):
         log.sync_files()
         manager.out_dir.wait()
-        objects.append(len(s3.keys()))
+        objects.append(len(s3.names()))
 
     objects = []
     trainer.extend(store, trigger=(250, "iteration"))

@@ -56,10 +56,10 @@ def test_a_live_run_is_refused_and_a_killed_one_is_cleaned_up_after(s3):
         child.kill()
         child.wait()
         assert s3.uploads() == ["run/checkpoints/iter_8.pt"]
-        assert s3.keys("run/checkpoints/") == {"iter_4.pt"}
+        assert s3.names("run/checkpoints/") == {"iter_4.pt"}
         resumed = job.train(s3.run, 12)
     assert_same(weights(resumed), weights(job.train("straight", 12)))
-    assert (s3.uploads(), s3.keys("run/checkpoints/")) == ([], {"iter_12.pt"})
+    assert (s3.uploads(), s3.names("run/checkpoints/")) == ([], {"iter_12.pt"})
     rows = [json.loads(line) for line in s3.read("run/log.jsonl").splitlines()]
     assert [row["iteration"] for row in rows] == list(range(1, 13))
 
@@ -68,12 +68,12 @@ def test_a_run_that_was_paused_past_its_lease_changes_nothing(s3, capsys):
     with held_in_its_second_upload(s3, 3) as (child, go_on):
         child.send_signal(signal.SIGSTOP)  # It has checked its lease, and is about to commit.
         job.train(s3.run, 6)
-        before = {key: s3.read(f"run/{key}") for key in s3.keys()}
+        before = {key: s3.read(f"run/{key}") for key in s3.names()}
         go_on.set()
         child.send_signal(signal.SIGCONT)
         assert "Another run has taken over" in child.communicate(timeout=100)[1]
     assert "at iteration 4" in capsys.readouterr().err
-    assert {key: s3.read(f"run/{key}") for key in s3.keys()} == before
+    assert {key: s3.read(f"run/{key}") for key in s3.names()} == before
 
 
 def foreign_holder(seconds):
@@ -98,7 +98,7 @@ def test_a_lost_lease_bars_every_change(s3):
             stack.callback(lock.release)
             change()
         assert (s3.read("run/file"), s3.read("run/.lock")) == (b"old", foreign_holder(0.01))
-        assert s3.keys() == {"file", ".lock", ".lock.probe"}
+        assert s3.names() == {"file", ".lock", ".lock.probe"}
 
 
 def test_sharded_checkpoints_need_no_shared_disk(s3):
@@ -107,10 +107,10 @@ def test_sharded_checkpoints_need_no_shared_disk(s3):
     assert_same(resumed, straight)
     assert_same(ppx.load_checkpoint(s3.run)["models"], straight)
     files = ["state.pt", ".metadata", "__0_0.distcp", "__1_0.distcp"]
-    assert sorted(key.rpartition("/")[2] for key in s3.keys("run/checkpoints/")) == sorted(
+    assert sorted(key.rpartition("/")[2] for key in s3.names("run/checkpoints/")) == sorted(
         files * 2
     )
-    assert "iter_4.pt/shards.1/.metadata" in s3.keys("run/checkpoints/")  # It was saved twice.
+    assert "iter_4.pt/shards.1/.metadata" in s3.names("run/checkpoints/")  # It was saved twice.
     assert ppx.load_checkpoint(f"{s3.run}/best")["iteration"] in (3, 6)
     assert torch.load(io.BytesIO(s3.read("run/checkpoints/iter_6.pt/state.pt")))["files"]
 

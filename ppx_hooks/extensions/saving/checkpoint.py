@@ -73,7 +73,7 @@ class Checkpoint(StockExtension):
         self._saver: Saver | None = None
         self._lock: Lock | None = None
         self._preloaded: tuple[Chooser, tuple[Any, ...]] | None = None
-        self._preemption = Preemption(self.save)
+        self._preemption = Preemption(self._save_unless_saved)
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         add_safeguards(manager, saved=True)
@@ -198,21 +198,25 @@ class Checkpoint(StockExtension):
             self._begin_saving(manager)
 
     def _save_at_the_end(self, manager: ExtensionsManager) -> None:
+        self._save_unless_saved(manager, is_urgent=False)
+
+    def _save_unless_saved(self, manager: ExtensionsManager, is_urgent: bool = True) -> Location:
+        """The run is about to end, perhaps with little time left to write the same state twice."""
         if self._saved != _moment(manager):
-            self._begin_saving(manager)
+            self._begin_saving(manager, is_urgent)
         manager.ranks.on_each("writing a checkpoint", saver_of(manager).wait)
+        return self._path(manager.iteration)
 
     def save(self, manager: ExtensionsManager) -> Location:
         """Save at a cut, on all ranks together, and return the checkpoint once it is stored.
 
         It replaces any earlier checkpoint of the same iteration.
         """
-        self._begin_saving(manager, is_urgent=True)
-        self._save_at_the_end(manager)
-        return self._path(manager.iteration)
+        self._saved = None
+        return self._save_unless_saved(manager)
 
     def _begin_saving(self, manager: ExtensionsManager, is_urgent: bool = False) -> None:
-        saver, self._saved = saver_of(manager), _moment(manager)
+        saver = saver_of(manager)
         # The file lists those that are about to go, so a crash before they do leaves none for ever.
         self._written = sorted({*self._written, manager.iteration})
         stale = self._written[: -self._keep] if self._keep else []
@@ -224,6 +228,7 @@ class Checkpoint(StockExtension):
         path = self._path(manager.iteration)
         saver.request(Request(path, self._home, remove_stale, self._single_file, self._background))
         saver.flush(manager, is_urgent)
+        self._saved = _moment(manager)
         self._written = self._written[len(stale) :] if self._keep else []
 
     def _path(self, iteration: int) -> Location:
