@@ -28,7 +28,7 @@ class FiniteCheck:
         saved = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
         state = {"models": weights, "loose_parameters": held}
         state["optimizers"] = codec.encode(saved, "state['optimizers']")
-        self._at_start = {place: fault_of(value) for place, value in _weights(state)}
+        self._at_start = {place: fault for place, t in _weights(state) if (fault := fault_of(t))}
         # By optimizer and the name of a value, such as "exp_avg": the faults that it may have.
         self._allowed: dict[tuple[str, str], set[str | None]] = {
             slot: set(map(fault_of, values)) for slot, values in _slots(state).items()
@@ -63,10 +63,9 @@ class FiniteCheck:
 def _weights(state: Mapping[str, Any]) -> Iterator[tuple[tuple[str | None, str], Any]]:
     for name, weights in state.get("training_models", state["models"]).items():
         for key, value in weights.items():
-            if isinstance(value, Tensor):
-                yield (name, key), value
+            yield from (((name, key), tensor) for tensor in codec.tensors_in(value))
     for key, value in state["loose_parameters"].items():
-        yield (None, key), value
+        yield from (((None, key), tensor) for tensor in codec.tensors_in(value))
 
 
 def _slots(state: Mapping[str, Any]) -> dict[tuple[str, str], list[Any]]:

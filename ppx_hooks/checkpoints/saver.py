@@ -308,6 +308,4 @@ class _File:
 
 
 def _size_of(state: Any) -> int:
-    sizes: list[int] = []
-    codec.map_tensors(state, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()))
-    return sum(sizes)
+    return sum(tensor.numel() * tensor.element_size() for tensor in codec.tensors_in(state))

@@ -25,10 +25,7 @@ class Stage:
 
     def copy(self, state: Any) -> Any:
         """Return a copy of encoded state. It stays valid until `recycle`."""
-        sources: dict[Any, Tensor] = {}
-        codec.map_tensors(
-            state, lambda tensor: sources.setdefault(identity(tensor), modules.local_part(tensor))
-        )
+        sources = {identity(t): modules.local_part(t) for t in codec.tensors_in(state)}
         dense = {key: tensor for key, tensor in sources.items() if is_dense(tensor)}
         spare = self._spare
         copies = {key: spare[_form(t)].pop() for key, t in dense.items() if spare[_form(t)]}

@@ -190,7 +190,7 @@ def test_weights_that_are_not_finite_never_replace_a_good_checkpoint(value):
             manager.models["main"][3].bias.data[1] = value
 
     with pytest.raises(FloatingPointError, match=r"'3\.bias'"):
-        run(spoil, checkpoint=ext.Checkpoint(keep=1))
+        run(spoil, checkpoint=ext.Checkpoint(keep=1), epochs=2)
     assert names() == {"iter_6.pt"}
 
 
