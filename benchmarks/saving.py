@@ -175,7 +175,11 @@ def load_once(how, folder):
     with quiet():
         seconds, sums = timed(load, time.process_time)
     assert len(sums) == 3 * 64
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    # A mapped page becomes the process's own only when it is written to.
+    tensors = [t for state in optimizer.state.values() for t in state.values()]
+    written = timed(lambda: [t.mul_(1) for t in tensors], time.process_time)[0]
+    return seconds, seconds + written, memory
 
 
 def write_one(folder):
@@ -196,10 +200,14 @@ def loading_rows(rounds):
         apart(write_one, folder)
         loads = {how: lambda _, how=how: apart(load_once, how, folder) for how in ("ours", "torch")}
         results = interleave(loads, rounds)
-    (cpu, memory), (their_cpu, their_memory) = (zip(*r, strict=True) for r in results.values())
+    (cpu, used, memory), (their_cpu, their_used, their_memory) = (
+        zip(*r, strict=True) for r in results.values()
+    )
     work = "Resuming from 384 MB, verified / torch.load(mmap=True): "
     detail = f"{millis(cpu)} and {millis(their_cpu)}"
     yield Row(work + "CPU time", ratios(cpu, their_cpu), detail, at_most=4)
+    detail = f"{millis(used)} and {millis(their_used)}"
+    yield Row(work + "CPU time up to the first update", ratios(used, their_used), detail)
     detail = " and ".join(f"{statistics.median(m) / 1e6:.0f} MB" for m in (memory, their_memory))
     yield Row(work + "memory", ratios(memory, their_memory), detail, at_most=1.15)
 

@@ -3,6 +3,7 @@
 Version counters cannot: they miss a write through ``.data``, through numpy or by a custom kernel.
 """
 
+import concurrent.futures
 import functools
 from typing import NamedTuple
 
@@ -23,6 +24,16 @@ class Digest(NamedTuple):
 
     text: str
     sums: Tensor | None = None
+
+
+def digests_of(pairs: list[tuple[Tensor, Digest | None]]) -> list[Digest]:
+    """Apply `digest_of` to each pair, on as many threads as torch itself uses."""
+    threads = min(torch.get_num_threads(), len(pairs))
+    # Another thread would not wait for the work on this one's stream.
+    if threads < 2 or not all(tensor.is_cpu for tensor, _ in pairs):
+        return [digest_of(*pair) for pair in pairs]
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda pair: digest_of(*pair), pairs))
 
 
 def digest_of(tensor: Tensor, earlier: Digest | None = None) -> Digest:

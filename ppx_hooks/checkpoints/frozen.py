@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ppx_hooks._support import codec, states
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.checkpoints.digests import Digest, digest_of
+from ppx_hooks.checkpoints.digests import Digest, digest_of, digests_of
 from ppx_hooks.checkpoints.staging import identity, is_dense
 from ppx_hooks.storage import Location, names
 from ppx_hooks.storage.base import UNFINISHED
@@ -39,7 +39,7 @@ class Watcher:
 
     def look(self, weights: Weights, trained: Mapping[str, Collection[str]]) -> Digests:
         """Return the digests of the unchanged tensors. Those that are `trained` are not read."""
-        dense = {
+        tensors = {
             (name, key): value
             for name, model in weights.items()
             for key, value in model.items()
@@ -47,10 +47,11 @@ class Watcher:
         }
         untrained = {
             (name, key): tensor
-            for (name, key), tensor in dense.items()
+            for (name, key), tensor in tensors.items()
             if key not in trained[name] and tensor.nbytes >= _LEAST_TENSOR
         }
-        if _size(untrained.values()) < max(_LEAST_PACK, _LEAST_SHARE * _size(dense.values())):
+        size = _size(untrained.values())
+        if size < _LEAST_PACK or size < _LEAST_SHARE * _size(tensors.values()):
             untrained = {}
         before, self._last = self._last, self._digests(untrained)
         return {
@@ -65,11 +66,11 @@ class Watcher:
         return {place: text for place, text in unchanged.items() if now[place].text == text}
 
     def _digests(self, tensors: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Digest]:
-        tied: dict[Any, Digest] = {}
-        for place, tensor in tensors.items():
-            if identity(tensor) not in tied:
-                tied[identity(tensor)] = digest_of(tensor, self._last.get(place))
-        return {place: tied[identity(tensor)] for place, tensor in tensors.items()}
+        identities = {place: identity(tensor) for place, tensor in tensors.items()}
+        distinct = {key: place for place, key in identities.items()}
+        pairs = [(tensors[place], self._last.get(place)) for place in distinct.values()]
+        digests = dict(zip(distinct, digests_of(pairs), strict=True))
+        return {place: digests[key] for place, key in identities.items()}
 
     @property
     def seen(self) -> set[str]:

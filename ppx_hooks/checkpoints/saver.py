@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ppx_hooks import storage
-from ppx_hooks._support import codec, modes, modules, states
+from ppx_hooks._support import codec, modules, states
 from ppx_hooks._support.console import say
-from ppx_hooks.checkpoints import archive, frozen, store
+from ppx_hooks.checkpoints import archive, evaluated, frozen, store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.staging import Stage
@@ -173,24 +173,34 @@ class Saver:
 
     def _capture(self, manager: ExtensionsManager, requests: list[Request]) -> list["_File"]:
         state = manager.state_dict(all_ranks=True)
-        evaluates = any(request.as_evaluated for request in requests) and (
-            manager.evaluation_contexts or any(map(modes.has_modes, manager.optimizers.values()))
-        )
+        wants_evaluated = any(request.as_evaluated for request in requests)
+        differs = wants_evaluated and evaluated.differs(manager)
+        known = evaluated.without_entering(manager, state["models"]) if differs else None
+        must_enter = differs and known is None
         if not self._writes:
-            with manager.evaluating() if evaluates else contextlib.nullcontext():
+            with manager.evaluating() if must_enter else contextlib.nullcontext():
                 return []  # The contexts may need every rank.
         self._keys.update(manager)
         state["trained"] = {name: sorted(keys) for name, keys in self._keys.trained.items()}
         unchanged = self._watcher.look(state["models"], self._keys.training) if self._packs else {}
         files = [self._plan(request, state, unchanged) for request in requests]
+        bests = [file for file in files if file.request.as_evaluated]
+        if known is not None:
+            same = {
+                (n, k): d for (n, k), d in unchanged.items() if known[n][k] is state["models"][n][k]
+            }
+            _set_evaluated(bests, self._marked(bests, known, same))
         self._stage.recycle()
         if self.is_sharded or all(request.background for request in requests):
             copies = self._stage.copy([file.state for file in files])
             for file, copy in zip(files, copies, strict=True):
                 file.state = copy
                 file.packs = Stage().copy(file.packs)  # These buffers will not be needed again.
-        if evaluates:
-            self._add_evaluated(manager, [f for f in files if f.request.as_evaluated], unchanged)
+        if must_enter:
+            with manager.evaluating():
+                seen = codec.encode({n: states.plain_state(m) for n, m in manager.models.items()})
+                same = self._watcher.confirm(seen, unchanged)
+                _set_evaluated(bests, self._stage.copy(self._marked(bests, seen, same)))
         return files
 
     def _packs_of(self, request: Request) -> frozen.Packs | None:
@@ -204,18 +214,9 @@ class Saver:
             request, state | {"models": packs.with_markers(state["models"], unchanged)}, new
         )
 
-    def _add_evaluated(
-        self, manager: ExtensionsManager, files: list["_File"], unchanged: frozen.Digests
-    ) -> None:
-        with manager.evaluating():
-            weights = codec.encode({n: states.plain_state(m) for n, m in manager.models.items()})
-            unchanged = self._watcher.confirm(weights, unchanged)
-            packs = [self._packs_of(file.request) for file in files]
-            copies = self._stage.copy(
-                [weights if p is None else p.with_markers(weights, unchanged) for p in packs]
-            )
-        for file, copy in zip(files, copies, strict=True):
-            file.state = file.state | {"training_models": file.state["models"], "models": copy}
+    def _marked(self, files: list["_File"], weights: Any, unchanged: frozen.Digests) -> list[Any]:
+        packs = (self._packs_of(file.request) for file in files)
+        return [weights if p is None else p.with_markers(weights, unchanged) for p in packs]
 
     def _write(
         self, files: list["_File"], syncs: list[Callable[[], None]], is_urgent: bool
@@ -305,6 +306,11 @@ class _File:
     request: Request
     state: dict[str, Any]
     packs: dict[Location, dict[str, Tensor]]
+
+
+def _set_evaluated(files: list[_File], weights: list[Any]) -> None:
+    for file, own in zip(files, weights, strict=True):
+        file.state = file.state | {"training_models": file.state["models"], "models": own}
 
 
 def _size_of(state: Any) -> int:

@@ -25,10 +25,13 @@ class Stage:
 
     def copy(self, state: Any) -> Any:
         """Return a copy of encoded state. It stays valid until `recycle`."""
-        sources = {identity(t): modules.local_part(t) for t in codec.tensors_in(state)}
+        tensors = codec.tensors_in(state)
+        identities = {id(tensor): identity(tensor) for tensor in tensors}
+        sources = {identities[id(tensor)]: modules.local_part(tensor) for tensor in tensors}
         dense = {key: tensor for key, tensor in sources.items() if is_dense(tensor)}
+        forms = {key: (t.shape, t.stride(), t.dtype) for key, t in dense.items()}
         spare = self._spare
-        copies = {key: spare[_form(t)].pop() for key, t in dense.items() if spare[_form(t)]}
+        copies = {key: spare[form].pop() for key, form in forms.items() if spare[form]}
         missing = sum(t.nbytes for key, t in dense.items() if key not in copies)
         if missing * 100 > sum(b.nbytes for buffers in spare.values() for b in buffers):
             spare.clear()  # Free what no longer fits before making what is missing.
@@ -36,21 +39,17 @@ class Stage:
             if key not in copies:  # With the same strides, on which fused optimizers rely.
                 copies[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
             copies[key].copy_(tensor, non_blocking=tensor.is_cuda)
-        self._in_use += [(_form(dense[key]), copy) for key, copy in copies.items()]
+        self._in_use += [(forms[key], copy) for key, copy in copies.items()]
         for device in {tensor.device for tensor in dense.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
 
         def staged(tensor: Any) -> Any:
-            copy = copies.get(identity(tensor))
+            copy = copies.get(identities[id(tensor)])
             if copy is None:
                 return tensor.to("cpu", copy=True)
             return sharded_tensors.with_shard(tensor, copy) if modules.is_sharded(tensor) else copy
 
         return codec.map_tensors(state, staged)
-
-
-def _form(tensor: Tensor) -> Any:
-    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def is_dense(tensor: Tensor) -> bool:

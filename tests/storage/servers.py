@@ -68,6 +68,7 @@ def s3_client(port):
 @dataclasses.dataclass
 class Request:
     method: str
+    path: str
     key: str
     query: dict
     headers: dict
@@ -86,7 +87,7 @@ class Proxy(http.server.ThreadingHTTPServer):
     """Passes requests on to the server, unless `fault(request)` says otherwise.
 
     That returns None, a status to answer with, "drop" to close the connection, or "lose" to let
-    the server act and then close the connection. It may also wait, or change the headers.
+    the server act and then close the connection. It may also wait, or change the request.
     """
 
     request_queue_size = 64
@@ -123,7 +124,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         key = urllib.parse.unquote(url.path[1:].partition("/")[2])
         query = dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.server.requests.append(request := Request(self.command, key, query, headers, size))
+        self.server.requests.append(
+            request := Request(self.command, self.path, key, query, headers, size)
+        )
         fault = self.server.fault(request)
         if f"Credential={KEY}/" not in headers.get("authorization", f"Credential={KEY}/"):
             fault = 403
@@ -135,7 +138,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             with contextlib.closing(
                 http.client.HTTPConnection("127.0.0.1", self.server.target)
             ) as to:
-                to.request(self.command, self.path, body, headers)
+                to.request(self.command, request.path, body, headers)
                 response = to.getresponse()
                 content = response.read()
         if fault is None:

@@ -49,6 +49,22 @@ def held_in_its_second_upload(s3, lease_seconds):
             child.kill()
 
 
+def test_only_the_runs_own_uploads_are_aborted_also_where_a_prefix_finds_none(s3):
+    for key in ("run/a/file", "run2/file"):
+        s3.client.create_multipart_upload(Bucket=s3.name, Key=key)
+
+    def as_minio(request):
+        if "uploads" in request.query and request.query.get("prefix"):
+            request.path = request.path.replace("prefix=", "prefix=none")
+
+    s3.proxy.fault = as_minio
+    lock = location(s3.run).lock()
+    assert s3.uploads() == ["run2/file"]
+    s3.client.create_multipart_upload(Bucket=s3.name, Key="run/orphan")
+    lock.release()
+    assert s3.uploads() == ["run2/file"]
+
+
 def test_a_live_run_is_refused_and_a_killed_one_is_cleaned_up_after(s3):
     with held_in_its_second_upload(s3, 18) as (child, _):
         with pytest.raises(RuntimeError, match=rf"Another live run .*process {child.pid}"):

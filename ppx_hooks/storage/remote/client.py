@@ -213,9 +213,9 @@ class Client:
 
         self._store()
         try:
-            pages = self._s3.get_paginator("list_multipart_uploads")
-            for upload in pages.paginate(Bucket=self._bucket, Prefix=prefix).search("Uploads"):
-                if upload is not None:
+            # MinIO takes a prefix for a whole key, and so finds nothing under a folder.
+            for upload in self._uploads(prefix) or self._uploads(""):
+                if upload["Key"].startswith(prefix):
                     with contextlib.suppress(self._s3.exceptions.NoSuchUpload):
                         self._s3.abort_multipart_upload(
                             Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
@@ -230,6 +230,11 @@ class Client:
             f"Abandoned uploads cannot be cleaned up. {failure} Allow s3:AbortMultipartUpload and "
             "s3:ListBucketMultipartUploads, or give the bucket a lifecycle rule."
         )
+
+    def _uploads(self, prefix: str) -> list[dict[str, Any]]:
+        pages = self._s3.get_paginator("list_multipart_uploads")
+        found = pages.paginate(Bucket=self._bucket, Prefix=prefix).search("Uploads")
+        return [upload for upload in found if upload is not None]
 
 
 def _version(result: Any) -> dict[str, Any]:

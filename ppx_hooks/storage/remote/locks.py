@@ -17,7 +17,8 @@ class BucketLock:
     """
 
     def __init__(self, bucket: Bucket, file: Location, key: str, follow: bool = False) -> None:
-        self._bucket, self._is_held = bucket, True
+        self._bucket, self._is_held, self._follows = bucket, True, follow
+        self._prefix = key.removesuffix(file.name)
         lease_file = _LeaseObject(bucket, key)
         self._lease = Lease(file, lease_file)
         if follow:
@@ -26,8 +27,7 @@ class BucketLock:
             bucket.persist(lease_file.check_conditional_writes)
             bucket.persist(self._lease.acquire)
             try:
-                prefix = key.removesuffix(file.name)
-                bucket.persist(lambda: bucket.client.abort_uploads(prefix))
+                bucket.persist(lambda: bucket.client.abort_uploads(self._prefix))
             except BaseException:
                 self._lease.release()
                 raise
@@ -40,9 +40,18 @@ class BucketLock:
             try:
                 with contextlib.suppress(InterruptedError):  # The user has asked for that.
                     self._bucket.outbox.wait()
+                    if not self._follows:
+                        self._abort_orphans()
             finally:
                 self._bucket.outbox.leave()
                 self._lease.release()
+
+    def _abort_orphans(self) -> None:
+        """A request that begins an upload leaves one behind if its answer is lost."""
+        for _ in range(3):
+            with contextlib.suppress(OSError):  # What is left goes at the next run's start.
+                self._lease.confirm()
+                return self._bucket.client.abort_uploads(self._prefix)
 
 
 class _LeaseObject:
