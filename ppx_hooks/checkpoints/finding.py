@@ -54,9 +54,7 @@ def load_first(
     one in a run's folder or in its ``checkpoints``. With an `epoch`, it is the one from its end.
     """
     path = storage.location(source)
-    is_checkpoint = path.is_file() or any(
-        (path / n).exists() for n in (folders.SHARDS, folders.STATE)
-    )
+    is_checkpoint = path.is_file() or _is_sharded_checkpoint(path)
     candidates = [path] if is_checkpoint else _candidates(path, suffix_name(suffix))
     if epoch is not None:
         candidates = [_from_end_of(arguments.whole("epoch", epoch), candidates, path)]
@@ -66,6 +64,12 @@ def load_first(
     if damaged:
         say(f"{damaged[0]} is damaged. Using {found}.")
     return found, loaded
+
+
+def _is_sharded_checkpoint(path: Location) -> bool:
+    """A damaged checkpoint may lack a part, and a run's folder may have a file of such a name."""
+    parts = [(path / name).exists() for name in (folders.SHARDS, folders.STATE)]
+    return any(parts) if ".pt" in path.name else all(parts)
 
 
 def _candidates(path: Location, suffix: str) -> list[Location]:

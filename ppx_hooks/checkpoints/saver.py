@@ -231,10 +231,10 @@ class Saver:
                     say(f"Saving although a log may lack its last rows: {error}")
 
         try:
+            self._remove_unneeded_packs()
             self._ranks.on_each("syncing the logs", sync_logs)
             if files:
                 self._ranks.on_each("checking the state", lambda: self._check(files[0].state))
-            self._remove_unneeded_packs()
             for file in files:
                 self._write_file(file)
         except BaseException:

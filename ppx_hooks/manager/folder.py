@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+import torch.distributed as dist
 from pytorch_pfn_extras import writing
 
 from ppx_hooks import storage
@@ -33,12 +34,13 @@ class RunFolder:
         self._lock: Lock | None = None
         self._was_claimed = False
 
-    def open(self, is_main: bool) -> None:
+    def open(self) -> None:
         """Prepare for a run, which may be one that was closed and now goes on."""
         if self._writer is not None:
             self._writer.initialize(self.as_text())
         # Whatever will write to a store, wrong credentials must show before the first update.
-        if self._was_claimed or (self._location.is_remote and is_main):
+        is_first = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+        if self._was_claimed or (self._location.is_remote and is_first):
             self.claim()
 
     def claim(self) -> None:

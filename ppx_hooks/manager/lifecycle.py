@@ -141,7 +141,7 @@ class Lifecycle:
         parts, manager = self.parts, self.parts.manager
         parts.data.open(parts.ranks, is_saved=bool(parts.interruption.savers))
         parts.limits.check(manager)
-        parts.folder.open(parts.ranks.is_main)
+        parts.folder.open()
         self.snapshot.note_script()
         bound = set()
         for entry in self._registry.entries:

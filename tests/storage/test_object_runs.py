@@ -83,6 +83,35 @@ def test_functions_and_resume_take_urls(s3):
         ppx.load_weights(model, f"{s3.url}/other")
 
 
+def test_a_profile_gives_the_credentials_and_a_run_may_fill_the_whole_bucket(s3, monkeypatch):
+    Path("credentials").write_text(
+        f"[mine]\naws_access_key_id={servers.KEY}\naws_secret_access_key={servers.SECRET}\n"
+    )
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "credentials")
+    monkeypatch.setenv("AWS_PROFILE", "mine")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.delenv(name)
+    train(s3.url, epochs=1)
+    assert train(s3.url, epochs=2).manager.resumed
+    assert "checkpoints/iter_12.pt" in s3.names("")
+
+
+def test_loader_workers_can_read_from_the_bucket(s3):
+    class Samples(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return int(location(f"{s3.url}/sample").read_text())
+
+    s3.write("sample", b"7")
+    loader = torch.utils.data.DataLoader(Samples(), num_workers=1, multiprocessing_context="fork")
+    trainer = idle_trainer(lambda _, batch: seen.append(batch.item()), out_dir=s3.run)
+    seen = []
+    trainer.run(loader)
+    assert seen == [7] * 4
+
+
 def test_single_parts_of_a_local_run_can_go_to_a_bucket(s3):
     def run(epochs):
         parts = [
