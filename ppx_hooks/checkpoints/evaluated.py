@@ -24,7 +24,9 @@ def without_entering(manager: ExtensionsManager, weights: dict[str, Any]) -> dic
     A swap copies a model three times. It is spared if each context's owner lists its
     ``replacements()``, as `EMA` does, and the saved tensors are the models' own.
     """
-    owners = [getattr(context, "__self__", context) for context in manager.evaluation_contexts]
+    owners: list[Any] = [
+        getattr(context, "__self__", context) for context in manager.evaluation_contexts
+    ]
     if _has_modes(manager) or not all(hasattr(owner, "replacements") for owner in owners):
         return None
     live = [t for model in manager.models.values() for t in (*model.parameters(), *model.buffers())]

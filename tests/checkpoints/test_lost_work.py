@@ -1,5 +1,6 @@
 """The ways in which work was lost around the files themselves."""
 
+import contextlib
 import copy
 import errno
 import json
@@ -353,22 +354,24 @@ def test_a_value_from_the_end_of_the_run_is_kept():
     assert_same(ppx.load_checkpoint("result/best")["models"]["main"], weights(trainer))
 
 
-@pytest.mark.parametrize("how", ["EMA", "schedule-free"])
+@pytest.mark.parametrize("how", ["EMA", "EMA and a context", "schedule-free"])
 def test_the_best_file_holds_the_weights_that_were_scored(how):
     def train(out_dir, epochs, resume=True):
         seed()
         model, handler = make_model(), ppx.Handler(F.cross_entropy)
-        kind = torch.optim.AdamW if how == "EMA" else schedulefree.AdamWScheduleFree
+        kind = torch.optim.AdamW if "EMA" in how else schedulefree.AdamWScheduleFree
         parts = [ext.KeepBest("val/loss", "min"), ext.Checkpoint(resume=resume)]
         trainer = ppx.Trainer(
             handler,
             models=model,
             optimizers=kind(model.parameters(), lr=0.05),
             evaluator=ppx.Evaluator(handler, model, loader=make_loader()),
-            extensions=parts + [ext.EMA(0.9)] * (how == "EMA"),
+            extensions=parts + [ext.EMA(0.9)] * ("EMA" in how),
             max_epochs=epochs,
             out_dir=out_dir,
         )
+        if "context" in how:  # It does not say what it replaces, so the models are looked at.
+            trainer.manager.evaluation_contexts.append(contextlib.nullcontext)
         trainer.run(make_loader())
         return weights(trainer)
 

@@ -147,7 +147,7 @@ def failure(make, ranks):
         expected = run.steps(7)
     with Run(make, ranks) as run:
         seen, Corrupt.broken = run.steps(2), True
-        with pytest.raises((OSError, RuntimeError), match="a corrupt sample"):  # noqa: PT012
+        with pytest.raises((OSError, RuntimeError), match="a corrupt sample"):
             while True:
                 run.feed.mark()
                 run.feed.has_ended()

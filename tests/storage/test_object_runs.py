@@ -96,20 +96,15 @@ def test_a_profile_gives_the_credentials_and_a_run_may_fill_the_whole_bucket(s3,
     assert "checkpoints/iter_12.pt" in s3.names("")
 
 
-def test_loader_workers_can_read_from_the_bucket(s3):
-    class Samples(torch.utils.data.Dataset):
-        def __len__(self):
-            return 2
+def test_a_forked_process_gets_an_error_where_obstore_would_hang(s3):
+    def read(samples):
+        return location(f"{s3.url}/sample").exists()
 
-        def __getitem__(self, index):
-            return int(location(f"{s3.url}/sample").read_text())
-
-    s3.write("sample", b"7")
-    loader = torch.utils.data.DataLoader(Samples(), num_workers=1, multiprocessing_context="fork")
-    trainer = idle_trainer(lambda _, batch: seen.append(batch.item()), out_dir=s3.run)
-    seen = []
-    trainer.run(loader)
-    assert seen == [7] * 4
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    with pytest.raises(RuntimeError, match="'spawn' method"):
+        idle_trainer(out_dir=s3.run).run(
+            torch.utils.data.DataLoader([0], collate_fn=read, **options)
+        )
 
 
 def test_single_parts_of_a_local_run_can_go_to_a_bucket(s3):

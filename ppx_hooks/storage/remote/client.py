@@ -15,6 +15,7 @@ from ppx_hooks.storage.remote import errors
 T = TypeVar("T")
 PART_SIZE = 8 << 20
 _PARTS_AT_ONCE = 6
+_USED_IN: set[int] = set()  # Processes. A forked one inherits its parent's entry.
 _INSIDE = threading.local()  # obstore cannot make a request from within one on the same thread.
 
 
@@ -46,6 +47,12 @@ class Client:
 
     def _store(self, urgent: bool = False) -> Any:
         """Return obstore's handle. A lease cannot wait for slow requests, so it has its own."""
+        _USED_IN.add(os.getpid())
+        if len(_USED_IN) > 1:  # obstore's threads are gone, and a request would hang for ever.
+            raise RuntimeError(
+                f"{self.url} cannot be reached from a process that was forked after its parent had "
+                "used an object store. Start it with multiprocessing's 'spawn' method."
+            )
         with self._connecting:
             if urgent not in self._stores:
                 self._stores[urgent] = self._connect(urgent)

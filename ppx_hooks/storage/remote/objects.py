@@ -92,7 +92,11 @@ class ObjectLocation(Location):
             yield copy.name
 
     def _uploader(self) -> transfers.Uploader:
-        return transfers.Uploader(self._bucket, lambda: confirm_leases(self))
+        def confirm() -> None:
+            confirm_leases(self)
+            self._bucket.outbox.confirm_wanted()  # Its run may have ended, and has no lease then.
+
+        return transfers.Uploader(self._bucket, confirm)
 
     @contextlib.contextmanager
     def commit(self, expected_size: int = 0) -> Iterator[BinaryIO]:

@@ -115,6 +115,11 @@ class Outbox:
             self._error = error if self.runs else None
             raise error
 
+    def confirm_wanted(self) -> None:
+        """Raise if the change that is being made has been given up since it began."""
+        if self._active not in self._queue:
+            raise InterruptedError("The change was given up.")
+
     def leave(self) -> None:
         """Note that a run has ended. The next one starts without its failure."""
         with self._changed:
