@@ -237,7 +237,7 @@ class Trainer:
 
 
 class _Attach(Extension):
-    """Gives the handler the models once they are placed and wrapped."""
+    """Gives the handler the models once they are placed and wrapped, and saves what it compiles."""
 
     phase = "first"
     same_on_all_ranks = True
@@ -248,3 +248,10 @@ class _Attach(Extension):
 
     def initialize(self, manager: Any) -> None:
         self._handler.attach(manager)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._handler.compiled.state_dict() if self._handler.compiled else {}
+
+    def load_state_dict(self, to_load: dict[str, Any]) -> None:
+        if self._handler.compiled:
+            self._handler.compiled.load_state_dict(to_load)

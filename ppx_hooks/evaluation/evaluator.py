@@ -1,6 +1,8 @@
 """Evaluator: true means over a validation set."""
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import nn
 
 from ppx_hooks._support import arguments, modules
 from ppx_hooks.data.evaluation import evaluation_share
+from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.loop import Sized, for_each_batch, leaving_no_trace
@@ -74,6 +77,8 @@ class Evaluator(Extension):
         self._manager: ExtensionsManager | None = None
         self._evaluation: Evaluation | None = None
         self._measured_at: int | None = None
+        self._run: ExtensionsManager | None = None
+        self._data: Fingerprint = {}
 
     def take_data(self, loader: Any, eval_len: int | None) -> None:
         """Take the Trainer's `val_loader`, for want of its own, and its `eval_len`."""
@@ -103,6 +108,17 @@ class Evaluator(Extension):
         if modules.device_of(self.models.values()).type == "cpu" != manager.device.type:
             for model in self.models.values():
                 model.to(manager.device)
+        if self._run is not manager:  # Otherwise an interrupted run goes on.
+            self._run, self._measured_at = manager, None
+            look = functools.partial(fingerprint_data, self._loader)
+            self._set_data(manager.ranks.on_main("the validation data", look))
+
+    def _set_data(self, fingerprint: Fingerprint) -> None:
+        """Tell the run what the scores are measured on, so that only like ones are compared."""
+        assert self._run is not None
+        self._data, text = fingerprint, json.dumps(fingerprint, sort_keys=True, default=repr)
+        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        self._run.bases[self.prefix] = f"{digest}/{self._given[1] or 'all'}"
 
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""
@@ -121,12 +137,22 @@ class Evaluator(Extension):
             self(manager)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return when it last evaluated."""
-        return {"measured_at": self._measured_at}
+        """Return when it last evaluated, and a fingerprint of its data."""
+        return {"measured_at": self._measured_at, "data": self._data}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         """Continue from what `state_dict` gave. Checkpoints of format 1 hold nothing."""
         self._measured_at = to_load.get("measured_at")
+        if not to_load.get("data") or self._run is None:
+            return
+        if (how := difference(to_load["data"], self._data)) is None:
+            self._set_data(to_load["data"])  # Augmentation may give the same data another one.
+        elif self._run.changed != "adopt":
+            raise ValueError(
+                f"The data of evaluator {self.prefix!r} is not the checkpoint's: {how}. If a "
+                "random split differs, seed it. To go on with this data, give Checkpoint "
+                "changed='adopt'. To start anew, give it resume='fresh'."
+            )
 
     def run(self, loader: Any = None, *, eval_len: int | None = None) -> dict[str, float]:
         """Evaluate on `loader`, or on its first `eval_len` batches. Report and return the means."""
@@ -179,7 +205,7 @@ class Evaluator(Extension):
             handler = functools.partial(handler, self._manager or self)
         # A parallel wrapper would wait for ranks that have run out of batches.
         models = {name: modules.without_parallel(name, m) for name, m in self.models.items()}
-        own = Measurement(handler, models, self._metrics, device, self._evaluation)
+        own = Measurement(handler, models, self._metrics, device, self._evaluation, self.prefix)
         with own.reporter:
             forward = own.computation.compute
             for_each_batch(batches, own.count, own.add, forward, self.models.values(), ranks)

@@ -13,9 +13,16 @@ from ppx_hooks.data.batches import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.manager.evaluation import Evaluation
+from ppx_hooks.metrics import TopK
 from ppx_hooks.reporting.summaries import Summary, means
-from ppx_hooks.step.counting.observer import Computation, Measured, Observer, given, refuse_unseen
-from ppx_hooks.step.counting.terms import SUMS, Kind, on_host
+from ppx_hooks.step.counting.observer import (
+    Computation,
+    Measured,
+    Observer,
+    given,
+    refuse_unjoinable,
+)
+from ppx_hooks.step.counting.terms import SUMS, Kind, declared_count, on_host
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler
 
@@ -34,9 +41,11 @@ class Measurement:
         models: Mapping[str, nn.Module],
         metrics: MetricSet,
         device: torch.device,
-        shown: Evaluation | None = None,
+        shown: Evaluation | None,
+        prefix: str,
     ) -> None:
         self._metrics, self._has_metrics = metrics, bool(metrics.names)
+        self._has_functions = any(not isinstance(f, TopK) for f in metrics.functions.values())
         self._shown = shown if shown is not None and shown.has_batch_listeners else None
         self._counts_given, self._count = False, batch_size
         if isinstance(handler, Handler):
@@ -46,6 +55,10 @@ class Measurement:
         else:
             self.computation = Computation(handler)
         observer = Observer(models.values(), device, metrics.needs_scores)
+        compiled = handler.compiled if isinstance(handler, Handler) else None
+        if compiled is not None and compiled.is_available:
+            subject = f"the evaluation {prefix!r}"
+            observer = compiled.observer(subject, models.values(), device, metrics.needs_scores)
         self._measure: Callable[..., Measured] = (
             functools.partial(given, observer) if self._counts_given else observer.measure
         )
@@ -72,7 +85,12 @@ class Measurement:
         result, loss, terms, items, scored, counts = measured
         if isinstance(result, Outputs):
             if self._has_metrics:
-                observation.update(self._metrics.update(result.output, result.target, scored))
+                observes = (
+                    not self._counts_given and declared_count(loss) is None
+                    if self._has_functions
+                    else False
+                )
+                observation.update(self._metrics.update(result[0], result[1], scored, observes))
             if type(loss) is tuple:
                 observation["loss"] = loss
         elif result is not None:
@@ -89,8 +107,8 @@ class Measurement:
             self._has_several_terms |= len(terms) > 1
             for key, (value, count, kind, _, _) in terms.items():
                 self._terms.observe({key: value}, 1 if count is None else count)
-                if kind is Kind.UNSEEN:
-                    refuse_unseen(measured, batch)
+                if kind is not Kind.MEAN:
+                    refuse_unjoinable(measured, batch)
         if observation:
             self.values.observe(observation, items, counts)
 

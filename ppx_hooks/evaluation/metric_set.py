@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks.data.batches import fields_of
+from ppx_hooks.data.batches import batch_size, fields_of
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.metrics import Derived, TopK
 from ppx_hooks.reporting.summaries import weigh
-from ppx_hooks.step.counting.terms import Scored
+from ppx_hooks.step.counting.observer import may_be_padded, unlike_samples
+from ppx_hooks.step.counting.terms import Expression, Samples, Scored
+from ppx_hooks.step.counting.trace import Trace
 from ppx_hooks.step.forward import logits_of
 
 
@@ -53,13 +55,20 @@ class MetricSet:
             if isinstance(metric, nn.Module):
                 metric.to(device)
 
-    def update(self, output: Any, target: Any, scored: Sequence[Scored] = ()) -> dict[str, Any]:
-        """Show one batch to the metric objects, and return what the functions make of it."""
+    def update(
+        self, output: Any, target: Any, scored: Sequence[Scored], observes: bool
+    ) -> dict[str, Any]:
+        """Show one batch to the metric objects, and return what the functions make of it.
+
+        With `observes`, a function's mean over padded targets comes with the count that it shows.
+        """
         output = output if type(output) is Tensor else _as_logits(output)
         values = {}
         for name, function in self.functions.items():
             if isinstance(function, TopK):
                 values[name] = function.counted(output, target, scored)
+            elif observes and may_be_padded(target):
+                values[name] = _with_count(function, output, target)
             else:
                 values[name] = function(output, target)
         for metric in self.objects.values():
@@ -85,6 +94,14 @@ class MetricSet:
                     own = [torch.atleast_1d(first)[:0].cpu().clone() for first in state[:1]]
                     like = next(filter(None, ranks.exchange("a metric's state", own)), [])
                     state += [] if state else [empty.to(part.device) for empty in like]
+
+
+def _with_count(function: Any, output: Any, target: Any) -> Any:
+    trace = Trace(())
+    value = trace.watch(function, output, target)
+    counts = Expression(trace, Samples(1), set(), ()).counts_of({"": value})
+    counts = dict(unlike_samples(counts, target, batch_size(target)))
+    return value if type(counts.get("", Samples(1))) is Samples else (value, counts[""])
 
 
 def _as_logits(output: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support import modes
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.reporting.summaries import Last, Sum, Summary
+from ppx_hooks.reporting.summaries import Summary
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting.observer import Measured, random_state, repeating
 from ppx_hooks.step.counting.terms import Count, Term, is_zero
@@ -36,8 +36,9 @@ class Passes(NamedTuple):
     device: torch.device
 
 
-#: An update's loss, what that is a mean over, and the weight of its other values.
-Accumulated = tuple[Tensor, Count, Count]
+#: An update's loss, what that is a mean over, the weight of its other values, and by key the
+#: counts of those that have their own.
+Accumulated = tuple[Tensor, Count, Count, Mapping[str, Count]]
 
 
 def accumulate(passes: Passes) -> Accumulated:
@@ -46,14 +47,14 @@ def accumulate(passes: Passes) -> Accumulated:
     sizes = passes.sizes
     if len(sizes) == 1 and passes.ranks.size == 1 and (type(sizes[0]) is Tensor or sizes[0]):
         # The batch is the joined batch, so every weight is 1.
-        _, loss, terms, items, _, _ = passes.forward(0)
+        _, loss, terms, items, _, counts = passes.forward(0)
         count = main_count(terms, items)
-        if type(count) is Tensor or count:
+        if (type(count) is float or type(count) is int) and count:
             passes.backward(loss)
         else:
             with without_empty_terms(loss, terms):
                 passes.backward(loss)
-        return loss.detach(), count, items
+        return loss.detach(), count, items, counts
     random = random_state(passes.device)
     first = _Sweep(passes, None)
     if first.run():
@@ -112,9 +113,9 @@ class _Sweep:
 
     def _micro_batch(self, index: int) -> None:
         with reporting.report_scope(observation := {}):  # type: ignore[var-annotated]
-            _, _, terms, items, _, _ = self._passes.forward(index)
+            _, _, terms, items, _, counts = self._passes.forward(index)
         self._observation.update(observation)
-        self._reports.observe(observation, items)
+        self._reports.observe(observation, items, counts)
         self._items = self._items + items
         self._loss.add(terms)
         self._own.add(terms, 1 if self._passes.counts_given else self._passes.sizes[index])
@@ -155,11 +156,8 @@ class _Sweep:
 
     def finish(self) -> Accumulated:
         """Report the means of what the micro-batches reported, and return the joined loss."""
-        values = self._observation
-        for key, (mean, count) in self._reports.pairs().items():
-            # A value shows its count only where that is not the update's own.
-            is_usual = type(count) is type(self._items) is float and count == self._items
-            values[key] = mean if is_usual or isinstance(mean, Last | Sum) else (mean, count)
-        reporting.report(values)
+        pairs = self._reports.pairs()
+        reporting.report(self._observation | {key: mean for key, (mean, _) in pairs.items()})
+        counts = {key: count for key, (_, count) in pairs.items()}
         loss, count = self._loss.result(self._own, self.joined)
-        return loss, count, self._items
+        return loss, count, self._items, counts

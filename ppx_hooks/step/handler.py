@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pytorch_pfn_extras.reporting import report
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.console import say
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import forward
@@ -20,6 +21,9 @@ from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.function import Step
 from ppx_hooks.step.stepper import Precision
 from ppx_hooks.step.updater import MicroBatch, Updater
+
+if TYPE_CHECKING:
+    from ppx_hooks.step.compiled.forms import Compiled
 
 Optimizers = Optimizer | str | Sequence[Optimizer | str]
 _SEQUENCES = (list, tuple)
@@ -39,6 +43,7 @@ class Handler:
             observed from the operations that compute the loss.
         step: ``step(manager, batch)``, which makes the whole update with `update`, or with
             `autocast`, `backward` and `step`. It may return scalars to report.
+        compile: Whether to compile the whole update, and evaluations, into one graph each.
 
     Attributes:
         listeners: Functions that get each training batch, as a `MicroBatch`.
@@ -55,6 +60,7 @@ class Handler:
         precision: str = "fp32",
         count: Callable[[Any], Any] | None = None,
         step: Step | None = None,
+        compile: bool = False,
     ) -> None:
         for name, function in (("loss_fn", loss_fn), ("count", count), ("step", step)):
             if isinstance(function, type) or not (function is None or callable(function)):
@@ -72,6 +78,11 @@ class Handler:
         self.loss_fn, self._count, self.step_function = loss_fn, count, step
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
         self._updater: Updater | None = None
+        self.compiled: Compiled | None = None
+        if arguments.flag("compile", compile):
+            from ppx_hooks.step.compiled import forms  # The compiler takes seconds to import.
+
+            self.compiled = forms.Compiled(say)
         self._default_loss: Computation | None = None
 
     def overrides(self, method: str) -> bool:
@@ -240,6 +251,10 @@ class Handler:
         self.place(manager.device)
         if self._updater is not None and self._updater.manager is not manager:
             self.listeners.clear()  # They belong to the run that this handler served before.
+            if self.compiled is not None:
+                self.compiled = type(self.compiled)(say)
+        if self.compiled is not None:
+            self.compiled.say = manager.say
         self._updater = Updater(self, manager, self._precision)
         self._default_loss = (
             None if self.has_own_step else self._computation(_main(manager.raw_models))

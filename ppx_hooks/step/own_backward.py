@@ -13,17 +13,19 @@ from ppx_hooks.step.counting.terms import Expression
 from ppx_hooks.step.counting.trace import Trace
 from ppx_hooks.step.joining import Counts, without_empty_terms
 
-_IS_WEIGHTED = contextvars.ContextVar("is_weighted", default=False)
+_ENTERED: contextvars.ContextVar["WeightedBackward | None"] = contextvars.ContextVar("entered")
 
 
 @contextlib.contextmanager
 def already_weighted() -> Iterator[None]:
     """Leave the backward passes of a block as they are, because the Handler weights those."""
-    token = _IS_WEIGHTED.set(True)
+    if (entered := _ENTERED.get(None)) is not None:
+        entered.is_paused = True
     try:
         yield
     finally:
-        _IS_WEIGHTED.reset(token)
+        if entered is not None:
+            entered.is_paused = False
 
 
 class WeightedBackward(Trace):
@@ -41,14 +43,25 @@ class WeightedBackward(Trace):
     ) -> None:
         super().__init__(None)
         self._samples, self._ranks, self._models, self._loops = samples, ranks, models, loops
+        self.is_paused = False
+
+    def __enter__(self) -> "WeightedBackward":
+        self._outer = _ENTERED.get(None)
+        _ENTERED.set(self)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        _ENTERED.set(self._outer)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.is_paused:
+            return func(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
-            if _IS_WEIGHTED.get():
-                return func(*args, **kwargs)
             if self._ranks.size > 1 and (loss := _differentiated(func, args, kwargs)) is not None:
                 return self._backward(loss, lambda share: func(share, **kwargs))
         if not torch.is_grad_enabled():  # An optimizer's step is no part of a loss.

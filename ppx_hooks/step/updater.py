@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from pytorch_pfn_extras.reporting import report
@@ -13,7 +13,14 @@ from ppx_hooks._support import arguments
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
-from ppx_hooks.step.counting.observer import Computation, Measured, Observer, given, refuse_unseen
+from ppx_hooks.step.counting.observer import (
+    Computation,
+    Measured,
+    Observer,
+    as_given,
+    given,
+    refuse_unjoinable,
+)
 from ppx_hooks.step.counting.terms import (
     Count,
     Kind,
@@ -23,8 +30,12 @@ from ppx_hooks.step.counting.terms import (
 )
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.function import train_values
+from ppx_hooks.step.joining import main_count
 from ppx_hooks.step.own_backward import already_weighted
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
+
+if TYPE_CHECKING:
+    from ppx_hooks.step.compiled.forms import Compiled, CompiledUpdate
 
 
 class MicroBatch(NamedTuple):
@@ -45,7 +56,9 @@ class MicroBatch(NamedTuple):
 
 
 class _Handler(Protocol):
+    accumulate: int
     clip_norm: float | None
+    compiled: "Compiled | None"
     listeners: list[Callable[[MicroBatch], None]]
     counts_given: bool
 
@@ -72,8 +85,14 @@ class Updater:
                 raise ValueError("An optimizer that needs a closure cannot use fp16. Use bf16.")
             scaler = torch.amp.GradScaler(self._device.type)
             precision.scaler = manager.scalers.setdefault("main", scaler)
-        self._passes: dict[Any, Passes] = {}
+        self._prepared: dict[Any, tuple[Passes, CompiledUpdate | None]] = {}
+        self._compiled = (
+            handler.compiled if handler.compiled and handler.compiled.is_available else None
+        )
         self._accumulate = accumulate if self._ranks.size == 1 else _accumulate_on_ranks
+        self._step: Callable[[Any], None] = self._eager_step
+        if self._compiled or precision.scaler or handler.overrides("step"):
+            self._step = handler.step
         self._has_named_nonlinear = False
         self._sizes: list[Any] = []
         self.begin((), ())
@@ -82,6 +101,7 @@ class Updater:
         """Start an iteration."""
         self._batches, self._sizes[:] = batches, sizes
         self._items: Any = None
+        self._counts: dict[str, Count] = {}
         self._outputs: Outputs | None = None
         self._skipped: tuple[Optimizer, ...] = ()
 
@@ -90,7 +110,8 @@ class Updater:
         loss, count = self.update(self.optimizers, computation, None)
         if self._precision.scaler is not None:
             self._precision.end_iteration()
-        result = {"train/loss": loss}, {"train/loss": count}, self._items, self._outputs
+        self._counts["train/loss"] = count
+        result = {"train/loss": loss}, self._counts, self._items, self._outputs
         return tuple.__new__(StepResult, (*result, self._skipped))  # Spares a Python call.
 
     def end(self, values: Mapping[str, Any] | None) -> StepResult:
@@ -101,7 +122,7 @@ class Updater:
                 "its own batch is only the last of the micro-batches."
             )
         self._precision.end_iteration()
-        reported, counts = {} if values is None else train_values(values), {}
+        reported, counts = {} if values is None else train_values(values), self._counts
         for key, value in reported.items():
             if (count := declared_count(value)) is not None:
                 counts[key] = count
@@ -123,32 +144,98 @@ class Updater:
 
         `key` tells this loss from the others of a step function.
         """
-        self._computation = computation
-        passes = self._passes.get(key) or self._prepare(optimizers, key)
+        passes, compiled = self._prepared.get(key) or self._prepare(optimizers, key)
+        self._computation, step = computation, self._step
+        if compiled is not None:
+            if not compiled.can_be_whole():
+                self._computation = compiled.in_parts(computation)
+            elif (done := self._as_one_graph(compiled, optimizers)) is not None:
+                return done
+            else:  # A rare update, such as the first, is not worth a graph for its step.
+                step = self._eager_step
         if self._with_closure and not self._with_closure.isdisjoint(optimizers):
-            loss, count, self._items = self._step_with_closure(passes)
+            loss, count, self._items, counts = self._step_with_closure(passes)
         else:
-            loss, count, self._items = self._accumulate(passes)
-            self._step(optimizers)
+            loss, count, self._items, counts = self._accumulate(passes)
+            step(optimizers)
+        if counts:
+            self._counts.update(counts)
         return loss, count
 
     def step(self, optimizers: list[Optimizer]) -> None:
         """Unscale, clip and step, or note the optimizers as skipped after an overflow."""
         if self._precision.scaler is not None and not self._precision.unscale(optimizers):
             self._skipped += tuple(optimizers)
-        elif (norm := clip_and_step(optimizers, self._handler.clip_norm)) is not None:
+        elif self._compiled is None:
+            self._eager_step(optimizers)
+        else:
+            step = self._compiled.step(f"the step{self._of(optimizers)}", optimizers)
+            if (norm := step(self._handler.clip_norm)) is not None:
+                self._report_norm(optimizers, norm)
+
+    def _eager_step(self, optimizers: list[Optimizer]) -> None:
+        if (norm := clip_and_step(optimizers, self._handler.clip_norm)) is not None:
             self._report_norm(optimizers, norm)
 
-    def _prepare(self, optimizers: list[Optimizer], key: Any) -> Passes:
-        handler = self._handler
+    def _as_one_graph(
+        self, compiled: "CompiledUpdate", optimizers: list[Optimizer]
+    ) -> tuple[Tensor, Count] | None:
+        handler, size = self._handler, self._sizes[0]
+        if is_zero(size):
+            return None
+        shown_before = self.manager.outputs if handler.listeners else None
+        samples = 1 if handler.counts_given else size
+        done = compiled.whole(self._computation, self._batches[0], samples, handler.clip_norm)
+        if done is None:
+            return None
+        measured, norm = done
+        if handler.counts_given:
+            measured = as_given(measured.result, size, measured.scored)
+        self._show(measured, 0, shown_before)
+        if norm is not None:
+            self._report_norm(optimizers, norm)
+        self._items = measured.items
+        if measured.counts:
+            self._counts.update(measured.counts)
+        return measured.loss, main_count(measured.terms, measured.items)
+
+    def _prepare(
+        self, optimizers: list[Optimizer], key: Any
+    ) -> tuple[Passes, "CompiledUpdate | None"]:
+        handler, compiler, compiled = self._handler, self._compiled, None
         keep_scores = any(getattr(each, "needs_scores", False) for each in handler.listeners)
-        forward = functools.partial(
-            self._forward, Observer(self._models, self._device, keep_scores)
-        )
-        self._step = handler.step if handler.overrides("step") else self.step
+        observer = Observer(self._models, self._device, keep_scores, compiles=compiler is not None)
+        forward = functools.partial(self._forward, observer)
         how = forward, handler.backward, self._sizes, handler.counts_given
-        self._passes[key] = Passes(*how, self._models, optimizers, self._ranks, self._device)
-        return self._passes[key]
+        passes = Passes(*how, self._models, optimizers, self._ranks, self._device)
+        if compiler is not None:
+            of = self._of(optimizers)
+            step, obstacle = compiler.step(f"the step{of}", optimizers), self._obstacle(optimizers)
+            subject = f"the update{of}"
+            compiled = compiler.update(subject, self._models, step, obstacle, keep_scores)
+        self._prepared[key] = passes, compiled
+        return passes, compiled
+
+    def _obstacle(self, optimizers: list[Optimizer]) -> str | None:
+        """Say what in the run's settings keeps an update from being one graph."""
+        handler = self._handler
+        obstacles = {
+            "the ranks exchange gradients before the step": self.manager.ranks.size > 1,
+            "it accumulates the gradients of several batches": handler.accumulate > 1,
+            "in fp16 the step depends on a check for overflow": self._precision.scaler is not None,
+            "backward or step is overridden": any(map(handler.overrides, ("backward", "step"))),
+            "an optimizer has its own zero_grad": not all(map(gradients.is_cleared, optimizers)),
+        }
+        return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
+
+    def _names(self, optimizers: Sequence[Optimizer]) -> str:
+        """Return the names of some optimizers, or nothing if they are all of the run's."""
+        known = self.manager.optimizers
+        own = [name for name, optimizer in known.items() if optimizer in optimizers]
+        return "+".join(own) if len(own) < len(known) else ""
+
+    def _of(self, optimizers: Sequence[Optimizer]) -> str:
+        return f" of {names}" if (names := self._names(optimizers)) else ""
 
     def _forward(self, observer: Observer, index: int) -> Measured:
         handler, batch, size = self._handler, self._batches[index], self._sizes[index]
@@ -159,6 +246,12 @@ class Updater:
             measured = observer.measure(self._computation, batch, size or 1)
             if len(self._batches) > 1 or self._ranks.size > 1:
                 self._check_joinable(measured, batch)
+        self._show(measured, index, shown_before)
+        return measured
+
+    def _show(self, measured: Measured, index: int, shown_before: Any) -> None:
+        """Keep a micro-batch's outputs, and give them to the listeners."""
+        handler = self._handler
         outputs = measured.result if type(measured.result) is Outputs else None
         if outputs is not None:
             self._outputs = outputs
@@ -166,13 +259,13 @@ class Updater:
             shown = self.manager.outputs
             if outputs is None and shown is not shown_before and isinstance(shown, Outputs):
                 outputs = shown
-            items = 0 if is_zero(size) else measured.items
+            batch = self._batches[index]
+            items = 0 if is_zero(self._sizes[index]) else measured.items
             for listener in handler.listeners:
                 listener(MicroBatch(index, batch, outputs, items, measured.scored))
-        return measured
 
     def _check_joinable(self, measured: Measured, batch: Any) -> None:
-        refuse_unseen(measured, batch)
+        refuse_unjoinable(measured, batch)
         kinds = (term.kind for term in measured.terms.values())
         if not self._has_named_nonlinear and Kind.NONLINEAR in kinds:
             self._has_named_nonlinear = True
@@ -182,10 +275,8 @@ class Updater:
             )
 
     def _report_norm(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
-        key, known = "train/grad_norm", self.manager.optimizers
-        if len(optimizers) < len(known):
-            key += "/" + "+".join(name for name, each in known.items() if each in optimizers)
-        report({key: norm})
+        names = self._names(optimizers)
+        report({f"train/grad_norm/{names}" if names else "train/grad_norm": norm})
 
     def _step_with_closure(self, passes: Passes) -> Accumulated:
         optimizers, clip_norm = passes.optimizers, self._handler.clip_norm
@@ -197,7 +288,7 @@ class Updater:
             results.append(self._accumulate(passes))
             if clip_norm is not None:
                 self._report_norm(optimizers, gradients.clip(optimizers, clip_norm))
-            loss, count, _ = results[-1]
+            loss, count, _, _ = results[-1]
             if self._ranks.size == 1:
                 return loss
             # A line search must see one loss on all ranks.

@@ -1,4 +1,6 @@
-"""A run's last weights are evaluated, once."""
+"""A run's last weights are evaluated, once, and only scores of the same data are compared."""
+
+import pytest
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
@@ -29,3 +31,19 @@ def test_weights_that_have_been_evaluated_are_not_evaluated_again():
 def test_a_raised_limit_still_gives_the_straight_runs_weights():
     run(10)
     assert_same(weights(run(15)[0]), weights(run(15, out_dir="straight")[0]))
+
+
+def basis_after(epochs, size, eval_len=None, batch_size=4, **options):
+    trainer = make_trainer(max_epochs=epochs, extensions=[ext.Checkpoint(**options)])
+    trainer.extend(ppx.Evaluator(trainer.handler, trainer.models))
+    trainer.run(make_loader(), make_loader(size, batch_size), eval_len=eval_len)
+    return trainer.manager.basis_of("val/loss")
+
+
+def test_a_resume_with_other_validation_data_is_an_error_unless_it_is_adopted():
+    first = basis_after(1, 10)
+    assert first is not None and basis_after(2, 10, batch_size=5) == first
+    with pytest.raises(ValueError, match=r"evaluator 'val' is not the checkpoint's.*adopt"):
+        basis_after(3, 11)
+    adopted = basis_after(3, 11, changed="adopt")
+    assert first != adopted == basis_after(4, 11) != basis_after(5, 11, eval_len=1)

@@ -212,9 +212,46 @@ def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
 
 
 def test_a_function_of_the_whole_batch_is_named_once(capsys):
-    handler = ppx.Handler(lambda o, t: o.square().mean().sqrt(), accumulate=2)
+    handler = ppx.Handler(lambda o, t: flat(o, t) + o.square().mean().sqrt(), accumulate=2)
     train(handler, make_model(), BATCHES)
     assert capsys.readouterr().err.count("function of the whole batch") == 1
+
+
+def test_a_function_of_a_padded_batch_is_refused():
+    handler = ppx.Handler(lambda o, t: flat(o, t).sqrt(), accumulate=2)
+    with pytest.raises(ValueError, match=r"no sum of means.*\(mean, count\)"):
+        train(handler, make_model(), BATCHES)
+
+
+def test_a_term_made_of_sums_over_the_batch_is_no_sum():
+    def loss_fn(scores, target):
+        rows = scores.flatten(0, 1).softmax(1)
+        return flat(scores, target) + (rows.sum(0) / torch.ones_like(rows).sum(0)).sum()  # Adds 1.
+
+    handler = ppx.Handler(loss_fn, accumulate=4)
+    assert_joined(handler, make_model(), BATCHES, joined(loss_fn, BATCHES))
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("form", ["loss_fn", "model"])
+def test_values_beside_the_loss_have_their_own_counts(form, accumulate):
+    def loss_fn(scores, target):
+        return {"loss": flat(scores, target), "smooth": flat(scores, target, label_smoothing=0.5)}
+
+    def report(module, inputs, scores):
+        ppx.report({"low": scores[inputs[0] < 3].mean()})
+
+    model, metrics = make_model(), {"nll": lambda o, t: flat(o * 2, t)}
+    inputs, target = map(torch.cat, zip(*BATCHES, strict=True))
+    scores = model(inputs).detach()
+    expected = [loss_fn(scores, target)["smooth"], scores[inputs < 3].mean()]
+    model.register_forward_hook(report)
+    handler, whole = handler_for(form, model, loss_fn, accumulate=accumulate)
+    row, found = train(handler, whole, BATCHES), ppx.Evaluator(handler, whole).run(BATCHES)
+    for values in ([row["train/smooth"], row["low"]], [found["val/smooth"], found["val/low"]]):
+        assert values == pytest.approx(list(map(float, expected)), rel=1e-5)
+    found = ppx.Evaluator(ppx.Handler(flat), model, metrics=metrics).run(BATCHES)
+    assert found["val/nll"] == pytest.approx(flat(scores * 2, target).item())
 
 
 def test_the_loader_says_how_many_samples_a_batch_holds():

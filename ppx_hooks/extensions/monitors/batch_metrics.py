@@ -13,6 +13,7 @@ from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.counting.observer import Observer
+from ppx_hooks.step.counting.terms import declared_count
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.step.listening import UpdateMeans
@@ -52,6 +53,7 @@ class BatchMetrics(StockExtension):
                 f"{self.name} needs a Trainer with a Handler to run the model again. Leave mode "
                 "out, and have the step set manager.outputs = Outputs(output, target, loss)."
             )
+        self._counts_given = getattr(handler, "counts_given", False)
         self._manager, uses_outputs = manager, self._mode is None
         self._means = UpdateMeans(
             manager,
@@ -73,7 +75,9 @@ class BatchMetrics(StockExtension):
                 f"{self.name} has no output to measure. In a step or a loop of your own, set "
                 "manager.outputs = ppx_hooks.Outputs(output, target, loss)."
             )
-        return self._metrics.update(seen.outputs.output, seen.outputs.target, seen.scored)
+        output, target, loss = seen.outputs
+        observes = not self._counts_given and declared_count(loss) is None
+        return self._metrics.update(output, target, seen.scored, observes)
 
     def _run_again(self, manager: ExtensionsManager, seen: MicroBatch) -> Mapping[str, Any]:
         models, training = manager.models, self._mode == "train"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any, NamedTuple
 
 import torch
+from pytorch_pfn_extras import reporting
 from torch import Tensor, nn
 
 from ppx_hooks._support import modes, modules
@@ -37,7 +38,7 @@ class Measured(NamedTuple):
         result: What the function that computed the loss returned.
         items: The weight of the batch's other values: its declared count, or else its samples.
         scored: What each cross-entropy compared, if that was asked for.
-        counts: For a result that maps names to scalars, what each is a mean over, if that was seen.
+        counts: By key, what the values that were reported or returned beside it are means over.
     """
 
     result: Any
@@ -72,6 +73,7 @@ class Observer:
 
     Args:
         keep_scores: Whether metrics need to know what the cross-entropies compared.
+        compiles: Whether some batches run compiled and some do not. All are then traced alike.
     """
 
     def __init__(
@@ -79,13 +81,16 @@ class Observer:
         models: Collection[nn.Module],
         device: torch.device,
         keep_scores: bool = False,
+        compiles: bool = False,
     ) -> None:
         self._models, self._device = models, device
-        self._model_makes_terms, self.keep_scores = False, keep_scores
+        self._model_makes_terms, self.keep_scores, self._compiles = compiles, keep_scores, compiles
+        self.sees_every_batch = keep_scores or compiles
         # Every rank takes part in the forward pass of a sharded model, so none can repeat it alone.
-        self._may_skip_trace = not keep_scores and not modules.sharded_units(models)
+        self._may_skip_trace = not self.sees_every_batch and not modules.sharded_units(models)
         self._untraced_key: str | None = None
         self._class_options: tuple[Tensor | None, int] | None = None
+        self._missed_reports = False
         self._loops: set[Hashable] = set()
 
     def measure(self, computation: Computation, batch: Any, samples: float) -> Measured:
@@ -104,7 +109,8 @@ class Observer:
         random = random_state(self._device) if torch.is_grad_enabled() else None
         if key is None:
             measured = self._traced(computation, batch, samples)
-            if not any(term.kind is Kind.UNSEEN for term in measured.terms.values()):
+            is_unseen = any(term.kind is Kind.UNSEEN for term in measured.terms.values())
+            if not is_unseen and not self._missed_reports:
                 return measured
         else:
             result = computation.compute(batch)
@@ -123,36 +129,55 @@ class Observer:
             return self.measure(computation, batch, samples)
 
     def _traced(self, computation: Computation, batch: Any, samples: float) -> Measured:
+        observation = reporting.get_current_reporter().observation
+        earlier = dict(observation)
         if computation.has_loss_fn and not self._model_makes_terms:
             trace = Trace((), self.keep_scores)
             result = computation.compute(batch, trace.watch)
         else:
-            trace = Trace(leaves(batch), self.keep_scores)
+            trace = Trace(leaves(batch), self.keep_scores, by_site=not self._compiles)
             with trace:
                 result = computation.compute(batch)
         loss = loss_in(result)
         expression = Expression(trace, samples, self._loops, self._models)
         terms, declared = expression.terms_of(loss), declared_count(loss)
-        # Compiled code would be compiled anew if it ran without the trace.
-        if self._may_skip_trace and len(terms) == 1 and not trace.compiled:
+        beside = {key: v for key, v in observation.items() if earlier.get(key) is not v}
+        beside |= result if type(result) is dict else {}
+        counts, needs_trace = NO_COUNTS, trace.compiled  # It would be compiled anew without it.
+        if beside and declared is None:
+            counts = expression.counts_of(beside)
+            if not self._compiles:  # Otherwise every batch shows its counts.
+                counts = unlike_samples(counts, batch, samples)
+            if may_be_padded(batch):
+                scalars = (v for v in beside.values() if isinstance(v, Tensor) and not v.ndim)
+                self._missed_reports = any(expression.made_as(v) is None for v in scalars)
+                needs_trace = True
+        if self._may_skip_trace and len(terms) == 1 and not needs_trace:
             ((key, term),) = terms.items()
             if (declared is not None and type(result) is not dict) or _node_agrees(term):
                 self._untraced_key = key
         # No option of a loss changes during an evaluation, which has no autograd node to read.
-        if computation.is_torch_loss and expression.class_options and not torch.is_grad_enabled():
+        if (
+            computation.is_torch_loss
+            and expression.class_options
+            and not (beside or torch.is_grad_enabled())
+        ):
             (self._untraced_key,), self._class_options = terms, expression.class_options
         items = samples if declared is None else on_host(declared)
-        counts = expression.counts_of(result) if type(result) is dict else NO_COUNTS
         return Measured(result, loss, terms, items, expression.scored, counts)
 
 
 def given(observer: Observer, computation: Computation, batch: Any, count: Count) -> Measured:
     """Return the loss of a batch as one mean over a count that the script has given."""
-    if observer.keep_scores:
-        result, loss, _, _, scored, _ = observer.measure(computation, batch, 1)
-    else:
-        result, scored = computation.compute(batch), ()
-        loss = loss_in(result)
+    if not observer.sees_every_batch:
+        return as_given(computation.compute(batch), count, ())
+    measured = observer.measure(computation, batch, 1)
+    return as_given(measured.result, count, measured.scored)
+
+
+def as_given(result: Any, count: Count, scored: Sequence[Scored]) -> Measured:
+    """Return the loss in `result` as one mean over `count`."""
+    loss = loss_in(result)
     return Measured(result, loss, {"given": Term(loss, count)}, count, scored)
 
 
@@ -182,23 +207,50 @@ def repeating(models: Collection[nn.Module], device: torch.device, random: Any) 
         yield
 
 
-def refuse_unseen(measured: Measured, batch: Any) -> None:
+def refuse_unjoinable(measured: Measured, batch: Any) -> None:
     """Raise if a loss that is joined with others may be a mean over an unknown count."""
-    if not any(term.kind is Kind.UNSEEN for term in measured.terms.values()):
+    kinds = {term.kind for term in measured.terms.values()}
+    if Kind.UNSEEN in kinds and may_be_padded(batch):
+        cause = "is computed where its operations cannot be seen, as in TorchScript"
+    elif kinds == {Kind.NONLINEAR} and any(map(_shows_padding, leaves(batch))):
+        cause = "is no sum of means, as far as its operations show"
+    else:
         return
-    for part in leaves(batch):
-        if isinstance(part, Tensor) and (
-            part.ndim > 2
-            or part.dtype is torch.bool
-            or (not part.is_floating_point() and (part.ndim > 1 or _has_ignored(part)))
-        ):
-            raise ValueError(
-                "The loss is computed where its operations cannot be seen, as in TorchScript or a "
-                "C++ extension, and the batch may hold padding. To join the losses of several "
-                "batches, the Handler must know what each is a mean over. Have the loss return "
-                "(mean, count), or give Handler(count=lambda batch: ...)."
-            )
+    raise ValueError(
+        f"The loss {cause}, and the batch may hold padding. To join the losses of several batches, "
+        "the Handler must know what each is a mean over. Have the loss return (mean, count), or "
+        "give Handler(count=lambda batch: ...)."
+    )
 
 
-def _has_ignored(labels: Tensor) -> bool:
-    return labels.is_cpu and labels.dtype.is_signed and bool((labels == IGNORED).any())
+def unlike_samples(counts: Mapping[Any, Count], batch: Any, samples: float) -> Mapping[Any, Count]:
+    """Leave out the counts that say no more than the samples, by which untraced batches go."""
+    if _has_sequences(batch):
+        return counts
+    return {key: n for key, n in counts.items() if isinstance(n, Tensor) or not n or n % samples}
+
+
+def may_be_padded(batch: Any) -> bool:
+    """Return whether a batch holds sequences, masks or ignored labels."""
+    vectors = (part for part in leaves(batch) if getattr(part, "ndim", None) == 1)
+    return _has_sequences(batch) or any(map(_shows_padding, vectors))
+
+
+def _has_sequences(batch: Any) -> bool:
+    return any(
+        part.ndim == 3
+        or part.dtype is torch.bool
+        or (part.ndim > 1 and not part.is_floating_point())
+        for part in leaves(batch)
+        if isinstance(part, Tensor)
+    )
+
+
+def _shows_padding(part: Any) -> bool:
+    if not isinstance(part, Tensor) or not part.is_cpu or part.layout != torch.strided:
+        return False
+    if part.dtype is torch.bool:
+        return not part.all()
+    if part.is_floating_point():
+        return bool(part.isnan().any())
+    return part.dtype.is_signed and bool((part == IGNORED).any())

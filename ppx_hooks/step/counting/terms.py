@@ -15,7 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals.autograd import denominator_of
-from ppx_hooks.step.counting.trace import CLASS_LOSSES, DIVISIONS, LOSSES, Call, Trace
+from ppx_hooks.step.counting.trace import (
+    CLASS_LOSSES,
+    DIVISIONS,
+    INVERSIONS,
+    LOSSES,
+    POOLED,
+    SUMMING,
+    UNDIVIDED,
+    Call,
+    Trace,
+)
 
 #: A count stays a tensor while it is on an accelerator, since reading it would be a wait.
 Count = float | Tensor
@@ -61,6 +71,10 @@ class Term(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
+class Samples(float):
+    """Stands for the size of the batch, where that is not known yet or differs between calls."""
+
+
 class Scored(NamedTuple):
     """The scores and the class numbers that a cross-entropy compared."""
 
@@ -71,7 +85,7 @@ class Scored(NamedTuple):
 
 def declare_count(mean: Tensor, count: Any) -> None:
     """Note what a loss says it is a mean over. The note travels with the tensor."""
-    vars(mean)["declared_count"] = count
+    mean.declared_count = count  # type: ignore[attr-defined]
 
 
 def declared_count(value: Any) -> Any:
@@ -88,7 +102,11 @@ def on_host(count: Any) -> Count:
     """Return a count as a number, unless that would wait for a device."""
     if type(count) is Tensor and count.is_cpu:
         return float(count.item())
-    return float(count) if type(count) is int or not isinstance(count, Tensor) else count.detach()
+    if type(count) is int:
+        return float(count)
+    if isinstance(count, float | torch.SymInt | torch.SymFloat):  # A size may vary in a graph.
+        return count  # type: ignore[return-value]
+    return count.detach() if isinstance(count, Tensor) else float(count)
 
 
 class Expression:
@@ -117,6 +135,7 @@ class Expression:
         self._terms: dict[int, list[Term]] = {}
         self._stacks: dict[int, list[Any]] = {}
         self._unbounded: dict[int, Any] = {}
+        self._inverted: dict[int, Any] = {}
         for call in trace.calls:
             terms = self._read(call)
             if (count := declared_count(call.result)) is not None:
@@ -127,6 +146,15 @@ class Expression:
     def knows(self, value: Any) -> bool:
         """Return whether the trace saw `value` being made."""
         return id(value) in self._terms
+
+    def made_as(self, value: Any) -> Any:
+        """Return the scalar of the trace that `value` is, or was detached from, or else None."""
+        if self.knows(value):
+            return value
+        if type(value) is not Tensor or value.ndim:
+            return None
+        made = (call.result for call in reversed(self._trace.calls) if type(call.result) is Tensor)
+        return next((x for x in made if self.knows(x) and x.data_ptr() == value.data_ptr()), None)
 
     def terms_of(self, value: Any) -> dict[str, Term]:
         """Return the terms of a scalar, under keys that are the same for every batch and rank."""
@@ -155,9 +183,10 @@ class Expression:
             keyed["constants"] = Term(sum(constants), self._samples)
         return keyed
 
-    def counts_of(self, values: Mapping[str, Any]) -> dict[str, Count]:
+    def counts_of(self, values: Mapping[Any, Any]) -> dict[Any, Count]:
         """Return the count of each of the values that was seen to be one mean."""
-        seen = {key: self.terms_of(value) for key, value in values.items() if self.knows(value)}
+        made = ((key, self.made_as(value)) for key, value in values.items())
+        seen = {key: self.terms_of(value) for key, value in made if value is not None}
         only = {key: next(iter(terms.values())) for key, terms in seen.items() if len(terms) == 1}
         return {key: on_host(term.count) for key, term in only.items() if term.kind is Kind.MEAN}
 
@@ -186,7 +215,7 @@ class Expression:
             return terms
         if (count := declared_count(value)) is not None:
             return [Term(value, count, Kind.MEAN, "declared")]
-        if isinstance(value, Tensor) and self._trace.is_from_batch(value):
+        if isinstance(value, Tensor) and self._trace.origin(value):
             return [Term(value, self._samples, Kind.UNSEEN)]
         return [] if type(value) is int and value == 0 else [Term(value, None, Kind.CONSTANT)]
 
@@ -212,8 +241,12 @@ class Expression:
             return self._terms.get(id(first))
         if result.ndim and not any(map(self.knows, args)):
             return None
-        if name in ("mean", "sum") and args:
+        if (name in ("mean", "nanmean") or name.strip("_") in SUMMING) and args:
             return self._reduction(call)
+        if name in INVERSIONS and (len(args) == 1 or self._is_constant(args[1])):
+            self._inverted[id(result)] = first
+        elif name in DIVISIONS and len(args) == 2 and self._is_constant(first):
+            self._inverted[id(result)] = args[1]
         if name in _LOWER_BOUNDS:  # As in mask.sum().clamp(min=1), which only avoids 0 / 0.
             self._unbounded[id(result)] = next(filter(self.knows, args), result)
         scalars = not call.kwargs and not any(isinstance(value, torch.Size) for value in args)
@@ -259,24 +292,31 @@ class Expression:
     def _reads_batch(self, call: Call) -> bool:
         values = (*call.args, *call.kwargs.values())
         if self._trace.knows_origins:
-            return any(call.from_batch) or self._trace.is_from_batch(values[len(call.args) :])
+            return any(call.from_batch) or bool(self._trace.origin(values[len(call.args) :]))
         # Any tensor that is no scalar may have come from the batch.
         return call.name not in _FACTORIES and any(
             isinstance(value, torch.Size) or getattr(value, "ndim", 0) for value in values
         )
 
     def _reduction(self, call: Call) -> list[Term]:
-        shape, site = self._shape(call, call.args[0]), (call.name, call.site)
+        reduced = (value for value in call.args if isinstance(value, Tensor | torch.Size))
+        shape, site = self._shape(call, next(reduced, ())), (call.name, call.site)
         if (parts := self._stacks.get(id(call.args[0]))) is not None:
             terms = [term for part in parts for term in self._of(part)]
             share = len(parts) if call.name == "mean" else 1
             return [term._replace(value=term.value / share) for term in terms]
         if not self._reads_batch(call):
             return [Term(call.result, None, Kind.CONSTANT)]
-        if call.name == "mean":
+        if call.divided_by is None and self._trace.knows_origins and max(call.from_batch) == POOLED:
+            # A function of sums over the batch, such as a Dice score for each class.
+            return [Term(call.result, self._samples, Kind.NONLINEAR, site)]
+        if call.divided_by is not None and call.divided_by is not UNDIVIDED:
+            if call.name != "mean" or max(call.from_batch) == POOLED:
+                return [Term(call.result, self._count(call.divided_by), Kind.MEAN, site)]
+        if call.name == "nanmean":
+            return [Term(call.result, (~call.args[0].isnan()).sum(), Kind.MEAN, site)]
+        if call.name == "mean" and call.divided_by is not UNDIVIDED:
             return [Term(call.result, math.prod(shape), Kind.MEAN, site)]
-        if call.divided_by is not None:
-            return [Term(call.result, self._count(call.divided_by), Kind.MEAN, site)]
         return [Term(call.result, None, Kind.SUM, site, shape)]
 
     def _count(self, divisor: Any) -> Any:
@@ -297,7 +337,7 @@ class Expression:
             return self._of(left) + [t._replace(value=-t.value) for t in self._of(right)]
         if name in ("mul", "rmul", "multiply"):
             return self._product(left, right, result) or self._product(right, left, result)
-        return self._quotient(left, right, call) if name in DIVISIONS else None
+        return self._quotient(left, right, result) if name in DIVISIONS else None
 
     def _scaled(self, value: Any, factor: Any, result: Tensor) -> list[Term]:
         terms = self._of(value)
@@ -315,18 +355,26 @@ class Expression:
                     return [Term(result, size, Kind.MEAN, terms[0].site)]
         if self._is_constant(factor):
             return self._scaled(value, factor, result)
+        if id(factor) in self._inverted:
+            return self._quotient(value, self._inverted[id(factor)], result)
         if _are_sums(self._of(factor)) and not factor.is_floating_point() and _is_mean(terms):
             return [Term(result, None, Kind.SUM)]  # A mean times a count.
         return None
 
-    def _quotient(self, value: Any, divisor: Any, call: Call) -> list[Term] | None:
-        terms, result = self._of(value), call.result
+    def _quotient(self, value: Any, divisor: Any, result: Tensor) -> list[Term] | None:
+        terms = self._of(value)
         is_learned = isinstance(divisor, Tensor) and divisor.requires_grad
-        if _are_sums(terms) and not is_learned:
+        below = [t for t in self._of(self._count(divisor)) if t.kind is not Kind.CONSTANT]
+        site = "divided", terms[0].site if terms else None
+        if _is_mean(terms) and _is_mean(below) and not is_learned:  # x.mean() / mask.mean()
+            return [Term(result, below[0].count * below[0].value, Kind.MEAN, site)]
+        # Whatever an unknown reduction adds up, the script says how many items that was.
+        is_counted = len(terms) == 1 and terms[0].kind is Kind.NONLINEAR and _are_sums(below)
+        if (_are_sums(terms) or is_counted) and not is_learned:
             count = self._count(divisor)
             if type(divisor) is int and divisor == 1 and 1 not in _sizes(terms):
                 count = result.detach() != 0  # max(n, 1) hides a count of 0.
-            return [Term(result, count, Kind.MEAN, (call.name, call.site), terms[0].shape)]
+            return [Term(result, count, Kind.MEAN, site, terms[0].shape)]
         if not self._is_constant(divisor):
             return None
         if _is_mean(terms) and type(divisor) is int and divisor in _sizes(terms):

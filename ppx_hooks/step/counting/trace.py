@@ -28,6 +28,15 @@ DIVISIONS = frozenset({"div", "div_", "divide", "true_divide"})
 _IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_"})
 _ROW_TAKERS = frozenset({"__getitem__", "unbind"})
 _READS = frozenset({"item", "__float__"})
+#: The calls that add up all elements, or all products of two tensors' elements.
+SUMMING = frozenset(
+    {"count_nonzero", "dot", "einsum", "inner", "matmul", "nansum", "sum", "tensordot", "vdot"}
+)
+INVERSIONS = frozenset({"__rdiv__", "__rtruediv__", "reciprocal"})
+#: Stands for the divisor of a tensor that has been summed over the batch and not divided.
+UNDIVIDED = object()
+# A tensor's origin: not the batch, only sums or means over the batch, or its items.
+_ELSEWHERE, POOLED, _ITEMS = range(3)
 _LINEAR = frozenset({"mul", "multiply", "neg", "float", "to", "view", "reshape", "flatten", "sum"})
 
 
@@ -35,7 +44,7 @@ class Call(NamedTuple):
     """One call. A float tensor that is no scalar is kept as its shape, so that it can be freed.
 
     Attributes:
-        from_batch: For each of `args`, whether it was computed from the batch.
+        from_batch: The origin of each of `args`, which is 0 if that is not the batch.
         divided_by: What the elements of the first argument have been divided by already, if known.
         site: The places in the script that led to the call.
     """
@@ -44,7 +53,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    from_batch: tuple[bool, ...] = ()
+    from_batch: tuple[int, ...] = ()
     divided_by: Any = None
     site: tuple[Any, ...] = ()
 
@@ -57,6 +66,7 @@ class Trace(TorchFunctionMode):
     Args:
         inputs: The tensors of the batch, or None if they are not known.
         keep_scores: Whether to keep the scores that a cross-entropy was given, for metrics.
+        by_site: Whether to note where each call was made, which compiled code does not show.
 
     Attributes:
         compiled: Whether compiled code ran.
@@ -64,12 +74,15 @@ class Trace(TorchFunctionMode):
         took_rows: Whether a tensor of the batch was taken apart along its first dimension.
     """
 
-    def __init__(self, inputs: Iterable[Any] | None, keep_scores: bool = False) -> None:
+    def __init__(
+        self, inputs: Iterable[Any] | None, keep_scores: bool = False, by_site: bool = True
+    ) -> None:
         self.calls: list[Call] = []
+        self._by_site = by_site
         self.compiled = self.took_rows = False
         self.knows_origins, self._keep_scores = inputs is not None, keep_scores
         # By id. The entry of a freed tensor is overwritten by the result that takes its place.
-        self._from_batch = dict.fromkeys(map(id, inputs or ()), True)
+        self._from_batch = dict.fromkeys(map(id, inputs or ()), _ITEMS)
         self._divided_by: dict[int, Any] = {}
 
     def __torch_function__(
@@ -80,7 +93,7 @@ class Trace(TorchFunctionMode):
         if name == "__get__":
             result = func(*args)
             if isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling():
-                self._from_batch[id(result)] = self.is_from_batch(args[0])
+                self._from_batch[id(result)] = self.origin(args[0])
             return result
         if name in _IN_PLACE and isinstance(args[0], Tensor) and args[0].ndim == 0:
             # The scalar is about to be overwritten, and may be a term of its own.
@@ -96,43 +109,45 @@ class Trace(TorchFunctionMode):
 
     def _note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Take note of a call that has just been made, outside compiled code."""
-        if name in _ROW_TAKERS and self.is_from_batch(args[0]):
+        if name in _ROW_TAKERS and self.origin(args[0]):
             index = args[1] if name == "__getitem__" else 0
             self.took_rows |= type(index[0] if type(index) is tuple and index else index) is int
         if isinstance(result, Tensor):
             if result.numel() == 1 or self._is_needed(name, args):
-                origins = tuple(map(self.is_from_batch, args))
-                divided_by = self._divided_by.get(id(args[0])) if args else None
+                origins = tuple(map(self.origin, args))
+                divided_by = self._divisor_among(args)
                 kept = self._kept(name, args)
-                self.calls.append(Call(name, kept, kwargs, result, origins, divided_by, _site()))
-            if self._divided_by or name == "mean" or name in DIVISIONS:
-                self._follow_division(name, args, kwargs, result)
-            self._from_batch[id(result)] = self.is_from_batch(args) or (
-                bool(kwargs) and self.is_from_batch(tuple(kwargs.values()))
-            )
+                site = _site() if self._by_site else ()
+                self.calls.append(Call(name, kept, kwargs, result, origins, divided_by, site))
+            origin = self.origin((*args, *kwargs.values()) if kwargs else args)
+            pools = name in ("mean", "sum") and _reduces_rows(args, kwargs)
+            if self._divided_by or pools or name in DIVISIONS or name in INVERSIONS:
+                self._follow_division(name, args, pools, result)
+            self._from_batch[id(result)] = min(origin, POOLED) if pools else origin
         elif name in _READS:
             self.calls.append(Call(name, args, kwargs, result))
         elif name == "__setitem__":
-            self._from_batch[id(args[0])] = self.is_from_batch(args)
+            self._from_batch[id(args[0])] = self.origin(args)
         elif isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
-            self._from_batch.update(dict.fromkeys(map(id, result), self.is_from_batch(args)))
+            self._from_batch.update(dict.fromkeys(map(id, result), self.origin(args)))
 
     def watch(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
         """Return ``function(output, target)``, and record only that."""
         inputs = [output, target]
         if type(output) is not Tensor or type(target) is not Tensor:
             inputs = list(leaves(inputs))
-        self._from_batch.update(dict.fromkeys(map(id, inputs), True))
+        self._from_batch.update(dict.fromkeys(map(id, inputs), _ITEMS))
         with self:
             return function(output, target)
 
-    def is_from_batch(self, value: Any) -> bool:
-        """Return whether `value`, or any part of it, was computed from the batch."""
+    def origin(self, value: Any) -> int:
+        """Return 0 unless `value`, or any part of it, was computed from the batch."""
         if isinstance(value, Tensor):
             known = self._from_batch.get(id(value))
             # Code that cannot be watched, such as TorchScript, is taken to have read the batch.
-            return value.grad_fn is not None if known is None else known
-        return type(value) in (tuple, list) and any(map(self.is_from_batch, value))
+            return _ITEMS * (value.grad_fn is not None) if known is None else known
+        is_sequence = type(value) in (tuple, list)
+        return max(map(self.origin, value), default=_ELSEWHERE) if is_sequence else _ELSEWHERE
 
     def _is_needed(self, name: str, args: Any) -> bool:
         """Return whether a call is recorded although it gives no scalar."""
@@ -143,7 +158,8 @@ class Trace(TorchFunctionMode):
     def _kept(self, name: str, args: Any) -> tuple[Any, ...]:
         if name in CLASS_LOSSES and args:
             return (args[0] if self._keep_scores else args[0].shape, *args[1:])
-        if name in ("mean", "sum") and args and args[0].ndim == 1:  # It may be a stack of scalars.
+        # The count of a nanmean is in its values, and a vector may be a stack of scalars.
+        if name == "nanmean" or (name in ("mean", "sum") and args and args[0].ndim == 1):
             return tuple(args)
         return tuple(
             value.shape
@@ -152,28 +168,39 @@ class Trace(TorchFunctionMode):
             for value in args
         )
 
-    def _follow_division(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
+    def _is_count(self, divisor: Any, quotient: Tensor) -> bool:
+        if not isinstance(divisor, Tensor):
+            return divisor in (*quotient.shape[:1], quotient.numel())
+        is_data = bool(self.origin(divisor)) or not self.knows_origins
+        return is_data and not divisor.ndim and not divisor.requires_grad
+
+    def _divisor_among(self, args: Any) -> Any:
+        """Return the divisor of the one factor that has any. With two, nothing is linear."""
+        found = [self._divided_by[id(value)] for value in args if id(value) in self._divided_by]
+        return found[0] if len(found) == 1 else None
+
+    def _follow_division(self, name: str, args: Any, pools: bool, result: Tensor) -> None:
         """Recognise the means that divide first and sum afterwards, as ``x.mean(0).sum()`` does."""
-        divisor = None
-        if result.ndim and args:
-            if name == "mean":
-                axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-                if 0 in (axes if isinstance(axes, tuple | list) else [axes]):
-                    divisor = args[0].numel() // max(result.numel(), 1)
-            elif name in DIVISIONS and len(args) > 1:
-                if isinstance(args[1], Tensor):
-                    is_count = not args[1].ndim and not args[1].requires_grad
-                    is_count &= self.is_from_batch(args[1]) or not self.knows_origins
-                else:
-                    is_count = args[1] in (result.shape[0], result.numel())
-                divisor = args[1] if is_count else self._divided_by.get(id(args[0]))
-            elif name in _LINEAR:
-                known = (self._divided_by.get(id(value)) for value in args)
-                divisor = next((found for found in known if found is not None), None)
+        divisor: Any = None
+        if name in INVERSIONS:
+            divisor = args[0] if not result.ndim and self._is_count(args[0], result) else None
+        elif result.ndim and args:
+            if name in DIVISIONS and len(args) > 1 and self._is_count(args[1], result):
+                divisor = args[1]
+            elif pools and name == "mean":
+                divisor = args[0].numel() // max(result.numel(), 1)
+            elif name in _LINEAR or name in DIVISIONS:
+                divisor = self._divisor_among(args)
+                divisor = UNDIVIDED if divisor is None and pools else divisor
         if divisor is None:
             self._divided_by.pop(id(result), None)
         else:
             self._divided_by[id(result)] = divisor
+
+
+def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:
+    axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+    return 0 in (axes if isinstance(axes, tuple | list) else [axes])
 
 
 def _is_one(tensor: Tensor) -> bool:

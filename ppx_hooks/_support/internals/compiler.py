@@ -1,0 +1,225 @@
+"""Dynamo, make_fx and Inductor, below the level of ``torch.compile``.
+
+``torch.compile`` ends a graph at the forward pass. To add the backward pass and the optimizer, a
+back end must trace on fake tensors and hand the result to Inductor itself, which has no public
+form. This module is imported only when a Handler compiles, since these parts load slowly.
+"""
+
+import contextlib
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.test_operators
+from torch import Tensor, fx
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._guards import TracingContext
+from torch._inductor import cpp_builder, exc
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.output_code import CompiledFxGraph
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
+
+from ppx_hooks._support.internals.kernels import REPLACEMENTS
+
+#: What is raised for code that cannot be traced or compiled.
+ERRORS = (torch._dynamo.exc.TorchDynamoException, ConstraintViolationError)
+#: Whether this torch can compile for sizes that vary, in a way that no first example decides.
+CAN_VARY = "hint_override" in inspect.signature(torch._dynamo.mark_dynamic).parameters
+# Dropout then draws what it draws without the compiler.
+_OPTIONS = {"fallback_random": True}
+# The toolkit bounds the number of compiles itself, by counts that a checkpoint holds. Dynamo's own
+# limit would depend on how long the process has lived.
+_DYNAMO: dict[str, Any] = {"recompile_limit": 10**6, "accumulated_recompile_limit": 10**6}
+# By default Dynamo does not notice a hook that a module gets later.
+_DYNAMO["skip_nnmodule_hook_guards"] = False
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
+def global_hooks() -> tuple[int, ...]:
+    """Return the handles of the hooks that all modules have, which Dynamo does not guard."""
+    return tuple(itertools.chain(*_GLOBAL_HOOKS)) if any(_GLOBAL_HOOKS) else ()
+
+
+def lacks_cpp_compiler() -> bool:
+    """Return whether Inductor finds no C++ compiler."""
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return True
+    return False
+
+
+def cause_of(error: BaseException) -> str:
+    """Return the first line of what stopped a compile."""
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    explanations = [line for line in lines if line.startswith("Explanation: ")]
+    return [*explanations, *lines, type(error).__name__][0].removeprefix("Explanation: ")[:200]
+
+
+class NotCompiledError(Exception):
+    """Raised by a function of `Guarded` when it finds itself running outside the compiler."""
+
+
+class Guarded:
+    """A function that Dynamo traces and guards, with graphs of its own.
+
+    The function must start by raising `NotCompiledError` unless Dynamo is compiling.
+    """
+
+    def __init__(self, function: Any, backend: Callable[..., Any], whole: bool) -> None:
+        # Dynamo keeps its graphs on the code object.
+        code = function.__code__.replace()
+        self._function = types.FunctionType(code, function.__globals__, function.__name__)
+        self._compiled = torch.compile(
+            self._function, backend=backend, fullgraph=whole, dynamic=False
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        """Run a graph whose guards pass, at a third of the cost of `compiling`, or compile one."""
+        before = set_eval_frame(False)  # False: look for a graph, and compile nothing.
+        try:
+            return self._function(*args)
+        except NotCompiledError:
+            pass
+        finally:
+            set_eval_frame(before)
+        return self.compiling(*args)
+
+    def compiling(self, *args: Any) -> Any:
+        """Call the function, and compile whatever has no graph yet."""
+        with torch._dynamo.config.patch(_DYNAMO):
+            return self._compiled(*args)
+
+
+def mark_varying(tensor: Tensor, dimension: int, typical: int) -> None:
+    """Have one graph serve all sizes of a dimension, with code that is tuned for `typical`."""
+    torch._dynamo.mark_dynamic(tensor, dimension, hint_override=typical)
+
+
+def inputs_of(graph: fx.GraphModule) -> list[Any]:
+    """Return the fake tensors and the symbolic sizes that Dynamo traced a graph with."""
+    return [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def has_untuned_sizes(graph: fx.GraphModule) -> bool:
+    """Return whether a size varies for which `mark_varying` gave no typical value."""
+    sizes = [value.node for value in inputs_of(graph) if isinstance(value, torch.SymInt)]
+    return any(not s.expr.free_symbols <= s.shape_env.var_to_hint_override.keys() for s in sizes)
+
+
+def has_checkpointing(graph: fx.GraphModule) -> bool:
+    """Return whether part of a graph is to be computed again in the backward pass."""
+    return any("activation_checkpoint" in str(node.target) for node in graph.graph.nodes)
+
+
+def computed_once(scalar: Tensor) -> Tensor:
+    """Keep Inductor from computing a scalar anew for each element that it is used with."""
+    stored: Tensor = torch.ops._inductor_test.realize(scalar)
+    return stored
+
+
+def compile_passes(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """Compile a forward graph and its backward pass, as ``torch.compile`` would, both at once."""
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        return compile_fx(graph, examples, config_patches=_OPTIONS)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[Callable[[Any], Any]]:
+    """Yield a function that gives a fake tensor like its argument, and leaves a size as it is."""
+    context = TracingContext.try_get()
+    mode = context and context.fake_mode
+    mode = mode or FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+    def fake(like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return like
+        with mode:
+            layout = like.shape, like.stride()
+            return torch.empty_strided(*layout, dtype=like.dtype, device=like.device)
+
+    before, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        yield fake
+    finally:
+        mode.allow_non_fake_inputs = before
+
+
+def trace(function: Callable[[list[Any]], list[Any]], fakes: list[Any]) -> fx.GraphModule:
+    """Return the graph of all operations that `function` makes, backward passes included."""
+    graph: fx.GraphModule = make_fx(function, REPLACEMENTS, tracing_mode="symbolic")(fakes)
+    graph.graph.set_codegen(fx.graph.CodeGen())  # It then takes and gives flat sequences.
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def compile_graph(graph: fx.GraphModule, fakes: list[Any]) -> Callable[..., Any]:
+    """Compile what `trace` gave. The caller must check that its inputs are like the `fakes`."""
+    on_host = all(fake.is_cpu for fake in fakes if isinstance(fake, Tensor))
+    options = _OPTIONS | {"cpp_wrapper": on_host, "size_asserts": False}
+    with torch.no_grad():
+        return _Direct(compile_fx(graph, fakes, config_patches=options))
+
+
+class _Direct:
+    """Calls a compiled graph without the wrappers around it, which take 20 µs.
+
+    The first call goes through them. It shows whether they change any input or result, and which
+    inputs they mark as written.
+    """
+
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped, self._is_checked = wrapped, False
+        self._inner: Any = None
+        self._written: list[int] = []
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._inner is not None and not torch._C._is_any_autocast_enabled():
+            if self._written:
+                torch._C._increment_version([inputs[number] for number in self._written])
+            had_gradients = torch.is_grad_enabled()
+            torch._C._set_grad_enabled(False)
+            try:
+                return self._inner(list(inputs))
+            finally:
+                torch._C._set_grad_enabled(had_gradients)
+        with torch.no_grad():
+            return self._wrapped(*inputs) if self._is_checked else self._check(inputs)
+
+    def _check(self, inputs: Sequence[Any]) -> Any:
+        self._is_checked, calls, call = True, [], CompiledFxGraph.__call__
+        tensors = [(n, t, t._version) for n, t in enumerate(inputs) if _has_version(t)]
+
+        def noting(graph: Any, given: Any) -> Any:
+            calls.append((graph.current_callable, list(given), list(results := call(graph, given))))
+            return results
+
+        with mock.patch.object(CompiledFxGraph, "__call__", noting):
+            results = self._wrapped(*inputs)
+        if len(calls) == 1 and all(tensor.is_cpu for _, tensor, _ in tensors):
+            inner, *passed = calls[0]
+            if [list(map(id, each)) for each in passed] == [
+                [*map(id, inputs)],
+                [*map(id, results)],
+            ]:
+                self._inner = inner
+                self._written = [n for n, tensor, before in tensors if tensor._version != before]
+        return results
+
+
+def _has_version(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_inference()

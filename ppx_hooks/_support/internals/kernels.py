@@ -1,0 +1,66 @@
+"""Quicker CPU forms of a few operations, for the graphs that the toolkit traces.
+
+They are chosen by sizes alone, never by timing, so that every process makes the same choice.
+oneDNN's matrix product has no public operator.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+# oneDNN and the call of it take 25 µs. From this many multiplications on, it wins that back where
+# the BLAS library leaves AVX-512 unused, as MKL does on AMD's processors.
+_LARGE_PRODUCT = 4_000_000
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+# Inductor takes oneDNN's operator only for constant weights, so it gets it under another name.
+_LIBRARY = torch.library.Library("ppx_hooks", "DEF")
+_LIBRARY.define("linear(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor")
+_LIBRARY.impl("linear", _linear, "CPU")
+_LIBRARY.impl(
+    "linear", lambda inputs, weight, _: inputs.new_empty(len(inputs), len(weight)), "Meta"
+)
+
+
+def _dropout(inputs: Tensor, probability: float, training: bool | None) -> Any:
+    """Draw the mask as eager dropout does, and leave the products to be fused."""
+    if not inputs.is_cpu or training is False or not 0 < probability < 1:
+        return NotImplemented
+    draws = torch.empty(inputs.shape, dtype=torch.int32, device="cpu")
+    kept = draws.bernoulli_(1 - probability) != 0
+    return inputs * kept * (1 / (1 - probability)), kept
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    sizes = [*left.shape, right.shape[1]]
+    if not (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and all(type(size) is int for size in sizes)
+        and sizes[0] * sizes[1] * sizes[2] >= _LARGE_PRODUCT
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    ):
+        return NotImplemented
+    weight = right.t() if right.is_contiguous() else right.t().contiguous()
+    return torch.ops.ppx_hooks.linear.default(left, weight, bias)
+
+
+def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    is_linear = not factors and bias.shape == right.shape[1:]
+    return _product(left, right, bias) if is_linear else NotImplemented
+
+
+#: By operator, a function that gives its result in other operators, or NotImplemented.
+REPLACEMENTS = {
+    aten.native_dropout.default: _dropout,
+    aten.mm.default: _product,
+    aten.addmm.default: _product_with_bias,
+}

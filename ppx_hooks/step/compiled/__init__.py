@@ -1,0 +1,5 @@
+"""``Handler(compile=True)``: the eager update's own code, traced into one graph.
+
+`compiler` chooses a form for each update by what `plan` has recorded. `graph` builds the graphs,
+into which `optimizers` and `scalars` bring torch's optimizers.
+"""

@@ -1,0 +1,225 @@
+"""Runs each loss and each step in the most compiled form that is right."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.optim import Optimizer
+
+from ppx_hooks._support.generators import Streams
+from ppx_hooks._support.internals import compiler, steps
+from ppx_hooks.step.compiled.graph import StepGraph, Stepping, WholeGraph, digest_of
+from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
+from ppx_hooks.step.compiled.plan import Plan, Varying
+from ppx_hooks.step.compiled.progress import Progress
+from ppx_hooks.step.counting.observer import Measured
+from ppx_hooks.step.stepper import clip_and_step
+
+_IN_PARTS = "is compiled in parts, not as one graph"
+_EAGER = "runs without the compiler"
+_ODD_SHAPES = "is compiled only for the shapes of its first batch"
+
+
+class Compiler:
+    """Everything that one Handler compiles, by a name that is the same in every process."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.say = say
+        self.plans: dict[str, Plan] = {}
+        self._losses: dict[str, CompiledLoss] = {}
+        self._steps: dict[str, CompiledStep] = {}
+
+    @functools.cached_property
+    def is_available(self) -> bool:
+        """Whether this machine can compile."""
+        if lacking := compiler.lacks_cpp_compiler():
+            self.say("Everything runs without the compiler: it needs a C++ compiler, such as g++.")
+        return not lacking
+
+    def loss(self, subject: str, models: Collection[nn.Module]) -> "CompiledLoss":
+        """Return the compiled form of the loss that the user knows as `subject`."""
+        if subject not in self._losses:
+            self._losses[subject] = CompiledLoss(self, subject)
+        self._losses[subject].models = models
+        return self._losses[subject]
+
+    def step(self, subject: str, optimizers: Sequence[Optimizer]) -> "CompiledStep":
+        """Return the compiled form of the optimizers' step."""
+        if subject not in self._steps or self._steps[subject].optimizers != list(optimizers):
+            self._steps[subject] = CompiledStep(self, subject, list(optimizers))
+        return self._steps[subject]
+
+    def plan(self, subject: str) -> Plan:
+        """Return the plan of a subject, as the latest checkpoint or the run has left it."""
+        return self.plans.get(subject) or self.plans.setdefault(subject, Plan())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the plans."""
+        return {subject: plan.state_dict() for subject, plan in self.plans.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue the plans that `state_dict` gave."""
+        self.plans = {subject: Plan(**fields) for subject, fields in state.items()}
+
+
+class CompiledStep:
+    """The step of some optimizers, for gradients that a separate backward pass has left.
+
+    Attributes:
+        untraceable: Why no graph can hold this step, or None.
+    """
+
+    def __init__(self, owner: Compiler, subject: str, optimizers: list[Optimizer]) -> None:
+        self._owner, self._subject, self.optimizers = owner, subject, optimizers
+        self._progress = Progress(subject, owner.say)
+        self.untraceable = why_not_traceable(optimizers)
+        self._graphs: dict[Any, StepGraph] = {}
+
+    @functools.cached_property
+    def inputs(self) -> OptimizerInputs:
+        """The optimizers as inputs of a graph."""
+        return OptimizerInputs(self.optimizers)
+
+    def __call__(self, clip_norm: float | None) -> Tensor | None:
+        """Do what `clip_and_step` does."""
+        plan = self._owner.plan(self._subject)
+        why = self.untraceable or plan.not_compiled
+        if not why and any(map(steps.has_hooks_before_step, self.optimizers)):
+            why = "a hook must run before it"
+        if why:
+            self._progress.fall_back(_EAGER, why)
+        elif (graph := self._graph(plan, clip_norm)) is not None:
+            norm = graph()
+            self.inputs.after_step()
+            return norm
+        return clip_and_step(self.optimizers, clip_norm)
+
+    def _graph(self, plan: Plan, clip_norm: float | None) -> StepGraph | None:
+        inputs = self.inputs
+        inputs.refresh()
+        stepped = [(n, p, p.grad) for n, p in enumerate(inputs.parameters) if p.grad is not None]
+        if any(gradient.layout != torch.strided for _, _, gradient in stepped):
+            plan.not_compiled = "a gradient is sparse"
+            return None
+        forms = [(n, p.shape, p.stride(), g.stride(), g.dtype, g.is_cpu) for n, p, g in stepped]
+        key = inputs.layout, clip_norm, *forms
+        if key not in self._graphs and stepped and not inputs.lack_state:
+            numbers = [number for number, _, _ in stepped]
+            try:
+                with Streams().preserved():
+                    graph = StepGraph(Stepping(inputs, clip_norm), numbers, self._progress)
+                self._graphs[key] = graph
+            except MissingStateError:
+                pass
+            except Exception as error:  # Tracing raises whatever the optimizer's code runs into.
+                plan.not_compiled = compiler.cause_of(error)
+            plan.note(self._progress.traced)
+            self._progress.traced = []
+        return self._graphs.get(key)
+
+
+def _passes(compute: Callable[[Any], Any], batch: Any) -> Any:
+    return compute(batch)
+
+
+class CompiledLoss:
+    """One loss: as a whole graph, as compiled forward and backward passes, or eagerly."""
+
+    models: Collection[nn.Module]
+
+    def __init__(self, owner: Compiler, subject: str) -> None:
+        self._owner, self._subject = owner, subject
+        self._progress = Progress(subject, owner.say)
+        self._graphs: dict[Any, WholeGraph] = {}
+        self._in_parts: dict[Any, compiler.Guarded] = {}
+
+    def can_be_whole(self, obstacle: str | None, step: CompiledStep | None) -> bool:
+        """Return whether to use `whole` and not `in_parts`, and say why not."""
+        plan = self._owner.plans.get(self._subject) or self._owner.plan(self._subject)
+        why = obstacle or plan.not_whole
+        if step is not None and not (why := why or step.untraceable or ""):
+            inputs = step.inputs
+            inputs.refresh()
+            if steps.have_gradient_hooks(inputs.parameters):
+                why = "a parameter has a hook on its gradient"
+            elif any(map(steps.has_hooks_before_step, step.optimizers)):
+                why = "a hook must run before the optimizer's step"
+        if why and not plan.not_compiled:
+            self._progress.fall_back(_IN_PARTS, why)
+        return not why and not plan.not_compiled
+
+    def whole(
+        self,
+        compute: Callable[[Any], Any],
+        batch: Any,
+        samples: float,
+        stepping: Stepping | None,
+        keep_scores: bool,
+    ) -> tuple[Measured, Tensor | None] | None:
+        """Run one graph. If that returns None, it has done nothing, and the caller must."""
+        plan = self._owner.plans[self._subject]
+        varying = self._place(plan, batch)
+        if varying is None or (stepping is not None and stepping.inputs.lack_state):
+            return None
+        key = (
+            varying,
+            keep_scores,
+            stepping,
+            stepping and stepping.inputs.layout,
+            compiler.global_hooks(),
+        )
+        if (graph := self._graphs.get(key)) is None:
+            self._progress.begin()
+            graph = WholeGraph(self.models, stepping, keep_scores, self._progress)
+            self._graphs[key] = graph
+        try:
+            result = graph(compute, plan.marked(batch) if varying else batch, samples)
+        except MissingStateError:
+            return None
+        except compiler.ERRORS as error:
+            setattr(plan, "not_varying" if varying else "not_whole", compiler.cause_of(error))
+            return None
+        if self._progress.traced or plan.recompiled:
+            self._note(plan)
+        return result
+
+    def in_parts(self, compute: Callable[[Any], Any], batch: Any) -> Any:
+        """Return ``compute(batch)``, with a backward pass that is compiled too."""
+        plan = self._owner.plan(self._subject)
+        if plan.not_compiled:
+            self._progress.fall_back(_EAGER, plan.not_compiled)
+        varying = None if plan.not_compiled else self._place(plan, batch)
+        if varying is None:
+            return compute(batch)
+        if (key := (varying, compiler.global_hooks())) not in self._in_parts:
+            self._progress.begin()
+            self._in_parts[key] = compiler.Guarded(_passes, self._backend, whole=False)
+        try:
+            return self._in_parts[key].compiling(compute, plan.marked(batch) if varying else batch)
+        except compiler.ERRORS as error:
+            setattr(plan, "not_varying" if varying else "not_compiled", compiler.cause_of(error))
+        finally:
+            self._note(plan)
+        return compute(batch)  # An error of the script's own shows here as it would eagerly.
+
+    def _place(self, plan: Plan, batch: Any) -> Varying | None:
+        varying = plan.place(batch)
+        if varying and not compiler.CAN_VARY:
+            plan.not_varying, varying = "sizes that vary need a later version of torch", None
+        if plan.not_varying:
+            self._progress.fall_back(_ODD_SHAPES, plan.not_varying)
+        return varying
+
+    def _note(self, plan: Plan) -> None:
+        plan.note(self._progress.traced)
+        self._progress.traced = []
+
+    def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        # After a graph break, code would be tuned for whatever size this process saw first.
+        if compiler.has_untuned_sizes(graph):
+            return graph.forward
+        digest = digest_of(graph, compiler.inputs_of(graph))
+        build = functools.partial(compiler.compile_passes, graph, examples)
+        return self._progress.compiled(digest, graph, build, reuse=False)

@@ -1,0 +1,108 @@
+"""The decisions about what to compile, which a checkpoint holds.
+
+Compiled and eager code round differently. For an exact resume, the form of an update must follow
+from the run's history, and never from what this process happens to have compiled.
+"""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from ppx_hooks._support.internals import compiler
+from ppx_hooks.data.batches import leaves, map_batch
+
+#: The most variants of one loss that are compiled in a run.
+MOST_VARIANTS = 16
+# Other shapes than the first get a graph once they have come this often, and in this share.
+_ODD_BATCHES, _ODD_SHARE = 3, 0.25
+_is_tensor = {Tensor}.__contains__
+
+#: The dimensions that vary, each as (the number of a tensor in the batch, the dimension).
+Varying = tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(slots=True)
+class Plan:
+    """What has happened to one loss, or to one optimizer step, so far.
+
+    Attributes:
+        not_whole, not_compiled, not_varying: Why it cannot be one graph, cannot be compiled, or
+            cannot be compiled for sizes that vary. Empty while it can.
+        shapes: Those of the first batch, which have a graph of their own.
+        varying, odd_dimensions: Those that vary in the graph for other shapes, and in the data.
+        batches, odd_batches: How many have come since `varying` changed, and had no graph.
+        graphs: A digest of each graph that has been compiled.
+        recompiled: Whether the latest call had to be traced again, and gave a known graph.
+    """
+
+    not_whole: str = ""
+    not_compiled: str = ""
+    not_varying: str = ""
+    shapes: list[tuple[int, ...]] | None = None
+    varying: Varying = ()
+    odd_dimensions: Varying = ()
+    batches: int = 0
+    odd_batches: int = 0
+    graphs: list[str] = dataclasses.field(default_factory=list)
+    variants: int = 0
+    recompiled: bool = False
+
+    def place(self, batch: Any) -> Varying | None:
+        """Return the dimensions that vary in the graph for a batch, or None to run it eagerly.
+
+        A rare shape, such as that of an epoch's last batch, is not worth a compile.
+        """
+        is_flat = type(batch) in (list, tuple) and all(map(_is_tensor, map(type, batch)))
+        tensors = batch if is_flat else [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+        shapes = [tensor.shape for tensor in tensors]
+        self.batches += 1
+        if shapes == self.shapes:
+            return ()
+        if self.shapes is None:
+            self.shapes = list(map(tuple, shapes))
+            return ()
+        if list(map(len, shapes)) != list(map(len, self.shapes)) or self.not_varying:
+            return None
+        differing = {
+            (number, dimension)
+            for number, pair in enumerate(zip(shapes, self.shapes, strict=True))
+            for dimension, (size, first) in enumerate(zip(*pair, strict=True))
+            if size != first
+        }
+        if not differing.issubset(self.varying):
+            self.odd_batches += 1
+            self.odd_dimensions = tuple(sorted(differing.union(self.odd_dimensions)))
+            if self.odd_batches < max(_ODD_BATCHES, _ODD_SHARE * self.batches):
+                return None
+            self.varying, self.odd_batches, self.batches = self.odd_dimensions, 0, 0
+        # The compiler treats the sizes 0 and 1 apart.
+        return None if any(shapes[n][d] < 2 for n, d in self.varying) else self.varying
+
+    def marked(self, batch: Any) -> Any:
+        """Return a batch of the same data, whose varying dimensions are marked for the compiler."""
+        assert self.shapes is not None
+        batch = map_batch(batch, lambda part: part.detach() if isinstance(part, Tensor) else part)
+        tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+        for number, dimension in self.varying:
+            compiler.mark_varying(
+                tensors[number], dimension, max(self.shapes[number][dimension], 2)
+            )
+        return batch
+
+    def note(self, traced: list[tuple[str, bool]]) -> None:
+        """Count the graphs of one call, each with whether this process had traced it before."""
+        new = [digest for digest, _ in traced if digest not in self.graphs]
+        # A resumed process traces known graphs again. That counts only where the last call did so.
+        self.recompiled = any(again or self.recompiled for _, again in traced) and not new
+        self.graphs += new
+        self.variants += bool(new) or self.recompiled
+        if self.variants >= MOST_VARIANTS and not self.not_compiled:
+            self.not_compiled = (
+                f"it has been compiled {MOST_VARIANTS} times, since Python values that it reads "
+                "keep changing. Keep those in tensors, such as buffers"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the fields."""
+        return dataclasses.asdict(self)
