@@ -58,7 +58,7 @@ class Measurement:
         compiled = handler.compiled if isinstance(handler, Handler) else None
         if compiled is not None and compiled.is_available:
             subject = f"the evaluation {prefix!r}"
-            observer = compiled.observer(subject, models.values(), device, metrics.needs_scores)
+            observer = compiled.evaluation(subject, models.values(), device, metrics.needs_scores)
         self._measure: Callable[..., Measured] = (
             functools.partial(given, observer) if self._counts_given else observer.measure
         )

@@ -207,7 +207,10 @@ class Handler:
         if self._precision.dtype is not None or self.overrides("autocast"):
             compute = functools.partial(self._in_precision, compute)
         has_loss_fn = is_default and self.loss_fn is not None
-        return Computation(compute, has_loss_fn, has_loss_fn and _is_from_torch(self.loss_fn))
+        is_torch_loss, replica = has_loss_fn and _is_from_torch(self.loss_fn), None
+        if is_default and isinstance(model, nn.parallel.DistributedDataParallel):
+            replica = model, self._computation(model.module).compute
+        return Computation(compute, has_loss_fn, is_torch_loss, replica)
 
     def evaluating(self, models: Mapping[str, nn.Module]) -> Computation:
         """Return `eval_step` for these models."""

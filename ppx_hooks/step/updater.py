@@ -9,7 +9,7 @@ from pytorch_pfn_extras.reporting import report
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments
+from ppx_hooks._support import arguments, modules
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
@@ -144,15 +144,12 @@ class Updater:
 
         `key` tells this loss from the others of a step function.
         """
-        passes, compiled = self._prepared.get(key) or self._prepare(optimizers, key)
+        passes, compiled = self._prepared.get(key) or self._prepare(optimizers, computation, key)
         self._computation, step = computation, self._step
-        if compiled is not None:
-            if not compiled.can_be_whole():
-                self._computation = compiled.in_parts(computation)
-            elif (done := self._as_one_graph(compiled, optimizers)) is not None:
+        if compiled is not None and not is_zero(self._sizes[0]) and compiled.is_one_graph():
+            if (done := self._as_one_graph(compiled, optimizers)) is not None:
                 return done
-            else:  # A rare update, such as the first, is not worth a graph for its step.
-                step = self._eager_step
+            step = self._eager_step  # A rare update, such as the first, is not worth a graph.
         if self._with_closure and not self._with_closure.isdisjoint(optimizers):
             loss, count, self._items, counts = self._step_with_closure(passes)
         else:
@@ -181,16 +178,15 @@ class Updater:
         self, compiled: "CompiledUpdate", optimizers: list[Optimizer]
     ) -> tuple[Tensor, Count] | None:
         handler, size = self._handler, self._sizes[0]
-        if is_zero(size):
-            return None
         shown_before = self.manager.outputs if handler.listeners else None
         samples = 1 if handler.counts_given else size
-        done = compiled.whole(self._computation, self._batches[0], samples, handler.clip_norm)
+        compute, batch = self._computation.compute, self._batches[0]
+        done = compiled.as_one_graph(compute, batch, samples, handler.clip_norm)
         if done is None:
             return None
         measured, norm = done
         if handler.counts_given:
-            measured = as_given(measured.result, size, measured.scored)
+            measured = as_given(measured, size)
         self._show(measured, 0, shown_before)
         if norm is not None:
             self._report_norm(optimizers, norm)
@@ -200,33 +196,42 @@ class Updater:
         return measured.loss, main_count(measured.terms, measured.items)
 
     def _prepare(
-        self, optimizers: list[Optimizer], key: Any
+        self, optimizers: list[Optimizer], computation: Computation, key: Any
     ) -> tuple[Passes, "CompiledUpdate | None"]:
         handler, compiler, compiled = self._handler, self._compiled, None
         keep_scores = any(getattr(each, "needs_scores", False) for each in handler.listeners)
-        observer = Observer(self._models, self._device, keep_scores, compiles=compiler is not None)
+        place = self._models, self._device, keep_scores
+        if compiler is None:
+            observer = Observer(*place)
+        else:
+            of, obstacles = self._of(optimizers), self._obstacles(optimizers, computation)
+            step = compiler.step(f"the step{of}", optimizers)
+            compiled = compiler.update(f"the update{of}", step, obstacles, *place)
+            observer = compiled.observer
         forward = functools.partial(self._forward, observer)
         how = forward, handler.backward, self._sizes, handler.counts_given
         passes = Passes(*how, self._models, optimizers, self._ranks, self._device)
-        if compiler is not None:
-            of = self._of(optimizers)
-            step, obstacle = compiler.step(f"the step{of}", optimizers), self._obstacle(optimizers)
-            subject = f"the update{of}"
-            compiled = compiler.update(subject, self._models, step, obstacle, keep_scores)
         self._prepared[key] = passes, compiled
         return passes, compiled
 
-    def _obstacle(self, optimizers: list[Optimizer]) -> str | None:
-        """Say what in the run's settings keeps an update from being one graph."""
-        handler = self._handler
-        obstacles = {
-            "the ranks exchange gradients before the step": self.manager.ranks.size > 1,
+    def _obstacles(
+        self, optimizers: list[Optimizer], computation: Computation
+    ) -> tuple[str | None, str | None]:
+        """Say why the passes cannot be one graph, and why the step cannot join them."""
+        handler, on_ranks = self._handler, self.manager.ranks.size > 1
+        of_passes = {
+            "the model is sharded": bool(modules.sharded_units(self._models)),
+            "the script calls a model that DDP wraps": on_ranks and computation.replica is None,
+            "in fp16 the loss is scaled between the passes": self._precision.scaler is not None,
+            "backward is overridden": handler.overrides("backward"),
+        }
+        of_step = {
+            "the ranks exchange gradients before the step": on_ranks,
             "it accumulates the gradients of several batches": handler.accumulate > 1,
-            "in fp16 the step depends on a check for overflow": self._precision.scaler is not None,
-            "backward or step is overridden": any(map(handler.overrides, ("backward", "step"))),
+            "step is overridden": handler.overrides("step"),
             "an optimizer has its own zero_grad": not all(map(gradients.is_cleared, optimizers)),
         }
-        return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
+        return _first_true(of_passes), _first_true(of_step)
 
     def _names(self, optimizers: Sequence[Optimizer]) -> str:
         """Return the names of some optimizers, or nothing if they are all of the run's."""
@@ -303,3 +308,7 @@ class Updater:
 def _accumulate_on_ranks(passes: Passes) -> Accumulated:
     with already_weighted():
         return accumulate(passes)
+
+
+def _first_true(statements: Mapping[str, bool]) -> str | None:
+    return next((statement for statement, holds in statements.items() if holds), None)

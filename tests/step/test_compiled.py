@@ -110,18 +110,19 @@ def test_a_scheduler_changes_the_rate_betas_and_momentum_with_no_new_compile(nam
 
 
 class Tempered(nn.Sequential):
-    temperature = 1.0
+    temperature, shift = 1.0, (0.0, 1.0, 0.0)
 
     def __init__(self):
         super().__init__(*small_model(), nn.Dropout(0.5))
         self[0].bias.requires_grad_(False)
 
     def forward(self, inputs):
-        return super().forward(inputs) / self.temperature
+        return super().forward(inputs) / self.temperature + torch.tensor(self.shift)
 
 
 CHANGES = {
     "attribute": lambda model, _: setattr(model, "temperature", 3.0),
+    "constant": lambda model, _: setattr(model, "shift", (0.0, 2.0, 0.0)),
     "mode": lambda model, _: model.eval(),
     "frozen": lambda model, _: model[2].requires_grad_(False),
     "thawed": lambda model, _: model.requires_grad_(),
@@ -180,7 +181,7 @@ def test_uneven_counts_in_updates_logs_and_evaluations(name, accumulate, notes):
 
     options = {"loss_fn": LOSSES[name], "batches": batches, "accumulate": accumulate}
     assert "val/loss" in assert_like_eager(make_model=make_model, add=add, **options)["log"][0]
-    assert len(notes()) == accumulate - 1
+    assert bool(notes()) == (accumulate > 1)
 
 
 def test_a_short_last_batch_takes_no_compile(graphs):
@@ -238,16 +239,14 @@ class Counting(optim.SGD):
         ({"make_model": lambda: Checkpointed(*small_model())}, "gradient checkpointing"),
         ({"make_optimizer": lambda m: optim.LBFGS(m.parameters(), 0.1, 2)}, "LBFGS computes"),
         ({"make_optimizer": lambda m: Counting(m.parameters())}, "Counting is not torch's own"),
-        ({"precision": "fp16", "tolerance": 1e-3}, "overflow"),
+        ({"precision": "fp16", "tolerance": 1e-3}, "the loss is scaled"),
     ],
     ids=["graph break", "checkpointing", "LBFGS", "own optimizer", "fp16"],
 )
-def test_what_cannot_be_one_graph_is_compiled_in_parts_and_says_so_once(
-    options, cause, graphs, notes
-):
+def test_what_cannot_be_one_graph_is_still_compiled_and_says_so_once(options, cause, graphs, notes):
     assert_like_eager(**options)
     (note,) = [note for note in notes() if "The update" in note]
-    assert "is compiled in parts" in note and cause in note and graphs
+    assert cause in note and graphs
 
 
 def test_without_a_cpp_compiler_everything_is_eager(graphs, notes):

@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support.generators import Streams
 from ppx_hooks._support.internals import compiler, steps
-from ppx_hooks.step.compiled.graph import StepGraph, Stepping, WholeGraph, digest_of
+from ppx_hooks.step.compiled.graph import LossGraph, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import Plan, Varying
 from ppx_hooks.step.compiled.progress import Progress
+from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.observer import Measured
 from ppx_hooks.step.stepper import clip_and_step
 
@@ -109,7 +110,7 @@ class CompiledStep:
             numbers = [number for number, _, _ in stepped]
             try:
                 with Streams().preserved():
-                    graph = StepGraph(Stepping(inputs, clip_norm), numbers, self._progress)
+                    graph = StepGraph(inputs, clip_norm, numbers, self._progress)
                 self._graphs[key] = graph
             except MissingStateError:
                 pass
@@ -125,55 +126,42 @@ def _passes(compute: Callable[[Any], Any], batch: Any) -> Any:
 
 
 class CompiledLoss:
-    """One loss: as a whole graph, as compiled forward and backward passes, or eagerly."""
+    """One loss: as one graph, in parts, or eagerly.
+
+    Attributes:
+        latest: The graph that has run last.
+    """
 
     models: Collection[nn.Module]
+    latest: LossGraph
 
     def __init__(self, owner: Compiler, subject: str) -> None:
         self._owner, self._subject = owner, subject
-        self._progress = Progress(subject, owner.say)
-        self._graphs: dict[Any, WholeGraph] = {}
+        self.progress = Progress(subject, owner.say)
+        self._graphs: dict[Any, LossGraph] = {}
         self._in_parts: dict[Any, compiler.Guarded] = {}
 
-    def can_be_whole(self, obstacle: str | None, step: CompiledStep | None) -> bool:
-        """Return whether to use `whole` and not `in_parts`, and say why not."""
+    def is_one_graph(self, obstacle: str | None) -> bool:
+        """Return whether to use `as_one_graph` and not `in_parts`. If not, say why."""
         plan = self._owner.plans.get(self._subject) or self._owner.plan(self._subject)
         why = obstacle or plan.not_whole
-        if step is not None and not (why := why or step.untraceable or ""):
-            inputs = step.inputs
-            inputs.refresh()
-            if steps.have_gradient_hooks(inputs.parameters):
-                why = "a parameter has a hook on its gradient"
-            elif any(map(steps.has_hooks_before_step, step.optimizers)):
-                why = "a hook must run before the optimizer's step"
         if why and not plan.not_compiled:
-            self._progress.fall_back(_IN_PARTS, why)
+            self.progress.fall_back(_IN_PARTS, why)
         return not why and not plan.not_compiled
 
-    def whole(
-        self,
-        compute: Callable[[Any], Any],
-        batch: Any,
-        samples: float,
-        stepping: Stepping | None,
-        keep_scores: bool,
-    ) -> tuple[Measured, Tensor | None] | None:
+    def as_one_graph(
+        self, compute: Callable[[Any], Any], batch: Any, samples: float, scope: Scope
+    ) -> Measured | None:
         """Run one graph. If that returns None, it has done nothing, and the caller must."""
-        plan = self._owner.plans[self._subject]
+        plan, optimizers = self._owner.plans[self._subject], scope.optimizers
         varying = self._place(plan, batch)
-        if varying is None or (stepping is not None and stepping.inputs.lack_state):
+        if varying is None or (optimizers is not None and optimizers.lack_state):
             return None
-        key = (
-            varying,
-            keep_scores,
-            stepping,
-            stepping and stepping.inputs.layout,
-            compiler.global_hooks(),
-        )
+        key = varying, scope, optimizers and optimizers.layout, compiler.global_hooks()
         if (graph := self._graphs.get(key)) is None:
-            self._progress.begin()
-            graph = WholeGraph(self.models, stepping, keep_scores, self._progress)
-            self._graphs[key] = graph
+            self.progress.begin()
+            graph = self._graphs[key] = LossGraph(self.models, scope, self.progress)
+        self.latest = graph
         try:
             result = graph(compute, plan.marked(batch) if varying else batch, samples)
         except MissingStateError:
@@ -181,7 +169,7 @@ class CompiledLoss:
         except compiler.ERRORS as error:
             setattr(plan, "not_varying" if varying else "not_whole", compiler.cause_of(error))
             return None
-        if self._progress.traced or plan.recompiled:
+        if self.progress.traced or plan.recompiled:
             self._note(plan)
         return result
 
@@ -189,12 +177,12 @@ class CompiledLoss:
         """Return ``compute(batch)``, with a backward pass that is compiled too."""
         plan = self._owner.plan(self._subject)
         if plan.not_compiled:
-            self._progress.fall_back(_EAGER, plan.not_compiled)
+            self.progress.fall_back(_EAGER, plan.not_compiled)
         varying = None if plan.not_compiled else self._place(plan, batch)
         if varying is None:
             return compute(batch)
         if (key := (varying, compiler.global_hooks())) not in self._in_parts:
-            self._progress.begin()
+            self.progress.begin()
             self._in_parts[key] = compiler.Guarded(_passes, self._backend, whole=False)
         try:
             return self._in_parts[key].compiling(compute, plan.marked(batch) if varying else batch)
@@ -209,12 +197,12 @@ class CompiledLoss:
         if varying and not compiler.CAN_VARY:
             plan.not_varying, varying = "sizes that vary need a later version of torch", None
         if plan.not_varying:
-            self._progress.fall_back(_ODD_SHAPES, plan.not_varying)
+            self.progress.fall_back(_ODD_SHAPES, plan.not_varying)
         return varying
 
     def _note(self, plan: Plan) -> None:
-        plan.note(self._progress.traced)
-        self._progress.traced = []
+        plan.note(self.progress.traced)
+        self.progress.traced = []
 
     def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
         # After a graph break, code would be tuned for whatever size this process saw first.
@@ -222,4 +210,4 @@ class CompiledLoss:
             return graph.forward
         digest = digest_of(graph, compiler.inputs_of(graph))
         build = functools.partial(compiler.compile_passes, graph, examples)
-        return self._progress.compiled(digest, graph, build, reuse=False)
+        return self.progress.compiled(digest, graph, build, reuse=False)

@@ -56,11 +56,13 @@ class Computation(NamedTuple):
         compute: Gives a batch's `Outputs`, its loss, or a mapping of scalars.
         has_loss_fn: Whether ``compute(batch, watch)`` calls its loss function through `watch`.
         is_torch_loss: Whether that function is torch's own, and so does the same for every batch.
+        replica: If the model is a DDP wrapper: that, and `compute` for the model inside it.
     """
 
     compute: Callable[..., Any]
     has_loss_fn: bool = False
     is_torch_loss: bool = False
+    replica: tuple[Any, Callable[..., Any]] | None = None
 
 
 class Observer:
@@ -169,16 +171,16 @@ class Observer:
 
 def given(observer: Observer, computation: Computation, batch: Any, count: Count) -> Measured:
     """Return the loss of a batch as one mean over a count that the script has given."""
-    if not observer.sees_every_batch:
-        return as_given(computation.compute(batch), count, ())
-    measured = observer.measure(computation, batch, 1)
-    return as_given(measured.result, count, measured.scored)
+    if observer.sees_every_batch:
+        return as_given(observer.measure(computation, batch, 1), count)
+    result = computation.compute(batch)
+    return as_given(Measured(result, loss_in(result), {}, count), count)
 
 
-def as_given(result: Any, count: Count, scored: Sequence[Scored]) -> Measured:
-    """Return the loss in `result` as one mean over `count`."""
-    loss = loss_in(result)
-    return Measured(result, loss, {"given": Term(loss, count)}, count, scored)
+def as_given(measured: Measured, count: Count) -> Measured:
+    """Return a loss as one mean over `count`, whatever was observed of it."""
+    terms = {"given": Term(measured.loss, count)}
+    return Measured(measured.result, measured.loss, terms, count, measured.scored)
 
 
 def _node_agrees(term: Term) -> bool:

@@ -1,0 +1,144 @@
+"""Runs the eager update's own functions on fake tensors, so that their operations are recorded."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from ppx_hooks._support.internals import compiler
+from ppx_hooks.data.batches import leaves
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.step.accumulation import Passes, accumulate
+from ppx_hooks.step.compiled.optimizers import OptimizerInputs
+from ppx_hooks.step.counting.observer import Measured
+from ppx_hooks.step.counting.terms import Expression, Samples, Term
+from ppx_hooks.step.counting.trace import Trace
+from ppx_hooks.step.stepper import clip_and_step
+
+
+class Scope(NamedTuple):
+    """What a graph holds beyond the forward pass.
+
+    Attributes:
+        optimizers: If given, it also clips and steps.
+        keep_scores: Whether it gives out what the cross-entropies compared.
+    """
+
+    has_backward: bool
+    optimizers: OptimizerInputs | None
+    clip_norm: float | None
+    keep_scores: bool
+
+
+class Slot(int):
+    """The position of a value among a graph's results."""
+
+
+class Tracer:
+    """Traces one graph, and notes where each value is among its results.
+
+    Args:
+        forward: Dynamo's graph, which gives the loss, its declared count, and then its own outputs.
+        examples: The real inputs of that graph.
+
+    Attributes:
+        outputs, terms, declared, scored, norm: Those values, with slots in place of tensors.
+        counts: By slot, what a scalar among the outputs is a mean over.
+        gradients: By position among the inputs, the slot of that input's gradient.
+        trained: By position among the optimizers' parameters, the position among the inputs.
+    """
+
+    def __init__(
+        self,
+        forward: fx.GraphModule,
+        examples: Sequence[Any],
+        scope: Scope,
+        models: Collection[nn.Module],
+        batch: Any,
+        samples: float,
+    ) -> None:
+        self._forward, self._scope, self._models, self._samples = forward, scope, models, samples
+        positions = {id(example): position for position, example in enumerate(examples)}
+        self._data = [positions[id(leaf)] for leaf in leaves(batch) if id(leaf) in positions]
+        self._differentiated = [getattr(example, "requires_grad", False) for example in examples]
+        self.trained: dict[int, int] = {}
+        if scope.has_backward and compiler.has_checkpointing(forward):
+            raise NotImplementedError("it uses gradient checkpointing")
+        if scope.optimizers is not None:
+            if any(getattr(example, "grad_fn", None) is not None for example in examples):
+                raise NotImplementedError("part of it was computed outside the loss function")
+            numbered = enumerate(scope.optimizers.parameters)
+            self.trained = {n: positions[id(p)] for n, p in numbered if id(p) in positions}
+        self._results: list[Any] = []
+        self._slots: dict[int, tuple[Any, Slot]] = {}
+        self.gradients: dict[int, Slot] = {}
+        self.norm: Slot | None = None
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        """Return the results for the forward graph's inputs, followed by the optimizers'."""
+        size, (has_backward, optimizers, clip_norm, _) = len(self._differentiated), self._scope
+        if not has_backward:
+            self._measure(inputs)
+            return self._results
+        given = [
+            value.detach().requires_grad_() if is_differentiated else value
+            for value, is_differentiated in zip(inputs, self._differentiated, strict=False)
+        ]
+        self._differentiate(given)
+        wanted: Collection[int] = range(size)
+        if optimizers is not None:
+            wanted = self.trained.values()
+            parameters = {number: given[position] for number, position in self.trained.items()}
+            with optimizers.twins(parameters, inputs[size:]) as twins:
+                self.norm = self._slot(clip_and_step(twins, clip_norm))
+        elif len(self.terms) > 1:
+            raise NotImplementedError("its terms are weighted one by one")
+        found = ((position, getattr(given[position], "grad", None)) for position in wanted)
+        self.gradients = {position: self._slot(g) for position, g in found if g is not None}
+        return self._results
+
+    def _differentiate(self, given: list[Any]) -> None:
+        measured = []
+
+        def forward(_: int) -> Measured:
+            measured.append(self._measure(given))
+            return measured[0]
+
+        with torch.enable_grad():
+            device = torch.device("cpu")  # A single batch on a single rank has no use for it.
+            accumulate(Passes(forward, Tensor.backward, [1], False, [], [], Ranks(), device))
+        # A masked mean over nothing may leave NaN anywhere, which an eager pass would not.
+        (count, *others) = (term.count for term in measured[0].terms.values())
+        if isinstance(count, Tensor) and not others and not self._is_cross_entropy:
+            for value in given:
+                if getattr(value, "grad", None) is not None:
+                    value.grad = value.grad.where(count != 0, 0)
+
+    def _measure(self, given: list[Any]) -> Measured:
+        data, slot = [given[position] for position in self._data], self._slot
+        with Trace(data, self._scope.keep_scores, by_site=False) as trace:
+            loss, declared, *outputs = self._forward(*given)
+        expression = Expression(trace, Samples(self._samples), set(), self._models)
+        terms = expression.terms_of(loss) if declared is None else {"given": Term(loss, declared)}
+        self._is_cross_entropy = expression.class_options is not None
+        slot(loss)  # It is always the first result.
+        self.outputs, self.declared = list(map(slot, outputs)), slot(declared)
+        self.terms = [(key, slot(t.value), slot(t.count), t.kind) for key, t in terms.items()]
+        self.scored = [(slot(a), slot(b), ignored) for a, b, ignored in expression.scored]
+        scalars = {slot(v): v for v in outputs if declared is None and isinstance(v, Tensor)}
+        self.counts = {key: slot(count) for key, count in expression.counts_of(scalars).items()}
+        return Measured(None, loss, terms, 1)
+
+    def _slot(self, value: Any) -> Any:
+        """Make a tensor or a varying size a result of the graph. Constants stay as they are."""
+        if not isinstance(value, Tensor | torch.SymInt | torch.SymFloat):
+            return value
+        if id(value) not in self._slots:
+            self._slots[id(value)] = value, Slot(len(self._results))
+            self._results.append(value.detach() if isinstance(value, Tensor) else value)
+        return self._slots[id(value)][1]
+
+    def finish(self) -> None:
+        """Let go of the fake tensors and the graphs."""
+        del self._slots, self._results, self._forward
