@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ppx_hooks._support import modules
 from ppx_hooks._support.internals import tensors
-from ppx_hooks._support.internals.modules import buffer_slots
+from ppx_hooks._support.internals.modules import buffer_slots, set_buffer_slots
 
 _LARGE = 1 << 22  # In elements. A smaller tensor is copied within a few milliseconds.
 
@@ -81,7 +81,7 @@ class _Table:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._attributes = module, dict(vars(module))
-        self._slots = dict(buffer_slots(module))
+        self._slots = buffer_slots(module)
         self.versions = {b: tensors.version(b) for b in self._slots.values() if b is not None}
 
     def restore(self) -> None:
@@ -92,7 +92,7 @@ class _Table:
         if replaced or any(tensors.version(b) != seen for b, seen in self.versions.items()):
             # A module that grows a cache notes its length in an attribute, which must go back too.
             training = self._module.training
-            for table, before in ((slots, self._slots), (attributes, self._attributes)):
-                table.clear()
-                table.update(before)
+            set_buffer_slots(self._module, self._slots)
+            attributes.clear()
+            attributes.update(self._attributes)
             self._module.training = training

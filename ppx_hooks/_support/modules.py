@@ -10,7 +10,7 @@ import torch
 from pytorch_pfn_extras.nn.parallel import DistributedDataParallel as PpeDataParallel
 from torch import Tensor, nn
 
-from ppx_hooks._support.internals.modules import COMPILED, child_slots, is_compile_wrapper
+from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper
 
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, PpeDataParallel)
 
@@ -41,7 +41,7 @@ def plain_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != inner_name(module):
             kept.append(part)
-        module = None if module is None else child_slots(module).get(part)
+        module = None if module is None else child(module, part)
     return ".".join(kept)
 
 

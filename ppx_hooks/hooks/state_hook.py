@@ -191,7 +191,7 @@ class _InRun(StockExtension):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self.is_open = to_load["open"] or not self._gated
-        for name, own in list(buffer_slots(self._hook).items()):  # It may shape them as it runs.
+        for name, own in buffer_slots(self._hook).items():  # It may shape them as it runs.
             if (saved := to_load["hook"].get(name)) is not None:
                 if own is None or own.shape != saved.shape:
                     setattr(self._hook, name, saved.clone())

@@ -46,7 +46,7 @@ def test_the_wrapper_of_compile_is_known():
     model = nn.Linear(1, 1)
     wrapper = torch.compile(model, backend="eager")
     assert (modules.is_compile_wrapper(wrapper), modules.is_compile_wrapper(model)) == (True, False)
-    assert modules.child_slots(wrapper) == {modules.COMPILED: model}
+    assert modules.child(wrapper, modules.COMPILED) is model
 
 
 def test_a_state_has_notes_of_versions():

@@ -164,3 +164,19 @@ def test_the_average_goes_back_with_a_roll_back():
         return averaged(trainer)
 
     assert_same(run(True), run(False))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_model_with_buffers_is_averaged_evaluated_and_resumed():
+    def build(**options):
+        model = torch.jit.script(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+        handler = ppx.Handler(F.cross_entropy)
+        evaluator = ppx.Evaluator(handler, model, loader=make_loader(8), mode="train")
+        trainer = trainer_of(model, evaluator=evaluator, **options)
+        trainer.extend(ext.EMA(0.8))
+        return trainer
+
+    straight, resumed = straight_and_resumed(build)
+    assert_same(averaged(resumed), averaged(straight))
+    assert weights(straight)["1.num_batches_tracked"] == 18
+    assert not averaged(straight)["1.running_mean"].equal(weights(straight)["1.running_mean"])

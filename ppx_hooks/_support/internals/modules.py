@@ -6,13 +6,21 @@ from torch import Tensor, nn
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
-    """Return the module's own table of buffers. ``named_buffers`` hides those that are None."""
-    return module._buffers
+    """Return a module's own buffers by name. ``named_buffers`` hides those that are None."""
+    return dict(module._buffers.items())
 
 
-def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Return the module's own table of children. ``getattr`` would look through wrappers."""
-    return module._modules
+def set_buffer_slots(module: nn.Module, slots: dict[str, Tensor | None]) -> None:
+    """Make these a module's only buffers. TorchScript's table can only be assigned to."""
+    for name in buffer_slots(module).keys() - slots.keys():
+        del module._buffers[name]
+    for name, buffer in slots.items():
+        module._buffers[name] = buffer
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """Return a module's own child of that name. ``getattr`` would look through wrappers."""
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

@@ -50,10 +50,13 @@ class Average:
     def _live(self) -> dict[str, tuple[Tensor, bool]]:
         """Return by name each tensor that may be averaged, and whether that is certain."""
         modules.reshard(self._sharded)
+        found: list[tuple[str, Tensor, bool]]
         found = [(key, parameter, True) for key, parameter in self.model.named_parameters()]
-        for key, buffer in self.model.named_buffers() if self._use_buffers else ():
-            owner = self.model.get_submodule(key.rpartition(".")[0])
-            found.append((key, buffer, getattr(owner, "track_running_stats", False)))  # type: ignore[arg-type]
+        named = list(self.model.named_buffers()) if self._use_buffers else []
+        owners = dict(self.model.named_modules()) if named else {}
+        for key, buffer in named:
+            declared = getattr(owners[key.rpartition(".")[0]], "track_running_stats", False)
+            found.append((key, buffer, declared))
         if new := {key for key, _, _ in found if key not in self._names}:
             saved = self.model.state_dict().keys()  # A buffer that is left out is a cache.
             for key, tensor, _ in found:
