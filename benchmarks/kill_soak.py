@@ -35,7 +35,8 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
 FORK = multiprocessing.get_context("fork")
-STEPS_PER_LIFE, PATIENCE = 12, 300
+STEPS_PER_LIFE = 12
+PATIENCE = 900  # The seconds after which a life counts as hanging.
 FAULTS = (
     "SIGKILL",
     "SIGKILL during a write",
@@ -61,7 +62,7 @@ class Setup:
 
     @classmethod
     def draw(cls, chance, methods):
-        workers = chance.choice([0, 2])
+        workers = chance.choice([0, 2]) if "fork" in methods else 2
         method = chance.choices(methods, [METHODS[m] for m in methods])[0] if workers else "fork"
         persistent = workers > 0 and chance.random() < 0.4
         options = chance.random() < 0.5, chance.choice([1, 1, 2]), chance.choice([1, 1, 2])

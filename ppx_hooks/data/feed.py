@@ -10,7 +10,8 @@ from ppx_hooks.data.fingerprints import difference, fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
 from ppx_hooks.data.lockstep import Lockstep, SharedStream, indexed_on_ranks
 from ppx_hooks.data.sources import END, ListSource, PlaceNotFound, Source
-from ppx_hooks.data.streams import UNSEEDED_ORDER, StatefulSource, StreamSource, stream_source
+from ppx_hooks.data.stateful import StatefulSource, stream_source
+from ppx_hooks.data.streams import UNSEEDED_ORDER, StreamSource
 from ppx_hooks.distributed.topology import Ranks
 
 _SPENT: Iterator[Any] = iter(())
@@ -192,7 +193,7 @@ class Feed:
         source = self._source
         source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
         is_replayed = isinstance(self._innermost, StreamSource) or self.length is None
-        has_state = isinstance(self._innermost, StatefulSource)
+        has_state = isinstance(self._innermost, StatefulSource) and self._innermost.is_complete
         if is_replayed and not has_state and not source.fingerprint["repeatable"]:
             cause, cure = UNSEEDED_ORDER
             warn_inexact(f"{cause}, so it can only resume at the end of an epoch", cure)

@@ -63,7 +63,7 @@ def fingerprint_data(loader: Any) -> Fingerprint:
         batched = loader.batch_sampler is not None
         found["in_worker"] = loader.num_workers > 0
         return found | _beside_dataset(loader, functools.partial(_look_at_stream, batched=batched))
-    hidden = shield.HiddenLoaders(Briefing())
+    hidden = shield.HiddenLoaders(Briefing(), most_workers=1)
     hidden.watch()
     try:
         return found | _look_at_stream(loader, None, batched=False)

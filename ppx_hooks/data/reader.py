@@ -42,6 +42,7 @@ class Reader:
         self._is_data_loader = is_data_loader(loader)
         self._hidden = shield.HiddenLoaders(Briefing())
         self._running: Any = None
+        self._with_workers: Iterator[Any] | None = None
         self._counter: CountingCollate | _CountingSampler | None = None
         self.size: int | None = None
         self.restart(Briefing())
@@ -86,6 +87,7 @@ class Reader:
             batches = shield.start(running, briefing, lambda: iter(running))
         self.is_started = self.is_persistent
         if self.num_workers:
+            self._with_workers = batches
             return self._unpacked(batches)
         return batches if self._counter is None else self._counted(batches, self._counter)
 
@@ -129,4 +131,6 @@ class Reader:
         self._hidden.stop()
         if self._running is not None and self.num_workers:
             data_loader.drop_workers(self._running)
-        self._running, self.is_started = None, False
+        data_loader.end_workers(self._with_workers)
+        self._running = self._with_workers = None
+        self.is_started = False

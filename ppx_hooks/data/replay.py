@@ -99,6 +99,8 @@ class Replayer:
         self.evidence: Any = None
         self._at_begin: Any = None
         self._owned_after: State = {}
+        self._iterator: Iterator[Any] = iter(())
+        self._one_shots: list[Any] = []
 
     def _iterate(self) -> Iterator[Any]:
         """Return ``iter(root)``."""
@@ -255,7 +257,7 @@ class Replayer:
     def seek(self, saved: State, kept: Any, verify: bool = True) -> Iterator[Any]:
         """Replay up to a saved place, put the items into `kept`, and return the iterator."""
         if self._is_in_pass(saved) and self._replays_as_it_is(saved, kept):
-            return self._iterator
+            return self._hand_over()
         for is_last in self._attempts(saved):
             kept.clear()
             replay = self._replay(saved["tape"])
@@ -271,7 +273,7 @@ class Replayer:
                 not verify and (arrived or is_last)
             ):
                 self._earlier = tuple(saved["earlier"])
-                return self._iterator
+                return self._hand_over()
         if self.read < saved["read"]:
             raise PlaceNotFound(
                 f"it was saved after batch {saved['read']}, and the data now ends at batch "
@@ -283,6 +285,11 @@ class Replayer:
             "Put the data back, seed what it draws from, or give it state_dict and "
             "load_state_dict for whatever the run changes in it.",
         )
+
+    def _hand_over(self) -> Iterator[Any]:
+        """Give up the iterator of the last replay, which may hold workers."""
+        iterator, self._iterator = self._iterator, iter(())
+        return iterator
 
     def _is_in_pass(self, saved: State) -> bool:
         """Return whether this process has been reading the saved pass itself."""
@@ -324,6 +331,7 @@ class Replayer:
                 for item in _with_bar(replay, saved["read"]):
                     if item is END:
                         break
+        self._hand_over()
         self.adopt(saved)
         if self.tape is not None:
             self.tape.tail = self._checksum()

@@ -99,11 +99,12 @@ class HiddenLoaders:
 
     Attributes:
         briefing: What those workers are told.
+        most_workers: If given, no loader starts more workers than this.
         saw_persistent: Whether any of them were persistent.
     """
 
-    def __init__(self, briefing: Briefing) -> None:
-        self.briefing, self.saw_persistent = briefing, False
+    def __init__(self, briefing: Briefing, most_workers: int | None = None) -> None:
+        self.briefing, self.most_workers, self.saw_persistent = briefing, most_workers, False
 
     def watch(self) -> None:
         """Take charge of the loaders that start from now on. The latest watcher has them."""
@@ -127,4 +128,6 @@ def _start_hidden(loader: DataLoader[Any], make_iterator: Callable[[], T]) -> T:
         return make_iterator()
     watcher = _watchers[-1]
     watcher.saw_persistent |= loader.persistent_workers
-    return start(loader, watcher.briefing, make_iterator)
+    workers = min(loader.num_workers, watcher.most_workers or loader.num_workers)
+    with data_loader.swapped(loader, num_workers=workers):
+        return start(loader, watcher.briefing, make_iterator)

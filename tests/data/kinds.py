@@ -77,6 +77,7 @@ IN_PROCESS = {
     "state that stays": lambda: DataLoader(parts.KeepsItsPlace(False), 4),
     "state inside a chain": lambda: DataLoader(ChainDataset([parts.KeepsItsPlace(False)]), 4),
     "torchdata": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True),
+    "torchdata chain": lambda: StatefulDataLoader(chained(), 4),
     "torchdata stream": lambda: StatefulDataLoader(Buffered(), 4),
 }
 WITH_WORKERS = {
@@ -91,6 +92,7 @@ WITH_WORKERS = {
     "Hugging Face, persistent": lambda: parts.hugging_face(buffer=4, **PERSISTENT),
     "torchdata, workers": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, **TWO),
     "torchdata, persistent": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, **PERSISTENT),
+    "torchdata chain, persistent": lambda: StatefulDataLoader(chained(), 4, **PERSISTENT),
     "torchdata stream, persistent": lambda: StatefulDataLoader(Buffered(), 4, **PERSISTENT),
 }
 KINDS = IN_PROCESS | WITH_WORKERS

@@ -152,6 +152,7 @@ def test_unseeded_augmentation_or_sampling_still_gives_every_sample_once(make):
     [
         lambda: DataLoader(parts.UnseededOrder(), 4),
         lambda: DataLoader(parts.web_dataset().shuffle(24), 4),
+        lambda: StatefulDataLoader(parts.UnseededOrder(), 4),
     ],
 )
 def test_an_unseeded_stream_is_named_in_the_first_run_and_never_skips_samples(make):

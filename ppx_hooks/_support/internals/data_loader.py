@@ -37,6 +37,15 @@ def drop_workers(loader: DataLoader[Any]) -> None:
     vars(loader)[LIVE_ITERATOR] = None
 
 
+def end_workers(iterator: Any) -> None:
+    """End the workers of a loader's iterator now. torch waits until the iterator is collected.
+
+    A traceback can hold it for long, and a worker forked meanwhile would collect it a second time.
+    """
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
 def draw_worker_seed(loader: DataLoader[Any]) -> None:
     """Draw the number that a loader draws for each new iterator, with workers or without."""
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
