@@ -28,7 +28,8 @@ def train_sharded(url):
         os.mkdir(folder := f"{name}{scenarios.RANK}")
         os.chdir(folder)
         trainer = scenarios.build(out_dir, "fsdp", max_epochs=epochs, extensions=more)
-        trainer.extend(ext.KeepBest("train/loss", "min"), trigger=(1, "epoch"))
+        if name != "straight":
+            trainer.extend(ext.KeepBest("train/loss", "min"), trigger=(1, "epoch"))
         trainer.extend(ext.Checkpoint(keep=2), trigger=(2, "iteration"))
         trainer.run(make_loader(shuffle=True))
         assert os.listdir() == []
@@ -39,12 +40,16 @@ def train_sharded(url):
         if manager.iteration == 4:
             manager.at_cut(manager.get_extension("Checkpoint").save, phase="last")
 
+    def end_outage(manager):
+        if manager.iteration == 5:
+            (home / "outage").unlink(missing_ok=True)
+
     home = Path.cwd()
     try:
         life("first", f"{url}/run", save_again, kill_at(5))
     except Killed:
         torch.distributed.barrier()
-    results = life("second", f"{url}/run"), life("straight", f"{url}/straight")
+    results = life("second", f"{url}/run"), life("straight", f"{url}/straight", end_outage)
     torch.save(results, home / f"result{scenarios.RANK}.pt")
 
 

@@ -117,8 +117,18 @@ def test_a_lost_lease_bars_every_change(s3):
         assert s3.names() == {"file", ".lock", ".lock.probe"}
 
 
-def test_sharded_checkpoints_need_no_shared_disk(s3):
-    torchrun(2, job.__file__, s3.url)
+def test_sharded_checkpoints_need_no_shared_disk_and_outlast_one_ranks_outage(s3):
+    def fault(request):
+        if request.key.startswith("straight/") and "__1_0" in request.key and outage.exists():
+            return 503
+
+    (outage := Path("outage").resolve()).touch()
+    s3.proxy.fault = fault
+    assert "No checkpoint at iteration 4" in torchrun(2, job.__file__, s3.url).stderr
+    assert {key.partition("/")[0] for key in s3.names("straight/checkpoints/")} == {
+        "iter_2.pt",
+        "iter_6.pt",
+    }
     resumed, straight = torch.load("result0.pt")
     assert_same(resumed, straight)
     assert_same(ppx.load_checkpoint(s3.run)["models"], straight)
