@@ -7,6 +7,7 @@ and the same under ``torchrun --nproc-per-node 2 -m``.
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,12 +59,32 @@ def test_an_old_sharded_checkpoint_opens(version):
     torch.testing.assert_close(model.state_dict(), torch.load(folder / "sharded_weights.pt"))
 
 
+def frozen_run(out_dir, epochs):
+    trainer = make_trainer(max_epochs=epochs, out_dir=out_dir, evaluate=True)
+    trainer.models["main"][2].p = 0
+    trainer.models["main"].register_buffer("table", torch.arange(300.0))
+    trainer.extend(ext.KeepBest("val/loss", "min"))
+    trainer.extend(ext.Checkpoint(keep=1))
+    trainer.run(DataLoader(Noisy(), 4))
+    return trainer
+
+
+@pytest.mark.parametrize("version", RELEASED[1:])
+def test_an_old_shared_file_of_frozen_tensors_is_read(version):
+    shutil.copytree(FIXTURES / f"format_{version}/frozen", "old")
+    assert "__frozen__" in torch.load("old/checkpoints/iter_6.pt")["models"]["main"]["table"]
+    assert ppx.load_checkpoint("old/best")["models"]["main"]["table"].tolist() == list(range(300))
+    torch.testing.assert_close(weights(frozen_run("old", 2)), weights(frozen_run("straight", 2)))
+
+
 def write_fixture(folder):
-    """Under python, write `run`. Under torchrun, write `sharded` and the weights in it."""
+    """Under python, write `run` and `frozen`. Under torchrun, `sharded` and the weights in it."""
     from tests.distributed import scenarios
 
     if scenarios.SIZE == 1:
         train(folder / "run", 8, np.arange(3))
+        with mock.patch("ppx_hooks.checkpoints.frozen._LEAST_PACK", 1000):  # Small files.
+            frozen_run(folder / "frozen", 1)
         return
     trainer = scenarios.build(folder / "sharded", "fsdp", max_epochs=1)
     trainer.extend(ext.Checkpoint())

@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import schedulefree
 import torch
@@ -343,6 +344,46 @@ def test_values_of_another_basis_are_never_compared(capsys):
     lives = [(1, "trial", 0.0), (2, "real", 5.0), (3, "real", 6.0), (4, "real", 4.0)]
     assert [train(*life) for life in lives] == [0, 5, 5, 4]
     assert "other validation data: renamed val_loss.old1" in capsys.readouterr().err
+
+
+def test_a_trial_never_stays_the_best_and_unseeded_augmentation_is_no_other_data():
+    class Augmented(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            inputs, target = super().__getitem__(index)
+            return inputs + np.random.default_rng().normal(scale=1e-3), target
+
+    def train(epochs, **options):
+        parts = [ext.KeepBest("val/loss", "min", keep=9), ext.Checkpoint()]
+        trainer = make_trainer(max_epochs=epochs, evaluate=True, extensions=parts)
+        data = torch.utils.data.DataLoader(Augmented(*make_loader(10).dataset.tensors), 4)
+        trainer.run(make_loader(), data, **options)
+        return sorted(item["epoch"] for item in best_record()["kept"])
+
+    assert [train(1, eval_len=1), train(2), train(3)] == [[1], [2], [2, 3]]
+
+
+def test_a_best_and_a_checkpoint_of_one_cut_take_one_state_and_swap_no_weights(monkeypatch):
+    class Counter:
+        states = 0
+
+        def state_dict(self):
+            self.states += 1
+
+        def load_state_dict(self, state):
+            pass
+
+    counter, parts = Counter(), [ext.EMA(), ext.KeepBest("train/loss", "min"), ext.Checkpoint()]
+    trainer = make_trainer(max_iterations=1, state_objects={"counter": counter}, extensions=parts)
+    monkeypatch.setattr(ppx.ExtensionsManager, "evaluating", None)
+    trainer.run(make_loader())
+    assert counter.states == 1
+    assert "training_models" in ppx.load_checkpoint("result/best")
+
+
+def test_the_closing_evaluation_can_be_the_best():
+    parts = [ext.KeepBest("val/loss", "min", keep=2), ext.Checkpoint()]
+    make_trainer(max_iterations=8, evaluate=True, extensions=parts).run(make_loader())
+    assert names("result/best/val_loss") == {"best.json", "iter_6.pt", "iter_8.pt"}
 
 
 def test_a_value_from_the_end_of_the_run_is_kept():

@@ -256,7 +256,7 @@ def test_a_wrong_set_up_is_named_before_the_first_update(s3, monkeypatch):
     with pytest.raises(PermissionError, match=r"No usable credentials.*ProfileNotFound"):
         idle_trainer(never, out_dir=s3.run).run([0])
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with pytest.raises(ImportError, match=r"ppx-hooks\[remote\]"):
+    with pytest.raises(ImportError, match=r"obstore.*\[remote\]"):
         idle_trainer(never, out_dir="s3://another-bucket/run")
 
 

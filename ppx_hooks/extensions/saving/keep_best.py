@@ -10,6 +10,7 @@ from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.finding import BEST_RECORD, read_best_record
 from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import Summary, means
 from ppx_hooks.storage import Location
@@ -72,6 +73,11 @@ class KeepBest(StockExtension):
         is_own = manager.resumed and (in_place or self._written_in == self._here)
         self._reload(manager, is_own, is_rollback=False)
         self._saver.add_home(manager, self._home, self._single_file)
+        # An extension that comes later could change the weights at the cut, or fail there.
+        later = manager.entries[manager.entries.index(manager.entry_of(self)) + 1 :]
+        others = (e.extension for e in later if e.call is not None and e.phase == "main")
+        is_followed = not all(isinstance(other, KeepBest | Checkpoint) for other in others)
+        self._can_wait = not manager.ranks.any("the order of the extensions", is_followed)
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         saver_of(manager).drop_requests()
@@ -214,8 +220,10 @@ class KeepBest(StockExtension):
         saver.request(
             Request(path, self._home, note_and_remove, self._single_file, as_evaluated=True)
         )
-        # By then a Checkpoint of this cut has asked too, and the two files share one copy.
-        manager.at_cut(saver.flush, phase="last")
+        if self._can_wait:  # A Checkpoint of this cut then shares the copy of the state.
+            manager.at_cut(saver.flush, phase="last")
+        else:
+            saver.flush(manager)
 
     def _finish(self, manager: ExtensionsManager) -> None:
         saver_of(manager).flush(manager)

@@ -36,7 +36,8 @@ class Client:
                 import botocore.session  # noqa: F401
         except ImportError as error:
             raise ImportError(
-                f"{self.url} needs the package {error.name}: pip install 'ppx-hooks[remote]'."
+                f"{self.url} needs the package {error.name}, which comes with the extra 'remote': "
+                'run pip install ".[remote]" in the clone, or pip install obstore botocore.'
             ) from None
         self._obstore: Any = obstore
         self._stores: dict[bool, Any] = {}
