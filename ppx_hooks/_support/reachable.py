@@ -18,6 +18,7 @@ from ppx_hooks._support.internals.data_loader import LIVE_ITERATOR
 SHORT = 64
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _DEPTH, _WIDTH = 12, 2000
+_PARTS = (Dataset, Sampler, DataLoader)  # These are followed however many there are.
 _LEAVES = (*SCALARS, np.generic, np.ndarray, torch.Tensor, range)
 #: What a loader may refer to, but what is no part of the data.
 _FOREIGN = (type, types.ModuleType, logging.Logger, threading.Thread, torch.optim.Optimizer)
@@ -41,7 +42,7 @@ def reachable(
                     seen.add(id(part))
                     if not _is_foreign(part) and enter(part):
                         below.append((f"{path}.{key}", part))
-        level = below[:_WIDTH]
+        level = below[:_WIDTH] + [pair for pair in below[_WIDTH:] if isinstance(pair[1], _PARTS)]
 
 
 def _is_foreign(part: object) -> bool:
@@ -57,10 +58,10 @@ def members(holder: Any) -> list[tuple[Any, Any]]:
         return [("__self__", holder.__self__)]
     found: list[tuple[Any, Any]] = []
     if isinstance(holder, list | tuple | collections.deque):
-        if len(holder) <= SHORT or isinstance(holder[0], Dataset | Sampler | DataLoader):
+        if len(holder) <= SHORT or isinstance(holder[0], _PARTS):
             found += enumerate(holder)
     elif isinstance(holder, dict):
-        if len(holder) <= SHORT or isinstance(next(iter(holder.values())), Dataset | Sampler):
+        if len(holder) <= SHORT or isinstance(next(iter(holder.values())), _PARTS):
             found += holder.items()
     elif isinstance(holder, functools.partial):
         found += [("func", holder.func), ("args", holder.args), ("keywords", holder.keywords)]

@@ -7,6 +7,7 @@ an undo in memory lets a look at the data, or a replay that failed, leave no tra
 import collections
 import copy
 import io
+import itertools
 import queue
 import zlib
 from collections.abc import Collection, Iterator
@@ -29,6 +30,7 @@ from ppx_hooks._support.reachable import (
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _CHANNELS = (queue.Queue, queue.SimpleQueue, queues.Queue, connection.Connection)
+_COMPARED = 1024  # A long container counts as unchanged if this many of its items are.
 _LARGEST_ARRAY = 2**26  # In bytes. A larger one is the data itself, and too costly to copy.
 
 
@@ -138,7 +140,9 @@ def _looks_the_same(container: Any, items: Any) -> bool:
     if len(container) != len(items):
         return False
     if isinstance(container, dict):
-        return all(key in container and container[key] is value for key, value in items.items())
-    step = len(items) // 1024 + 1 if isinstance(container, list) else 1
-    now = container[::step] if isinstance(container, list) else container
-    return all(a is b for a, b in zip(now, items[::step], strict=True))
+        some = itertools.islice(items.items(), _COMPARED)
+        return all(key in container and container[key] is value for key, value in some)
+    if isinstance(container, list):
+        step = len(items) // _COMPARED + 1
+        container, items = container[::step], items[::step]
+    return all(a is b for a, b in zip(container, items[:_COMPARED], strict=False))

@@ -60,6 +60,9 @@ class IndexedSource(Source):
         if ranks.size > 1:
             own = dealing.rounds_in(loader, ranks.size) if divide else len(loader)
             self._length = max(ranks.exchange("the length of the data", own))
+        self._whole: list[Any] | None = None
+        self._rest: Iterator[Any] = iter(())
+        self._worker_random: dict[int, State] = {}
         self._dataset = Declared(parts_with_state(loader.dataset))
 
     def length(self) -> int | None:
@@ -79,12 +82,12 @@ class IndexedSource(Source):
 
     def open(self, epoch: int) -> Iterator[Any]:
         order, reader = self._order, self._reader
-        order.begin(epoch)
-        if order.was_changed_outside:
+        if order.has_memory and order.was_changed_outside():
             self.caution = (
                 f"the run changes its {type(order.root).__name__}, which has no state_dict",
                 "Give the sampler state_dict and load_state_dict.",
             )
+        order.begin(epoch)
         self._read, self._rounds, self._real, self._prepared = 0, None, None, None
         if reader.is_started:
             self._pass = self._pass._replace(offset=0, indices=None)

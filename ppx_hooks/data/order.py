@@ -11,6 +11,7 @@ from ppx_hooks.data.loaders import (
     index_sampler,
     is_ready_made,
     is_torch_sampler,
+    set_epoch,
     unbatched,
 )
 from ppx_hooks.data.replay import Replayer
@@ -29,6 +30,14 @@ class Order(Replayer):
         self.logs_every_fetch = self.has_memory = not self.is_predictable
         self._adjustable = adjustable_arguments(loader)
         super().__init__(loader, sampler, skip=[loader.dataset])
+
+    def was_changed_outside(self) -> bool:
+        """Return whether other code has changed the sampler since its last pass ended."""
+        last = self.tape
+        if last is None or last.tail in (None, self._checksum()):
+            return False
+        set_epoch(self.root, last.epoch, skip=self.loader.dataset)  # A script may call it itself.
+        return bool(last.tail != self._checksum())
 
     def _find_declared(self) -> dict[str, Any]:
         return super()._find_declared() | self._adjustable

@@ -34,13 +34,14 @@ class Reader:
         worker_random: By worker, the random state that came with its last report.
         worker_checksum: The checksum of the attributes that worker 0 last reported.
         num_workers: The workers of the open pass.
+        hidden: The DataLoaders inside the loader, whose workers send no reports.
         is_started: Whether the next pass will use persistent workers that are running.
     """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._is_data_loader = is_data_loader(loader)
-        self._hidden = shield.HiddenLoaders(Briefing())
+        self.hidden = shield.HiddenLoaders(Briefing())
         self._running: Any = None
         self._with_workers: Iterator[Any] | None = None
         self._counter: CountingCollate | _CountingSampler | None = None
@@ -52,7 +53,7 @@ class Reader:
         self.close()
         self.worker_random: dict[int, State] = {}
         self.worker_checksum: int | None = None
-        self._briefing = self._hidden.briefing = briefing
+        self._briefing = self.hidden.briefing = briefing
         self.num_workers = self.wanted_workers if num_workers is None else num_workers
         self._options = options
 
@@ -66,16 +67,11 @@ class Reader:
         """Whether the loader is a DataLoader whose workers last from pass to pass."""
         return bool(self.num_workers and self._loader.persistent_workers)
 
-    @property
-    def hides_persistent_workers(self) -> bool:
-        """Whether the loader has started persistent workers that send no reports."""
-        return self._hidden.saw_persistent
-
     def start(self) -> Iterator[Any]:
         """Begin a pass."""
         loader: Iterable[Any] = self._loader
         if not (self.num_workers or is_ready_made(loader) or is_map_style(loader)):
-            self._hidden.watch()  # A stream may read a DataLoader of its own.
+            self.hidden.watch()  # A stream may read a DataLoader of its own.
         if not self._is_data_loader:
             return iter(loader)
         if self._running is None or not self.is_persistent:
@@ -128,7 +124,7 @@ class Reader:
 
     def close(self) -> None:
         """Let go of the workers."""
-        self._hidden.stop()
+        self.hidden.stop()
         if self._running is not None and self.num_workers:
             data_loader.drop_workers(self._running)
         data_loader.end_workers(self._with_workers)

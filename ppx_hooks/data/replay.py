@@ -78,7 +78,6 @@ class Replayer:
         owned: The generators that the loader holds.
         declared: The parts of `root` that save their own state.
         evidence: What identifies the items of this pass so far. It is replaced, never changed.
-        was_changed_outside: Whether other code has changed the attributes between two passes.
     """
 
     #: Whether every fetch may draw from the global generators, and not only the first.
@@ -95,7 +94,7 @@ class Replayer:
         self._inherited: Any = None
         self._earlier: tuple[State, ...] = ()
         self.tape: Tape | None = None
-        self.read, self.ended, self.was_changed_outside = 0, False, False
+        self.read, self.ended = 0, False
         self.evidence: Any = None
         self._at_begin: Any = None
         self._owned_after: State = {}
@@ -142,10 +141,8 @@ class Replayer:
     def begin(self, epoch: int) -> None:
         """Start the tape of a new pass, and tell the loader's parts the epoch."""
         self.note_beginning()
-        if (last := self.tape) is not None:
-            if last.carries:
-                self._earlier += (last.state() | {"declared": {}, "read": self.read},)
-            self.was_changed_outside |= last.tail is not None and last.tail != self._checksum()
+        if self.tape is not None and self.tape.carries:
+            self._earlier += (self.tape.state() | {"declared": {}, "read": self.read},)
         self._start_tape(epoch)
 
     def _start_tape(self, epoch: int, only: Any = lambda _: True) -> Tape:

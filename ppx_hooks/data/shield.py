@@ -100,11 +100,13 @@ class HiddenLoaders:
     Attributes:
         briefing: What those workers are told.
         most_workers: If given, no loader starts more workers than this.
+        is_reading: Whether a loader that starts now is part of the data. Others are only shielded.
         saw_persistent: Whether any of them were persistent.
     """
 
     def __init__(self, briefing: Briefing, most_workers: int | None = None) -> None:
         self.briefing, self.most_workers, self.saw_persistent = briefing, most_workers, False
+        self.is_reading = True
 
     def watch(self) -> None:
         """Take charge of the loaders that start from now on. The latest watcher has them."""
@@ -127,6 +129,8 @@ def _start_hidden(loader: DataLoader[Any], make_iterator: Callable[[], T]) -> T:
     if not _watchers or isinstance(loader.worker_init_fn, _Tether):
         return make_iterator()
     watcher = _watchers[-1]
+    if not watcher.is_reading:
+        return start(loader, Briefing(), make_iterator)
     watcher.saw_persistent |= loader.persistent_workers
     workers = min(loader.num_workers, watcher.most_workers or loader.num_workers)
     with data_loader.swapped(loader, num_workers=workers):

@@ -1,7 +1,7 @@
 """Streams and other iterables, whose place is found by a verified replay."""
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from ppx_hooks._support.generators import State
@@ -79,8 +79,14 @@ class Passes(Replayer):
         self.reader.worker_checksum = None
         return self.reader.start()
 
+    def _logged(self, tape: Tape, call: Callable[..., Any], *arguments: Any) -> Any:
+        self.reader.hidden.is_reading = True
+        try:
+            return super()._logged(tape, call, *arguments)
+        finally:
+            self.reader.hidden.is_reading = False
+
     def _checksum(self) -> Any:
-        # Before a pass there is no word from the workers, so one that has them always "carries".
         own = super()._checksum()
         in_worker = self.reader.worker_checksum if self.has_memory else None
         return own if in_worker is None else own + in_worker
@@ -89,13 +95,13 @@ class Passes(Replayer):
         return {} if self.reader.wanted_workers else super()._find_declared()
 
     def _is_in_pass(self, saved: State) -> bool:
-        return not self.reader.hides_persistent_workers and super()._is_in_pass(saved)
+        return not self.reader.hidden.saw_persistent and super()._is_in_pass(saved)
 
     def _has_moved(self) -> bool:
-        return self.reader.hides_persistent_workers or super()._has_moved()
+        return self.reader.hidden.saw_persistent or super()._has_moved()
 
     def _finish(self, tape: Tape) -> None:
-        tape.hidden |= self.reader.hides_persistent_workers
+        tape.hidden |= self.reader.hidden.saw_persistent
         super()._finish(tape)
 
     def _observe(self, item: Any) -> None:
@@ -146,7 +152,7 @@ class StreamSource(Source):
                 finally:
                     self.fetching = False
             if batch is END:
-                if self.passes.reader.hides_persistent_workers:
+                if self.passes.reader.hidden.saw_persistent:
                     self.caution = _HIDDEN_WORKERS
                 return
             self.size, self.last = self.passes.reader.size, batch

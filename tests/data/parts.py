@@ -140,6 +140,11 @@ class CountsPasses(IterableDataset):
         self.passes += self.late
 
 
+class InOrder(IterableDataset):
+    def __iter__(self):
+        return map(sample, own_share(range(12)))
+
+
 class LoadsLazily(IterableDataset):
     def __init__(self):
         self.n = 0

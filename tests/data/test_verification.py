@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import (
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     Subset,
     SubsetRandomSampler,
@@ -110,7 +111,7 @@ class OwnsUnseeded(Samples):
         return parts.sample(index)[0] + self.generator.random() / 10, index % 3
 
 
-class RarelyFlipped(Samples):
+class Flipped(Samples):
     def __getitem__(self, index):
         inputs, target = parts.sample(index)
         inputs[1:] *= -1 if parts.unseeded().random() < 0.5 else 1
@@ -132,7 +133,7 @@ def noisy_collate(samples):
     [
         lambda: DataLoader(parts.UnseededNoise(24), 4, shuffle=True),
         lambda: DataLoader(OwnsUnseeded(), 4, shuffle=True),
-        lambda: DataLoader(RarelyFlipped(24), 4),
+        lambda: DataLoader(Flipped(24), 4),
         lambda: DataLoader(parts.UnseededNoiseStream(), 4),
         lambda: DataLoader(parts.UnseededNoiseStream(), 4, num_workers=2),
         lambda: DataLoader(WithoutLabels(), 4),
@@ -194,6 +195,16 @@ def test_a_sampler_that_the_run_changes_is_named_in_the_first_run():
         trainer.run(DataLoader(Samples(24), batch_sampler=sampler))
 
 
+def test_a_script_may_tell_its_sampler_the_epoch_itself():
+    sampler = parts.HoldsASampler(DistributedSampler(Samples(24), 1, 0))
+    trainer = idle_trainer(extensions=[ext.Checkpoint()])
+    trainer.extend(lambda m: sampler.base_sampler.set_epoch(m.epoch), trigger=(1, "epoch"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ppx.InexactResumeWarning)
+        trainer.run(DataLoader(Samples(24), batch_sampler=sampler))
+    assert sampler.base_sampler.epoch == 2
+
+
 @pytest.mark.parametrize(("before", "after"), [(2, 4), (2, 0), (0, 2)])
 @pytest.mark.parametrize(
     "make",
@@ -208,12 +219,20 @@ def test_another_number_of_workers_gives_every_sample_once(make, before, after):
     assert sorted(seen[:40]) == sorted(seen[40:]) == list(range(40))
 
 
+BATCHES_COLLATED = []  # A global, which the undo after a failed replay would not reach.
+
+
+def counting_collate(rows):
+    BATCHES_COLLATED.append(len(rows))
+    return parts.collate_rows(rows)
+
+
 def test_a_hugging_face_stream_reads_no_more_the_deeper_it_resumes():
-    rows = []
+    rows = BATCHES_COLLATED
 
     def make():
         loader = parts.hugging_face(4000)
-        loader.collate_fn = lambda some: rows.extend(some) or parts.collate_rows(some)
+        loader.collate_fn = counting_collate
         return loader
 
     counts = []
@@ -224,12 +243,8 @@ def test_a_hugging_face_stream_reads_no_more_the_deeper_it_resumes():
         with Run(make) as run:
             rows.clear()
             assert run.load(states[0]).steps(1) == expected[-1:]
-        counts.append(len(collated(rows)))
-    assert counts[0] == counts[1] <= 12
-
-
-def collated(rows):
-    return [row["index"] for row in rows]
+        counts.append(len(rows))
+    assert counts == [2, 2]
 
 
 def test_a_stream_without_memory_replays_only_its_last_pass(tmp_path):

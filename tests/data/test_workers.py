@@ -1,7 +1,9 @@
 """Loader workers live as long as their run, and no longer."""
 
 import contextlib
+import gc
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from tests.data import parts
 from tests.support import child_environment, idle_trainer, run_python, signal_own_group
 
 
@@ -89,5 +92,32 @@ def test_workers_outlive_a_notice_to_the_group_and_do_not_hold_up_the_exit():
     assert os.listdir("result/checkpoints") == ["iter_1.pt"]
 
 
+def give_notice_to_hidden_workers(method):
+    """The workers are inside a WebLoader, and the script has started a fork server of its own."""
+
+    def step(manager, batch):
+        if manager.iteration == 2:
+            signal_own_group("SIGTERM")
+            time.sleep(0.5)  # Time for a worker to die, if it is going to.
+            assert len(multiprocessing.active_children()) == 2
+
+    loader = parts.web_loader(range(99), num_workers=2, multiprocessing_context=method)
+    with pytest.raises(SystemExit, match="143"):
+        idle_trainer(step, out_dir=method, extensions=[ext.Checkpoint()]).run(loader)
+
+
+def test_hidden_workers_and_those_of_a_fork_server_outlive_a_notice_to_the_group():
+    run_python(__file__, "hidden")
+    assert os.listdir("fork/checkpoints") == os.listdir("forkserver/checkpoints") == ["iter_3.pt"]
+
+
 if __name__ == "__main__":
-    train(*sys.argv[1:]) if sys.argv[1:] else give_notice_early()
+    if sys.argv[1:] == ["hidden"]:
+        os.setpgid(0, 0)
+        multiprocessing.set_forkserver_preload(["ppx_hooks", "pytest"])
+        multiprocessing.forkserver.ensure_running()
+        give_notice_to_hidden_workers("forkserver")
+        gc.collect()
+        give_notice_to_hidden_workers("fork")
+    else:
+        train(*sys.argv[1:]) if sys.argv[1:] else give_notice_early()

@@ -1,0 +1,74 @@
+"""The layout of the generators' memory, which `generator_memory` reads."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from ppx_hooks._support.generators import GLOBAL, Generators, Streams
+from ppx_hooks.data.draws import DrawLog, read_log, words_drawn
+
+CHANGED = "The memory of this generator has changed. Adapt _support/internals/generator_memory.py."
+# Each leaves a spare normal number every other time.
+DRAWS = {
+    "python": lambda: random.gauss(0, 1),
+    "numpy": np.random.randn,
+    "torch": lambda: torch.randn(()).item(),
+}
+ONE_WORD = {
+    "python": lambda: random.getrandbits(32),
+    "numpy": lambda: np.random.randint(2**32, dtype=np.uint32),
+    "torch": lambda: torch.rand(()),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_snapshot_holds_the_whole_state(name):
+    generators, draw = Streams(), DRAWS[name]
+    for _ in range(400):  # Past a refill of the generator's words.
+        snapshot = generators.snapshot()
+        expected = draw(), draw()
+        assert generators.snapshot()[name] != snapshot[name], CHANGED
+        generators.restore(snapshot)
+        assert (draw(), draw()) == expected, CHANGED
+        draw()
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_the_words_that_were_drawn_are_counted(name):
+    generators = Streams()
+    generators.seed(0)
+    for count in (1, 622, 1, 1, 1300):
+        before = generators.snapshot()[name]
+        for _ in range(count):
+            ONE_WORD[name]()
+        assert words_drawn(name, before, generators.snapshot()[name]) == count, CHANGED
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_log_gives_back_each_state_from_the_number_of_refills(name):
+    generators, log, states = Streams(), DrawLog(), []
+    for fetch in range(6):
+        for _ in range(301 * fetch + 1):
+            DRAWS[name]()
+        before = generators.snapshot()
+        DRAWS[name]()
+        log.note(fetch, before, generators.snapshot())
+        states.append((fetch, {name: before[name]}))
+    assert list(read_log(log.state())) == states, CHANGED
+    assert len(log.state()[name][0]) < 2 * 2496, CHANGED  # Only the first entry holds words.
+
+
+def test_the_global_generators_are_those_of_the_modules():
+    random.seed(1), np.random.seed(1)
+    assert GLOBAL["python"].random() == random.Random(1).random(), CHANGED
+    assert GLOBAL["numpy"].rand() == np.random.RandomState(1).rand(), CHANGED
+
+
+def test_another_algorithm_is_read_through_its_public_state():
+    generator = np.random.RandomState(np.random.PCG64(0))
+    generators = Generators({"own": generator})
+    snapshot, expected = generators.snapshot(), generator.rand()
+    generators.restore(snapshot)
+    assert generator.rand() == expected
