@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.generators import Streams
+from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.distributed.topology import Ranks
 
@@ -130,7 +130,7 @@ def rows(rounds):
     yield Row("One step on a stream that holds 10⁶ rows / 100 rows", ratios(long, short), detail)
     feed = Feed(DataLoader(range(100), 4, shuffle=True), Ranks())
     feed.take()
-    calls = {"public": public_states, "raw": Streams().snapshot, "mark": feed.mark}
+    calls = {"public": public_states, "raw": GlobalGenerators().snapshot, "mark": feed.mark}
     times = interleave({name: partial(per_call, call) for name, call in calls.items()}, rounds)
     public, raw, mark = times.values()
     detail = f"{micros(public)} and {micros(raw)}; {micros(mark)} with the place in the data"

@@ -122,7 +122,7 @@ class Generators:
             self.restore(state)
 
 
-class Streams(Generators):
+class GlobalGenerators(Generators):
     """The global generators of torch, numpy and `random`, with any that objects own.
 
     With a `device`, its generators are included.

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import Streams, owned_generators
+from ppx_hooks._support.generators import GlobalGenerators, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
 from ppx_hooks.data import dealing, loaders, sharding
 from ppx_hooks.data.fingerprints import fingerprint_data
@@ -59,7 +59,7 @@ def evaluation_share(
             alike = sharding.are_alike(loader, fingerprint_data(loader), ranks)
             known.needs_dividing[ranks.size] = alike
         divide = known.needs_dividing[ranks.size]
-    generators = Streams(owned_generators(loader) if divide else None)
+    generators = GlobalGenerators(owned_generators(loader) if divide else None)
     generators.restore(ranks.from_main("the validation order", generators.snapshot()))
     if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
         return _read(loader, known, _own_indices(loader, ranks, bool(divide), limit), None)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console import say, warn_inexact
-from ppx_hooks._support.generators import State, Streams
+from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks.data import format_1, loaders
 from ppx_hooks.data.fingerprints import difference, fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
@@ -67,7 +67,7 @@ class Feed:
         self._loader, self._ranks = loader, ranks
         self._source = source = _source_for(loader, ranks)
         self._innermost = source.inner if isinstance(source, Lockstep) else source
-        self._globals = Streams()
+        self._globals = GlobalGenerators()
         self.can_fail = any(ranks.exchange("the kind of data", not loaders.is_ready_made(loader)))
         self._passes = self.position = self.guaranteed = 0
         self.size: int | None = None

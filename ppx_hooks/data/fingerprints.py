@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler
 
-from ppx_hooks._support.generators import GLOBAL, Generators, Streams, owned_generators
+from ppx_hooks._support.generators import GLOBAL, Generators, GlobalGenerators, owned_generators
 from ppx_hooks._support.reachable import reachable
 from ppx_hooks.data import attributes, digests, loaders, shield
 from ppx_hooks.data.digests import Digest, digest
@@ -102,8 +102,8 @@ def _beside_dataset(
         return look(loader.dataset, loader.collate_fn)
     options: Any = {"sampler": [0]} if loaders.is_map_style(loader) else {}
     # The seed of a loader's workers is drawn from this generator, so it is the same in every run.
-    with Streams().preserved():
-        Streams().seed(0)
+    with GlobalGenerators().preserved():
+        GlobalGenerators().seed(0)
         single = DataLoader(
             loader.dataset,
             batch_size=None,
@@ -121,9 +121,9 @@ def _trial(
     root: Any, undo: attributes.Undo, own_seeds: bool = False, skip: Any = None
 ) -> Iterator[None]:
     """Run the block in epoch 0 under fixed seeds, and then put `root` back as it was."""
-    with Streams(owned_generators(root)).preserved():
+    with GlobalGenerators(owned_generators(root)).preserved():
         try:
-            Streams().seed(0)
+            GlobalGenerators().seed(0)
             loaders.set_epoch(root, 0, skip)
             if not own_seeds:
                 Generators(owned_generators(root)).seed(0)
@@ -165,7 +165,7 @@ def _look_at_samples(dataset: Any, collate: Any) -> Fingerprint:
         except Exception:  # A corrupt sample is raised by the fetch that needs it, if any does.
             return {}
 
-    undo, reads = attributes.Undo(dataset, long=False), []
+    undo, reads = attributes.Undo(dataset, long=hasattr(dataset, "set_epoch")), []
     for _ in range(2):
         with _trial(dataset, undo):
             reads.append(_patiently(map(read, _spread(loaders.length_of(dataset) or 0))))
@@ -218,7 +218,7 @@ def _closing(iterable: Any) -> Iterator[Iterator[Any]]:
 
 
 def _look_at_stream(stream: Any, collate: Any, batched: bool) -> Fingerprint:
-    undo, generators = attributes.Undo(stream), Streams()
+    undo, generators = attributes.Undo(stream), GlobalGenerators()
     snapshots: list[dict[str, Any]] = []
     collated: list[Digest] = []
 

@@ -48,15 +48,9 @@ def _has_persistent_workers(loader: Any) -> bool:
 
 
 def _replayed(epoch: int, start: State, owned: State, read: int, ended: bool) -> State:
-    tape = {"epoch": epoch, "declared": {}, "start": start, "opens": 1, "draws": {}, "workers": {}}
-    tape |= {
-        "head": None,
-        "tail": None,
-        "carries": False,
-        "hidden": False,
-        "moved": {},
-        "format": 1,
-    }
+    tape = {"epoch": epoch, "start": start, "opens": 1, "head": None, "tail": None, "format": 1}
+    tape |= {name: {} for name in ("told", "declared", "moved", "draws", "workers")}
+    tape |= {"carries": False, "hidden": False}
     place = {"earlier": [], "tape": tape, "read": read, "ended": ended, "evidence": None}
     return place | {"owned": owned, "declared": {}, "inherited": None}
 
@@ -88,7 +82,8 @@ def _stream(old: State, epoch: int, midway: bool, owned: State) -> State:
         new["tape"]["opens"] = 0  # The start of the pass was not recorded.
         anchor = {"read": old["read"], "own": old["own"], "owned": owned, "witness": None}
         new["anchor"] = anchor | {"worker_random": {}, "draws": {}, "random": {}}
-        new["end"] = None if midway else {"epoch": epoch, "own": old["own"], "workers": None}
+        end = {"epoch": epoch, "told": {}, "own": old["own"], "workers": None}
+        new["end"] = None if midway else end
     else:
         new["inherited"] = {"stream": old["remembered"]}
     return new | {name: old[name] for name in ("split", "private") if name in old}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ppx_hooks._support.generators import State, Streams, owned_generators
+from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
 from ppx_hooks.data import dealing, format_1
 from ppx_hooks.data.declared import Declared, parts_with_state
@@ -115,8 +115,8 @@ class IndexedSource(Source):
         while (index := fetch(indices)) is not END:
             yield index
 
-    def _all_generators(self) -> Streams:
-        return Streams(owned_generators(self.loader, "loader"))
+    def _all_generators(self) -> GlobalGenerators:
+        return GlobalGenerators(owned_generators(self.loader, "loader"))
 
     def _restart(self, worker_random: dict[int, State], skips: int, at_pass: int = 0) -> None:
         # A generator that the script has seeded gives the workers of all ranks the same seeds.

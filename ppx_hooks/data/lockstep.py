@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ppx_hooks._support.generators import GLOBAL, Generators, State, Streams, owned_generators
+from ppx_hooks._support.generators import (
+    GLOBAL,
+    Generators,
+    GlobalGenerators,
+    State,
+    owned_generators,
+)
 from ppx_hooks.data import sharding
 from ppx_hooks.data.batches import map_batch
 from ppx_hooks.data.fingerprints import fingerprint_data
@@ -173,11 +179,12 @@ class SharedStream(Lockstep):
         # stream draws before its first sample stays alike, and only later draws are the rank's own.
         setup, later = fingerprint["setup_draws"], fingerprint["later_draws"]
         self._shared = list(setup), [name for name in setup if name not in later]
-        self._globals = Streams()
+        self._globals = GlobalGenerators()
         self._private: State = {}
         self._read = self._seed = 0
         self._filler: Any = END
         self._last_place: Any = None
+        self._is_spent = False  # Whether a loaded place lies after the end of this rank's data.
         self._length: int | None = None
         if inner.guaranteed():
             longest = max(ranks.exchange("the length of the data", inner.guaranteed()))
@@ -213,10 +220,9 @@ class SharedStream(Lockstep):
         # Workers diverge on their own, from a seed that is drawn here and is alike on all ranks.
         rank = ranks.rank if self._split is False else 0
         if isinstance(self.inner, StreamSource):
-            self.inner.passes.apart = (
-                rank,
-                self._shared if self._has_own_workers else (list(GLOBAL), []),
-            )
+            # What the workers inside a wrapper draw has not been seen.
+            shared = self._shared if self._has_own_workers else (list(GLOBAL), [])
+            self.inner.passes.apart = rank, shared
         with self._globals.preserved():
             self._globals.seed(self._seed)
             if rank and not self._has_own_workers:
@@ -273,9 +279,9 @@ class SharedStream(Lockstep):
         return self.inner.place(self._read), self._private, True
 
     def place(self, position: int, will_save: bool = False) -> Any:
-        return (
-            self._place if self._is_ahead else (self.inner.place(self._read), self._private, True)
-        )
+        if self._is_ahead:
+            return self._place
+        return self.inner.place(self._read), self._private, True
 
     def state(self, place: Any, next_batch: Any = END) -> State:
         inner, private, is_spent = place

@@ -5,6 +5,7 @@ that it shuffles in place. Earlier passes are replayed only as far as that takes
 their first item, or whole. A checksum of the object's attributes shows which was enough.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator
@@ -12,7 +13,13 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from ppx_hooks._support.generators import Generators, State, Streams, owned_generators, same_state
+from ppx_hooks._support.generators import (
+    Generators,
+    GlobalGenerators,
+    State,
+    owned_generators,
+    same_state,
+)
 from ppx_hooks.data import attributes, format_1
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.draws import DrawLog, read_log
@@ -25,6 +32,7 @@ class Tape:
     """What it takes to run one pass again.
 
     Attributes:
+        told: The state of the generators that ``set_epoch`` drew from, before it did.
         declared: The state of each part that has a ``state_dict``, before the pass.
         start: The state of the generators that the loader owns, before the pass.
         moved: By fetch, the state of those that it drew from after others had.
@@ -36,6 +44,7 @@ class Tape:
     """
 
     epoch: int
+    told: State
     declared: State = dataclasses.field(default_factory=dict)
     start: State = dataclasses.field(default_factory=dict)
     moved: dict[int, State] = dataclasses.field(default_factory=dict)
@@ -88,7 +97,7 @@ class Replayer:
     def __init__(self, loader: Any, root: Any, skip: Collection[Any] = ()) -> None:
         self.loader, self.root, self._skip = loader, root, skip
         self.owned = Generators(owned_generators(loader, "loader"))
-        self._globals = Streams()
+        self._globals = GlobalGenerators()
         self.declared = Declared()
         self._undo: attributes.Undo | None = None
         self._inherited: Any = None
@@ -145,14 +154,19 @@ class Replayer:
             self._earlier += (self.tape.state() | {"declared": {}, "read": self.read},)
         self._start_tape(epoch)
 
-    def _start_tape(self, epoch: int, only: Any = lambda _: True) -> Tape:
-        set_epoch(self.loader, epoch, only=only)
-        self.owned = Generators(owned_generators(self.loader, "loader"))
-        self.tape = Tape(
-            epoch, self.declared.capture(), carries=bool(self.declared) and self.has_memory
-        )
-        self.read, self.ended, self.evidence = 0, False, None
+    def _start_tape(self, epoch: int, saved: State | None = None) -> Tape:
+        """Call ``set_epoch`` for a new tape, under the random state of a `saved` one."""
         self._at_begin = self._checksum()
+        for generators in (self.owned, self._globals):
+            generators.restore(saved["told"] if saved else {})
+        before = self._globals.snapshot() | self.owned.snapshot()
+        set_epoch(self.loader, epoch, only=format_1.epoch_holders(saved or {}))
+        after = self._globals.snapshot() | self.owned.snapshot()
+        told = {name: state for name, state in before.items() if not same_state(state, after[name])}
+        self.owned = Generators(owned_generators(self.loader, "loader"))
+        carries = bool(self.declared) and self.has_memory
+        self.tape = Tape(epoch, told, self.declared.capture(), carries=carries)
+        self.read, self.ended, self.evidence = 0, False, None
         self._one_shots = attributes.one_shots(self.root, self._skip) if self.has_memory else []
         return self.tape
 
@@ -266,9 +280,7 @@ class Replayer:
                     break
             arrived = (self.read, self.ended) == (saved["read"], saved["ended"])
             arrived &= is_last or not self.read or self._has_head(saved)
-            if (arrived and self._agrees(saved["evidence"])) or (
-                not verify and (arrived or is_last)
-            ):
+            if (arrived and self._agrees(saved["evidence"])) if verify else (arrived or is_last):
                 self._earlier = tuple(saved["earlier"])
                 return self._hand_over()
         if self.read < saved["read"]:
@@ -316,7 +328,7 @@ class Replayer:
             self.inherit(saved)
             self.note_beginning()
             if tape is not None:
-                self._start_tape(tape["epoch"])
+                self._start_tape(tape["epoch"], tape)
         else:
             for is_last in self._attempts(saved):
                 replay = self._replay(tape)
@@ -325,9 +337,7 @@ class Replayer:
                     break
             is_there = self._checksum() == tape["tail"] and not tape["hidden"]
             if not (is_there and self.declared.are_in(saved["declared"])):
-                for item in _with_bar(replay, saved["read"]):
-                    if item is END:
-                        break
+                _consume(replay, saved["read"])
         self._hand_over()
         self.adopt(saved)
         if self.tape is not None:
@@ -357,11 +367,7 @@ class Replayer:
             tapes = [*needed, tape]
             for index, past in enumerate(needed):
                 self._prepare(tapes, index, saved)
-                for item in _with_bar(
-                    self._replay(past), past["read"] + 1 if way == "whole" else 1
-                ):
-                    if item is END:
-                        break
+                _consume(self._replay(past), past["read"] + 1 if way == "whole" else 1)
             if way == "declared":
                 self.declared.restore(tape["declared"])
             self._prepare(tapes, len(needed), saved)
@@ -369,7 +375,7 @@ class Replayer:
 
     def _replay(self, saved: State) -> Iterator[Any]:
         """Open a recorded pass under its random states, and return its items and then `END`."""
-        tape = self._start_tape(saved["epoch"], format_1.epoch_holders(saved))
+        tape = self._start_tape(saved["epoch"], saved)
         tape.workers, tape.hidden = saved["workers"], saved["hidden"]
         tape.carries |= saved["carries"]
         self.owned.restore(saved["start"])
@@ -394,6 +400,10 @@ class Replayer:
             catch_up()
             self._iterator = self.open()
         return items()
+
+
+def _consume(items: Iterator[Any], count: int) -> None:
+    collections.deque(_with_bar(items, count), maxlen=0)
 
 
 def _with_bar(items: Iterator[Any], count: int) -> Iterator[Any]:

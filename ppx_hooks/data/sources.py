@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import State, Streams
+from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks.data.fingerprints import Fingerprint
 from ppx_hooks.data.loaders import is_ready_made, length_of
 
@@ -98,7 +98,7 @@ class ListSource(Source):
 
     def open(self, epoch: int) -> Iterator[Any]:
         if not is_ready_made(self.loader):  # A subclass may draw an order of its own.
-            self._start = Streams().snapshot()
+            self._start = GlobalGenerators().snapshot()
         if callable(getattr(self.loader, "set_epoch", None)):
             self.loader.set_epoch(epoch)
         self._epoch = epoch
@@ -113,7 +113,7 @@ class ListSource(Source):
 
     def seek(self, state: State | None, midway: bool) -> None:
         if state is not None and midway:
-            Streams().restore(state["start"])
+            GlobalGenerators().restore(state["start"])
             self._rest = self.open(state["epoch"])
             if read := state["read"]:
                 self.last = next(itertools.islice(self._rest, read - 1, None), END)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ppx_hooks._support.generators import State, Streams
+from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks._support.internals.data_loader import as_unfinished
 from ppx_hooks.data import digests, loaders
 from ppx_hooks.data.digests import Digest, digest
@@ -89,10 +89,10 @@ class _StatefulPasses(Passes):
         """Whether `holder` follows the open pass. A dataset does not while workers read copies."""
         return self.holder is self.loader or not self.reader.num_workers
 
-    def load(self, epoch: int, own: Any, setup: State, random: dict[int, State]) -> Iterator[Any]:
+    def load(self, tape: State, own: Any, setup: State, random: dict[int, State]) -> Iterator[Any]:
         """Load a state from the middle or the end of a pass, and return the rest of that pass."""
         self.restart(setup, {0: random, 1: random} if setup.get("at_end") else {0: random})
-        self._start_tape(epoch)
+        self._start_tape(tape["epoch"], tape)
         self.holder.load_state_dict(copy.deepcopy(own))
         self.reader.worker_random = random
         return self._iterate()
@@ -104,7 +104,7 @@ class _StatefulPasses(Passes):
         take it for the start of the next pass, which shows when they give a batch.
         """
         random = setup.get("random", {})
-        rest = self.load(end["epoch"], as_unfinished(end["own"]), setup | {"at_end": True}, random)
+        rest = self.load(end, as_unfinished(end["own"]), setup | {"at_end": True}, random)
         self._setup = setup
         has_begun = next(rest, END) is not END
         del rest
@@ -133,6 +133,7 @@ class StatefulSource(StreamSource):
         self._end: State | None = None
         self._anchor: _Anchor | None = None
         self._next_anchor = 0.0
+        self._globals = GlobalGenerators()
 
     @property
     def is_complete(self) -> bool:
@@ -161,7 +162,8 @@ class StatefulSource(StreamSource):
         if batch is END and passes.has_its_state:
             assert passes.tape is not None
             own, tape = self._new_anchor().own, passes.tape
-            self._end = {"epoch": tape.epoch, "own": own, "workers": tape.workers.get("count")}
+            self._end = {"epoch": tape.epoch, "told": tape.told, "own": own}
+            self._end["workers"] = tape.workers.get("count")
         elif is_due and batch is not END:
             began = time.perf_counter()
             self._anchor = anchor._replace(witness=digest(batch))
@@ -171,7 +173,9 @@ class StatefulSource(StreamSource):
     def place(self, position: int, will_save: bool = False) -> Any:
         is_open = self._iterator is not None and self._end is None and self._held is END
         is_open &= self.passes.has_its_state
-        exact = (self._new_anchor(), Streams().snapshot()) if will_save and is_open else None
+        exact = (
+            (self._new_anchor(), GlobalGenerators().snapshot()) if will_save and is_open else None
+        )
         return *super().place(position), self._anchor, exact, self._before, self._end
 
     def state(self, place: Any, next_batch: Any = END) -> State:
@@ -219,12 +223,10 @@ class StatefulSource(StreamSource):
     def _seek_anchor(self, state: State, anchor: State) -> bool:
         """Go on from an anchor. Return whether it led to the batch that it should."""
         passes, tape = self.passes, state["tape"]
-        iterator = passes.load(
-            tape["epoch"], anchor["own"], tape["workers"], anchor["worker_random"]
-        )
+        iterator = passes.load(tape, anchor["own"], tape["workers"], anchor["worker_random"])
         passes.adopt(state | {"read": anchor["read"]})
         passes.owned.restore(anchor["owned"])
-        Streams().restore(anchor["random"])
+        self._globals.restore(anchor["random"])
         self._iterator, witness = iterator, anchor["witness"]
         if witness is None:  # Format 1 has none. `check` compares the next batch.
             return True
@@ -234,7 +236,7 @@ class StatefulSource(StreamSource):
         for fetch, random in read_log(anchor["draws"]):
             states[fetch] |= random
         for read in range(anchor["read"], max(state["read"], anchor["read"] + 1)):
-            Streams().restore(states[read])
+            self._globals.restore(states[read])
             self.last = passes.fetch(iterator)
             if self.last is END:
                 return False

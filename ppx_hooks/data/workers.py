@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ppx_hooks._support.generators import State, Streams, owned_generators
+from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import wrap_fetchers
 from ppx_hooks.data import attributes
 from ppx_hooks.data.loaders import length_of
@@ -37,7 +37,7 @@ class CountingCollate:
 
 def diverge(entropy: tuple[int, ...], shared: Collection[str]) -> None:
     """Give this rank random numbers of its own, except from the global generators in `shared`."""
-    Streams().seed(*entropy, leave=shared)
+    GlobalGenerators().seed(*entropy, leave=shared)
 
 
 @dataclasses.dataclass
@@ -94,7 +94,7 @@ class _Worker:
             return _Task(briefing.task, self._dataset, collate)
         self._pass += 1
         if not self._pass:
-            self._generators = Streams(owned_generators([self._dataset, collate]))
+            self._generators = GlobalGenerators(owned_generators([self._dataset, collate]))
             self._at_first = self._generators.snapshot()
         if briefing.repeat:
             self._generators.restore(self._at_first)

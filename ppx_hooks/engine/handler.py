@@ -10,7 +10,7 @@ from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 
 from ppx_hooks._support import modes
-from ppx_hooks._support.generators import State, Streams
+from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
 from ppx_hooks._support.internals.ppe import logic_of, scaler_of
 from ppx_hooks._support.optimizers import set_hyperparameter
@@ -92,7 +92,7 @@ class _Callbacks(StockExtension):
             group for o in manager.optimizers.values() for group in getattr(o, "param_groups", ())
         ]
         settings = [{k: copy.deepcopy(v) for k, v in g.items() if k != "params"} for g in groups]
-        streams = Streams(device=manager.device)
+        streams = GlobalGenerators(device=manager.device)
         with streams.preserved():
             streams.restore(self._random)
             self._handler.train_epoch_begin(manager.trainer, manager.loader)
@@ -104,7 +104,7 @@ class _Callbacks(StockExtension):
 
     def before_train_epoch(self, manager: ExtensionsManager) -> None:
         if not self._in_epoch:
-            self._in_epoch, self._random = True, Streams(device=manager.device).capture()
+            self._in_epoch, self._random = True, GlobalGenerators(device=manager.device).capture()
             self._handler.train_epoch_begin(manager.trainer, manager.loader)
 
     def end_epoch(self, manager: ExtensionsManager) -> None:

@@ -10,7 +10,7 @@ from pytorch_pfn_extras import reporting
 from torch import nn
 
 from ppx_hooks._support import modes, modules
-from ppx_hooks._support.generators import Streams, owned_generators
+from ppx_hooks._support.generators import GlobalGenerators, owned_generators
 from ppx_hooks.data.batches import mover
 from ppx_hooks.distributed.topology import Ranks
 
@@ -21,7 +21,7 @@ Sized = tuple[Any, int | None]
 @contextlib.contextmanager
 def leaving_no_trace(models: Collection[nn.Module], loader: Any, training: bool) -> Iterator[None]:
     """Switch the models' mode for a block, and put modes, buffers and random streams back."""
-    streams = Streams(owned_generators(loader), modules.device_of(models))
+    streams = GlobalGenerators(owned_generators(loader), modules.device_of(models))
     with streams.preserved(), modes.evaluating(models, (), training):
         yield
 

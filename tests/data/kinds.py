@@ -10,7 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from ppx_hooks._support import codec
-from ppx_hooks._support.generators import Streams
+from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.distributed.topology import Ranks
 from tests.data import parts
@@ -54,6 +54,8 @@ IN_PROCESS = {
     "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
     "subset sampler": lambda: DataLoader(Noisy(), 2, sampler=SubsetRandomSampler(range(5, 16))),
     "lazy sampler": lambda: DataLoader(Noisy(), batch_sampler=parts.LazyBatches()),
+    "sampler that is told": lambda: DataLoader(Noisy(), 3, sampler=parts.ShufflesWhenTold()),
+    "dataset that is told": lambda: DataLoader(parts.DrawsWhenTold(), 4),
     "shared generator": shared_generator,
     "in place": lambda: DataLoader(Noisy(), batch_sampler=parts.InPlaceBatches()),
     "stateful sampler": lambda: DataLoader(
@@ -147,14 +149,14 @@ class Run:
         return seen
 
     def state(self):
-        state = {"feed": self.feed.state_dict(), "random": Streams().capture()}
+        state = {"feed": self.feed.state_dict(), "random": GlobalGenerators().capture()}
         return copy.deepcopy(codec.encode(state))
 
     def load(self, state, ranks_before=None, changed="raise"):
         state, before = codec.decode(state), ranks_before or self.ranks.size
         same = self.feed.verify(state["feed"], before, changed)
         self.feed.load_state_dict(state["feed"], before, same, changed)
-        Streams().restore(state["random"])
+        GlobalGenerators().restore(state["random"])
         return self
 
     def __enter__(self):

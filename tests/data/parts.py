@@ -69,6 +69,27 @@ class InPlaceBatches(Sized):
         self.passes += 1
 
 
+class ShufflesWhenTold(Sized):
+    """Shuffles its list in place, in ``set_epoch``."""
+
+    def __init__(self):
+        self.indices = list(range(18))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+class DrawsWhenTold(Noisy):
+    def set_epoch(self, epoch):
+        self.offset = torch.rand(())
+
+    def __getitem__(self, index):
+        return self.offset + index
+
+
 class LazyBatches(Sized):
     def __init__(self, generator=None):
         self.generator = generator

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ppx_hooks._support.generators import GLOBAL, Generators, Streams
+from ppx_hooks._support.generators import GLOBAL, Generators, GlobalGenerators
 from ppx_hooks.data.draws import DrawLog, read_log, words_drawn
 
 CHANGED = "The memory of this generator has changed. Adapt _support/internals/generator_memory.py."
@@ -25,7 +25,7 @@ ONE_WORD = {
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_snapshot_holds_the_whole_state(name):
-    generators, draw = Streams(), DRAWS[name]
+    generators, draw = GlobalGenerators(), DRAWS[name]
     for _ in range(400):  # Past a refill of the generator's words.
         snapshot = generators.snapshot()
         expected = draw(), draw()
@@ -37,7 +37,7 @@ def test_a_snapshot_holds_the_whole_state(name):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_the_words_that_were_drawn_are_counted(name):
-    generators = Streams()
+    generators = GlobalGenerators()
     generators.seed(0)
     for count in (1, 622, 1, 1, 1300):
         before = generators.snapshot()[name]
@@ -48,7 +48,7 @@ def test_the_words_that_were_drawn_are_counted(name):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_log_gives_back_each_state_from_the_number_of_refills(name):
-    generators, log, states = Streams(), DrawLog(), []
+    generators, log, states = GlobalGenerators(), DrawLog(), []
     for fetch in range(6):
         for _ in range(301 * fetch + 1):
             DRAWS[name]()

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppx_hooks._support import modules
-from ppx_hooks._support.generators import Streams
+from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks.extensions.training.schedules import parts_of
 
 _FEW = 10  # A schedule of so many steps suits epochs, even in a shorter trial run.
@@ -32,7 +32,7 @@ def objection_to_epochs(scheduler: Any, epochs: float | None, iterations: int | 
         twin = _twin(scheduler)
     except (TypeError, RuntimeError):
         return "cannot be copied, to see how long its schedule is"
-    with warnings.catch_warnings(), Streams().preserved():
+    with warnings.catch_warnings(), GlobalGenerators().preserved():
         warnings.simplefilter("ignore")  # torch misses the optimizer's steps.
         return _objection(_Rates(twin), math.ceil(epochs), iterations)
 

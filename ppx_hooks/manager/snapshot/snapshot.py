@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ppx_hooks._support import codec, members, modules, states
 from ppx_hooks._support.console import warn_inexact
-from ppx_hooks._support.generators import Streams, reseed
+from ppx_hooks._support.generators import GlobalGenerators, reseed
 from ppx_hooks._support.optimizers import load_optimizer, optimizer_state
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.snapshot import settings, unfinished
@@ -102,7 +102,7 @@ class Snapshot:
             for group in (parts.registry.by_name, components.state_objects)
         )
         own: RankState = {
-            "random": Streams(device=components.device).capture(),
+            "random": GlobalGenerators(device=components.device).capture(),
             "data": None if feed is None else feed.state_dict(),
             "windows": parts.reports.windows.state_dict(with_current=self._counts_observation()),
             "stop_request": progress.stop_request,
@@ -298,7 +298,9 @@ class Snapshot:
             self._restore_gradients(state, own or {})
             unfinished.restore(parts, self._own_or_first(state).get("unfinished"))
         if own is not None or (parts.ranks.is_main and 0 in state["ranks"]):
-            Streams(device=self._components.device).restore(self._own_or_first(state)["random"])
+            GlobalGenerators(device=self._components.device).restore(
+                self._own_or_first(state)["random"]
+            )
         elif state["ranks"]:
             reseed(torch.initial_seed(), progress.iteration, parts.ranks.data.rank)
         if own is not None and progress.stop_reason is None and parts.ranks.size > 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.generators import Streams
+from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks._support.internals import compiler, steps
 from ppx_hooks.step.compiled.graph import LossGraph, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
@@ -109,7 +109,7 @@ class CompiledStep:
         if key not in self._graphs and stepped and not inputs.lack_state:
             numbers = [number for number, _, _ in stepped]
             try:
-                with Streams().preserved():
+                with GlobalGenerators().preserved():
                     graph = StepGraph(inputs, clip_norm, numbers, self._progress)
                 self._graphs[key] = graph
             except MissingStateError:
