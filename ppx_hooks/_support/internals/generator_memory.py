@@ -1,9 +1,9 @@
 """Read the state of Python's and numpy's Mersenne Twisters straight from their memory.
 
-The global random state is noted before every fetch of a run that saves checkpoints. The public
-``random.getstate()`` takes 9 µs and ``numpy.random.get_state()`` 31 µs, against 0.3 µs for a copy
-of the same bytes (``python benchmarks/loading.py`` measures it). States are only ever written
-through the public functions.
+The global random state is noted before every fetch of a run that saves checkpoints. That takes
+40 µs through the public functions of torch, numpy and `random`, and 2.6 µs this way
+(``python benchmarks/loading.py``, on an AMD EPYC core). States are only ever written through the
+public functions.
 
 A raw state is the twister's 624 words, followed by a few bytes: the index of the next word, and
 any spare normal number.
