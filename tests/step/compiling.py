@@ -9,6 +9,7 @@ from torch import nn
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from tests.step.losses import make_batches
 from tests.support import make_loader, read_log, seed
 
 BATCHES = list(make_loader(24, 4))
@@ -31,6 +32,11 @@ def only_tracing():
 
     with mock.patch.multiple(compiler, compile_graph=whole, compile_passes=passes):
         yield graphs
+
+
+def varying_batches():
+    batches = make_batches([[6, 2, 5, 3][: 2 + n % 3] for n in range(18)])
+    return [tuple(part[:, : 2 + n % 5].clone() for part in pair) for n, pair in enumerate(batches)]
 
 
 def small_model():

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.step import language
+from tests.step.compiling import only_tracing
 from tests.step.losses import FORMS, LOSSES, flat, handler_for, make_batches, make_model
 from tests.support import make_dataset
 
@@ -99,12 +100,28 @@ def evaluation(out, name):
     return run(lambda manager, batch: None, model, range(2), out, evaluator=evaluator)
 
 
+def compiled(out, name, strategy="ddp", **options):
+    """On two ranks it is compiled, and in one process it is not."""
+    rows = make_batches([[1, 6, 2, 5, 3, 6, 1, 1, 4, 2, 6, 3] * 2])[0]
+    handler = ppx.Handler(LOSSES[name], compile=SIZE > 1, clip_norm=0.5, **options)
+    with only_tracing() as graphs:
+        made = run(
+            handler, make_model(), DataLoader(TensorDataset(*rows), 4 // SIZE), out, 1, strategy
+        )
+    assert SIZE == 1 or len(graphs) >= 1
+    return made
+
+
 def lora(out):
     return {}, language.fine_tune(language.gpt2(), language.SAMPLES[:12], 4 // SIZE, out)
 
 
 LIKE_ONE_PROCESS = {
     "ignored labels": ignored_labels,
+    "compiled": partial(compiled, name="lambda"),
+    "compiled and accumulated": partial(compiled, name="masked mean", accumulate=2),
+    "compiled in parts": partial(compiled, name="two entropies"),
+    "compiled and sharded": partial(compiled, name="lambda", strategy="fsdp"),
     **{
         f"{kind}, padded {padded}": partial(own_backward, kind=kind, padded=padded)
         for kind in ("function", "pieces", "loop")

@@ -18,6 +18,7 @@ from tests.step.compiling import (
     only_tracing,
     small_model,
     train,
+    varying_batches,
 )
 from tests.step.losses import LOSSES, make_batches, make_model
 from tests.support import Killed, assert_same, kill_at, make_loader, seed
@@ -187,11 +188,6 @@ def test_uneven_counts_in_updates_logs_and_evaluations(name, accumulate, notes):
 def test_a_short_last_batch_takes_no_compile(graphs):
     assert_like_eager(batches=make_loader(23, 4), epochs=3)
     assert len(graphs) == 1
-
-
-def varying_batches():
-    batches = make_batches([[6, 2, 5, 3][: 2 + n % 3] for n in range(18)])
-    return [tuple(part[:, : 2 + n % 5].clone() for part in pair) for n, pair in enumerate(batches)]
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

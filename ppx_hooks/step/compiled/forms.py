@@ -49,12 +49,12 @@ class CompiledObserver(Observer):
         measured = None
         if self.is_eager:
             self.is_eager = False
-        elif not self.loss.is_one_graph(self.obstacle):
-            computation = Computation(functools.partial(self.loss.in_parts, computation.compute))
-        elif computation.replica is None:
+        elif computation.replica is not None:
+            return self._within_wrapper(computation, batch, samples)
+        elif self.loss.is_one_graph(self.obstacle):
             measured = self.loss.as_one_graph(computation.compute, batch, samples, self._scope)
         else:
-            return self._within_wrapper(computation, batch, samples)
+            computation = Computation(functools.partial(self.loss.in_parts, computation.compute))
         return measured or super().measure(computation, batch, samples)
 
     def _within_wrapper(self, computation: Computation, batch: Any, samples: float) -> Measured:

@@ -1,0 +1,63 @@
+"""The parts of Dynamo and Inductor that the compiled update is built on."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ppx_hooks._support.internals import compiler
+
+pytestmark = [pytest.mark.xdist_group("inductor"), pytest.mark.timeout(600)]
+
+
+def call(module, value):
+    if not torch.compiler.is_dynamo_compiling():
+        raise compiler.NotCompiledError
+    return module(value) + 1
+
+
+def guarded(graphs):
+    return compiler.Guarded(call, lambda graph, _: graphs.append(graph) or graph, whole=True)
+
+
+def test_a_guarded_function_runs_its_graph_and_notices_a_new_hook():
+    graphs, module = [], torch.nn.Identity()
+    function = guarded(graphs)
+    found = [function(module, torch.ones(())).item() for _ in range(2)]
+    module.register_forward_hook(lambda _, __, value: value * 5)
+    found.append(function(module, torch.ones(())).item())
+    assert (found, len(graphs)) == ([2, 2, 6], 2), "Dynamo's run-only mode or its guards changed."
+
+
+def test_a_varying_size_has_the_typical_value_that_it_is_given():
+    graphs, value = [], torch.ones(3)
+    compiler.mark_varying(value, 0, 40)
+    guarded(graphs)(torch.nn.Identity(), value)
+    size = compiler.inputs_of(graphs[0])[0]
+    assert size.node.hint == 40, "mark_dynamic's hint_override no longer replaces the first size."
+    assert not compiler.has_untuned_sizes(graphs[0])
+
+
+def test_global_hooks_are_listed():
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None) as handle:
+        assert compiler.global_hooks() == (handle.id,), "torch keeps global hooks elsewhere."
+
+
+def test_a_graph_is_called_directly_and_its_replaced_operations_agree_with_eager():
+    def function(given):
+        inputs, weight, total = given
+        total.add_(compiler.computed_once(total + 1))
+        return [F.linear(F.dropout(inputs, 0.5), weight, weight[0])]
+
+    inputs = [torch.randn(256, 128), torch.randn(128, 128), torch.zeros(())]
+    with compiler.faking() as fake:
+        fakes = list(map(fake, inputs))
+        compiled = compiler.compile_graph(compiler.trace(function, fakes), fakes)
+    compiled(*inputs)
+    assert compiled._inner is not None, "Inductor's wrappers now change inputs or results."
+    version = inputs[2]._version
+    torch.manual_seed(0)
+    (found,) = compiled(*inputs)
+    assert (inputs[2].item(), inputs[2]._version) == (3, version + 1)
+    torch.manual_seed(0)
+    expected = F.linear(F.dropout(inputs[0], 0.5), inputs[1], inputs[1][0])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
