@@ -4,11 +4,17 @@ Every contender steps a scheduler each iteration, logs every 100, and saves each
 hand-written loop also draw a progress bar. Ignite and Lightning get a fused AdamW, once with
 ``torch.compile(model)`` and once without. Each run's first epoch, which holds the compile, is not
 timed. ``python benchmarks/compiled.py mlp cnn`` times only those models.
+
+Compile times are those of a new process, first with a cache that has not seen the model, and then
+with that cache, as in a resume.
 """
 
 import json
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -18,7 +24,6 @@ import ignite.handlers
 import ignite.metrics
 import lightning
 import torch
-import torch.nn.functional as F
 from measure import Row, Terminal, interleave, micros, quiet, ratios, table
 
 import ppx_hooks as ppx
@@ -44,10 +49,7 @@ class Job:
     """One model with its data, and the times at which a run's epochs begin."""
 
     def __init__(self, name, steps):
-        torch.manual_seed(0)
-        self.model, inputs = getattr(models, name)()
-        self.loss_fn = None if isinstance(inputs, dict) else F.cross_entropy
-        batch = (inputs, torch.randint(10, (len(inputs),))) if self.loss_fn else inputs
+        self.model, self.loss_fn, batch = models.build(name)
         self.data, self.starts = [batch] * steps, []
         self.initial = {key: value.clone() for key, value in self.model.state_dict().items()}
         self.compiled_model = torch.compile(self.model)
@@ -55,9 +57,7 @@ class Job:
     def begin(self, **options):
         self.model.load_state_dict(self.initial)
         self.starts.clear()
-        trained = [p for p in self.model.parameters() if p.requires_grad]
-        # With a rate this low, no gradient becomes so small that the CPU slows down on it.
-        optimizer = torch.optim.AdamW(trained, 1e-5, **options)
+        optimizer = models.make_adamw(self.model, **options)
         return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
 
     def mark(self, *_):
@@ -165,10 +165,16 @@ def evaluation_row(name, job, rounds):
     return Row(f"{name}: compiled evaluation / eager", ratios(own, eager), detail, at_most=1)
 
 
+def compile_seconds(name):
+    command = [sys.executable, models.__file__, name]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
 def rows(rounds, names=(*SMALL, *OTHERS)):
     own_ratios, leads = [], []
     for name in names:
         steps, target = (SMALL | OTHERS)[name]
+        cold, cached = compile_seconds(name), compile_seconds(name)
         torch.compiler.reset()
         job = Job(name, steps)
         runs = {"by hand": partial(by_hand, job), "ppx_hooks": partial(ours, job)}
@@ -180,6 +186,9 @@ def rows(rounds, names=(*SMALL, *OTHERS)):
             times = interleave(runs, rounds)
         hand, own = times.pop("by hand"), times.pop("ppx_hooks")
         detail = f"{micros(own)} and {micros(hand)} a step"
+        pays = cold / (statistics.median(hand) - statistics.median(own))
+        detail += f"; compiles in {cold:.0f} s, which pays after {pays:,.0f} steps"
+        detail += f"; {cached:.1f} s from the cache"
         yield Row(f"{name}: compiled update / by hand", ratios(own, hand), detail, at_most=target)
         if name in SMALL:
             best = min(times, key=lambda peer: statistics.median(times[peer]))
@@ -197,4 +206,8 @@ def means(by_model):
 
 
 if __name__ == "__main__":
-    print(table(rows(5, sys.argv[1:] or (*SMALL, *OTHERS))))
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        print(table([]))
+        for row in rows(3, sys.argv[1:] or (*SMALL, *OTHERS)):  # It takes a quarter of an hour.
+            print(table([row]).splitlines()[-1], flush=True)

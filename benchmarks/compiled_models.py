@@ -1,7 +1,17 @@
-"""The models that benchmarks/compiled.py times, each with one batch of its data."""
+"""The models that benchmarks/compiled.py times, each with one batch of its data.
+
+Run with a model's name, it prints the seconds that compiling its update takes in a new process.
+"""
+
+import sys
+import tempfile
+import time
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+
+import ppx_hooks as ppx
 
 
 class Encoder(nn.Module):
@@ -93,3 +103,27 @@ def llama_with_lora():
     model = peft.get_peft_model(transformers.LlamaForCausalLM(config), peft.LoraConfig(r=4))
     tokens = torch.randint(256, (4, 32))
     return model, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+
+
+def build(name):
+    """Return a model, its loss function if it needs one, and a batch."""
+    torch.manual_seed(0)
+    model, inputs = globals()[name]()
+    if isinstance(inputs, dict):
+        return model, None, inputs
+    return model, F.cross_entropy, (inputs, torch.randint(10, (len(inputs),)))
+
+
+def make_adamw(model, **options):
+    # With a rate this low, no gradient becomes so small that the CPU slows down on it.
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, **options)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    model, loss_fn, batch = build(sys.argv[1])
+    options = {"models": model, "optimizers": make_adamw(model), "max_epochs": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        ppx.Trainer(ppx.Handler(loss_fn, compile=True), out_dir=folder, **options).run([batch] * 2)
+        print(time.perf_counter() - start)

@@ -35,6 +35,9 @@ ERRORS = (torch._dynamo.exc.TorchDynamoException, ConstraintViolationError)
 CAN_VARY = "hint_override" in inspect.signature(torch._dynamo.mark_dynamic).parameters
 # Dropout then draws what it draws without the compiler.
 _OPTIONS = {"fallback_random": True}
+# Kernels are called from C++. Inductor takes the graph for inference, where channels-last pays, but
+# with a backward pass the copies cost more. Its patterns would undo those of `REPLACEMENTS`.
+_ON_HOST = {"cpp_wrapper": True, "layout_optimization": False, "pattern_matcher": False}
 # The toolkit bounds the number of compiles itself, by counts that a checkpoint holds. Dynamo's own
 # limit would depend on how long the process has lived.
 _DYNAMO: dict[str, Any] = {"recompile_limit": 10**6, "accumulated_recompile_limit": 10**6}
@@ -170,7 +173,7 @@ def trace(function: Callable[[list[Any]], list[Any]], fakes: list[Any]) -> fx.Gr
 def compile_graph(graph: fx.GraphModule, fakes: list[Any]) -> Callable[..., Any]:
     """Compile what `trace` gave. The caller must check that its inputs are like the `fakes`."""
     on_host = all(fake.is_cpu for fake in fakes if isinstance(fake, Tensor))
-    options = _OPTIONS | {"cpp_wrapper": on_host, "size_asserts": False}
+    options = _OPTIONS | {"size_asserts": False} | (_ON_HOST if on_host else {})
     with torch.no_grad():
         return _Direct(compile_fx(graph, fakes, config_patches=options))
 

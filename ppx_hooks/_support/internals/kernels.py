@@ -54,8 +54,11 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-    is_linear = not factors and bias.shape == right.shape[1:]
-    return _product(left, right, bias) if is_linear else NotImplemented
+    if factors or not left.is_cpu or left.dtype != torch.float32:
+        return NotImplemented
+    large = _product(left, right, bias) if bias.shape == right.shape[1:] else NotImplemented
+    # addmm first copies the bias into every row. A separate sum is fused with what follows.
+    return torch.mm(left, right) + bias if large is NotImplemented else large
 
 
 #: By operator, a function that gives its result in other operators, or NotImplemented.
