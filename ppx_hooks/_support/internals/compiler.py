@@ -43,6 +43,8 @@ _ON_HOST = {"cpp_wrapper": True, "layout_optimization": False, "pattern_matcher"
 _DYNAMO: dict[str, Any] = {"recompile_limit": 10**6, "accumulated_recompile_limit": 10**6}
 # By default Dynamo does not notice a hook that a module gets later.
 _DYNAMO["skip_nnmodule_hook_guards"] = False
+_DYNAMO["record_runtime_overhead"] = False  # Two profiler marks, which take 5 µs in each call.
+_DYNAMO = {name: value for name, value in _DYNAMO.items() if hasattr(torch._dynamo.config, name)}
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -174,6 +176,8 @@ def compile_graph(graph: fx.GraphModule, fakes: list[Any]) -> Callable[..., Any]
     """Compile what `trace` gave. The caller must check that its inputs are like the `fakes`."""
     on_host = all(fake.is_cpu for fake in fakes if isinstance(fake, Tensor))
     options = _OPTIONS | {"size_asserts": False} | (_ON_HOST if on_host else {})
+    for node in graph.graph.find_nodes(op="placeholder"):
+        node.meta.pop("val", None)  # With cpp_wrapper these would replace the fakes, without sizes.
     with torch.no_grad():
         return _Direct(compile_fx(graph, fakes, config_patches=options))
 
@@ -194,12 +198,13 @@ class _Direct:
         if self._inner is not None and not torch._C._is_any_autocast_enabled():
             if self._written:
                 torch._C._increment_version([inputs[number] for number in self._written])
-            had_gradients = torch.is_grad_enabled()
+            if not torch.is_grad_enabled():
+                return self._inner(list(inputs))
             torch._C._set_grad_enabled(False)
             try:
                 return self._inner(list(inputs))
             finally:
-                torch._C._set_grad_enabled(had_gradients)
+                torch._C._set_grad_enabled(True)
         with torch.no_grad():
             return self._wrapped(*inputs) if self._is_checked else self._check(inputs)
 

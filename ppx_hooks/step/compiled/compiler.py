@@ -154,11 +154,13 @@ class CompiledLoss:
     ) -> Measured | None:
         """Run one graph. If that returns None, it has done nothing, and the caller must."""
         plan, optimizers = self._owner.plans[self._subject], scope.optimizers
-        varying = self._place(plan, batch)
-        if varying is None or (optimizers is not None and optimizers.lack_state):
+        varying = plan.place(batch)
+        if varying != () and (varying := self._checked(plan, varying)) is None:
             return None
         key = varying, scope, optimizers and optimizers.layout, compiler.global_hooks()
         if (graph := self._graphs.get(key)) is None:
+            if optimizers is not None and optimizers.lack_state:
+                return None
             self.progress.begin()
             graph = self._graphs[key] = LossGraph(self.models, scope, self.progress)
         self.latest = graph
@@ -178,7 +180,7 @@ class CompiledLoss:
         plan = self._owner.plan(self._subject)
         if plan.not_compiled:
             self.progress.fall_back(_EAGER, plan.not_compiled)
-        varying = None if plan.not_compiled else self._place(plan, batch)
+        varying = None if plan.not_compiled else self._checked(plan, plan.place(batch))
         if varying is None:
             return compute(batch)
         if (key := (varying, compiler.global_hooks())) not in self._in_parts:
@@ -192,8 +194,8 @@ class CompiledLoss:
             self._note(plan)
         return compute(batch)  # An error of the script's own shows here as it would eagerly.
 
-    def _place(self, plan: Plan, batch: Any) -> Varying | None:
-        varying = plan.place(batch)
+    def _checked(self, plan: Plan, varying: Varying | None) -> Varying | None:
+        """Return `varying` if sizes can vary, and otherwise say why not."""
         if varying and not compiler.CAN_VARY:
             plan.not_varying, varying = "sizes that vary need a later version of torch", None
         if plan.not_varying:

@@ -5,6 +5,7 @@ from the run's history, and never from what this process happens to have compile
 """
 
 import dataclasses
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from ppx_hooks.data.batches import leaves, map_batch
 MOST_VARIANTS = 16
 # Other shapes than the first get a graph once they have come this often, and in this share.
 _ODD_BATCHES, _ODD_SHARE = 3, 0.25
-_is_tensor = {Tensor}.__contains__
+_is_tensor, _shape_of = {Tensor}.__contains__, operator.attrgetter("shape")
 
 #: The dimensions that vary, each as (the number of a tensor in the batch, the dimension).
 Varying = tuple[tuple[int, int], ...]
@@ -55,7 +56,7 @@ class Plan:
         """
         is_flat = type(batch) in (list, tuple) and all(map(_is_tensor, map(type, batch)))
         tensors = batch if is_flat else [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
-        shapes = [tensor.shape for tensor in tensors]
+        shapes = list(map(_shape_of, tensors))
         self.batches += 1
         if shapes == self.shapes:
             return ()

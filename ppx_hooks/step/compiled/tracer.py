@@ -125,7 +125,8 @@ class Tracer:
         slot(loss)  # It is always the first result.
         self.outputs, self.declared = list(map(slot, outputs)), slot(declared)
         self.terms = [(key, slot(t.value), slot(t.count), t.kind) for key, t in terms.items()]
-        self.scored = [(slot(a), slot(b), ignored) for a, b, ignored in expression.scored]
+        # A result that is a view of an input would make each call go through slow wrappers.
+        self.scored = [(slot(a), slot(b.clone()), ignored) for a, b, ignored in expression.scored]
         scalars = {slot(v): v for v in outputs if declared is None and isinstance(v, Tensor)}
         self.counts = {key: slot(count) for key, count in expression.counts_of(scalars).items()}
         return Measured(None, loss, terms, 1)
