@@ -48,11 +48,11 @@ class WeightedBackward(Trace):
     def __enter__(self) -> "WeightedBackward":
         self._outer = _ENTERED.get(None)
         _ENTERED.set(self)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
         _ENTERED.set(self._outer)
 
     def __torch_function__(

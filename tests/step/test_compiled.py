@@ -141,6 +141,7 @@ CHANGES = {
         lambda *_: model[0].weight.data.mul_(0.5)
     ),
     "layer": lambda model, _: model.__setitem__(1, nn.ReLU()),
+    "new parameter": lambda model, _: setattr(model[2], "bias", nn.Parameter(torch.ones(3))),
     "new data": lambda model, _: setattr(model[0].weight, "data", torch.ones(4, 5).T),
     "no decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0),
     "maximize": lambda _, optimizer: optimizer.param_groups[0].update(maximize=True),

@@ -62,7 +62,7 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any
 
 
 #: By operator, a function that gives its result in other operators, or NotImplemented.
-REPLACEMENTS = {
+REPLACEMENTS: dict[Any, Any] = {
     aten.native_dropout.default: _dropout,
     aten.mm.default: _product,
     aten.addmm.default: _product_with_bias,

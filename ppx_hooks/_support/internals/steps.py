@@ -26,7 +26,7 @@ def bare_step(optimizer: Optimizer) -> Callable[[Any], Any] | None:
         inner = getattr(own, "__wrapped__", None)
         if not hasattr(own, "_wrapped_by_lr_sched") or inner is not type(optimizer).step:
             return None
-    return step if type(optimizer).__module__.startswith("torch.optim.") else None  # type: ignore[no-any-return]
+    return step if type(optimizer).__module__.startswith("torch.optim.") else None
 
 
 def has_hooks_before_step(optimizer: Optimizer) -> bool:

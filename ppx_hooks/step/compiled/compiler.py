@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks._support.internals import compiler, steps
-from ppx_hooks.step.compiled.graph import LossGraph, StepGraph, digest_of
+from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import Plan, Varying
 from ppx_hooks.step.compiled.progress import Progress
@@ -165,7 +165,12 @@ class CompiledLoss:
             graph = self._graphs[key] = LossGraph(self.models, scope, self.progress)
         self.latest = graph
         try:
-            result = graph(compute, plan.marked(batch) if varying else batch, samples)
+            batch = plan.marked(batch) if varying else batch
+            try:
+                result = graph(compute, batch, samples)
+            except OtherParametersError:
+                self.latest = self._graphs[key] = LossGraph(self.models, scope, self.progress)
+                result = self.latest(compute, batch, samples)
         except MissingStateError:
             return None
         except compiler.ERRORS as error:

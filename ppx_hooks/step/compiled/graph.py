@@ -5,6 +5,7 @@ has a `Tracer` add the rest, and Inductor compiles the whole.
 """
 
 import hashlib
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -23,7 +24,11 @@ from ppx_hooks.step.forward import loss_in
 from ppx_hooks.step.stepper import clip_and_step
 
 
-@torch.compiler.allow_in_graph
+class OtherParametersError(Exception):
+    """A graph was given other parameters than it was traced with, and has done nothing."""
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _mark_loss(loss: Tensor, count: Any) -> Tensor:
     """Show the back end which node of a graph is the loss, and which is its declared count."""
     return loss.detach()
@@ -67,7 +72,8 @@ class LossGraph:
         loss, counts, terms = values[0], NO_COUNTS, {}
         if self._passes_gradients:
             gradients = [values[slot] for slot in where.gradients.values()]
-            loss = _Differentiated.apply(loss, gradients, *(inputs[n] for n in where.gradients))
+            sources = (inputs[position] for position in where.gradients)
+            loss = _Differentiated.apply(loss, gradients, *sources)  # type: ignore[no-untyped-call]
         for key, value, count, kind in where.terms:
             value = (values[value] if value else loss) if type(value) is Slot else value
             terms[key] = tuple.__new__(
@@ -99,18 +105,28 @@ class LossGraph:
         tracer.finish()
         return self._runner(compiled, tracer, optimizers)
 
-    def _runner(self, compiled: Any, where: Tracer, optimizers: OptimizerInputs | None) -> Any:
-        numbers = range(len(optimizers.parameters) if optimizers else 0)
-        gradients = [where.gradients.get(where.trained.get(number, -1)) for number in numbers]
+    def _runner(
+        self, compiled: Any, where: Tracer, optimizers: OptimizerInputs | None
+    ) -> Callable[..., Any]:
+        parameters = optimizers.parameters if optimizers else []
+        slots = [where.gradients.get(where.trained.get(n, -1)) for n in range(len(parameters))]
+        positions, read = list(where.read), list(where.read.values())
+        del where.read
 
         def run(*inputs: Any) -> Any:
             if optimizers is None:
                 values = compiled(*inputs)
             else:
-                for parameter in optimizers.parameters:  # Their memory is free for the new ones.
+                # Dynamo guards the form of a parameter, but its optimizer state is its own.
+                now = optimizers.parameters
+                if not all(map(operator.is_, map(inputs.__getitem__, positions), read)) or not (
+                    now is parameters or all(map(operator.is_, now, parameters))
+                ):
+                    raise OtherParametersError
+                for parameter in parameters:  # Their memory is free for the new ones.
                     parameter.grad = None
                 values = compiled(*inputs, *optimizers.tensors)
-                for parameter, slot in zip(optimizers.parameters, gradients, strict=False):
+                for parameter, slot in zip(parameters, slots, strict=True):
                     if slot is not None:
                         parameter.grad = values[slot]
             self._latest = where, inputs, values

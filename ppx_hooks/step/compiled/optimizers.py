@@ -112,7 +112,7 @@ class OptimizerInputs:
             if isinstance(value, Tensor):
                 tensors.append(value)
                 return described(value)
-            if isinstance(value, numbers.Real) and type(value) is not bool:
+            if not isinstance(value, bool) and isinstance(value, numbers.Real):
                 if is_rate or float(value) > 0:
                     values.append(float(value))
                     return _INPUT

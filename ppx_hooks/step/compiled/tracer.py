@@ -47,6 +47,7 @@ class Tracer:
         counts: By slot, what a scalar among the outputs is a mean over.
         gradients: By position among the inputs, the slot of that input's gradient.
         trained: By position among the optimizers' parameters, the position among the inputs.
+        read: By position, the inputs that may be parameters of the optimizers.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Tracer:
         self._data = [positions[id(leaf)] for leaf in leaves(batch) if id(leaf) in positions]
         self._differentiated = [getattr(example, "requires_grad", False) for example in examples]
         self.trained: dict[int, int] = {}
+        self.read = {n: x for n, x in enumerate(examples) if self._differentiated[n] and x.is_leaf}
         if scope.has_backward and compiler.has_checkpointing(forward):
             raise NotImplementedError("it uses gradient checkpointing")
         if scope.optimizers is not None:
