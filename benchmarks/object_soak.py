@@ -110,6 +110,8 @@ def soak(home, url, proxy, kills, chance):
         for number in range(kills):
             ways = ["SIGKILL", "SIGKILL", "mid-upload", "mid-upload", "SIGTERM", "pause"]
             how, life = chance.choice(ways[: -1 if number == kills - 1 else None]), Life(home, url)
+            # A life that leaves no checkpoint counts as another run, whose logs are set aside.
+            how = how if number else "SIGTERM"
             leftovers.callback(life.process.kill)
             life.wait_for(lambda life=life: life.progress[1])
             if paused is not None:

@@ -148,7 +148,7 @@ class Saver:
         requests, self._requests = self._requests, []
         if not requests:
             return
-        self._join()
+        self.join()
         files = self._capture(manager, requests)
         syncs = [
             e.extension.sync_files for e in manager.entries if hasattr(e.extension, "sync_files")
@@ -162,7 +162,7 @@ class Saver:
                 self._write(files, syncs, is_urgent)
             except BaseException as error:
                 self._error = error
-                manager.at_cut(lambda _: self._join())
+                manager.at_cut(lambda _: self.join())
 
         if all(request.background for request in requests):
             self._thread = threading.Thread(target=write_in_background, name="ppx_hooks checkpoint")
@@ -263,11 +263,12 @@ class Saver:
     def _remove_unneeded_packs(self) -> None:
         for packs in self._packs.values():
             # A checkpoint that is still on its way cannot be asked what it needs.
-            if not packs.folder.is_busy:
+            if not packs.folder.parent.is_busy:
                 with contextlib.suppress(OSError):  # It costs only space, and is tried again.
                     packs.remove_unneeded()
 
-    def _join(self) -> None:
+    def join(self) -> None:
+        """Wait for the background thread, though not for its uploads, and raise its error."""
         if self._thread is not None:
             self._thread.join()
         error, self._error, self._thread = self._error, None, None
@@ -276,7 +277,7 @@ class Saver:
 
     def wait(self) -> None:
         """Wait until all that has been flushed is stored, and raise the error if it is not."""
-        self._join()
+        self.join()
         for home in self._homes:
             home.folder.wait()
 

@@ -132,7 +132,7 @@ class Location(abc.ABC):
 
     @property
     def is_busy(self) -> bool:
-        """Whether changes are still on their way."""
+        """Whether changes to this file or folder are still on their way."""
         return False
 
     @property

@@ -22,7 +22,7 @@ from tests.distributed.scenarios import Net
 from tests.support import make_trainer, read_log, weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = [1]
+RELEASED = [1, 2]
 
 
 def train(out_dir, iterations, note=None):

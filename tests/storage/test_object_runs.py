@@ -1,5 +1,6 @@
 """Runs that live in a bucket."""
 
+import contextlib
 import io
 import json
 import os
@@ -210,6 +211,28 @@ def test_a_failed_upload_is_an_error_and_costs_no_older_checkpoint(s3, monkeypat
     s3.proxy.fault = lambda request: None
     make_trainer(out_dir=s3.run, extensions=[ext.Checkpoint(keep=1)]).run(make_loader())
     assert s3.names("run/checkpoints/") == {"iter_12.pt"}
+
+
+def test_a_deletion_that_a_crash_has_lost_is_made_by_the_next_run(s3, monkeypatch):
+    def train_with(*more, epochs):
+        parts = [ext.Checkpoint(keep=1), *more]
+        idle_trainer(max_epochs=epochs, out_dir=s3.run, extensions=parts).run([0])
+
+    def hold_up(manager):
+        if manager.iteration == 3:
+            wait_until(lambda: location(s3.run).is_stalled)
+        if manager.iteration == 5:  # The deletion has moved behind the newer checkpoint.
+            wait_until(lambda: "iter_4.pt" in s3.names("run/checkpoints/"))
+
+    monkeypatch.setenv("PPX_OUTAGE_SECONDS", "0.01")
+    train_with(epochs=1)
+    s3.proxy.fault = lambda r: 503 if r.is_listing and "iter_1" in r.query["prefix"] else None
+    with contextlib.suppress(ConnectionError):
+        train_with(hold_up, epochs=5)
+    s3.proxy.fault = lambda request: None
+    assert "iter_1.pt" in s3.names("run/checkpoints/")
+    train_with(epochs=6)
+    assert s3.names("run/checkpoints/") == {"iter_6.pt"}
 
 
 def never(manager, batch):

@@ -67,6 +67,7 @@ class Checkpoint(StockExtension):
         self.suffix = finding.suffix_name(suffix)
         self._single_file = arguments.flag("single_file", single_file)
         self._written: list[int] = []
+        self._going: list[int] = []  # Those whose deletion from an object store may be waiting.
         self._written_in: str | None = None
         self._lineage = Lineage()
         self._saved: tuple[int, int, str | None] | None = None
@@ -225,11 +226,15 @@ class Checkpoint(StockExtension):
             for iteration in stale:
                 store.remove(self._path(iteration), saver.is_sharded)
 
+        saver.join()  # The last save has asked for its deletions by then.
+        waiting = [n for n in self._going if self._path(n).is_busy]
         path = self._path(manager.iteration)
         saver.request(Request(path, self._home, remove_stale, self._single_file, self._background))
         saver.flush(manager, is_urgent)
         self._saved = _moment(manager)
         self._written = self._written[len(stale) :] if self._keep else []
+        if self.folder.is_remote:
+            self._going = [*waiting, *stale]
 
     def _path(self, iteration: int) -> Location:
         return self.folder / store.name_of(iteration, self.suffix)
@@ -247,7 +252,8 @@ class Checkpoint(StockExtension):
                 self._saver.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"written": self._written, "folder": self._written_in} | vars(self._lineage)
+        written = sorted({*self._going, *self._written})
+        return {"written": written, "folder": self._written_in} | vars(self._lineage)
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         if self._saver is None:  # Later on, this object knows the folder better than a state does.

@@ -63,7 +63,7 @@ class Client:
         if self.scheme == "s3" and self._s3 is None:
             self._find_s3_settings()
         # The server's address is the user's choice, so one that starts with http:// is meant.
-        client = {"allow_http": True, "timeout": _seconds(5 if urgent else 60)}
+        client = {"allow_http": True, "timeout": _seconds(10 if urgent else 60)}
         backoff = {"init_backoff": _seconds(0.05), "max_backoff": _seconds(1)}
         retry = {"max_retries": 2 if urgent else 5, "retry_timeout": _seconds(10)}
         try:

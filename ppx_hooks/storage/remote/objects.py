@@ -169,7 +169,7 @@ class ObjectLocation(Location):
 
     @property
     def is_busy(self) -> bool:
-        return self._bucket.outbox.is_busy
+        return self._bucket.outbox.is_busy(self._key)
 
     @property
     def is_stalled(self) -> bool:

@@ -26,6 +26,10 @@ class Change:
     key: str
     make: Callable[[], None]
 
+    def is_under(self, key: str) -> bool:
+        """Return whether this changes `key` itself, or something in that folder."""
+        return f"{self.key}/".startswith(f"{key}/".lstrip("/"))
+
 
 def pause_after(failures: int) -> float:
     """Return the seconds to wait before trying again."""
@@ -56,10 +60,9 @@ class Outbox:
         self._cause = ""
         self.runs = 0
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether any change is being made, or waits for its turn."""
-        return bool(self._queue)
+    def is_busy(self, key: str) -> bool:
+        """Return whether a change at or under `key` is being made, or waits for its turn."""
+        return any(change.is_under(key) for change in self._queue)
 
     @property
     def is_stalled(self) -> bool:
@@ -100,13 +103,23 @@ class Outbox:
             earlier = self._queue[: self._queue.index(change)]
             earlier = [c for c in earlier if c is not self._active]
             dropped = [c for c in earlier if c.key == change.key and c.kind != "update"]
+            self._queue = [c for c in self._queue if c not in dropped]
             if any(c.kind == "write" for c in dropped):
                 # A removal may have counted on the dropped write, so it waits for what came since.
-                removals = [c for c in earlier if c.kind == "remove" and c not in dropped]
-                self._queue = [c for c in self._queue if c not in removals]
-                place = self._queue.index(change) + 1
-                self._queue[place:place] = removals
-            self._queue = [c for c in self._queue if c not in dropped]
+                self._delay_removals(self._queue.index(change))
+
+    def _delay_removals(self, end: int) -> None:
+        """Move the removals before `end` behind the change there, unless a write follows on one."""
+        kept: list[Change] = []
+        delayed: list[Change] = []
+        for change in self._queue[: end + 1]:
+            if change.kind == "remove" and change is not self._active:
+                delayed.append(change)
+                continue
+            kept += [removal for removal in delayed if change.is_under(removal.key)]
+            delayed = [removal for removal in delayed if not change.is_under(removal.key)]
+            kept.append(change)
+        self._queue[: end + 1] = kept + delayed
 
     def raise_failure(self) -> None:
         """Raise the error of a change that has failed."""
@@ -129,7 +142,7 @@ class Outbox:
     def settle(self, key: str, patience: float) -> None:
         """Wait for the changes at or under `key`, so that a read sees them."""
         if threading.current_thread() is not self._thread:
-            self._wait_for(lambda c: f"{c.key}/".startswith(f"{key}/".lstrip("/")), patience)
+            self._wait_for(lambda change: change.is_under(key), patience)
 
     def wait(self) -> None:
         """Wait for all changes. Give them up after a long outage, or on Ctrl-C."""
@@ -201,6 +214,7 @@ class Outbox:
             # While it was being tried, this write was safe from the changes that replace it.
             for later in [c for c in self._queue[1:] if c.kind == "remove"]:
                 self.drop_replaced_by(later)
+            self._delay_removals(len(self._queue) - 1)  # A failing one must not hold up writes.
         if is_new or now - self._reported_at > _REMINDER_SECONDS:
             self._reported_at = now
             since = "" if is_new else f" for {now - self._down_since:.0f} s"
