@@ -104,6 +104,8 @@ class Consensus:
 
 def _common_entries(ranks: Ranks, entries: Sequence[Entry]) -> list[Entry]:
     """List the entries that all ranks have. One that needs all ranks must be among them."""
+    # In this order, an error names what the script registered before what that added in turn.
+    entries = sorted(entries, key=lambda entry: entry.number)
     own = {entry.name: (entry.needs_all_ranks, repr(entry.trigger)) for entry in entries}
     everyone = ranks.exchange("the list of extensions", own)
     for rank, registered in enumerate(everyone):

@@ -93,7 +93,7 @@ def python_calls_in_a_step(names):
         def __iter__(self):
             for number in range(9):
                 note = lambda frame, event, _: calls.append(frame.f_code.co_name)  # noqa: E731
-                sys.setprofile(note if number == 3 else None)
+                sys.setprofile(note if (number, trainer.manager.stage) == (3, "training") else None)
                 yield number
 
     try:
