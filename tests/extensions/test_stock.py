@@ -85,7 +85,7 @@ def test_the_migration_page_names_every_hook_and_argument():
 
 
 def python_calls_in_a_step(names):
-    trainer, calls = idle_trainer(max_iterations=5), []
+    trainer, calls = idle_trainer(max_iterations=5, out_dir=f"with {len(names)}"), []
     for name in names:
         add(trainer, name, trigger=(1000, "iteration"))
 
