@@ -1,4 +1,4 @@
-"""GlobalGenerators and other iterables, whose place is found by a verified replay."""
+"""Streams and other iterables, whose place is found by a verified replay."""
 
 import collections
 from collections.abc import Callable, Collection, Iterator, Sequence
