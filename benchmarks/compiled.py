@@ -6,7 +6,7 @@ hand-written loop also draw a progress bar. Ignite and Lightning get a fused Ada
 timed. ``python benchmarks/compiled.py mlp cnn`` times only those models.
 
 Compile times are those of a new process, first with a cache that has not seen the model, and then
-with that cache, as in a resume.
+with that cache, as in a resume. All times are CPU seconds, which other work disturbs least.
 """
 
 import json
@@ -31,16 +31,16 @@ from ppx_hooks import extensions as ext
 
 # By name: the steps in an epoch, and the target.
 SMALL = {
-    "mlp": (1000, 0.30),
-    "tabular": (300, 0.42),
-    "small_transformer": (200, 0.40),
-    "cnn": (300, 0.58),
+    "mlp": (600, 0.30),
+    "tabular": (200, 0.42),
+    "small_transformer": (100, 0.40),
+    "cnn": (150, 0.58),
 }
 OTHERS = {
-    "wide_transformer": (20, 0.88),
-    "residual_network": (60, None),
+    "wide_transformer": (10, 0.88),
+    "residual_network": (40, None),
     "recurrent": (200, None),
-    "llama_with_lora": (100, None),
+    "llama_with_lora": (60, None),
 }
 EPOCHS = 3
 
@@ -61,10 +61,10 @@ class Job:
         return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
 
     def mark(self, *_):
-        self.starts.append(time.perf_counter())
+        self.starts.append(time.process_time())
 
     def seconds_a_step(self):
-        return (time.perf_counter() - self.starts[1]) / (len(self.data) * (EPOCHS - 1))
+        return (time.process_time() - self.starts[1]) / (len(self.data) * (EPOCHS - 1))
 
     def loss(self, model, batch):
         return self.loss_fn(model(batch[0]), batch[1]) if self.loss_fn else model(**batch).loss
@@ -149,9 +149,9 @@ def with_lightning(job, model, folder):
 
 
 def evaluate(job, evaluator, folder):
-    start = time.perf_counter()
+    start = time.process_time()
     evaluator.run(job.data)
-    return (time.perf_counter() - start) / len(job.data)
+    return (time.process_time() - start) / len(job.data)
 
 
 def evaluation_row(name, job, rounds):

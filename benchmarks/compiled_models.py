@@ -1,11 +1,11 @@
 """The models that benchmarks/compiled.py times, each with one batch of its data.
 
-Run with a model's name, it prints the seconds that compiling its update takes in a new process.
+Run with a model's name, it prints the CPU seconds that compiling takes in a new process.
 """
 
+import os
 import sys
 import tempfile
-import time
 
 import torch
 import torch.nn.functional as F
@@ -124,6 +124,6 @@ if __name__ == "__main__":
     model, loss_fn, batch = build(sys.argv[1])
     options = {"models": model, "optimizers": make_adamw(model), "max_epochs": 1}
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
+        start = sum(os.times()[:4])  # With the C++ compiler's.
         ppx.Trainer(ppx.Handler(loss_fn, compile=True), out_dir=folder, **options).run([batch] * 2)
-        print(time.perf_counter() - start)
+        print(sum(os.times()[:4]) - start)
