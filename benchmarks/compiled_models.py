@@ -55,7 +55,7 @@ def wide_transformer():
     return Encoder(256), torch.randint(100, (16, 64))
 
 
-# The compiled update was not tuned on the models below.
+# These came after the first tuning. Only the residual network, then the slowest, led to a change.
 
 
 class Residual(nn.Module):

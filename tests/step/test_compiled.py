@@ -141,7 +141,6 @@ CHANGES = {
         lambda *_: model[0].weight.data.mul_(0.5)
     ),
     "layer": lambda model, _: model.__setitem__(1, nn.ReLU()),
-    "new parameter": lambda model, _: setattr(model[2], "bias", nn.Parameter(torch.ones(3))),
     "new data": lambda model, _: setattr(model[0].weight, "data", torch.ones(4, 5).T),
     "no decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0),
     "maximize": lambda _, optimizer: optimizer.param_groups[0].update(maximize=True),
@@ -167,6 +166,13 @@ def test_a_change_in_python_state_is_followed(name):
         finally:
             hooks.pop().remove()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_new_parameter_does_not_get_the_step_of_the_one_that_it_replaces():
+    add = at(3, lambda model, _: setattr(model[2], "bias", nn.Parameter(torch.ones(3))))
+    found, expected = (train(compiles, add=add)["weights"] for compiles in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert found["2.bias"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
