@@ -156,7 +156,8 @@ class Observer:
                 needs_trace = True
         if self._may_skip_trace and len(terms) == 1 and not needs_trace:
             ((key, term),) = terms.items()
-            if (declared is not None and type(result) is not dict) or _node_agrees(term):
+            node_tells = not expression.recounts and _node_agrees(term)
+            if (declared is not None and type(result) is not dict) or node_tells:
                 self._untraced_key = key
         # No option of a loss changes during an evaluation, which has no autograd node to read.
         if (

@@ -121,6 +121,8 @@ class Expression:
     Attributes:
         scored: What each cross-entropy compared, if the trace kept that.
         class_options: The class weights and the ignored class of the latest mean cross-entropy.
+        recounts: Whether a division changed what a mean is over. Its autograd node would take
+            that for a scale, and may agree by chance, as on a batch without padding.
     """
 
     def __init__(
@@ -129,6 +131,7 @@ class Expression:
         self._models = models
         self.scored: list[Scored] = []
         self.class_options: tuple[Tensor | None, int] | None = None
+        self.recounts = False
         self._trace, self._samples, self._loops = trace, samples, loops
         self._rows: dict[Hashable, list[int]] = {}
         # All by id. The trace keeps the objects alive.
@@ -312,6 +315,7 @@ class Expression:
             return [Term(call.result, self._samples, Kind.NONLINEAR, site)]
         if call.divided_by is not None and call.divided_by is not UNDIVIDED:
             if call.name != "mean" or max(call.from_batch) == POOLED:
+                self.recounts |= call.name == "mean"
                 return [Term(call.result, self._count(call.divided_by), Kind.MEAN, site)]
         if call.name == "nanmean":
             return [Term(call.result, (~call.args[0].isnan()).sum(), Kind.MEAN, site)]
@@ -367,6 +371,7 @@ class Expression:
         below = [t for t in self._of(self._count(divisor)) if t.kind is not Kind.CONSTANT]
         site = "divided", terms[0].site if terms else None
         if _is_mean(terms) and _is_mean(below) and not is_learned:  # x.mean() / mask.mean()
+            self.recounts = True
             return [Term(result, below[0].count * below[0].value, Kind.MEAN, site)]
         # Whatever an unknown reduction adds up, the script says how many items that was.
         is_counted = len(terms) == 1 and terms[0].kind is Kind.NONLINEAR and _are_sums(below)
@@ -378,6 +383,7 @@ class Expression:
         if not self._is_constant(divisor):
             return None
         if _is_mean(terms) and type(divisor) is int and divisor in _sizes(terms):
+            self.recounts = True
             return [terms[0]._replace(value=result, count=terms[0].count * divisor)]  # sum / B / T
         return self._scaled(value, 1 / divisor if len(terms) > 1 else None, result)
 
