@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.internals.optimizers import step_quickly
 from ppx_hooks._support.internals.scaler import unscale
 from ppx_hooks.step import gradients
 
@@ -53,11 +54,16 @@ class Precision:
             self.scaler.update()
 
 
-def clip_and_step(optimizers: Sequence[Optimizer], clip_norm: float | None) -> Tensor | None:
+def clip_and_step(
+    optimizers: Sequence[Optimizer], clip_norm: float | None, eager: bool = False
+) -> Tensor | None:
     """Clip and step, eagerly or under a compiler. Returns the norm before clipping."""
     norm = None if clip_norm is None else gradients.clip(optimizers, clip_norm)
     for optimizer in optimizers:
-        optimizer.step()
+        if eager:
+            step_quickly(optimizer)
+        else:
+            optimizer.step()
     return norm
 
 

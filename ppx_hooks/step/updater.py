@@ -171,7 +171,7 @@ class Updater:
                 self._report_norm(optimizers, norm)
 
     def _eager_step(self, optimizers: list[Optimizer]) -> None:
-        if (norm := clip_and_step(optimizers, self._handler.clip_norm)) is not None:
+        if (norm := clip_and_step(optimizers, self._handler.clip_norm, eager=True)) is not None:
             self._report_norm(optimizers, norm)
 
     def _as_one_graph(

@@ -107,8 +107,10 @@ class Observer:
             return _make(Measured, (result, loss, terms, samples, scored, NO_COUNTS))
         if key is None and (self._model_makes_terms or not computation.has_loss_fn):
             return self._traced(computation, batch, samples)
-        # Without gradients nothing depends on which random numbers a second pass gets.
-        random = random_state(self._device) if torch.is_grad_enabled() else None
+        # Without gradients nothing depends on which random numbers a second pass gets. And one of
+        # torch's own losses needs no second pass over class numbers, if its node told the count.
+        is_settled = key is not None and computation.is_torch_loss and _ends_with_classes(batch)
+        random = None if is_settled or not torch.is_grad_enabled() else random_state(self._device)
         if key is None:
             measured = self._traced(computation, batch, samples)
             is_unseen = any(term.kind is Kind.UNSEEN for term in measured.terms.values())
@@ -182,6 +184,10 @@ def as_given(measured: Measured, count: Count) -> Measured:
     """Return a loss as one mean over `count`, whatever was observed of it."""
     terms = {"given": Term(measured.loss, count)}
     return Measured(measured.result, measured.loss, terms, count, measured.scored)
+
+
+def _ends_with_classes(batch: Any) -> bool:
+    return type(batch) in (list, tuple) and getattr(batch[-1], "dtype", None) is torch.int64
 
 
 def _node_agrees(term: Term) -> bool:
