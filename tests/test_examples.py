@@ -34,7 +34,7 @@ def test_distributed_goes_on_under_torchrun_from_where_python_left_it():
     arguments = [EXAMPLES / "distributed.py", "--out", "run", "--epochs"]
     run_python(*arguments, 2)
     done = torchrun(2, *arguments, 4)
-    assert [row["iteration"] for row in read_log("run/log.jsonl")] == [43, 86, 107, 128]
+    assert [row["iteration"] for row in read_log("run/log.jsonl")] == [43, 86, 108, 130]
     assert done.stdout.count("val/accuracy") == 1
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -53,7 +54,7 @@ class ObjectWriter(writing.Writer):
 class _Stat:
     filename: str
     size: int
-    last_modified: float
+    last_modified: tuple[float, list[int]]
 
 
 class _FileSystem:
@@ -78,7 +79,10 @@ class _FileSystem:
 
     def stat(self, path: str) -> _Stat:
         file = location(path, self._folder)
-        return _Stat(path, file.size(), file.modified())
+        # ppe only sorts by this, and deletes the oldest. A store's times are whole seconds, and
+        # ppe would break a tie by the name, in which 18 comes before 6.
+        counters = [int(number) for number in re.findall(r"[0-9]+", file.name)]
+        return _Stat(path, file.size(), (file.modified(), counters))
 
     def open(self, path: str, mode: str = "r") -> IO[Any]:
         if mode not in ("r", "rb"):

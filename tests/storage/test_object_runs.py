@@ -135,7 +135,10 @@ def test_a_damaged_object_is_passed_over_and_fresh_sets_a_run_aside(s3, capsys):
     assert {"log.jsonl.old1", "best/val_loss.old1/best.json"} <= s3.names()
 
 
-def test_ppes_extensions_write_to_the_bucket(s3):
+def test_ppes_extensions_write_to_the_bucket(s3, monkeypatch):
+    # A store's times are whole seconds, so the snapshots of a quick run may all have the same.
+    monkeypatch.setattr("ppx_hooks.storage.remote.objects.ObjectLocation.modified", lambda _: 0.0)
+
     def run(epochs):
         extensions = ppe.training.extensions
         trainer = make_trainer(max_epochs=epochs, out_dir=s3.run)
