@@ -175,6 +175,20 @@ def test_dropped_connections_lost_answers_and_throttling_change_nothing(s3):
     assert_as_straight(s3, train(s3.run))
 
 
+def test_an_upload_whose_start_was_never_answered_is_aborted_through_an_outage(s3):
+    lost, refusals = ["lose"], [503] * 4
+
+    def fault(request):
+        if "uploads" in request.query and request.method == "POST" and lost:
+            return lost.pop()
+        if "uploads" in request.query and request.method == "GET" and not lost and refusals:
+            return refusals.pop()
+
+    s3.proxy.fault = fault
+    train(s3.run, epochs=1)
+    assert (lost, refusals, s3.uploads()) == ([], [], [])
+
+
 def test_training_goes_on_through_an_outage_and_little_piles_up(s3, capsys):
     def outage(manager):
         if manager.iteration == 3:

@@ -48,10 +48,13 @@ class BucketLock:
 
     def _abort_orphans(self) -> None:
         """A request that begins an upload leaves one behind if its answer is lost."""
-        for _ in range(3):
-            with contextlib.suppress(OSError):  # What is left goes at the next run's start.
-                self._lease.confirm()
-                return self._bucket.client.abort_uploads(self._prefix)
+
+        def abort() -> None:
+            self._lease.confirm()
+            self._bucket.client.abort_uploads(self._prefix)
+
+        with contextlib.suppress(OSError):  # What is left goes at the next run's start.
+            self._bucket.persist(abort)
 
 
 class _LeaseObject:
