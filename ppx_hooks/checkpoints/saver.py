@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from ppx_hooks import storage
@@ -17,6 +16,7 @@ from ppx_hooks.checkpoints import archive, evaluated, frozen, store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.staging import Stage
+from ppx_hooks.distributed.launch import host_group
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Location, Lock
@@ -89,7 +89,7 @@ class Saver:
         self._is_main = manager.ranks.is_main
         self._writes = self._is_main or self.is_sharded
         # The background thread's messages must not mix with those of the loop.
-        self._ranks = Ranks(dist.new_group(backend="gloo")) if self.is_sharded else Ranks()
+        self._ranks = Ranks(host_group()) if self.is_sharded else Ranks()
         self._keys, self._watcher = ParameterKeys(), frozen.Watcher()
         self._keys.update(manager)
         self._finite = FiniteCheck(tensors, manager.optimizers) if self._writes else None

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ppx_hooks.distributed.launch import host_group
+
 T = TypeVar("T")
 
 
@@ -137,5 +139,5 @@ def everyone() -> Ranks:
     """Return the processes that the script has joined, for work outside a distributed run."""
     world = dist.group.WORLD
     if world not in _EVERYONE:  # A group holds its sockets and threads until the world ends.
-        _EVERYONE[world] = Ranks(dist.new_group(backend="gloo"))
+        _EVERYONE[world] = Ranks(host_group())
     return _EVERYONE[world]

@@ -52,7 +52,7 @@ def test_the_table_lists_every_stock_extension():
 
 @pytest.mark.parametrize("name", ROWS)
 def test_the_tables_trigger_priority_and_keys_are_true_and_training_is_untouched(name, monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # Distribute would move to it.
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: False)  # Or Distribute takes it.
     plain, rows = make_trainer(evaluate=True, out_dir="plain"), []
     plain.run(make_loader(shuffle=True))
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ppx_hooks._support import arguments, modes, modules
+from ppx_hooks._support import arguments, devices, modes, modules
 from ppx_hooks._support.generators import reseed
 from ppx_hooks._support.optimizers import load_optimizer
 from ppx_hooks.data.batches import batch_size
-from ppx_hooks.distributed import wrapping
+from ppx_hooks.distributed import launch, wrapping
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
@@ -76,35 +76,16 @@ class Distribute(StockExtension):
     def before_init(self, manager: ExtensionsManager) -> None:
         if manager.ranks.size > 1:
             return  # Another Distribute has done this.
-        device = manager.device
-        if not manager.device_given and device.type == "cpu" and torch.cuda.is_available():
-            device = torch.device("cuda")
-        joined = dist.is_available() and dist.is_initialized()
-        size = _world_size()
-        if device.type == "cuda" and size > 1:
-            own = torch.cuda.current_device() if device.index is None else device.index
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", own)))
-            torch.cuda.set_device(device)
-        manager.device = device
-        if size > 1:
-            if not joined:
-                self._join(manager, "nccl" if device.type == "cuda" else "gloo")
-            # Decisions and reports go over the host, and never queue behind the device's work.
-            manager.ranks = Ranks(
-                dist.new_group(backend="gloo", timeout=self._timeout), self._shard
-            )
-
-    def _join(self, manager: ExtensionsManager, backend: str) -> None:
-        store, rank, size = next(dist.rendezvous("env://", timeout=self._timeout))
-        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-        store = dist.PrefixStore(
-            f"ppx_hooks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
-        )
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=self._timeout
-        )
-        # The group outlives the run: the script may go on with sharded models, or another run.
-        atexit.register(_leave)
+        if not manager.device_given and manager.device.type == "cpu":
+            manager.device = launch.default_device()
+        if _world_size() > 1:
+            manager.device = launch.own_device(manager.device)
+            devices.make_current(manager.device)
+            if not dist.is_initialized():
+                launch.join(manager.device, self._timeout)
+                # The group outlives the run: the script may go on with its models, or another run.
+                atexit.register(_leave)
+            manager.ranks = Ranks(launch.host_group(self._timeout), self._shard)
 
     def _wrap_all(self, manager: ExtensionsManager) -> None:
         ranks = manager.ranks
