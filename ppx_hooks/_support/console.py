@@ -15,6 +15,11 @@ def say(text: str) -> None:
     tqdm.write(f"ppx_hooks: {printable(text)}", file=sys.stderr)
 
 
+def in_notebook() -> bool:
+    """Return whether a Jupyter kernel runs this process."""
+    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def warn_inexact(cause: str, cure: str) -> None:
     """Tell the user that exact resume is out of reach, why, and what would restore it."""
     message = f"This run may not resume exactly: {cause}. {cure}"

@@ -90,6 +90,15 @@ def load_weights(
     Returns:
         The keys that were left, each with the reason.
     """
+    weights, left = fitting_weights(model, source, name, strict)
+    states.load_new_weights(model, weights)
+    return left
+
+
+def fitting_weights(
+    model: nn.Module, source: PathOrUrl, name: str | None = None, strict: bool = True
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the weights that `load_weights` would load, and the keys that it would leave."""
     weights = read_weights(source, name, model)
     states.materialize(model, weights)
     weights = states.plain_keys(weights, model)
@@ -103,8 +112,7 @@ def load_weights(
     if left and (strict or not fitting):
         cure = "strict=False loads the keys that fit." if fitting else "No key fits."
         raise ValueError(f"{source} does not fit the model:{states.list_differences(left)}\n{cure}")
-    states.load_new_weights(model, codec.rebuild(weights, fitting))
-    return left
+    return codec.rebuild(weights, fitting), left
 
 
 def export_safetensors(
