@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from pytorch_pfn_extras.training.extension import Extension
 from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.internals.ppe_core import Extension
 from ppx_hooks.data.batches import mover
 from ppx_hooks.data.loaders import check_loader
 from ppx_hooks.evaluation.evaluator import Evaluator, as_evaluator

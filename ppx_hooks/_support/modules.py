@@ -7,22 +7,28 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from pytorch_pfn_extras.nn.parallel import DistributedDataParallel as PpeDataParallel
 from torch import Tensor, nn
 
+from ppx_hooks._support.internals import ppe_core
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper
 
-PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, PpeDataParallel)
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def is_parallel(module: nn.Module) -> bool:
+    """Return whether a module is a data-parallel wrapper, torch's or ppe's."""
+    ppe = ppe_core.imported("nn.parallel")
+    return isinstance(module, (*_PARALLEL, ppe.DistributedDataParallel) if ppe else _PARALLEL)
 
 
 def without_parallel(name: str, model: nn.Module) -> nn.Module:
     """Return the model inside a data-parallel wrapper. This is a Trainer's `transform_model`."""
-    return model.module if isinstance(model, PARALLEL) else model
+    return model.get_submodule("module") if is_parallel(model) else model
 
 
 def inner_name(module: nn.Module) -> str | None:
     """Return the attribute under which a wrapper holds its model. None for any other module."""
-    if isinstance(module, PARALLEL):
+    if is_parallel(module):
         return "module"
     return COMPILED if is_compile_wrapper(module) else None
 

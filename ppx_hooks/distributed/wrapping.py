@@ -28,7 +28,7 @@ def check_options(strategy: str, options: Iterable[str]) -> None:
 def is_parallel(model: nn.Module) -> bool:
     """Return whether any part of the model is wrapped or sharded."""
     return bool(modules.sharded_units([model])) or any(
-        isinstance(part, modules.PARALLEL) or isinstance(calls.redirection(part), Detour)
+        modules.is_parallel(part) or isinstance(calls.redirection(part), Detour)
         for part in model.modules()
     )
 
@@ -92,7 +92,7 @@ def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimize
     """
     covered: set[Tensor] = set()
     for part in (part for model in models for part in model.modules()):
-        if isinstance(part, modules.PARALLEL) or isinstance(calls.redirection(part), Detour):
+        if modules.is_parallel(part) or isinstance(calls.redirection(part), Detour):
             covered.update(p for p in part.parameters() if p.requires_grad)
     trained = (p for optimizer in optimizers for p in modules.parameters_of(optimizer))
     hooks = []

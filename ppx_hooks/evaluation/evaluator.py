@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pytorch_pfn_extras import reporting
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER, Extension
 from torch import nn
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.adapters import Adaptable
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
 from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
@@ -217,7 +217,7 @@ class Evaluator(Extension):
         return {start + str(key).removeprefix(start): value for key, value in values.items()}
 
 
-@functools.singledispatch
+@Adaptable
 def as_evaluator(evaluator: Any) -> Evaluator:
     """Return what a Trainer runs for `evaluator`. Adapters register their types."""
     if not isinstance(evaluator, Evaluator):

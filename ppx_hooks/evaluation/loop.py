@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from pytorch_pfn_extras import reporting
 from torch import nn
 
 from ppx_hooks._support import modes, modules
 from ppx_hooks._support.generators import GlobalGenerators, owned_generators
+from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import mover
 from ppx_hooks.distributed.topology import Ranks
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from pytorch_pfn_extras import reporting
 from torch import nn
 
 from ppx_hooks._support import modules
+from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.metric_set import MetricSet

@@ -1,26 +1,35 @@
 """The stock extensions."""
 
-from pytorch_pfn_extras.training.extensions import TimelineTrace, observe_lr, observe_value
+from typing import TYPE_CHECKING
 
-from ppx_hooks.extensions.logs.line_report import LineReport
-from ppx_hooks.extensions.logs.log_report import LogReport
-from ppx_hooks.extensions.logs.plot_report import PlotReport
-from ppx_hooks.extensions.logs.print_report import PrintReport
-from ppx_hooks.extensions.logs.progress_bar import ProgressBar
-from ppx_hooks.extensions.logs.rows import RowWriter
-from ppx_hooks.extensions.logs.tensorboard import TensorBoard
-from ppx_hooks.extensions.monitors.batch_metrics import BatchMetrics
-from ppx_hooks.extensions.monitors.memory import Memory
-from ppx_hooks.extensions.monitors.statistics import ParameterStatistics
-from ppx_hooks.extensions.monitors.throughput import Throughput
-from ppx_hooks.extensions.monitors.timing import Timing
-from ppx_hooks.extensions.saving.checkpoint import Checkpoint
-from ppx_hooks.extensions.saving.keep_best import KeepBest
-from ppx_hooks.extensions.training.distribute import Distribute
-from ppx_hooks.extensions.training.early_stopping import EarlyStopping
-from ppx_hooks.extensions.training.ema import EMA
-from ppx_hooks.extensions.training.guard import NonFiniteGuard
-from ppx_hooks.extensions.training.lr_scheduler import LRScheduler
+from ppx_hooks._support import lazy
+
+# Each of these is imported when it is first used.
+if TYPE_CHECKING:
+    from pytorch_pfn_extras.training.extensions import TimelineTrace
+
+    from ppx_hooks._support.internals.ppe_core import observe_lr, observe_value
+    from ppx_hooks.extensions.logs.line_report import LineReport
+    from ppx_hooks.extensions.logs.log_report import LogReport
+    from ppx_hooks.extensions.logs.plot_report import PlotReport
+    from ppx_hooks.extensions.logs.print_report import PrintReport
+    from ppx_hooks.extensions.logs.progress_bar import ProgressBar
+    from ppx_hooks.extensions.logs.rows import RowWriter
+    from ppx_hooks.extensions.logs.tensorboard import TensorBoard
+    from ppx_hooks.extensions.monitors.batch_metrics import BatchMetrics
+    from ppx_hooks.extensions.monitors.memory import Memory
+    from ppx_hooks.extensions.monitors.statistics import ParameterStatistics
+    from ppx_hooks.extensions.monitors.throughput import Throughput
+    from ppx_hooks.extensions.monitors.timing import Timing
+    from ppx_hooks.extensions.saving.checkpoint import Checkpoint
+    from ppx_hooks.extensions.saving.keep_best import KeepBest
+    from ppx_hooks.extensions.training.distribute import Distribute
+    from ppx_hooks.extensions.training.early_stopping import EarlyStopping
+    from ppx_hooks.extensions.training.ema import EMA
+    from ppx_hooks.extensions.training.guard import NonFiniteGuard
+    from ppx_hooks.extensions.training.lr_scheduler import LRScheduler
+else:
+    __getattr__, __dir__ = lazy.exports(__name__)
 
 __all__ = [
     "EMA",

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pytorch_pfn_extras.training.extension import Extension
+from ppx_hooks._support.internals.ppe_core import Extension
 
 if TYPE_CHECKING:
 

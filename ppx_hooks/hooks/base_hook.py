@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 from torch import Tensor
 
 from ppx_hooks._support.events import EVENTS
+from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.data.batches import map_batch
 from ppx_hooks.hooks.methods import MethodHook, default
 from ppx_hooks.manager import ExtensionsManager

@@ -5,8 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytorch_pfn_extras.training.extension import Extension
-
+from ppx_hooks._support.internals.ppe_core import Extension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call
 

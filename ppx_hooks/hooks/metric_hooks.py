@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytorch_pfn_extras.reporting import report
 from torch import Tensor
 
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.extensions import LRScheduler, Throughput
 from ppx_hooks.hooks.base_hook import BaseHook, Preset, manager_of, states_of
 from ppx_hooks.manager import ExtensionsManager

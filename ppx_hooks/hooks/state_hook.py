@@ -3,12 +3,12 @@
 import abc
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.modules import buffer_slots
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger, ManualTrigger

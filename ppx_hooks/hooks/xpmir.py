@@ -151,4 +151,4 @@ class _DistributeParts(Distribute):
 def _over_gpus(module: nn.Module, first: torch.device) -> nn.Module:
     # DataParallel gathers on the first of its devices, which must be where the module is.
     devices = sorted(range(torch.cuda.device_count()), key=lambda n: n != (first.index or 0))
-    return module if isinstance(module, modules.PARALLEL) else nn.DataParallel(module, devices)
+    return module if modules.is_parallel(module) else nn.DataParallel(module, devices)

@@ -7,11 +7,11 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_READER, Extension, ExtensionEntry
-
 from ppx_hooks._support import arguments
+from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.console import printable
 from ppx_hooks._support.events import EVENTS, TICK
+from ppx_hooks._support.internals.ppe_core import PRIORITY_READER, Extension, ExtensionEntry
 from ppx_hooks.triggers import Trigger, get_trigger
 
 Call = Callable[[Any], Any]
@@ -156,7 +156,7 @@ def _default_name(extension: Any) -> str:
     return type(extension).__name__
 
 
-@functools.singledispatch
+@Adaptable
 def extension_of(given: Any) -> Any:
     """Return the extension that stands for what was registered. Adapters register their types."""
     return given.as_extension() if hasattr(given, "as_extension") else given

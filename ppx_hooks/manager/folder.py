@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 
 import torch.distributed as dist
-from pytorch_pfn_extras import writing
 
 from ppx_hooks import storage
+from ppx_hooks._support.internals.ppe_core import writing
 from ppx_hooks.storage import Location, Lock, PathOrUrl
 from ppx_hooks.storage.local import LocalLocation
 from ppx_hooks.storage.ppe_writer import ObjectWriter

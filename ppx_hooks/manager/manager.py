@@ -10,12 +10,12 @@ from types import TracebackType
 from typing import Any
 
 import torch
-from pytorch_pfn_extras import reporting, writing
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modes
+from ppx_hooks._support import adapters, arguments, modes
 from ppx_hooks._support.console import say
+from ppx_hooks._support.internals.ppe_core import reporting, writing
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.distributed.topology import Ranks
@@ -393,9 +393,7 @@ class ExtensionsManager:
         """
         changed = arguments.one_of("changed", changed, settings.CHOICES)
         self._lifecycle.preload()  # What the script loads must come second, so that it holds.
-        for upgrade in UPGRADES:
-            to_load = upgrade(self, to_load)
-        self._lifecycle.load(to_load, changed, in_place, consume)
+        self._lifecycle.load(adapters.upgrade(self, to_load), changed, in_place, consume)
 
     # A hand-written loop.
 
@@ -484,7 +482,3 @@ class ExtensionsManager:
 def lifecycle_of(manager: ExtensionsManager) -> Lifecycle:
     """Return what the Trainer drives a manager's run through. Extensions have no use for it."""
     return manager._lifecycle
-
-
-#: Functions ``(manager, state) -> state`` that turn another trainer's state into ours.
-UPGRADES: list[Callable[[ExtensionsManager, Mapping[str, Any]], Mapping[str, Any]]] = []

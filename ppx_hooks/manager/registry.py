@@ -5,9 +5,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import Extension
-
 from ppx_hooks._support.events import EVENTS, TICK
+from ppx_hooks._support.internals.ppe_core import Extension
 from ppx_hooks.manager.entries import PHASES, Call, Entry
 
 

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytorch_pfn_extras import reporting
 from torch import Tensor
 
+from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reporter_stack
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import NO_COUNTS, Last, Sum

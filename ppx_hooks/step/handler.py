@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from pytorch_pfn_extras.reporting import report
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.console import say
+from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import forward
@@ -319,7 +320,7 @@ def _main(models: Mapping[str, nn.Module]) -> nn.Module:
     )
 
 
-@functools.singledispatch
+@Adaptable
 def as_handler(handler: Any) -> Any:
     """Return what a Trainer or an Evaluator runs for `handler`. Adapters register their types."""
     if isinstance(handler, type) or not (isinstance(handler, Handler) or callable(handler)):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import IO, Any
 
 import torch
-from pytorch_pfn_extras import writing
 
 from ppx_hooks._support.internals import ppe_writer
+from ppx_hooks._support.internals.ppe_core import writing
 from ppx_hooks.storage.base import Journal, Location
 from ppx_hooks.storage.remote.objects import ObjectLocation
 from ppx_hooks.storage.streams import Writer

@@ -1,13 +1,12 @@
 """What every trigger has: an event, a condition, and a word on when it could next hold."""
 
-import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from pytorch_pfn_extras.training import trigger as ppe
-
+from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.events import TICK
+from ppx_hooks._support.internals import ppe_core
 from ppx_hooks.reporting.windows import Window
 
 
@@ -50,7 +49,7 @@ class Wait(NamedTuple):
 ALWAYS = Wait(iteration=0)
 
 
-class Trigger(ppe.Trigger):
+class Trigger(ppe_core.Trigger):
     """The base of the stock triggers. Subclass it with `fires`, and `wait` if you can tell.
 
     ``a & b`` fires when both do, and ``a | b`` when either does. One side may be a tuple, a
@@ -106,7 +105,7 @@ class Trigger(ppe.Trigger):
         return self._join["|"](other, self)
 
 
-@functools.singledispatch
+@Adaptable
 def keeper_of(function: Any) -> Any:
     """Return what may have a predicate's ``state_dict``. Adapters register their types."""
     return function

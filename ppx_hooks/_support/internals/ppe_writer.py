@@ -1,6 +1,6 @@
 """The private part of ppe's writers that a writer of one's own needs."""
 
-from pytorch_pfn_extras import writing
+from ppx_hooks._support.internals.ppe_core import writing
 
 
 def run_cleanup_hooks(writer: writing.Writer) -> None:

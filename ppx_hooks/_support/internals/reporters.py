@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytorch_pfn_extras import reporting
+from ppx_hooks._support.internals.ppe_core import reporting
 
 
 def reporter_stack() -> list[Any]:

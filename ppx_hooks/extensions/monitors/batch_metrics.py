@@ -4,10 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from pytorch_pfn_extras import reporting
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
-
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, reporting
 from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension

@@ -5,8 +5,8 @@ import sys
 
 import psutil
 import torch
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 

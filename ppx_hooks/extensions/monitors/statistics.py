@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterable
 
 import torch
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import Tensor, nn
 
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.tensors import KINDS, choices, chosen_models, whole_tensors
 from ppx_hooks.manager import ExtensionsManager

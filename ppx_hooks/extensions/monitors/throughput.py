@@ -3,9 +3,8 @@
 from time import perf_counter
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
-
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.monitors.timing import wait_for
 from ppx_hooks.manager import ExtensionsManager

@@ -5,10 +5,10 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.console import printable
+from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager

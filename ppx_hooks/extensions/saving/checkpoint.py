@@ -4,10 +4,9 @@ import contextlib
 import os
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
-
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.ppe_core import PRIORITY_SNAPSHOT
 from ppx_hooks.checkpoints import finding, store
 from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
 from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import torch
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import Tensor, nn
 
 from ppx_hooks._support import modules
 from ppx_hooks._support.events import GLANCE_PERIOD
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualTrigger

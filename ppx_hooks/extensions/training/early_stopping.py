@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
-
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import Reported

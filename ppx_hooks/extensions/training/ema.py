@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import Tensor, nn
 
 from ppx_hooks._support import arguments, modes, modules
+from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.tensors import chosen_models
 from ppx_hooks.extensions.training.average import Average

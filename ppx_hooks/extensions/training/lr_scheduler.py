@@ -6,10 +6,10 @@ import warnings
 from typing import Any
 
 import torch
-from pytorch_pfn_extras.training.extension import PRIORITY_EDITOR
 from torch.optim import lr_scheduler
 
 from ppx_hooks._support import codec, members
+from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules

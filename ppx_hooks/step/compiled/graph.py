@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from pytorch_pfn_extras import reporting
 from torch import Tensor, fx, nn
 
 from ppx_hooks._support.internals import compiler
+from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
 from ppx_hooks.step.compiled.progress import Progress

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any, NamedTuple
 
 import torch
-from pytorch_pfn_extras import reporting
 from torch import Tensor, nn
 
 from ppx_hooks._support import modes, modules
 from ppx_hooks._support.internals.autograd import denominator_of
+from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import leaves
 from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.counting.terms import (
