@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
@@ -16,6 +16,12 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py
+
+# The tests and the benchmark of an accelerator. DEVICE may also be xpu or mps.
+DEVICE ?= cuda
+gpu: .venv/.gpu
+	TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest -q tests/device
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

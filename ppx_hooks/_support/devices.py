@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -17,14 +17,31 @@ def copies_in_background(device: torch.device) -> bool:
     return is_accelerator(device) and hasattr(torch.get_device_module(device), "Stream")
 
 
+def index_of(device: torch.device) -> int:
+    """Return an accelerator's index. One that is named without any is the current one."""
+    return torch.accelerator.current_device_index() if device.index is None else device.index
+
+
 def make_current(device: torch.device) -> None:
-    """Make a device this thread's default. Otherwise pinning takes memory on the first one too."""
-    if is_accelerator(device) and device.index not in (None, _current_index()):
+    """Make a device the default. A loader that pins would otherwise take memory on the first."""
+    if is_accelerator(device) and index_of(device) != torch.accelerator.current_device_index():
         torch.accelerator.set_device_index(device.index)
 
 
-def _current_index() -> int:
-    return torch.accelerator.current_device_index()
+def move(model: nn.Module, device: torch.device) -> None:
+    """Move a model, and keep its Parameter objects, which optimizers and tied layers hold.
+
+    For some devices ``to`` makes new ones, unless torch is told to swap their contents.
+    """
+    probe = nn.ParameterList([torch.zeros(1, device="cpu")])
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    parameter = probe[0]
+    are_replaced = probe.to(device)[0] is not parameter
+    torch.__future__.set_swap_module_params_on_conversion(swaps or are_replaced)
+    try:
+        model.to(device)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
 
 
 def wait_for(device: torch.device) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppx_hooks._support import devices
 from ppx_hooks._support.internals import generator_memory as memory
 from ppx_hooks._support.reachable import reachable
 
@@ -132,9 +133,7 @@ class GlobalGenerators(Generators):
         self, owned: Mapping[str, Generator] | None = None, device: torch.device | None = None
     ) -> None:
         super().__init__({**GLOBAL, **(owned or {})})
-        self._devices = [] if device is None or device.type in ("cpu", "meta") else [device]
-        if device is not None and device.type == "cuda":  # A model may span several.
-            self._devices = [torch.device("cuda", n) for n in range(torch.cuda.device_count())]
+        self._devices = {} if device is None else _devices_around(device)
 
     def capture(self) -> State:
         return super().capture() | self._of_devices()
@@ -144,14 +143,29 @@ class GlobalGenerators(Generators):
         return state | self._of_devices() if self._devices else state
 
     def _of_devices(self) -> State:
-        return {str(d): torch.get_device_module(d).get_rng_state(d).numpy() for d in self._devices}
+        return {
+            name: torch.get_device_module(device).get_rng_state(device).numpy()
+            for name, device in self._devices.items()
+        }
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        for device in self._devices:
-            if str(device) in state:
-                saved = torch.from_numpy(state[str(device)])
-                torch.get_device_module(device).set_rng_state(saved, device)
+        for name, device in self._devices.items():
+            # Checkpoints of format 1 name a device by its index.
+            if (saved := state.get(name, state.get(str(device)))) is not None:
+                torch.get_device_module(device).set_rng_state(torch.from_numpy(saved), device)
+
+
+def _devices_around(device: torch.device) -> dict[str, torch.device]:
+    """Name all devices of a type, since a model may span several.
+
+    The names count from `device`, because a resumed run may be given another index.
+    """
+    if not devices.is_accelerator(device):
+        return {}
+    own = devices.index_of(device)
+    indices = range(torch.get_device_module(device).device_count())
+    return {f"{device.type}{n - own:+}": torch.device(device.type, n) for n in indices}
 
 
 class Saved:

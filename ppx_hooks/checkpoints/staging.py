@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks._support import codec, modules
+from ppx_hooks._support import codec, devices, modules
 from ppx_hooks._support.internals import sharded_tensors
+from ppx_hooks.checkpoints.pinning import pinned_like
 
 
 class Stage:
@@ -29,19 +30,22 @@ class Stage:
         identities = {id(tensor): identity(tensor) for tensor in tensors}
         sources = {identities[id(tensor)]: modules.local_part(tensor) for tensor in tensors}
         dense = {key: tensor for key, tensor in sources.items() if is_dense(tensor)}
-        forms = {key: (t.shape, t.stride(), t.dtype) for key, t in dense.items()}
+        forms = {key: (t.shape, t.stride(), t.dtype, t.is_cpu) for key, t in dense.items()}
         spare = self._spare
         copies = {key: spare[form].pop() for key, form in forms.items() if spare[form]}
         missing = sum(t.nbytes for key, t in dense.items() if key not in copies)
         if missing * 100 > sum(b.nbytes for buffers in spare.values() for b in buffers):
             spare.clear()  # Free what no longer fits before making what is missing.
+        far = {key for key, t in dense.items() if devices.copies_in_background(t.device)}
+        lacking = [key for key in dense if key in far and key not in copies]
+        copies.update(zip(lacking, pinned_like([dense[key] for key in lacking]), strict=True))
         for key, tensor in dense.items():
             if key not in copies:  # With the same strides, on which fused optimizers rely.
-                copies[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-            copies[key].copy_(tensor, non_blocking=tensor.is_cuda)
+                copies[key] = torch.empty_like(tensor, device="cpu")
+            copies[key].copy_(tensor, non_blocking=key in far)
         self._in_use += [(forms[key], copy) for key, copy in copies.items()]
-        for device in {tensor.device for tensor in dense.values() if tensor.is_cuda}:
-            torch.cuda.synchronize(device)
+        for device in {dense[key].device for key in far}:
+            devices.wait_for(device)
 
         def staged(tensor: Any) -> Any:
             copy = copies.get(identities[id(tensor)])

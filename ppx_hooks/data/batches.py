@@ -10,6 +10,11 @@ import torch
 from torch import Size, Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ppx_hooks._support import devices
+
+# Below this many bytes a copy is over about as soon as the calls that put it on another stream.
+_WORTH_A_STREAM = 2**20
+
 
 def fields_of(batch: Any) -> Mapping[Any, Any] | None:
     """Return the named parts of a mapping, a namedtuple or a dataclass."""
@@ -127,31 +132,38 @@ def mover(device: torch.device) -> Callable[[Any], Any] | None:
     """Return a function that puts a batch on `device`, or None if batches are always there."""
     if device.type == "cpu" and not torch.accelerator.is_available():
         return None
-    if device.type == "cuda":
-        return _CudaMover(device)
+    if devices.copies_in_background(device):
+        return _BackgroundMover(device)
     return lambda batch: map_batch(batch, lambda part: part.to(device))
 
 
-class _CudaMover:
-    """Copies through pinned memory on a stream of its own.
+class _BackgroundMover:
+    """Copies through pinned memory, so that the host never waits for the device.
 
-    The host runs ahead of the device, so a batch travels while the step before it computes.
+    The host runs ahead, so a large tensor on a stream of its own travels while the step before it
+    computes.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._device, self._module = device, torch.get_device_module(device)
+        self._stream = self._module.Stream(device)
 
     def __call__(self, batch: Any) -> Any:
-        moved = map_batch(batch, self._move)
-        torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        return moved
+        return map_batch(batch, self._move)
 
     def _move(self, part: Any) -> Any:
         if not (isinstance(part, Tensor) and part.is_cpu and part.layout == torch.strided):
             return part.to(self._device)
-        pinned = part if part.is_pinned() else part.contiguous().pin_memory()
-        with torch.cuda.stream(self._stream):
-            moved = pinned.to(self._device, non_blocking=True)
-        moved.record_stream(torch.cuda.current_stream(self._device))
+        if type(part) is not Tensor or part.is_nested:
+            return part.to(self._device, non_blocking=True)
+        if not part.is_pinned():
+            # Unlike pin_memory(), this takes an expanded tensor, and it keeps channels_last.
+            part = torch.empty_like(part, pin_memory=True).copy_(part)
+        if part.nbytes < _WORTH_A_STREAM:
+            return part.to(self._device, non_blocking=True)
+        with self._module.stream(self._stream):
+            moved = part.to(self._device, non_blocking=True)
+        computing = torch.accelerator.current_stream(self._device)
+        computing.wait_stream(self._stream)
+        moved.record_stream(computing)
         return moved

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from ppx_hooks._support import arguments
+from ppx_hooks._support import arguments, devices
 from ppx_hooks.extensions import LineReport, Memory, TensorBoard, Timing
 from ppx_hooks.extensions.logs.line_report import line_writer
 from ppx_hooks.extensions.logs.rows import Row
@@ -172,7 +172,7 @@ class _MemoryLines(Memory):
         """Leave the other logs as they are."""
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        if manager.device.type in ("cuda", "xpu"):
+        if devices.memory(manager.device)[1] is not None:
             torch.get_device_module(manager.device).reset_peak_memory_stats(manager.device)
         self._log(manager, "before training")
 

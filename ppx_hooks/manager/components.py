@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments, devices, modules
 from ppx_hooks._support.generators import Generator, Saved
 from ppx_hooks._support.optimizers import load_optimizer
 
@@ -71,7 +71,7 @@ class Components:
     def move_to_device(self) -> None:
         """Move the models, and the state that the optimizers have already."""
         for model in self.raw_models.values():
-            model.to(self.device)
+            devices.move(model, self.device)
         for optimizer in self.grouped_optimizers.values():
             if optimizer.state:  # Loading puts each value where its parameter is.
                 load_optimizer(optimizer, optimizer.state_dict())

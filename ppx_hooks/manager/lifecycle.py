@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ppx_hooks._support import codec, modes, modules, states
+from ppx_hooks._support import codec, devices, modes, modules, states
 from ppx_hooks._support.console import say
 from ppx_hooks._support.events import TICK
 from ppx_hooks.data.loaders import length_of
@@ -112,6 +112,7 @@ class Lifecycle:
         if not components.device_given:
             components.device = home
         self._registry.emit("before_init")
+        devices.make_current(components.device)
         if components.device_given or components.device != home:
             components.move_to_device()
         self._switch_modes(modes.prepare_models)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.monitors.memory import measure
 from tests.support import idle_trainer, read_log
 
 
@@ -37,13 +36,3 @@ def test_its_trigger_reports_to_other_extensions():
     trainer.extend(lambda manager: seen.append("memory/process" in manager.observation))
     trainer.run(range(4))
     assert seen == [False, True, False, True]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_devices_memory():
-    device = torch.device("cuda")
-    before = measure(device)["memory/device"]
-    held = torch.ones(2**20, device=device)
-    assert measure(device)["memory/device"] == before + 4
-    del held
-    assert measure(device)["memory/device_peak"] >= before + 4

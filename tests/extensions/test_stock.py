@@ -10,13 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks import hooks
 from ppx_hooks.extensions.logs import curves, plot_report
-from tests.extensions.far import Far, far
 from tests.support import ROOT, assert_same, idle_trainer, make_loader, make_trainer, weights
 
 TABLE = (ROOT / "docs/extensions.md").read_text().partition("\n## ")[0]
@@ -111,42 +109,6 @@ def test_a_waiting_extension_costs_nothing():
     marking = python_calls_in_a_step(["Checkpoint"])
     assert python_calls_in_a_step([*waiting, "Checkpoint"]) == marking
     assert {"tick", "cut", "_poll"}.isdisjoint(marking)
-
-
-def test_none_waits_for_the_device_between_rows():
-    trainer, waits = make_trainer(ppx.Handler(F.cross_entropy, clip_norm=1), max_epochs=1), []
-    model, optimizer = trainer.models["main"], trainer.optimizers["main"]
-    for layer in (model[0], model[3]):
-        layer.weight, layer.bias = (torch.nn.Parameter(far(p.detach())) for p in layer.parameters())
-    optimizer.param_groups[0]["params"] = list(model.parameters())
-    for name in ("EMA", "NonFiniteGuard", "Throughput", "Timing", "Memory", "BatchMetrics"):
-        add(trainer, name, trigger=(1, "iteration"))
-    trainer.extend(ext.ParameterStatistics(), trigger=(1, "iteration"))
-    trainer.extend(hooks.LossHook())
-    trainer.extend(hooks.AccuracyHook(lambda output, label: (output.argmax(1) == label).sum()))
-    trainer.extend(hooks.Normalize(model, "0.weight"))
-    for name in ("LogReport", "TensorBoard", "PlotReport", "LineReport"):
-        add(trainer, name, trigger=(3, "iteration"))
-    # This one does wait, and shows that a wait is seen.
-    trainer.extend(lambda m: float(m.observation["train/loss"]), trigger=(4, "iteration"))
-    trainer.extend(lambda _: waits.append(Far.waits), trigger=ppx.triggers.On("before_train_iter"))
-    trainer.run(make_loader())
-    assert [count - waits[0] for count in waits] == [0, 0, 0, 0, 1, 1]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_none_waits_for_a_gpu_between_rows():
-    trainer = make_trainer(device="cuda", max_epochs=1)
-    for name in ("EMA", "NonFiniteGuard", "Throughput", "Timing", "Memory", "BatchMetrics"):
-        add(trainer, name, trigger=(1, "iteration"))
-    trainer.extend(ext.ParameterStatistics(), trigger=(1, "iteration"))
-    trainer.extend(ext.TensorBoard())
-    trainer.extend(lambda m: torch.cuda.set_sync_debug_mode("error" if m.iteration < 5 else 0))
-    try:
-        trainer.run(make_loader())
-    finally:
-        torch.cuda.set_sync_debug_mode(0)
-    assert trainer.iteration == 6
 
 
 def test_memory_and_checkpoints_stay_flat(monkeypatch):

@@ -6,6 +6,7 @@ import sys
 import psutil
 import torch
 
+from ppx_hooks._support import devices
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
@@ -18,14 +19,9 @@ def measure(device: torch.device) -> dict[str, float]:
     """Return this process's memory in MiB. It does not wait for the device."""
     now = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RUSAGE_UNIT
-    found = {"process": now, "process_peak": max(now, peak)}
-    if device.type in ("cuda", "xpu"):
-        module = torch.get_device_module(device)
-        found["device"] = module.memory_allocated(device)
-        found["device_peak"] = module.max_memory_allocated(device)
-    elif device.type == "mps":  # It keeps no peak.
-        found["device"] = torch.mps.current_allocated_memory()
-    return {f"memory/{key}": value / MIB for key, value in found.items()}
+    found: dict[str, int | None] = {"process": now, "process_peak": max(now, peak)}
+    found["device"], found["device_peak"] = devices.memory(device)
+    return {f"memory/{key}": value / MIB for key, value in found.items() if value is not None}
 
 
 class Memory(StockExtension):

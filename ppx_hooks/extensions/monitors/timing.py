@@ -4,10 +4,9 @@ import collections
 from time import perf_counter
 from typing import Any
 
-import torch
-
 from ppx_hooks._support import arguments
 from ppx_hooks._support.console import printable
+from ppx_hooks._support.devices import wait_for
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
@@ -15,12 +14,6 @@ from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call, Entry
 
 DATA, STEP, EVALUATION = "time/data", "time/step", "time/evaluation"
-
-
-def wait_for(device: torch.device) -> None:
-    """Wait until the device has done what it was given."""
-    if device.type not in ("cpu", "meta"):
-        torch.accelerator.synchronize(device)
 
 
 class Timing(StockExtension):

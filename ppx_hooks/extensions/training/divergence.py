@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
+from ppx_hooks._support import devices, modules
 from ppx_hooks._support.events import GLANCE_PERIOD
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
@@ -64,7 +64,7 @@ class DivergenceCheck(StockExtension):
     def _trailing(self, element: Tensor) -> Any:
         """Start a copy to the host, and return the last one that has arrived. It never waits."""
         if self._arrived is None:
-            self._arrived = torch.zeros((), device="cpu", pin_memory=element.is_cuda)
+            self._arrived = devices.host_scalar(element, torch.float32)
         value = self._arrived.item()
         if value == value:
             self._arrived.copy_(element.abs().float(), non_blocking=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppx_hooks._support import devices
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
@@ -115,7 +116,7 @@ class _Flag:
 
     def __init__(self, like: Tensor) -> None:
         self.first = torch.zeros_like(like, dtype=torch.int64)
-        self._copy = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=like.is_cuda)
+        self._copy = devices.host_scalar(like, torch.int64)
 
     def note(self, bad: Tensor, iteration: int) -> None:
         self.first.masked_fill_(bad & (self.first == 0), iteration)
