@@ -15,13 +15,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from measure import Row, interleave, micros, ratios, table
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
 # width: (steps, rounds for each round of the other benchmarks)
 MODELS = {64: (200, 3), 1024: (100, 2)}
+VARIANTS = {
+    "stock": "",
+    "hook": ", your own hook on every step",
+    "step": ", your own step function",
+    "stream": ", a stream that you have sharded",
+}
 
 
 def parts(width):
@@ -33,11 +39,23 @@ def parts(width):
     return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), dataset
 
 
-def by_hand(width, folder):
+class Shard(IterableDataset):
+    """A cheap stream that the script has sharded."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return (self.dataset[i] for i in range(dist.get_rank(), len(self.dataset), 2))
+
+
+def by_hand(width, folder, stream=False):
     model, optimizer, dataset = parts(width)
     model = nn.parallel.DistributedDataParallel(model)
     start = time.perf_counter()
     loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
+    if stream:
+        loader = DataLoader(Shard(dataset), 32)
     total = torch.zeros(())
     for step, (inputs, target) in enumerate(loader, 1):
         optimizer.zero_grad()
@@ -51,24 +69,34 @@ def by_hand(width, folder):
                 with open(f"{folder}/log.jsonl", "a") as log:
                     print(json.dumps({"loss": total.item() / 200}), file=log)
             total.zero_()
-    return (time.perf_counter() - start) / len(loader)
+    return (time.perf_counter() - start) / step
 
 
-def ours(width, folder, hooked=False):
+def ours(width, folder, variant):
     model, optimizer, dataset = parts(width)
+
+    def step(manager, batch):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        loss.backward()
+        optimizer.step()
+        return {"loss": loss}
+
     options = {"models": model, "optimizers": optimizer, "max_epochs": 1, "out_dir": folder}
-    trainer = ppx.Trainer(ppx.Handler(F.cross_entropy), **options)
+    trainer = ppx.Trainer(step if variant == "step" else ppx.Handler(F.cross_entropy), **options)
     trainer.extend(ext.Distribute())
     trainer.extend(ext.LogReport(), trigger=(100, "iteration"))
-    if hooked:  # The ranks must then vote in every iteration.
+    if variant == "hook":  # The ranks must then vote in every iteration.
         trainer.extend(lambda manager: None)
-    trainer.run(DataLoader(dataset, 32, shuffle=True))
+    stream = variant == "stream"
+    trainer.run(DataLoader(Shard(dataset) if stream else dataset, 32, shuffle=not stream))
     return trainer.manager.elapsed_time / trainer.iteration
 
 
 def on_each_rank(rounds):
     dist.init_process_group("gloo")
-    runs = {"ours": ours, "by hand": by_hand, "hooked": partial(ours, hooked=True)}
+    runs = {variant: partial(ours, variant=variant) for variant in VARIANTS}
+    runs |= {"by hand": by_hand, "stream by hand": partial(by_hand, stream=True)}
     times = {
         width: interleave({name: partial(run, width) for name, run in runs.items()}, rounds * more)
         for width, (_, more) in MODELS.items()
@@ -84,9 +112,8 @@ def rows(rounds):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     output = subprocess.check_output([*launcher, __file__, str(rounds)], env=environment, text=True)
     for width, times in json.loads(output.splitlines()[-1]).items():
-        hand = times.pop("by hand")
-        for name, own in times.items():
-            note = ", your own hook on every step" if name == "hooked" else ""
+        for variant, note in VARIANTS.items():
+            own, hand = times[variant], times.get(f"{variant} by hand", times["by hand"])
             work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / DDP by hand"
             yield Row(
                 work, ratios(own, hand), f"{micros(own)} and {micros(hand)} a step", at_most=1.1
