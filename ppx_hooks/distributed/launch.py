@@ -117,6 +117,11 @@ def host_group(
     return group
 
 
+def timeout_seconds() -> float:
+    """Return how long a rank waits for the others: what `host_group` was given, or torch's own."""
+    return _TIMEOUTS.get(dist.group.WORLD, dist.default_pg_timeout).total_seconds()
+
+
 def _choose_interface() -> None:
     """Have gloo use NCCL's network. It would use the address of the machine's name."""
     if "GLOO_SOCKET_IFNAME" not in os.environ:

@@ -5,10 +5,9 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from ppx_hooks.distributed.launch import host_group
+from ppx_hooks.distributed import launch, sums
 
 T = TypeVar("T")
 
@@ -22,23 +21,18 @@ class Tally:
         self._topic, self._size, self._count = topic, ranks.size, len(values)
         self._code = zlib.crc32(topic.encode()) & 0xFFFFFF
         padding = [0.0] * (ranks.width - len(values))
-        self._sums = torch.tensor(
-            [self._code, *values, *padding], dtype=torch.float64, device="cpu"
-        )
-        self._work = dist.all_reduce(self._sums, group=ranks.group, async_op=True)
+        self._wait = ranks.summer.start([self._code, *values, *padding])
 
     def result(self) -> list[float]:
         """Wait for the sums."""
-        assert self._work is not None
-        self._work.wait()
-        code, *sums = self._sums.tolist()
+        code, *totals = self._wait()
         if code != self._code * self._size:
             raise RuntimeError(
                 f"The ranks are out of step: this one is at {self._topic!r} and another is not. "
                 "Register the same extensions on every rank, report a watched key on all of "
                 "them, and keep calls that need every rank out of `if rank == 0`."
             )
-        return sums[: self._count]
+        return totals[: self._count]
 
 
 class Ranks:
@@ -67,6 +61,7 @@ class Ranks:
         self.is_main = self.rank == 0
         self.width = 8
         self._data = data
+        self._summer: sums.Summer | None = None
         self._shared_error: BaseException | None = None
 
     @property
@@ -84,6 +79,14 @@ class Ranks:
         if group is None:
             raise RuntimeError("The ranks cannot talk: their process group has been destroyed.")
         return group
+
+    @property
+    def summer(self) -> sums.Summer:
+        """What carries the tallies. The ranks connect it at their first."""
+        group = self.group
+        if self._summer is None:
+            self._summer = sums.connect(group, launch.timeout_seconds())
+        return self._summer
 
     def tally(self, topic: str, values: Sequence[float] = ()) -> Tally:
         """Start summing up to `width` numbers over several ranks, and return at once."""
@@ -139,5 +142,5 @@ def everyone() -> Ranks:
     """Return the processes that the script has joined, for work outside a distributed run."""
     world = dist.group.WORLD
     if world not in _EVERYONE:  # A group holds its sockets and threads until the world ends.
-        _EVERYONE[world] = Ranks(host_group())
+        _EVERYONE[world] = Ranks(launch.host_group())
     return _EVERYONE[world]

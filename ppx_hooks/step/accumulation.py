@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from pytorch_pfn_extras import reporting
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import modes
+from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import Summary
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting.observer import Measured, random_state, repeating
 from ppx_hooks.step.counting.terms import Count, Term, is_zero
-from ppx_hooks.step.joining import Counts, MeanLoss, main_count, without_empty_terms
+from ppx_hooks.step.joining import Counts, MeanLoss, backward_of_terms, main_count
 
 
 class Passes(NamedTuple):
@@ -45,16 +45,13 @@ def accumulate(passes: Passes) -> Accumulated:
     """Leave the gradient of the joined batch in the optimizers' parameters."""
     gradients.clear(passes.optimizers)
     sizes = passes.sizes
-    if len(sizes) == 1 and passes.ranks.size == 1 and (type(sizes[0]) is Tensor or sizes[0]):
-        # The batch is the joined batch, so every weight is 1.
-        _, loss, terms, items, _, counts = passes.forward(0)
-        count = main_count(terms, items)
-        if (type(count) is float or type(count) is int) and count:
-            passes.backward(loss)
-        else:
-            with without_empty_terms(loss, terms):
-                passes.backward(loss)
-        return loss.detach(), count, items, counts
+    if len(sizes) == 1 and (type(sizes[0]) is Tensor or sizes[0]):
+        if passes.ranks.size == 1:  # The batch is the joined batch, so every weight is 1.
+            _, loss, terms, items, _, counts = passes.forward(0)
+            backward_of_terms(passes.backward, loss, terms)
+            return loss.detach(), main_count(terms, items), items, counts
+        if len(passes.models) == 1 and not passes.counts_given:
+            return _one_batch_on_ranks(passes)
     random = random_state(passes.device)
     first = _Sweep(passes, None)
     if first.run():
@@ -64,6 +61,17 @@ def accumulate(passes: Passes) -> Accumulated:
         second = _Sweep(passes, first.joined)
         second.run()
     return second.finish()
+
+
+def _one_batch_on_ranks(passes: Passes) -> Accumulated:
+    """Do what a sweep would, which has no estimate to correct and no reports to join here."""
+    _, _, terms, items, _, counts = passes.forward(0)
+    own, loss = Counts(), MeanLoss()
+    own.add(terms, passes.sizes[0])
+    joined = own.over(passes.ranks, passes.device)
+    backward_of_terms(passes.backward, joined.weighted(terms, passes.ranks.size), terms)
+    loss.add(terms)
+    return *loss.result(own, joined), items, counts
 
 
 class _Sweep:
@@ -122,8 +130,7 @@ class _Sweep:
         self._update_totals(index, terms)
         if not self._only_counting:
             share = self.joined.weighted(terms, self._passes.ranks.size)
-            with without_empty_terms(share, terms):
-                self._passes.backward(share)
+            backward_of_terms(self._passes.backward, share, terms)
 
     def _fill_in(self, index: int) -> None:
         """Take part in the ranks' messages, and add nothing to gradients, reports or buffers."""
@@ -131,8 +138,7 @@ class _Sweep:
             loss = self._passes.forward(index).loss
             self._update_totals(index, {})
             if not self._only_counting:
-                with without_empty_terms(loss, {}):
-                    self._passes.backward(loss)
+                backward_of_terms(self._passes.backward, loss, {})
 
     def _update_totals(self, index: int, terms: Mapping[str, Term]) -> None:
         passes = self._passes

@@ -1,8 +1,7 @@
 """The weights that make the losses of micro-batches and ranks add up to the joined batch's loss."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -114,32 +113,36 @@ class MeanLoss:
     """The value of the joined loss, from those of this rank's micro-batches."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, Any] = {}
-        self._terms: list[Term] = []
+        self._terms: list[tuple[str, Tensor, Any]] = []
 
     def add(self, terms: Mapping[str, Term]) -> None:
-        """Add one micro-batch. A mean over nothing is NaN, and adds nothing."""
-        for key, term in terms.items():
-            value, count = term.value, 1 if key == SUMS else term.count
+        """Add one micro-batch."""
+        for key, (value, count, _, _, _) in terms.items():
             value = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
-            self._terms.append(term._replace(value=value))
+            self._terms.append((key, value, 1 if key == SUMS else count))
+
+    def _totals(self) -> dict[str, Any]:
+        """Return each term's sum over its items. A mean over nothing is NaN, and adds nothing."""
+        totals: dict[str, Any] = {}
+        for key, value, count in self._terms:
             total = value.to(torch.promote_types(value.dtype, torch.float32)) * count
             if isinstance(count, Tensor):
                 total = total.where(count != 0, 0)
             elif not count:
                 total = torch.zeros_like(total)
-            self._totals[key] = self._totals.get(key, 0) + total
+            totals[key] = totals[key] + total if key in totals else total
+        return totals
 
     def result(self, own: Counts, joined: Counts) -> tuple[Any, Count]:
         """Return a value and its weight. The weighted mean over the ranks is the joined loss."""
-        if not self._totals:
+        if not self._terms:
             return torch.zeros(()), 0
         if not joined.several and not joined.has_sums:
             count = own.of(_ONLY)
             if len(self._terms) == 1:
-                return self._terms[0].value, count
-            return sum(self._totals.values()) / own._nonzero(_ONLY), count
-        totals = self._totals.items()
+                return self._terms[0][1], count
+            return sum(self._totals().values()) / own._nonzero(_ONLY), count
+        totals = self._totals().items()
         share = sum(total if key == SUMS else total / joined._nonzero(key) for key, total in totals)
         # Among the updates of a row, the first term is taken for the main one.
         count = joined._nonzero(next(iter(joined.by_key), _ONLY))
@@ -152,13 +155,18 @@ def main_count(terms: Mapping[str, Term], items: Count) -> Count:
     return items if count is None else count
 
 
-@contextlib.contextmanager
-def without_empty_terms(loss: Tensor, terms: Mapping[str, Term]) -> Iterator[None]:
-    """Keep the means over nothing out of the backward pass of `loss`.
+def backward_of_terms(
+    backward: Callable[[Tensor], None], loss: Tensor, terms: Mapping[str, Term]
+) -> None:
+    """Call ``backward(loss)``, and keep the means over nothing out of that pass.
 
     Their weight of 0 is not enough, since their own division by 0 turns it into NaN. Leaving the
     pass out is no way either: a rank must send its gradients, and a count may be on the device.
     """
+    if len(terms) == 1:
+        (term,) = terms.values()
+        if (type(term.count) is float or type(term.count) is int) and term.count:
+            return backward(loss)
     hooks = []
     counts = [term.count for term in terms.values()]
     if not any(count is None or isinstance(count, Tensor) or count for count in counts):
@@ -169,7 +177,7 @@ def without_empty_terms(loss: Tensor, terms: Mapping[str, Term]) -> Iterator[Non
                 gate = _gate(count if isinstance(count, Tensor) else None)
                 hooks += [node.register_prehook(gate) for node in _nodes(value, _ARITHMETIC)]
     try:
-        yield
+        backward(loss)
     finally:
         for hook in hooks:
             hook.remove()

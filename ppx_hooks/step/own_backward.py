@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting.terms import Expression
 from ppx_hooks.step.counting.trace import Trace
-from ppx_hooks.step.joining import Counts, without_empty_terms
+from ppx_hooks.step.joining import Counts, backward_of_terms
 
 _ENTERED: contextvars.ContextVar["WeightedBackward | None"] = contextvars.ContextVar("entered")
 
@@ -75,8 +75,7 @@ class WeightedBackward(Trace):
             own.add(terms, self._samples)
         joined = own.over(self._ranks, loss.device)
         share = joined.weighted(terms, self._ranks.size) if terms else loss
-        with without_empty_terms(share, terms):
-            backward(share)
+        backward_of_terms(backward, share, terms)
 
 
 def _differentiated(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
