@@ -1,5 +1,6 @@
-"""Throughput: items a second."""
+"""Throughput: items a second, and the share of the device's peak that they use."""
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -7,6 +8,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.devices import wait_for
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.monitors.flops import Flops
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import On
 
@@ -19,6 +21,10 @@ class Throughput(StockExtension):
 
     Args:
         warmup: How many iterations to leave out, at the start and after each resume.
+        peak_flops: The most FLOPs a second that one device can do in the run's precision. With it
+            ``mfu`` is reported too: the model's FLOPs a second, as a fraction of the peak.
+        flops: ``flops(batch)``, the FLOPs of one batch's forward and backward pass on one device.
+            By default they are counted, in one eager iteration for each size of batch.
     """
 
     trigger: Any = (1, "iteration")
@@ -26,23 +32,41 @@ class Throughput(StockExtension):
     needs_all_ranks = True
     same_on_all_ranks = True
 
-    def __init__(self, warmup: int = 2) -> None:
+    def __init__(
+        self,
+        warmup: int = 2,
+        *,
+        peak_flops: float | None = None,
+        flops: Callable[[Any], float] | None = None,
+    ) -> None:
         self._warmup = arguments.whole("warmup", warmup, least=0)
-        self._items = self._seconds = 0.0
+        if flops is not None and not callable(flops):
+            raise TypeError(f"flops must be a function of the batch, not {flops!r}.")
+        if flops is not None and peak_flops is None:
+            raise ValueError("flops is for the utilisation, which needs peak_flops too.")
+        self._peak = 0.0 if peak_flops is None else float(arguments.exact("peak_flops", peak_flops))
+        self._flops = Flops(flops) if self._peak else None
+        self._items = self._seconds = self._work = 0.0
         self._mark = self._paused_at = 0.0
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         # Last, so that the others' preparations are no part of the first iteration.
         manager.extend(self._start, f"{self.name}/start", On("before_train"), phase="last")
+        if (flops := self._flops) is not None:
+            # Innermost, so that what other extensions compute is not counted.
+            manager.extend(flops.begin, f"{self.name}/count", On("before_train_iter"), phase="last")
+            manager.extend(flops, f"{self.name}/flops", phase="first")
 
     def _start(self, manager: ExtensionsManager) -> None:
         self._mark = perf_counter()
 
     def after_train_iter(self, manager: ExtensionsManager) -> None:
         now = perf_counter()
+        work = 0.0 if self._flops is None else self._flops.latest
         if self._warmup:
             self._warmup -= 1
-        else:
+        elif work is not None:
+            self._work += work
             self._items += manager.count
             self._seconds += now - self._mark
         self._mark = now
@@ -59,10 +83,13 @@ class Throughput(StockExtension):
             # Weighted by seconds, the mean over iterations and ranks is one rank's true rate.
             rate = manager.ranks.size * self._items / self._seconds
             manager.observation["throughput"] = (rate, self._seconds)
-            self._items = self._seconds = 0.0
+            if self._peak:
+                manager.observation["mfu"] = self._work / self._seconds / self._peak, self._seconds
+            self._items = self._seconds = self._work = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"items": self._items, "seconds": self._seconds}
+        return {"items": self._items, "seconds": self._seconds, "work": self._work}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._items, self._seconds = to_load["items"], to_load["seconds"]
+        self._work = to_load.get("work", 0.0)  # Checkpoints of format 1 have none.

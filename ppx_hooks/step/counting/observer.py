@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support import modes, modules
+from ppx_hooks._support.internals import flops
 from ppx_hooks._support.internals.autograd import denominator_of
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import leaves
@@ -212,7 +213,7 @@ def repeating(models: Collection[nn.Module], device: torch.device, random: Any) 
         torch.default_generator.set_state(random[0])
         if random[1] is not None:
             torch.get_device_module(device).set_rng_state(random[1], device)
-    with modes.buffers_kept(models), modules.kept_local(models):
+    with modes.buffers_kept(models), modules.kept_local(models), flops.repeated():
         yield
 
 
