@@ -84,13 +84,36 @@ def own_backward(out, kind, padded):
     handler = ppx.Handler(step=step) if kind == "pieces" else step
     if kind != "loop":
         return run(handler, model, loader, out)
+    own_loop(step, model, optimizer, loader, out)
+    return {}, list(model.state_dict().values())
+
+
+def own_loop(step, model, optimizer, loader, out):
     manager = ppx.ExtensionsManager(model, optimizer, 1, out_dir=out, extensions=[ext.Distribute()])
     batches = manager.resumable(loader)
     while not manager.stop_trigger:
         for batch in batches:
             with manager.run_iteration():
                 step(manager, batch)
-    return {}, list(model.state_dict().values())
+
+
+def fillers(out, kind):
+    """Rank 0 has one batch and rank 1 has three. Return what rank 0's BatchNorm has seen."""
+    model = nn.Sequential(nn.BatchNorm1d(4), linear())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    batches = list(DataLoader(make_dataset(16), 4))
+    own = batches[1:] if RANK else batches[:1]
+
+    def step(manager, batch):
+        optimizer.zero_grad()
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    if kind == "loop":
+        own_loop(step, model, optimizer, own, out)
+    else:
+        run(step if kind == "function" else ppx.Handler(F.cross_entropy), model, own, out)
+    return dict(model.named_buffers()), []
 
 
 def evaluation(out, name):
@@ -127,6 +150,7 @@ LIKE_ONE_PROCESS = {
         for kind in ("function", "pieces", "loop")
         for padded in (False, True)
     },
+    **{f"fillers, {k}": partial(fillers, kind=k) for k in ("handler", "function", "loop")},
     **{f"evaluation of {n}": partial(evaluation, name=n) for n in ("two entropies", "sum")},
 }
 
