@@ -1,4 +1,4 @@
-"""Metrics: functions of a batch's output and target that give the batch's mean."""
+"""Metrics: of one batch, of the whole evaluation set, and of an evaluation's means."""
 
 import math
 import operator
@@ -12,7 +12,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks.step.counting.terms import FEW_LABELS, IGNORED, Scored
 from ppx_hooks.step.forward import logits_of
 
-__all__ = ["IGNORED", "Derived", "accuracy", "perplexity", "top_k"]
+__all__ = ["IGNORED", "Derived", "WholeSet", "accuracy", "perplexity", "top_k"]
 
 
 class Derived:
@@ -27,6 +27,34 @@ class Derived:
 
 #: The exponential of the mean loss.
 perplexity = Derived(lambda means: torch.tensor(means["loss"], dtype=torch.float64).exp().item())
+
+
+class WholeSet:
+    """A metric of the whole evaluation set, such as F1, AUROC or BLEU, on any number of ranks::
+
+        WholeSet(lambda scores, y: f1_score(y, scores.argmax(1), average="macro"))
+
+    Args:
+        fn: ``fn(outputs, targets)``. It gets all batches joined on the host, in the order that one
+            process would read them, and runs on one rank. Tensors of unequal shapes come as a list
+            with one for each sample.
+        keep: ``keep(output, target)``, which returns the pair to keep of one batch. With
+            ``output.argmax(-1)``, say, a language model's logits need not all fit in memory.
+        predict: ``predict(model, batch)``, whose result takes the place of the output. It may call
+            ``generate`` and return texts.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Any, Any], Any],
+        *,
+        keep: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+        predict: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        for name, function in (("fn", fn), ("keep", keep), ("predict", predict)):
+            if not callable(function) and (function is not None or name == "fn"):
+                raise TypeError(f"WholeSet's {name} must be a function, not {function!r}.")
+        self.fn, self.keep, self.predict = fn, keep, predict
 
 
 class TopK:

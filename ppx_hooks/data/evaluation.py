@@ -3,16 +3,26 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import GlobalGenerators, owned_generators
+from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
 from ppx_hooks.data import dealing, loaders, sharding
 from ppx_hooks.data.fingerprints import fingerprint_data
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import Briefing
 from ppx_hooks.distributed.topology import Ranks
+
+
+class _Indices:
+    """A sampler whose indices can be replaced, since persistent workers keep their first one."""
+
+    def __init__(self) -> None:
+        self.current: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.current)
 
 
 class _Known:
@@ -25,7 +35,7 @@ class _Known:
 
     def __init__(self) -> None:
         self.readers: dict[bool, Reader] = {}
-        self.indices: list[Any] = []
+        self.indices = _Indices()
         self.needs_dividing: dict[int, bool | None] = {}
 
 
@@ -64,12 +74,35 @@ def evaluation_share(
     if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
         return _read(loader, known, _own_indices(loader, ranks, bool(divide), limit), None)
     batches = _read(loader, known, None, limit)
+    if divide is not False and not loaders.is_ready_made(loader):
+        batches = _drawing_apart(batches, GlobalGenerators().snapshot())
     if divide is None:
         first: list[Any] = []
         ranks.on_each("a first batch", lambda: first.extend(itertools.islice(batches, 1)))
         divide = sharding.begin_alike([batch for batch, _ in first], ranks)
         batches = itertools.chain(first, batches)
     return itertools.islice(batches, ranks.rank, None, ranks.size) if divide else batches
+
+
+def read_indices(loader: Any, indices: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
+    """Return the batches that a map-style loader makes of other indices, each with its size."""
+    return _read(loader, _known(loader), indices, None)
+
+
+def _drawing_apart(batches: Iterator[Any], state: State) -> Iterator[Any]:
+    """Give a stream random numbers of its own, so that it stays alike on all ranks.
+
+    A model that samples draws more numbers on one rank than on another.
+    """
+    generators = GlobalGenerators()
+    while True:
+        with generators.preserved():
+            generators.restore(state)
+            fetched = list(itertools.islice(batches, 1))
+            state = generators.snapshot()
+        if not fetched:
+            return
+        yield fetched[0]
 
 
 def _own_indices(loader: Any, ranks: Ranks, divide: bool, limit: int | None) -> list[Any]:
@@ -100,7 +133,7 @@ def _refuse_repeats(loader: Any, own: list[Any], ranks: Ranks) -> None:
 
 
 def _read(
-    loader: Any, known: _Known, indices: list[Any] | None, limit: int | None
+    loader: Any, known: _Known, indices: Iterable[Any] | None, limit: int | None
 ) -> Iterator[Any]:
     reader = known.readers.pop(indices is None, None)
     if reader is None:
@@ -108,7 +141,7 @@ def _read(
         reader = Reader(loader)
         # What persistent workers draw must not depend on the evaluations that they have seen.
         reader.restart(Briefing(repeat=True), None, **options)
-    known.indices[:] = indices or ()
+    known.indices.current = () if indices is None else indices
     with contextlib.ExitStack() as stack:
         stack.callback(reader.close)
         for batch in itertools.islice(reader.start(), limit):

@@ -1,5 +1,6 @@
-"""Evaluator: true means over a validation set."""
+"""Evaluator: true means over a validation set, and each sample's prediction."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -10,20 +11,28 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments, modes, modules
 from ppx_hooks._support.adapters import Adaptable
+from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
 from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
+from ppx_hooks.data.prediction import prediction_share
+from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import Ranks, everyone
-from ppx_hooks.evaluation.loop import Sized, for_each_batch, leaving_no_trace
+from ppx_hooks.evaluation.calls import Predict, forward_pass, own_function
+from ppx_hooks.evaluation.loop import for_each_batch, leaving_no_trace
 from ppx_hooks.evaluation.measurement import Measurement
 from ppx_hooks.evaluation.metric_set import MetricSet
+from ppx_hooks.evaluation.prediction import Collector, Write, predict_all
+from ppx_hooks.evaluation.sharded import Sized
+from ppx_hooks.evaluation.weights import using_weights
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.reporting.summaries import Last
 from ppx_hooks.step.handler import Handler, as_handler
+from ppx_hooks.storage import PathOrUrl
 
 
 class Evaluator(Extension):
@@ -37,7 +46,7 @@ class Evaluator(Extension):
             scalars. Outside a run, the function gets the evaluator for the manager.
         metrics: By name, ``fn(output, target)`` that gives a batch's mean, or an object with
             ``update``, ``compute`` and ``reset``, such as one of torchmetrics, or a
-            `metrics.Derived`.
+            `metrics.WholeSet` or a `metrics.Derived`.
         loader: Its own data, instead of the Trainer's `val_loader`.
         prefix: Goes before each key: "val" gives ``val/loss``.
         mode: "eval", or "train" to keep dropout and batch statistics.
@@ -65,7 +74,7 @@ class Evaluator(Extension):
         self.handler = as_handler(handler)
         self.models = arguments.named("models", models, "named_modules", "a torch.nn.Module")
         self._metrics = MetricSet(metrics)
-        self.metrics = self._metrics.functions | self._metrics.objects
+        self.metrics = self._metrics.functions | self._metrics.objects | self._metrics.whole_sets
         if self.metrics and not isinstance(self.handler, Handler):
             raise TypeError("Metrics need a Handler. A step function returns its own scalars.")
         if loader is not None:
@@ -99,12 +108,6 @@ class Evaluator(Extension):
                 "The validation loader is an iterator, which only the first evaluation could "
                 "read. Give a list, or an object whose __iter__ starts anew."
             )
-        for name, metric in self._metrics.objects.items():
-            if manager.ranks.size > 1 and not hasattr(metric, "sync"):
-                raise TypeError(
-                    f"Metric {name!r} cannot be joined over ranks. Derive it from "
-                    "torchmetrics.Metric, or make it a function that gives a batch's mean."
-                )
         if modules.device_of(self.models.values()).type == "cpu" != manager.device.type:
             for model in self.models.values():
                 model.to(manager.device)
@@ -154,22 +157,30 @@ class Evaluator(Extension):
                 "changed='adopt'. To start anew, give it resume='fresh'."
             )
 
-    def run(self, loader: Any = None, *, eval_len: int | None = None) -> dict[str, float]:
-        """Evaluate on `loader`, or on its first `eval_len` batches. Report and return the means."""
-        loader = self._loader if loader is None else loader
-        if loader is None:
-            raise ValueError(
-                "There is nothing to evaluate on. Give run() or the Evaluator a loader."
-            )
-        check_loader("The validation loader", loader)
+    def run(
+        self,
+        loader: Any = None,
+        *,
+        eval_len: int | None = None,
+        weights: PathOrUrl | None = None,
+        share: bool | None = None,
+    ) -> dict[str, Any]:
+        """Evaluate on `loader`, or on its first `eval_len` batches. Report and return the values.
+
+        Args:
+            weights: As for `predict`.
+            share: Whether all ranks make this call and share the work. By default they do only
+                if they must: for a sharded model, or a loader with a ``DistributedSampler``.
+        """
+        loader = self._checked(loader, "run")
         limit = None if eval_len is None else arguments.whole("eval_len", eval_len)
-        manager, ranks = self._manager, self._ranks(loader)
+        manager, ranks = self._manager, self._ranks(loader, share)
         own = self._evaluation
         emit: Callable[[str], None] = own.emit if own else lambda event: None
         device = modules.device_of(self.models.values())
         known = [n for n in (length_of(loader), limit) if n is not None]
         self.length = len(range(ranks.rank, min(known), ranks.size)) if known else None
-        with leaving_no_trace(self.modules, loader, self.mode == "train"):
+        with self._prepared(loader, ranks, weights):
             emit("before_test")
             emit("before_test_epoch")
             batches = evaluation_share(loader, ranks, limit)
@@ -178,20 +189,113 @@ class Evaluator(Extension):
             )
             result = self._results(measurement, ranks)
             # A row shows its latest evaluation, since no model had the mean of several.
-            reported: Any = {key: Last(value) for key, value in result.items()}
+            numbers = {key: value for key, value in result.items() if isinstance(value, float)}
+            reported: Any = result | {key: Last(value) for key, value in numbers.items()}
             reporting.report(reported if manager else result)
             if manager:
-                manager.windows.latest.update(result)
+                manager.windows.latest.update(numbers)
             emit("after_test_epoch")
             emit("after_test")
         return result
 
-    def _ranks(self, loader: Any) -> Ranks:
+    def predict(
+        self,
+        loader: Any = None,
+        fn: Predict | None = None,
+        *,
+        write: Write | None = None,
+        weights: PathOrUrl | None = None,
+        share: bool = True,
+        bar: bool = True,
+    ) -> Any:
+        """Return each sample's output once, in the dataset's order, on the host::
+
+            classes = evaluator.predict(test_loader, weights="best").argmax(1)
+
+        The result is nested as one batch's output is. Tensors are concatenated, and those of
+        unequal shapes give a list with one for each sample. Every rank gets all of it.
+
+        Args:
+            loader: Its batches need no target. Shuffling, padding and ``drop_last`` are undone.
+            fn: ``fn(model, batch)``, in place of the forward pass. It returns tensors, or lists
+                with one item for each sample, such as texts.
+            write: ``write(indices, output)``, which gets each batch's output on rank 0, with the
+                samples' places in the dataset. Nothing is then kept or returned.
+            weights: "best" for those of `KeepBest`, "averaged" for those of `EMA`, or the path or
+                the URL of a checkpoint. The models get their own back afterwards.
+            share: Whether all ranks make this call and share the work. With False, this process
+                predicts on its own.
+            bar: Whether to show the progress.
+        """
+        for name, function in (("fn", fn), ("write", write)):
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be a function, not {function!r}.")
+        loader, run = self._checked(loader, "predict"), self._own_run
+        ranks, models = self._ranks(loader, share), self._unwrapped
+        is_main = not (share and dist.is_initialized() and dist.get_rank())
+        if isinstance(self.handler, Handler):
+            self.handler.place(modules.device_of(models.values()))
+        call = own_function(fn, self.handler, models, ranks) if fn else None
+        call = call or forward_pass(self.handler, models)
+        # Two calls should sample differently, but none may change the course of a run.
+        may_draw = run is None or run.stage in ("new", "ended")
+        with self._prepared(loader, ranks, weights, may_draw):
+            with GlobalGenerators().preserved():
+                own = prediction_share(loader, ranks)
+            collector = Collector(own.indices, write, is_main)
+            predict_all(own, call, models, ranks, collector, fn is None, bar and is_main)
+        return collector.result()
+
+    def _checked(self, loader: Any, method: str) -> Any:
+        loader = self._loader if loader is None else loader
+        if loader is None:
+            raise ValueError(f"There is no data. Give {method}() or the Evaluator a loader.")
+        check_loader("The validation loader" if method == "run" else "The loader", loader)
+        return loader
+
+    @property
+    def _own_run(self) -> ExtensionsManager | None:
+        """The run that this evaluator is a part of, or in which its handler trains its models."""
+        with contextlib.suppress(RuntimeError):  # The handler belongs to no run.
+            if self._run is None and isinstance(self.handler, Handler):
+                run = self.handler.manager
+                trained = {p for model in run.models.values() for p in model.parameters()}
+                own = (p for model in self.models.values() for p in model.parameters())
+                return None if trained.isdisjoint(own) else run
+        return self._run
+
+    def _ranks(self, loader: Any, share: bool | None) -> Ranks:
         if self._manager is not None:
             return self._manager.ranks.data
-        # Alone, each process reads the whole loader, unless that holds one rank's share.
-        sharded = any(getattr(s, "num_replicas", 1) > 1 for s in samplers_of(loader))
-        return everyone() if sharded and dist.is_initialized() else Ranks()
+        if not dist.is_initialized():
+            return Ranks()
+        if share is None:
+            share = any(getattr(s, "num_replicas", 1) > 1 for s in samplers_of(loader))
+            share = share or bool(modules.sharded_units(self.models.values()))
+        if not arguments.flag("share", share):
+            return Ranks()
+        run = self._own_run
+        return run.ranks.data if run is not None and run.ranks.size > 1 else everyone()
+
+    @contextlib.contextmanager
+    def _prepared(
+        self, loader: Any, ranks: Ranks, weights: PathOrUrl | None, may_draw: bool = False
+    ) -> Iterator[None]:
+        """Give the models the weights and the mode to run with, for a block."""
+        with contextlib.ExitStack() as stack:
+            if weights is not None:
+                stack.enter_context(using_weights(weights, self.models, self._own_run, ranks))
+            training = self.mode == "train"
+            stack.enter_context(leaving_no_trace(self.modules, loader, training, may_draw=may_draw))
+            if ranks.size > 1 and self._manager is None:  # Within a run, Distribute does this.
+                for buffer in stack.enter_context(modes.buffers_kept(self.models.values())):
+                    wrapping.broadcast(buffer)
+            yield
+
+    @property
+    def _unwrapped(self) -> dict[str, nn.Module]:
+        """The models without parallel wrappers, which would wait for ranks that have run out."""
+        return {name: modules.without_parallel(name, m) for name, m in self.models.items()}
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -203,15 +307,14 @@ class Evaluator(Extension):
         handler = self.handler
         if not isinstance(handler, Handler):
             handler = functools.partial(handler, self._manager or self)
-        # A parallel wrapper would wait for ranks that have run out of batches.
-        models = {name: modules.without_parallel(name, m) for name, m in self.models.items()}
-        own = Measurement(handler, models, self._metrics, device, self._evaluation, self.prefix)
+        models, shown = self._unwrapped, self._evaluation
+        own = Measurement(handler, models, self._metrics, device, shown, self.prefix, ranks)
         with own.reporter:
-            forward = own.computation.compute
-            for_each_batch(batches, own.count, own.add, forward, self.models.values(), ranks)
+            wrapped = self.models.values()
+            for_each_batch(batches, own.count, own.add, own.fill_in, wrapped, ranks, own.relay)
         return own
 
-    def _results(self, measurement: Measurement, ranks: Ranks) -> dict[str, float]:
+    def _results(self, measurement: Measurement, ranks: Ranks) -> dict[str, Any]:
         values = measurement.results(ranks, f"evaluation {self.prefix!r}")
         start = f"{self.prefix}/" if self.prefix else ""
         return {start + str(key).removeprefix(start): value for key, value in values.items()}

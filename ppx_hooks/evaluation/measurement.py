@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppx_hooks._support import modules
-from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import batch_size
+from ppx_hooks.data.outputs import host_copy
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.evaluation.calls import own_function
+from ppx_hooks.evaluation.loop import reporter_of
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.metrics import TopK
@@ -43,6 +44,7 @@ class Measurement:
         device: torch.device,
         shown: Evaluation | None,
         prefix: str,
+        ranks: Ranks,
     ) -> None:
         self._metrics, self._has_metrics = metrics, bool(metrics.names)
         self._has_functions = any(not isinstance(f, TopK) for f in metrics.functions.values())
@@ -62,15 +64,24 @@ class Measurement:
         self._measure: Callable[..., Measured] = (
             functools.partial(given, observer) if self._counts_given else observer.measure
         )
-        self.reporter = reporting.Reporter()
-        for name, model in models.items():
-            self.reporter.add_observers(name, modules.unwrap(model).named_modules())
+        self.reporter = reporter_of(models)
         self.values, self._terms = Summary(), Summary()
         self._batches, self._has_several_terms = 0, False
-        metrics.reset(device)
+        metrics.reset(device, ranks)
+        self.relay = metrics.relay
+        self._size: int | None = None
+        wanted = (metric.predict for metric in metrics.whole_sets.values())
+        self._predictors = {fn: own_function(fn, handler, models, ranks) for fn in wanted if fn}
+
+    def fill_in(self, batch: Any) -> None:
+        """Run the models as `add` would, and measure nothing."""
+        self.computation.compute(batch)
+        for predict in self._predictors.values():
+            predict(batch)
 
     def count(self, batch: Any, size: int | None) -> Any:
         """Return a batch's size, or what the Handler's `count` gives for it."""
+        self._size = size
         return self._count(batch) if size is None or self._counts_given else size
 
     def add(self, batch: Any, count: Any) -> None:
@@ -91,6 +102,10 @@ class Measurement:
                     else False
                 )
                 observation.update(self._metrics.update(result[0], result[1], scored, observes))
+                if self.relay is not None:
+                    predicted = {fn: predict(batch) for fn, predict in self._predictors.items()}
+                    size = self._size or batch_size(batch)
+                    self._metrics.send(result[0], result[1], size, predicted)
             if type(loss) is tuple:
                 observation["loss"] = loss
         elif result is not None:
@@ -112,16 +127,18 @@ class Measurement:
         if observation:
             self.values.observe(observation, items, counts)
 
-    def results(self, ranks: Ranks, topic: str) -> dict[str, float]:
+    def results(self, ranks: Ranks, topic: str) -> dict[str, Any]:
         """Join the sums of all ranks, and return each key's value."""
         own = self._batches, self._has_several_terms, self._terms.sums(), self.values.sums()
         batches, several, terms, sums = zip(*ranks.exchange(topic, own), strict=True)
         if not any(batches):
             raise ValueError("The validation loader is empty: it gave no batch.")
-        values = _joined_loss(terms, any(several)) | means(sums)
+        values: dict[str, Any] = _joined_loss(terms, any(several)) | means(sums)
         if not all(batches):
             self._metrics.shape_empty_states(ranks)
-        values |= {name: float(value) for name, value in self._metrics.compute().items()}
+        for name, value in self._metrics.compute().items():
+            is_whole = getattr(value, "ndim", 0) or isinstance(value, str)  # A matrix, or a report.
+            values[name] = host_copy(value) if is_whole else float(value)
         for name, derived in self._metrics.derived.items():
             values[name] = float(derived.function(values))
         return values

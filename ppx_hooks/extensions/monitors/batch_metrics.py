@@ -6,6 +6,7 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, reporting
+from ppx_hooks.data.batches import batch_size
 from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
@@ -38,6 +39,8 @@ class BatchMetrics(StockExtension):
         self._metrics = MetricSet(metrics)
         if not self._metrics.names or "loss" in self._metrics.names:
             raise ValueError("Give BatchMetrics at least one metric, and name none 'loss'.")
+        if any(metric.predict for metric in self._metrics.whole_sets.values()):
+            raise ValueError("A WholeSet with predict= is for an Evaluator, not for BatchMetrics.")
         self._mode = None if mode is None else arguments.one_of("mode", mode, ("eval", "train"))
         self._means: UpdateMeans | None = None
         self._manager: ExtensionsManager | None = None
@@ -75,6 +78,8 @@ class BatchMetrics(StockExtension):
             )
         output, target, loss = seen.outputs
         observes = not self._counts_given and declared_count(loss) is None
+        if self._metrics.relay is not None:
+            self._metrics.send(output, target, batch_size(seen.batch), {})
         return self._metrics.update(output, target, seen.scored, observes)
 
     def _run_again(self, manager: ExtensionsManager, seen: MicroBatch) -> Mapping[str, Any]:

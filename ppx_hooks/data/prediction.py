@@ -1,0 +1,181 @@
+"""A rank's share of the data to predict on, and where each sample lies in the dataset."""
+
+import itertools
+import numbers
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from ppx_hooks._support.internals.data_loader import copy_with, is_torchdata
+from ppx_hooks._support.reachable import reachable
+from ppx_hooks.data import dealing, loaders, sharding
+from ppx_hooks.data.evaluation import evaluation_share, read_indices
+from ppx_hooks.data.fingerprints import fingerprint_data
+from ppx_hooks.distributed.topology import Ranks
+
+_REORDERING = (DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_LOADER_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
+    *("multiprocessing_context", "generator", "prefetch_factor"),
+)
+
+
+class Share(NamedTuple):
+    """What one rank reads.
+
+    Attributes:
+        batches: Its batches, each with its number of samples if the loader tells that.
+        length: How many they are, if that is known.
+        indices: The dataset's indices in each batch of all ranks, as the ranks take turns.
+            None if the data has no indices, and its samples count in the order that they come.
+    """
+
+    batches: Iterator[tuple[Any, int | None]]
+    length: int | None
+    indices: Iterator[Sequence[int]] | None
+
+
+def prediction_share(loader: Any, ranks: Ranks) -> Share:
+    """Divide a loader so that each sample is met once, whatever it shuffles, pads or drops.
+
+    All ranks call this together, and the caller restores the random state.
+    """
+    if loaders.is_map_style(loader) and is_torchdata(loader):
+        loader = _without_state(loader)
+    if not loaders.is_indexed(loader):
+        return _in_its_own_order(loader, ranks)
+    every: list[Any] = ranks.on_each("the samples to predict on", lambda: _batches_of(loader))
+    if any(batches is None for batches in every):
+        return _in_its_own_order(loader, ranks)
+    if _is_one_dataset(loader, ranks):
+        whole = every[0] if isinstance(every[0], _Cut) else _once_each(itertools.chain(*every))
+        turns, indices = whole[ranks.rank :: ranks.size], iter(whole)
+    else:
+        turns, lengths = every[ranks.rank], ranks.exchange("the shards", len(loader.dataset))
+        starts = itertools.accumulate(lengths, initial=0)
+        shards = [_shifted(batches, start) for batches, start in zip(every, starts, strict=False)]
+        indices = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*shards)))
+    if loader.batch_sampler is not None or not _has_whole_numbers(loader.sampler):
+        return Share(_with_sizes(loader, turns), len(turns), indices)
+    # With batch_size=None, each index stands for a batch of its own.
+    is_ordered = isinstance(every[0], _Cut) or ranks.size == 1
+    if not is_ordered:
+        return _in_its_own_order(loader, ranks)
+    return Share(read_indices(loader, [index for (index,) in turns]), len(turns), None)
+
+
+def _with_sizes(loader: Any, turns: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
+    batches = read_indices(loader, turns)
+    if loader.batch_sampler is not None:
+        return batches
+    return ((batch, len(own)) for (batch, _), own in zip(batches, turns, strict=True))
+
+
+class _Cut:
+    """Indices in batches of one size, which take no memory until they are read."""
+
+    def __init__(self, indices: Sequence[int], size: int, starts: range | None = None) -> None:
+        self._indices, self._size = indices, size
+        self._starts = range(0, len(indices), size) if starts is None else starts
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (list(self._indices[start : start + self._size]) for start in self._starts)
+
+    def __getitem__(self, turns: slice) -> "_Cut":
+        return _Cut(self._indices, self._size, self._starts[turns])
+
+
+def _batches_of(loader: Any) -> _Cut | list[list[int]] | None:
+    """Return the batches of indices to read, or None if the dataset's keys are no numbers."""
+    even = dealing.even_batches(loader)
+    if even is None and loader.batch_sampler is not None:
+        return _once_each(loader.batch_sampler)
+    sampler, size = (loader.sampler, 1) if even is None else (even.sampler, even.batch_size)
+    if (length := _covered_length(sampler)) is not None:
+        return _Cut(range(length), size)
+    if even is None and not _has_whole_numbers(sampler):
+        return _once_each(sampler)  # The dataset makes a batch of a list of indices.
+    batches = _once_each(BatchSampler(sampler, size, drop_last=False))
+    if batches is None or not (even is None or isinstance(sampler, SubsetRandomSampler)):
+        return batches  # The order may serve a purpose, such as to keep padding short.
+    return list(_Cut(sorted(itertools.chain(*batches)), size))
+
+
+def _covered_length(sampler: Any) -> int | None:
+    """Return the length of the dataset, if the sampler is one of torch's over all of it."""
+    for kind, attribute in (
+        (SequentialSampler, "data_source"),
+        (RandomSampler, "data_source"),
+        (DistributedSampler, "dataset"),
+        (WeightedRandomSampler, "weights"),
+    ):
+        if loaders.iterates_as(sampler, kind):
+            return len(getattr(sampler, attribute))
+    return None
+
+
+def _has_whole_numbers(sampler: Any) -> bool:
+    return isinstance(next(iter(sampler), None), numbers.Integral)
+
+
+def _once_each(batches: Any) -> list[list[int]] | None:
+    """Leave out each index that has come before. None if any is no whole number."""
+    seen: dict[int, None] = {}
+    kept = []
+    for batch in batches:
+        try:
+            new = {index: None for index in map(operator.index, batch) if index not in seen}
+        except TypeError:
+            return None
+        seen |= new
+        kept += [list(new)] if new else []
+    return kept
+
+
+def _shifted(batches: Any, start: int) -> Iterator[list[int]]:
+    return ([start + index for index in batch] for batch in batches)
+
+
+def _is_one_dataset(loader: Any, ranks: Ranks) -> bool:
+    """Return whether all ranks hold the same dataset, whatever their samplers choose from it."""
+    if ranks.size == 1 or ranks.shard or loaders.distributed_sampler(loader) is not None:
+        return True
+    dataset_only = fingerprint_data(loader) | {"order": None, "repeatable": True}
+    return bool(sharding.are_alike(loader, dataset_only, ranks))
+
+
+def _without_state(loader: Any) -> DataLoader[Any]:
+    """Return a DataLoader like a StatefulDataLoader, which can be run on other indices."""
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return DataLoader(loader.dataset, batch_sampler=loader.batch_sampler, **options)
+    return DataLoader(loader.dataset, loader.batch_size, sampler=loader.sampler, **options)
+
+
+def _in_its_own_order(loader: Any, ranks: Ranks) -> Share:
+    for _, part in reachable(loader):
+        if isinstance(part, _REORDERING):
+            raise ValueError(
+                f"The loader holds a {type(part).__name__}, and does not show which samples are "
+                "in each batch, so the outputs could not be put in the dataset's order. Give "
+                "predict() the DataLoader itself, or one that does not shuffle."
+            )
+    if loaders.iterates_as(loader, DataLoader) and loader.drop_last:
+        sampler = BatchSampler(loader.sampler, loader.batch_size, drop_last=False)
+        loader = copy_with(loader, drop_last=False, batch_sampler=sampler)
+    length = loaders.length_of(loader)
+    expected = None if length is None else len(range(ranks.rank, length, ranks.size))
+    return Share(evaluation_share(loader, ranks, None), expected, None)

@@ -1,0 +1,111 @@
+"""Prediction: each sample's output, from the one loop over batches."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ppx_hooks._support.console import in_notebook
+from ppx_hooks.data import outputs
+from ppx_hooks.data.batches import batch_size, known_size
+from ppx_hooks.data.prediction import Share
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.evaluation.loop import for_each_batch, reporter_of
+from ppx_hooks.evaluation.relay import Relay
+
+#: ``write(indices, output)``, which gets one batch's output and the places of its samples.
+Write = Callable[[list[int], Any], Any]
+
+_LINE_EVERY = 30  # The seconds between two lines of progress, where there is no terminal.
+
+
+def predict_all(
+    share: Share,
+    run: Callable[[Any], Any],
+    models: Mapping[str, nn.Module],
+    ranks: Ranks,
+    collector: "Collector",
+    drop_others: bool,
+    shows_bar: bool,
+) -> None:
+    """Give `collector` the output of ``run(batch)`` for every batch of every rank.
+
+    With `drop_others`, the parts of an output that cannot be cut into samples are left out.
+    """
+    relay = Relay(ranks, collector.receive)
+    send, by_sample = relay.send, outputs.by_sample
+
+    def visit(batch: Any, size: int | None) -> None:
+        output = run(batch)
+        if size is None:
+            size = _size_of(batch, output)
+        send((size, by_sample(output, size, drop_others)))
+
+    with _bar(share, shows_bar) as batches, reporter_of(models):
+        for_each_batch(batches, None, visit, run, models.values(), ranks, relay)
+
+
+def _size_of(batch: Any, output: Any) -> int:
+    """Return the samples of a batch whose loader does not tell them."""
+    if type(output) is Tensor and output.ndim:
+        return output.shape[0]
+    size = batch_size(batch)
+    return size if outputs.holds_samples(output, size) else known_size(output) or size
+
+
+class Collector:
+    """Receives the batches' outputs in turn, and keeps them or passes them to `write`."""
+
+    def __init__(
+        self, indices: Iterator[Sequence[int]] | None, write: Write | None, is_main: bool
+    ) -> None:
+        self._indices, self._write = indices, write if is_main else None
+        self._kept: list[tuple[int, Any]] = []
+        self._samples = 0
+        self.receive = self._kept.append if write is None else self._pass_on
+
+    def _pass_on(self, item: tuple[int, Any]) -> None:
+        size, output = item
+        start, self._samples = self._samples, self._samples + size
+        if self._write is not None:
+            indices = range(start, start + size) if self._indices is None else next(self._indices)
+            self._write(list(indices), output)
+
+    def result(self) -> Any:
+        """Return all outputs as one batch in the dataset's order, or None if they were written."""
+        if not self._kept and not self._samples:
+            raise ValueError("The loader is empty: it gave no batch.")
+        if not self._kept:
+            return None
+        sizes, parts = zip(*self._kept, strict=True)
+        return outputs.joined(parts, sizes, self._order())
+
+    def _order(self) -> list[int] | None:
+        indices = list(itertools.chain.from_iterable(self._indices or ()))
+        if indices == sorted(indices):
+            return None
+        return sorted(range(len(indices)), key=indices.__getitem__)
+
+
+def _bar(share: Share, is_shown: bool) -> Any:
+    """Wrap the batches in a bar, which appears only if they take a noticeable time."""
+    options: dict[str, Any] = {"delay": 0.5, "leave": False}
+    if not in_notebook() and not sys.stderr.isatty():
+        line = "predict: batch {n_fmt}/{total_fmt}, {rate_fmt}, {remaining} left"
+        options = {"file": _Lines(), "bar_format": line, "leave": False}
+        options |= dict.fromkeys(("delay", "mininterval", "maxinterval"), _LINE_EVERY)
+    return tqdm(share.batches, "predict", share.length, disable=not is_shown, **options)
+
+
+class _Lines:
+    """A file for tqdm that turns each redraw into a line."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass

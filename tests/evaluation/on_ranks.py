@@ -1,0 +1,163 @@
+"""Predictions and whole-set metrics on several ranks, against one process. torchrun runs it."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.metrics import WholeSet
+from tests.evaluation import parts
+from tests.evaluation.parts import evaluator_of, numbers
+from tests.support import assert_same, make_loader, make_model, seed
+
+dist.init_process_group("gloo")
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+identity = evaluator_of(nn.Identity())
+
+
+def every_loader_gives_each_sample_once():
+    for size, batch_size in (1, 4), (23, 2):
+        data = numbers(size)
+        loaders = parts.loaders(size, batch_size) | {
+            "padded": DataLoader(data, batch_size, sampler=DistributedSampler(data)),
+            "own samplers": DataLoader(data, batch_size, sampler=[*range(RANK, size, SIZE), 0]),
+        }
+        if size > SIZE:
+            loaders["shards"] = DataLoader(data.tensor_split(SIZE)[RANK], batch_size, shuffle=True)
+        for name, loader in loaders.items():
+            seen, written = [], []
+            found = identity.predict(loader, lambda model, x, s=seen: s.extend(x) or x)
+            assert found.tolist() == data.tolist(), name
+            total = torch.tensor(len(seen))
+            dist.all_reduce(total)
+            assert total == size, name
+            identity.predict(loader, write=lambda *pair, w=written: w.append(pair))
+            assert all(indices == output.tolist() for indices, output in written), name
+            assert sum(len(indices) for indices, _ in written) == (0 if RANK else size), name
+    if RANK == 0:
+        padded = DataLoader(data, 4, sampler=DistributedSampler(data))
+        assert_same(identity.predict(padded, share=False), data)
+
+
+class Drawing(IterableDataset):
+    """Shuffles as it goes, with the generator that the model draws from too."""
+
+    def __iter__(self):
+        left = list(numbers(20))
+        while left:
+            yield left.pop(torch.randint(len(left), ()))
+
+
+def sampling_does_not_reach_a_stream():
+    found = identity.predict(DataLoader(Drawing(), 2), lambda m, x: x + 0 * torch.rand(RANK).sum())
+    assert sorted(found.tolist()) == list(range(20))
+
+
+def an_error_reaches_every_rank():
+    def fail(*_):
+        raise OSError("the disk is full")
+
+    loader = DataLoader(numbers(9), 2)
+    with pytest.raises((OSError, RuntimeError), match="the disk is full"):
+        identity.predict(loader, write=fail)
+    with pytest.raises((OSError, RuntimeError), match="the disk is full"):
+        identity.predict(loader, lambda model, x: fail() if 2 in x else x)
+
+
+def metrics():
+    return {
+        "order": WholeSet(lambda scores, y: (scores[:, 0] * numbers(len(y))).sum()),
+        "own": parts.Confusion(),
+        "library": torchmetrics.ConfusionMatrix("multiclass", num_classes=3),
+        "unsynced": torchmetrics.AUROC("multiclass", num_classes=3, sync_on_compute=False),
+    }
+
+
+def train(model, handler, data, strategy, **options):
+    evaluator = ppx.Evaluator(handler, model, **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    out_dir = f"{type(model).__name__}/{strategy}"
+    settings = {"evaluator": evaluator, "max_epochs": 2, "out_dir": out_dir}
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **settings)
+    trainer.extend(ext.Distribute(strategy))
+    trainer.extend(ext.KeepBest("val/loss", "max"))
+    trainer.extend(ext.Checkpoint())
+    trainer.run(data)
+    return trainer, evaluator
+
+
+def a_trained_model_gives_what_one_process_would(strategy):
+    seed()
+    model = nn.Sequential(nn.BatchNorm1d(4), make_model())
+    alone, val = evaluator_of(copy.deepcopy(model), metrics=metrics()), make_loader(17, 2)
+    handler = ppx.Handler(F.cross_entropy)
+    trainer, evaluator = train(
+        model, handler, make_loader(), strategy, metrics=metrics(), loader=val
+    )
+    last = trainer.manager.out_dir
+    expected = alone.run(val, weights=last)
+    in_run = {key: trainer.manager.observation[key] for key in expected}
+    for found in in_run, evaluator.run(share=True):
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    for loader in val, make_loader(3):  # The second leaves ranks without a batch.
+        for choice, source in ("best", last / "best"), (None, last):
+            expected = alone.predict(loader, weights=source, share=False)
+            torch.testing.assert_close(evaluator.predict(loader, weights=choice), expected)
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.blocks = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x):
+        return self.head(self.blocks[1](self.blocks[0](x)))
+
+    def unroll(self, batch):
+        """As many passes as the batch asks for, after one that goes round `forward`."""
+        x = self.head(batch[0])
+        for _ in range(batch[1][0]):
+            x = self(x)
+        return x
+
+
+def a_sharded_model_may_make_unequal_passes():
+    from torch.distributed.fsdp import fully_shard
+
+    for options in {}, {"reshard_after_forward": False}, {"reshard_after_forward": True}:
+        seed()
+        model, loader = Blocks(), make_loader(14, 2)
+        expected = evaluator_of(model).predict(loader, Blocks.unroll, share=False)
+        for unit in *model.blocks, model:
+            fully_shard(unit, **options)
+        torch.testing.assert_close(evaluator_of(model).predict(loader, Blocks.unroll), expected)
+
+
+def a_sharded_t5_generates():
+    model, rows, seen = parts.tiny_t5(), parts.sentences(7), []
+    alone = ppx.Evaluator(ppx.Handler(), copy.deepcopy(model))
+    loader = DataLoader(rows, 3, collate_fn=parts.padded)
+    metric = WholeSet(lambda texts, _: seen.append(texts) or 0, predict=parts.texts)
+    options = {"metrics": {"texts": metric}, "loader": loader}
+    trainer, evaluator = train(model, ppx.Handler(), loader, "fsdp", **options)
+    expected = alone.predict(loader, parts.texts, weights=trainer.manager.out_dir, share=False)
+    assert evaluator.predict(loader, parts.texts) == expected
+    assert seen[-1:] == ([] if RANK else [expected])
+
+
+every_loader_gives_each_sample_once()
+sampling_does_not_reach_a_stream()
+an_error_reaches_every_rank()
+a_trained_model_gives_what_one_process_would("ddp")
+a_trained_model_gives_what_one_process_would("fsdp")
+a_sharded_model_may_make_unequal_passes()
+a_sharded_t5_generates()
+print(f"rank {RANK} agrees")
+dist.destroy_process_group()
