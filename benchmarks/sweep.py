@@ -29,7 +29,7 @@ def load_cases():
     return cases.TABLE
 
 
-def measure_case(case, least_rounds, scale=1):
+def measure_case(case, least_rounds, scale, seconds):
     """Give a row at least that many rounds, and more if they fit into a few seconds."""
     sides = dict(enumerate(case.build(scale)))
     gc.collect()
@@ -38,7 +38,7 @@ def measure_case(case, least_rounds, scale=1):
         interleave(sides, 0)  # The first call imports and caches what later ones need.
         start = time.process_time()
         interleave(sides, 0)
-        fitting = int(SECONDS / (time.process_time() - start))
+        fitting = int(seconds / (time.process_time() - start))
         own, other = interleave(sides, max(least_rounds, min(fitting, MOST_ROUNDS))).values()
     gc.unfreeze()
     detail = " and ".join(map(megabytes if case.in_bytes else micros, (own, other)))
@@ -49,10 +49,10 @@ def megabytes(sizes):
     return f"{statistics.median(sizes) / 1e6:.0f} MB"
 
 
-def rows(rounds, patterns=("*",), scale=1):
+def rows(rounds, patterns=("*",), scale=1, seconds=SECONDS):
     for name, case in load_cases().items():
         if any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
-            yield measure_case(case, rounds, scale)
+            yield measure_case(case, rounds, scale, seconds)
 
 
 def main():
@@ -62,13 +62,14 @@ def main():
     parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns")
     parser.add_argument("--rounds", type=int, default=5, help="the least number of rounds")
     parser.add_argument("--scale", type=int, default=1, help="multiplies each row's size")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="CPU time for each row")
     args = parser.parse_args()
     names = list(load_cases())
     for pattern in args.rows:
         if not fnmatch.filter(names, pattern):
             parser.error(f"No row is named {pattern!r}. There are: {', '.join(names)}.")
     print(table([]))
-    for row in rows(args.rounds, args.rows, args.scale):
+    for row in rows(args.rounds, args.rows, args.scale, args.seconds):
         print(table([row]).splitlines()[-1])
         sys.stdout.flush()
 

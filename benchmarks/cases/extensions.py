@@ -94,7 +94,9 @@ def plot(keys, folder):
     values = {f"value{n}": random.random() for n in range(keys)}
     trainer, marks = trainer_of(folder, lambda manager, batch: values, max_epochs=20), []
     trainer.extend(ext.PlotReport())
-    trainer.extend(lambda manager: marks.append(time.process_time()), "end", ppx.triggers.On("after_train"))
+    trainer.extend(
+        lambda manager: marks.append(time.process_time()), "end", ppx.triggers.On("after_train")
+    )
     trainer.run([0])
     return time.process_time() - marks[0]
 

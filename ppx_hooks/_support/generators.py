@@ -55,6 +55,8 @@ def _set(generator: Generator, state: Any) -> None:
 def _reader(generator: Generator) -> Callable[[], Any]:
     """Return the quickest function that gives a generator's state, as bytes where it can."""
     if isinstance(generator, torch.Generator):
+        if generator.device.type == "cpu":
+            return memory.torch_reader(generator)
         return lambda: generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.RandomState):
         read = memory.numpy_reader(generator)
@@ -62,6 +64,10 @@ def _reader(generator: Generator) -> Callable[[], Any]:
     if type(generator) is random.Random:
         return memory.python_reader(generator)
     return lambda: _get(generator)
+
+
+# numpy's is left out, since a script may give it another algorithm.
+_GLOBAL_READERS = {id(GLOBAL[name]): _reader(GLOBAL[name]) for name in ("torch", "python")}
 
 
 def _seed(generator: Generator, seed: int) -> None:
@@ -87,7 +93,10 @@ class Generators:
 
     def __init__(self, generators: Mapping[str, Generator]) -> None:
         self._generators = dict(generators)
-        self._readers = [(name, _reader(generator)) for name, generator in generators.items()]
+        self._readers = [
+            (name, _GLOBAL_READERS.get(id(generator)) or _reader(generator))
+            for name, generator in generators.items()
+        ]
 
     def __len__(self) -> int:
         return len(self._generators)
@@ -120,7 +129,8 @@ class Generators:
         try:
             yield
         finally:
-            self.restore(state)
+            now = self.snapshot()  # Writing a state takes far longer than reading it.
+            self.restore({k: v for k, v in state.items() if type(v) is not bytes or v != now[k]})
 
 
 class GlobalGenerators(Generators):

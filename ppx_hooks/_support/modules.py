@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals import ppe_core
-from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper
+from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.
 
 
 def is_parallel(module: nn.Module) -> bool:
@@ -111,9 +112,10 @@ def reshard(models: Iterable[nn.Module]) -> None:
 
 def is_lazy(module: nn.Module) -> bool:
     """Return whether a lazy layer of torch or of ppe still waits for its first input."""
-    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    determined = getattr(module, "lazy_parmeters_determined", True)  # ppe spells it so.
-    return not determined or any(map(nn.parameter.is_lazy, own))
+    determined = True
+    if hasattr(type(module), _DETERMINED) or _DETERMINED in vars(module):
+        determined = getattr(module, _DETERMINED)
+    return not determined or any(map(nn.parameter.is_lazy, own_tensors(module)))
 
 
 def fingerprint(tensor: Tensor) -> tuple[Any, ...]:

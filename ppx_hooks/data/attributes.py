@@ -107,7 +107,9 @@ class Undo:
             if attributes := attributes_of(part):
                 self._containers.append((attributes, dict(attributes)))
             if isinstance(part, _CONTAINERS) and (long or len(part) <= SHORT):
-                self._containers.append((part, dict(part) if isinstance(part, dict) else [*part]))
+                self._containers.append(
+                    (part, dict(part) if isinstance(part, dict) else tuple(part))
+                )
             self._slots.append((part, slots_of(part)))
             for _, value in members(part):
                 if _may_be_shuffled(value, _LARGEST_ARRAY if long else 8 * SHORT):

@@ -14,11 +14,12 @@ from ppx_hooks._support import devices
 
 # Below this many bytes a copy is over about as soon as the calls that put it on another stream.
 _WORTH_A_STREAM = 2**20
+_VALUES = frozenset({int, float, bool, str, bytes})
 
 
 def fields_of(batch: Any) -> Mapping[Any, Any] | None:
     """Return the named parts of a mapping, a namedtuple or a dataclass."""
-    if isinstance(batch, Mapping):
+    if type(batch) is dict or isinstance(batch, Mapping):
         return batch
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
         return dict(zip(batch._fields, batch, strict=True))
@@ -30,8 +31,11 @@ def fields_of(batch: Any) -> Mapping[Any, Any] | None:
 def leaves(batch: Any) -> Iterator[Any]:
     """Yield everything in a batch that is no container."""
     if isinstance(batch, list | tuple):
-        for item in batch:
-            yield from leaves(item)
+        if _VALUES.issuperset(map(type, batch)):
+            yield from batch
+        else:
+            for item in batch:
+                yield from leaves(item)
     elif not isinstance(batch, Tensor) and (fields := fields_of(batch)) is not None:
         yield from leaves(list(fields.values()))
     else:
@@ -42,6 +46,13 @@ def known_size(batch: Any) -> int | None:
     """Return the number of samples that all parts of a batch agree on, or None if there is none."""
     if isinstance(batch, Tensor):
         return batch.shape[0] if batch.ndim else None
+    if type(batch) in _VALUES:
+        return None
+    if type(batch) in (list, tuple) and len(batch) == 2:  # The usual batch takes a short cut.
+        inputs, target = batch
+        if type(inputs) is type(target) is Tensor and target.ndim and not inputs.is_nested:
+            if inputs.ndim and (size := target.shape[0]) == inputs.shape[0]:
+                return size
     return next(iter(_candidates(batch, outermost=True) or ()), None)
 
 
@@ -50,12 +61,16 @@ def batch_size(batch: Any) -> int:
     size = known_size(batch)
     if size is not None:
         return size
+    if type(batch) in _VALUES:
+        return 1
     arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray))
     return next((len(array) for array in arrays if array.ndim), 1)
 
 
 def _candidates(part: Any, outermost: bool = False) -> list[int] | None:
     """List the sizes that a part allows, the likeliest first. None means that it allows any."""
+    if _is_row(part):
+        return [len(part)]
     if isinstance(part, Tensor | np.ndarray):
         return [len(part)] if part.ndim else None
     if isinstance(part, PackedSequence):
@@ -75,9 +90,14 @@ def _candidates(part: Any, outermost: bool = False) -> list[int] | None:
         # documents. More than that, alike in all but their shapes, are samples.
         is_samples = (not as_fields or len(part) > 3) and _is_ragged(part)
         return [len(part)] if is_samples else as_fields
-    if _is_ragged(part) or isinstance(part[0], Mapping):
+    if not as_fields or isinstance(part[0], Mapping) or _is_ragged(part):
         return [len(part), *as_fields]
     return [*as_fields, len(part)]
+
+
+def _is_row(part: Any) -> bool:
+    """Return whether a part is a list of numbers or texts, by as many as a batch has fields."""
+    return type(part) is list and bool(part) and _VALUES.issuperset(map(type, part[:16]))
 
 
 def _declared_size(part: Any) -> int | None:
@@ -97,13 +117,26 @@ def _common(parts: Sequence[Any]) -> list[int] | None:
         if (sizes := _candidates(part)) is not None:
             # Where several sizes fit, the later part decides, since targets tell more than inputs.
             common = sizes if common is None else [size for size in sizes if size in common]
+            if not common:
+                break
     return common
 
 
 def _is_ragged(items: Sequence[Any]) -> bool:
     """Return whether the items are built alike, and differ in the shapes of their arrays."""
-    shapes = {tuple(getattr(leaf, "shape", ()) for leaf in leaves(item)) for item in items}
+    shapes = set(map(_shapes, items))
     return len(shapes) > 1 and len({tuple(map(len, shape)) for shape in shapes}) == 1
+
+
+def _shapes(part: Any) -> tuple[Any, ...]:
+    """List the shapes of a part's arrays. A list of tokens is one."""
+    if _is_row(part):
+        return ((len(part),),)
+    if not isinstance(part, list | tuple):
+        if isinstance(part, Tensor) or (fields := fields_of(part)) is None:
+            return (getattr(part, "shape", ()),)
+        part = fields.values()
+    return tuple(shape for item in part for shape in _shapes(item))
 
 
 def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -111,7 +144,8 @@ def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, Tensor | PackedSequence):
         return change(batch)
     if isinstance(batch, list | tuple):
-        items = [map_batch(item, change) for item in batch]
+        is_flat = _VALUES.issuperset(map(type, batch))
+        items = batch if is_flat else [map_batch(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     fields = fields_of(batch)
     if fields is None:

@@ -60,6 +60,7 @@ class Feed:
         guaranteed: While `position` is below this, another batch is sure to follow.
         size: The samples that the loader collated for the batch last taken. It is None if that
             cannot be known, and 0 for a filler on a rank that has run out.
+        ahead: The next batch, if it has been fetched already. Taking it then cannot fail.
         can_fail: Whether a fetch runs code that may raise or stall.
     """
 
@@ -72,7 +73,7 @@ class Feed:
         self._passes = self.position = self.guaranteed = 0
         self.size: int | None = None
         self._iterator = _SPENT
-        self._ahead: _Lookahead | None = None
+        self.ahead: _Lookahead | None = None
         self._end_unclaimed = self._expects_resume = False
         self._mark: tuple[_Cursor, State] | None = None
         self._frozen: _Cursor | None = None
@@ -100,12 +101,12 @@ class Feed:
 
     def take(self) -> Any:
         """Return the next batch. A pass that has ended is followed by a new one."""
-        if self._ahead is None:
+        if self.ahead is None:
             batch = next(self._iterator, END)
             if batch is END:
                 batch = self._begin_pass()
         else:
-            (batch, self.size, _, _), self._ahead = self._ahead, None
+            (batch, self.size, _, _), self.ahead = self.ahead, None
         self.position += 1
         return batch
 
@@ -114,7 +115,7 @@ class Feed:
 
         `will_save` says that a checkpoint is likely before the next batch is taken.
         """
-        if self.position < self.guaranteed or self._ahead is not None:
+        if self.position < self.guaranteed or self.ahead is not None:
             return False
         if self._iterator is _SPENT:
             return True
@@ -125,7 +126,7 @@ class Feed:
             self._end_pass()
             self._end_unclaimed = True
         else:
-            self._ahead = _Lookahead(batch, self.size, place, random)
+            self.ahead = _Lookahead(batch, self.size, place, random)
         self.size = size
         return batch is END
 
@@ -199,7 +200,7 @@ class Feed:
             warn_inexact(f"{cause}, so it can only resume at the end of an epoch", cure)
 
     def _cursor(self, will_save: bool = False) -> _Cursor:
-        ahead, midway = self._ahead, self._iterator is not _SPENT
+        ahead, midway = self.ahead, self._iterator is not _SPENT
         place = self._source.place(self.position, will_save) if ahead is None else ahead.place
         return _Cursor(self._passes, self.position, midway, self._end_unclaimed, place, ahead)
 
@@ -267,7 +268,7 @@ class Feed:
                 if state["before_next"] is not None and ranks_before == self._ranks.size:
                     self._globals.restore(state["before_next"])
                     self.has_ended(will_save=True)
-                    batch = END if self._ahead is None else self._ahead.batch
+                    batch = END if self.ahead is None else self.ahead.batch
                     found = self._agree(lambda: self._source.check(state["source"], batch))
             if found is None:
                 return
@@ -283,7 +284,7 @@ class Feed:
             say(f"The epoch starts again, because {cause}.")
 
     def _rewind(self) -> None:
-        self._iterator, self._ahead, self._frozen = _SPENT, None, None
+        self._iterator, self.ahead, self._frozen = _SPENT, None, None
         self.position = self.guaranteed = 0
         self._end_unclaimed = self._is_midway = False
 

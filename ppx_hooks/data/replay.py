@@ -201,9 +201,10 @@ class Replayer:
         return item
 
     def _logged(self, tape: Tape, call: Callable[..., Any], *arguments: Any) -> Any:
-        before, owned = self._globals.snapshot(), self.owned.snapshot()
+        before, owned = self._globals.snapshot(), self.owned.snapshot() if self.owned else {}
         result = call(*arguments)
-        self._log(tape, before, self._globals.snapshot())
+        if (drawn := self._globals.snapshot()) != before:
+            self._log(tape, before, drawn)
         for name, after in self.owned.snapshot().items() if owned else ():
             if not same_state(owned[name], after):
                 if not same_state(owned[name], self._owned_after.get(name)):
@@ -225,8 +226,9 @@ class Replayer:
     def place(self, will_save: bool) -> Place:
         """Note the present place."""
         owned = self.owned.snapshot() if self.owned else {}
-        fields = self._earlier, self.tape, self.read, self.ended, self.evidence
-        return Place(*fields, owned, self.declared.note(will_save))
+        declared = self.declared.note(will_save) if self.declared.parts else None
+        fields = self._earlier, self.tape, self.read, self.ended, self.evidence, owned, declared
+        return tuple.__new__(Place, fields)  # It spares a Python call in every fetch.
 
     def state(self, place: Place) -> State:
         """Describe a place for a checkpoint."""

@@ -15,6 +15,8 @@ from ppx_hooks.data.replay import Tape
 from ppx_hooks.data.sources import END, PlaceNotFound
 from ppx_hooks.data.streams import Passes, StreamSource
 
+_MOST_FALSE_ALARMS = 8
+
 
 class _Anchor(NamedTuple):
     """An object's own state after `read` batches, and all else that it takes to go on from there.
@@ -133,6 +135,7 @@ class StatefulSource(StreamSource):
         self._end: State | None = None
         self._anchor: _Anchor | None = None
         self._next_anchor = 0.0
+        self._unsaved = 0, 0  # The first and the last of a row of places that no save has used.
         self._globals = GlobalGenerators()
 
     @property
@@ -173,12 +176,23 @@ class StatefulSource(StreamSource):
     def place(self, position: int, will_save: bool = False) -> Any:
         is_open = self._iterator is not None and self._end is None and self._held is END
         is_open &= self.passes.has_its_state
-        exact = (
-            (self._new_anchor(), GlobalGenerators().snapshot()) if will_save and is_open else None
-        )
+        exact = None
+        if will_save and is_open and not self._is_false_alarm():
+            exact = self._new_anchor(), self._globals.snapshot()
         return *super().place(position), self._anchor, exact, self._before, self._end
 
+    def _is_false_alarm(self) -> bool:
+        """Return whether a save has been expected at each of the last few places, and none came.
+
+        That is so whenever an entry runs in every iteration. The latest anchor must then do.
+        """
+        first, last = self._unsaved
+        read = self.passes.read
+        self._unsaved = first if 0 <= read - last <= 1 else read, read
+        return read - self._unsaved[0] >= _MOST_FALSE_ALARMS
+
     def state(self, place: Any, next_batch: Any = END) -> State:
+        self._unsaved = self.passes.read, self.passes.read
         state = super().state(place, next_batch)
         anchor, exact, before, end = place[2:]
         saved = anchor and anchor._asdict() | {"draws": anchor.draws.state(), "random": {}}

@@ -13,6 +13,7 @@ from ppx_hooks._support.console import printable
 from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks._support.internals.ppe_core import PRIORITY_READER, Extension, ExtensionEntry
 from ppx_hooks.triggers import Trigger, get_trigger
+from ppx_hooks.triggers.base import Predicate
 
 Call = Callable[[Any], Any]
 
@@ -122,6 +123,16 @@ class Entry:
         at_tick = self.call is not None and TICK in self.trigger.events
         return (at_tick or "after_train_epoch" in self.methods) and self._declares(
             "reads_update", True
+        )
+
+    @property
+    def may_read_outputs(self) -> bool:
+        """Whether anything of it may look at ``manager.outputs``, at the tick or at an event."""
+        events = {*self.methods, *self.trigger.events}
+        return (
+            self._declares("reads_update", True)
+            or not events.isdisjoint(("before_train_iter", "after_train_iter"))
+            or any(isinstance(leaf, Predicate) for leaf in self.trigger.leaves())
         )
 
     def optional(self, method: str, *args: Any) -> Any:

@@ -22,8 +22,11 @@ _NOTHING_AGREED = Agreed()
 class Loop:
     """What the Trainer and a hand-written loop call around each update.
 
-    An iteration in which nothing is due costs a few comparisons: `_next_work` is the first
+    An iteration in which nothing is due costs a few comparisons: `next_work` is the first
     iteration with work, and `_deadline` the first time. `wake` asks for a tick sooner.
+
+    Attributes:
+        next_work: It is 0 whenever a cut has anything to do.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -34,9 +37,10 @@ class Loop:
         self._after_iter = parts.registry.listeners["after_train_iter"]
         self.watched = WatchedKeys(parts.manager)
         self._consensus: Consensus | None = None
-        self._next_work: float = 0
+        self.next_work: float = 0
         self._next_limit_check: float = 0
         self._deadline = 0.0
+        self._drops_outputs = False
 
     # An iteration.
 
@@ -52,7 +56,7 @@ class Loop:
     def fetch(self) -> tuple[list[Any], list[int | None]]:
         """Return the batches of the next update, and the samples in each."""
         feed, data = self._feed, self._parts.data
-        if self._is_single_fetch:
+        if self._is_single_fetch or (feed.ahead is not None and data.accumulate == 1):
             return [feed.take()], [feed.size]
         if self._marks:
             feed.mark()
@@ -73,6 +77,8 @@ class Loop:
         self._reports.open()
         if self._before_iter:
             self._emit("before_train_iter")
+        if self._drops_outputs:  # They may be as large as all that the next update computes.
+            update.outputs = None
 
     def end_iteration(self, result: StepResult | None) -> bool:
         """Count the update, and run the tick and the cut if anything is due.
@@ -88,13 +94,13 @@ class Loop:
         if self._glances and not iteration % GLANCE_PERIOD:
             for glance in self._glances:
                 glance(self._parts.manager)
-        due = iteration >= self._next_work or (self._deadline and perf_counter() >= self._deadline)
+        due = iteration >= self.next_work or (self._deadline and perf_counter() >= self._deadline)
         if self._watched and not due:
             due = not self._watched.keys().isdisjoint(reports.observation)
         epoch_over = iteration >= self._epoch_end
         feed = self._feed
         if feed is not None and feed.position >= feed.guaranteed:
-            will_save = bool(due or epoch_over or self._polling)
+            will_save = bool(due or epoch_over or self._may_always_save)
             epoch_over = self.pass_ends_epoch(will_save) or epoch_over
         if due or epoch_over:
             self.tick(epoch_over)
@@ -115,7 +121,7 @@ class Loop:
             if items is not None:
                 update.count = items
             if outputs is not None:
-                update.outputs = outputs
+                update.outputs, self._drops_outputs = outputs, True
         if update.count is None:
             update.count = 1 if update.batch is None else batch_size(update.batch)
         reports.weigh(update.count, counts)
@@ -184,7 +190,7 @@ class Loop:
             raise
         if self._reports.observation:
             self._reports.close()
-        if eventful or not self._next_work:
+        if eventful or not self.next_work:
             self.cut()
 
     def vote(self, stop_agreed: bool = False) -> None:
@@ -213,12 +219,12 @@ class Loop:
                 self._interrupt()
         seconds = self._schedule.next_seconds
         self._deadline = 0 if seconds == math.inf else progress.moment_of(seconds)
-        self._next_work = self._next_limit_check
+        self.next_work = self._next_limit_check
         # These are read after the write above, so that a call from another thread is never lost.
         if self._consensus or cuts or parts.interruption.requested or not self._next_limit_check:
-            self._next_work = 0
-        elif (first := self._schedule.next_iteration) < self._next_work:
-            self._next_work = first
+            self.next_work = 0
+        elif (first := self._schedule.next_iteration) < self.next_work:
+            self.next_work = first
 
     @property
     def has_cut_work(self) -> bool:
@@ -230,7 +236,7 @@ class Loop:
         """Have the next iteration run the tick and the cut. Any thread may call it."""
         if check_limits:
             self._next_limit_check = 0
-        self._next_work = 0
+        self.next_work = 0
 
     # Interruptions.
 
@@ -306,5 +312,7 @@ class Loop:
         ]
         self._schedule = Schedule(parts.manager, slots, self.wake)
         self._polling, self._watched = self._schedule.is_polling, self._schedule.watched
+        # A hand-written loop may ask for the state after any iteration.
+        self._may_always_save = self._polling or parts.manager.trainer is None
         parts.registry.answers.clear()
         self.wake(check_limits=True)

@@ -428,9 +428,11 @@ class ExtensionsManager:
             count: The items that the block's reports are means over. With `resumable`, the
                 default is the samples of the batch.
         """
-        known = self.optimizers
-        names = (arguments.one_of("An optimizer's name", n, known) for n in step_optimizers or ())
-        return self._own_loop.iteration([known[name] for name in names], count)
+        optimizers = []
+        for name in step_optimizers or ():
+            known = self.optimizers
+            optimizers.append(known[arguments.one_of("An optimizer's name", name, known)])
+        return self._own_loop.iteration(optimizers, count)
 
     def finalize(self) -> None:
         """End the run now, and release its files and signal handlers. A limit does this itself."""

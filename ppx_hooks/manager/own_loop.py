@@ -1,12 +1,13 @@
 """A hand-written loop: `run_iteration`, `stop_trigger` and the loader of `resumable`."""
 
 import atexit
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
+from ppx_hooks._support.internals.optimizers import step_quickly
+from ppx_hooks._support.internals.reporters import reporter_stack
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.manager.input_sizes import InputSizes
 from ppx_hooks.manager.lifecycle import Lifecycle
@@ -29,11 +30,17 @@ class OwnLoop:
         self._between_passes = self._left_pass = self._has_notified = False
         self._block_error: Exception | None = None
         self._size: int | None = None
+        self._optimizers: Sequence[Optimizer] = ()
+        self._count: float | None = None
+        self._reporters: list[Any] = []
+        # Whether the latest block has ended well, within an epoch, and left nothing to settle.
+        self._is_routine = self._has_new_batch = False
         self._inputs, self._has_asked_for_count = InputSizes(), False
 
     def start(self) -> None:
         """Start the run, or have one that was interrupted go on."""
         end_failed_loops(self._parts.folder.path)
+        self._is_routine = self._has_new_batch = False
         parts, lifecycle, stage = self._parts, self._lifecycle, self._progress.stage
         lifecycle.start()
         if stage != self._progress.stage == "training" and parts.manager.trainer is None:
@@ -69,38 +76,72 @@ class OwnLoop:
                 self._release_cut()
         return progress.stopped
 
-    @contextlib.contextmanager
-    def iteration(self, optimizers: Sequence[Optimizer], count: float | None) -> Iterator[None]:
-        """Make the block one iteration."""
-        lifecycle, loop = self._lifecycle, self._loop
+    def iteration(self, optimizers: Sequence[Optimizer], count: float | None) -> "OwnLoop":
+        """Return a context that makes its block one iteration."""
+        self._optimizers, self._count = optimizers, count
+        return self
+
+    # The next two methods do what `Lifecycle.guard` does, and enter it only with an error. A
+    # generator's context would cost more than all else that an iteration does.
+
+    def __enter__(self) -> None:
+        loop, progress = self._loop, self._progress
+        # No cut may come between a fetch and its iteration: its checkpoint would skip the batch.
+        is_ready = self._has_new_batch or (self._is_routine and loop.next_work)
+        if not (is_ready and progress.epoch_begun) or progress.stopped:
+            self._prepare_block()
+        self._is_routine = self._has_new_batch = False
+        self._lifecycle.busy = True
+        self._reporters = reporter_stack()
+        self._reporters.append(self._parts.reports.reporter)
+        try:
+            loop.begin_iteration(self._parts.update.batch, self._size, self._count)
+            for optimizer in self._optimizers:
+                optimizer.zero_grad()
+            if self._parts.update.batch is None:
+                self._inputs.reset()
+        except BaseException:
+            self._lifecycle.busy = False
+            self._reporters.pop()
+            with self._lifecycle.guard():
+                raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        parts = self._parts
+        try:
+            try:
+                if error is not None:
+                    raise error
+                for optimizer in self._optimizers:
+                    step_quickly(optimizer)
+            except Exception as raised:
+                self._doubt(raised)
+            else:
+                self._cuts.held, update = parts.data.feed is not None, parts.update
+                is_counted = update.batch is not None or update.count is not None
+                if self._loop.end_iteration(None if is_counted else self._result()):
+                    self._finish_if_over()
+                else:
+                    self._is_routine = True
+        except BaseException:
+            with self._lifecycle.guard():
+                raise
+        finally:
+            self._lifecycle.busy = False
+            self._reporters.pop()
+        if error is None and self._block_error is not None:
+            raise self._block_error
+
+    def _prepare_block(self) -> None:
         if self.is_over():
             raise RuntimeError("The run is over. Leave the loop when manager.stop_trigger is true.")
-        with lifecycle.guard():
+        with self._lifecycle.guard():
             self._release_cut()
-            loop.begin_epoch()
-            loop.begin_iteration(self._parts.update.batch, self._size, count)
-            for optimizer in optimizers:
-                optimizer.zero_grad()
-            self._inputs.reset()
-            try:
-                yield
-                for optimizer in optimizers:
-                    optimizer.step()
-            except Exception as error:
-                self._doubt(error)
-            else:
-                loop.wake()  # The script may ask for the state after any iteration.
-                self._cuts.held = self._parts.data.feed is not None
-                loop.end_iteration(self._result())
-                self._finish_if_over()
-        if self._block_error is not None:
-            raise self._block_error
+            self._loop.begin_epoch()
 
     def _result(self) -> StepResult | None:
         """Give the block's reports a count, if neither the script nor its loader has."""
         parts = self._parts
-        if parts.update.count is not None or parts.update.batch is not None:
-            return None
         if self._inputs.size is not None:
             return StepResult({}, items=self._inputs.size)
         if (
@@ -185,25 +226,45 @@ class OwnLoop:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the rest of one pass over the data."""
-        guard, loop = self._lifecycle.guard, self._loop
-        while not self.is_over():
-            with guard():
-                self._release_cut()
-                if self._progress.stopped:
-                    return
-                loop.begin_epoch()
-                (self._parts.update.batch,), (self._size,) = loop.fetch()
+        guard, loop, progress = self._lifecycle.guard, self._loop, self._progress
+        update, data = self._parts.update, self._parts.data
+        while True:
+            is_ready = self._is_routine and loop.next_work and progress.epoch_begun
+            if (not is_ready or progress.stopped) and not self._prepare_fetch():
+                return
             try:
-                yield self._parts.update.batch
+                (update.batch,), (self._size,) = loop.fetch()
+            except BaseException:
+                with guard():
+                    raise
+            self._has_new_batch = True
+            try:
+                yield update.batch
             except GeneratorExit:  # The script has left its ``for``, perhaps on the last batch.
-                self._left_pass = True
+                self._left_pass, self._is_routine = True, False
                 raise
+            finally:
+                self._has_new_batch = False
+            feed: Any = data.feed
+            if self._is_routine and (feed.position < feed.guaranteed or feed.ahead is not None):
+                continue
             self._forgive()
             with guard():
-                if not self._progress.stopped and loop.pass_is_over():
+                if not progress.stopped and loop.pass_is_over():
                     self._end_skipped_pass()
-                    self._between_passes = True
+                    self._between_passes, self._is_routine = True, False
                     return
+
+    def _prepare_fetch(self) -> bool:
+        """Do what comes between two iterations, and return whether another follows."""
+        if self.is_over():
+            return False
+        with self._lifecycle.guard():
+            self._release_cut()
+            if self._progress.stopped:
+                return False
+            self._loop.begin_epoch()
+        return True
 
 
 FAILED = "This run has failed. Build it anew: a Checkpoint resumes it."

@@ -13,6 +13,8 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import NO_COUNTS, Last, Sum
 from ppx_hooks.reporting.windows import Windows
 
+_MARKED = frozenset({Last, Sum})
+
 
 class Reports:
     """Owns the observation, and passes each finished one on to the windows.
@@ -48,11 +50,11 @@ class Reports:
 
     def add(self, values: Mapping[str, Any]) -> None:
         """Put values into the observation. A `Last` or a `Sum` shows there as its bare value."""
-        observation = self.observation
-        for key, value in values.items():
-            if type(value) is Last or type(value) is Sum:
-                self.kinds[key], value = value.kind, value.value
-            observation[key] = value
+        self.observation.update(values)
+        if not _MARKED.isdisjoint(map(type, values.values())):
+            for key, value in values.items():
+                if type(value) in _MARKED:
+                    self.kinds[key], self.observation[key] = value.kind, value.value
 
     def weigh(self, count: Any, exceptions: Mapping[str, Any] | None) -> None:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""

@@ -120,28 +120,38 @@ class Summary:
 
         `kinds` names the values that were reported as a `Last` or a `Sum`, and are bare now.
         """
-        sums = self._sums
+        pair_of, count_of, checked, weight = self._sums.get, counts.get, None, 0.0
+        if keys is not None:
+            observation = {key: value for key, value in observation.items() if key in keys}
         for key, value in observation.items():
-            if keys is not None and key not in keys:
-                continue
-            count = counts.get(key, default)
-            if kinds and key in kinds:
-                self._add_marked(key, kinds[key], value, count)
-                continue
+            count = count_of(key, default)
+            if count is not checked:  # Most keys share one count, which is looked at once.
+                checked = count
+                weight = float(count) if type(count) is int or type(count) is float else 0.0
             # The usual types, which come in every iteration, take a short cut.
             if type(value) is Tensor and value.is_cpu and not value.ndim:
                 value = value.item()
-            elif type(value) is tuple and len(value) == 2 and type(value[0]) is float:
-                if type(value[1]) is int or type(value[1]) is float:
-                    value, count = value
-            on_host = type(value) is float and (type(count) is int or type(count) is float)
-            if on_host and count and (pair := sums.get(key)):
+            if kinds and key in kinds:
+                self._add_marked(key, kinds[key], value, count)
+            elif weight and type(value) is float and (pair := pair_of(key)) is not None:
+                pair[0] += value * weight
+                pair[1] += weight
+            else:
+                self._add_any(key, value, count)
+
+    def _add_any(self, key: str, value: Any, count: Any) -> None:
+        if type(value) is tuple and len(value) == 2 and type(value[0]) is float:
+            if type(value[1]) is int or type(value[1]) is float:
+                value, count = value
+        if type(value) is float and (type(count) is int or type(count) is float):
+            pair = self._sums.get(key) or self._sums.setdefault(key, [0.0, 0.0])
+            if count:
                 pair[0] += value * count
                 pair[1] += count
-            elif isinstance(value, _Marked):
-                self._add_marked(key, value.kind, value.value, count)
-            else:
-                self.add(weigh({key: value}, NO_COUNTS, count))
+        elif isinstance(value, _Marked):
+            self._add_marked(key, value.kind, value.value, count)
+        else:
+            self.add(weigh({key: value}, NO_COUNTS, count))
 
     def _add_marked(self, key: str, kind: str, value: Any, count: Any) -> None:
         is_filler = not isinstance(count, Tensor) and not count

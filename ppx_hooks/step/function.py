@@ -1,15 +1,18 @@
 """A step that is one function of the script."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager, StepResult
+from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.counting.terms import Expression
 from ppx_hooks.step.own_backward import WeightedBackward
 
 Step = Callable[[ExtensionsManager, Any], Mapping[str, Any] | None]
+_NUMBERS = frozenset({float, int})
 
 
 class FunctionStep:
@@ -34,7 +37,9 @@ class FunctionStep:
         if values is None:
             return None
         reported = train_values(values)
-        return StepResult(reported, items=_own_count(reported, sizes[0]))
+        items = _own_count(reported, sizes[0]) if "count" in values else None
+        # This spares the named tuple's own constructor, which is written in Python.
+        return tuple.__new__(StepResult, (reported, NO_COUNTS, items, None, ()))
 
     def _run_traced(self, batch: Any, size: int | None) -> StepResult | None:
         models, samples = self._manager.raw_models.values(), size or batch_size(batch)
@@ -68,7 +73,14 @@ def train_values(values: Any) -> dict[str, Any]:
             f"The step function returned a {type(values).__name__}. It must return None or a "
             "mapping of scalars, such as {'loss': loss}."
         )
-    return {
-        f"train/{key}": value.detach() if getattr(value, "requires_grad", False) else value
-        for key, value in values.items()
-    }
+    reported = dict(zip(_train_keys(tuple(values)), values.values()))  # noqa: B905
+    if not _NUMBERS.issuperset(map(type, values.values())):
+        for key, value in reported.items():
+            if getattr(value, "requires_grad", False):
+                reported[key] = value.detach()
+    return reported
+
+
+@functools.lru_cache(maxsize=16)
+def _train_keys(keys: tuple[Any, ...]) -> list[str]:
+    return [f"train/{key}" for key in keys]

@@ -94,6 +94,8 @@ class Updater:
         if self._compiled or precision.scaler or handler.overrides("step"):
             self._step = handler.step
         self._has_named_nonlinear = False
+        # Logits can be a third of the peak memory, and a backward pass does not need them.
+        self._keeps_output = any(entry.may_read_outputs for entry in manager.entries)
         self._sizes: list[Any] = []
         self.begin((), ())
 
@@ -259,7 +261,8 @@ class Updater:
         handler = self._handler
         outputs = measured.result if type(measured.result) is Outputs else None
         if outputs is not None:
-            self._outputs = outputs
+            kept = outputs if self._keeps_output else (None, outputs[1], outputs[2])
+            self._outputs = tuple.__new__(Outputs, kept)
         if handler.listeners:
             shown = self.manager.outputs
             if outputs is None and shown is not shown_before and isinstance(shown, Outputs):

@@ -35,6 +35,17 @@ def test_a_snapshot_holds_the_whole_state(name):
         draw()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_change_of_a_torch_generator_shows_in_its_memory(dtype):
+    generator = torch.Generator()
+    generators = Generators({"own": generator})
+    for number in range(700):  # Every other draw only uses up a spare normal number.
+        torch.randn((), dtype=dtype, generator=generator)
+        if number % 100 == 0:
+            generator.manual_seed(number)
+        assert generators.snapshot()["own"] == generator.get_state().numpy().tobytes(), CHANGED
+
+
 @pytest.mark.parametrize("name", DRAWS)
 def test_the_words_that_were_drawn_are_counted(name):
     generators = GlobalGenerators()

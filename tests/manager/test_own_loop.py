@@ -1,5 +1,6 @@
 """Hand-written loops, as people write them."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -193,3 +194,21 @@ def test_setting_the_iteration_sets_the_epoch():
         with manager.run_iteration():
             made += 1
     assert made == 3
+
+
+def test_a_signal_between_a_fetch_and_its_iteration_costs_no_batch():
+    def run(signal_at=None):
+        model, seen = make_model(), []
+        manager = ppx.ExtensionsManager(model, {}, 1)
+        manager.extend(ext.Checkpoint())
+        with contextlib.suppress(SystemExit):
+            for batch in manager.resumable(list(range(6))):
+                if batch == signal_at:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                with manager.run_iteration():
+                    seen.append(batch)
+        return seen
+
+    first = run(signal_at=3)
+    assert first + run() == list(range(6))
+    assert len(first) < 6

@@ -1,9 +1,8 @@
-"""Read the state of Python's and numpy's Mersenne Twisters straight from their memory.
+"""Read the state of the Mersenne Twisters of Python, numpy and torch straight from their memory.
 
-The global random state is noted before every fetch of a run that saves checkpoints. That takes
-40 µs through the public functions of torch, numpy and `random`, and 2.6 µs this way
-(``python benchmarks/loading.py``, on an AMD EPYC core). States are only ever written through the
-public functions.
+The global random state is noted around every fetch from a stream. The public functions take some
+forty times as long for that (``python benchmarks/loading.py``). States are only ever written
+through the public functions.
 
 A raw state is the twister's 624 words, followed by a few bytes: the index of the next word, and
 any spare normal number.
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 WORDS = 624
 WORD_BYTES = 4 * WORDS
@@ -25,6 +25,8 @@ _SPARE = struct.Struct("=id")  # Whether there is a spare normal number, and its
 _NO_SPARE = _SPARE.pack(0, 0.0)
 #: torch keeps a seed and two counters, then its words as 64-bit numbers, then its spare normals.
 _TORCH_WORDS = slice(24, 24 + 8 * WORDS)
+#: In memory it has the seed, three counters, its words, padding, and two optional spare normals.
+_TORCH_ENGINE_BYTES = 8 + 3 * 4 + WORD_BYTES + 4 + 8 + 16
 
 
 def _memory(address: int, size: int) -> memoryview:
@@ -91,6 +93,28 @@ def numpy_state(raw: bytes) -> dict[str, Any]:
     (index,) = _INDEX.unpack_from(raw, WORD_BYTES)
     state = {"key": np.frombuffer(raw, np.uint32, WORDS).copy(), "pos": index}
     return {"bit_generator": "MT19937", "state": state, "has_gauss": has_spare, "gauss": spare}
+
+
+@functools.cache
+def _torch_engine_offset() -> int:
+    """Find where a CPU generator keeps its engine, which begins with the seed, by planting one."""
+    generator = torch.Generator().manual_seed(0x0123456789ABCDEF)
+    return bytes(_memory(generator._cdata, WORD_BYTES)).index(struct.pack("=Q", 0x0123456789ABCDEF))
+
+
+def torch_reader(generator: torch.Generator) -> Callable[[], bytes]:
+    """Return a function that gives ``get_state`` as bytes, and calls it only after a change."""
+    live = _memory(generator._cdata + _torch_engine_offset(), _TORCH_ENGINE_BYTES)
+    latest = b"", b""
+
+    def read() -> bytes:
+        nonlocal latest
+        seen, state = latest
+        if not seen.startswith(live):  # Unlike ==, this compares with memcmp.
+            seen, state = latest = live.tobytes(), generator.get_state().numpy().tobytes()
+        return state
+
+    return read
 
 
 def split(name: str, raw: bytes) -> tuple[bytes, bytes]:

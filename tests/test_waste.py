@@ -1,0 +1,83 @@
+"""Work and memory that a run must not spend, counted rather than timed."""
+
+import contextlib
+import itertools
+import types
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
+
+
+def test_an_output_that_nothing_reads_is_gone_before_the_backward_pass():
+    outputs, alive = [], []
+
+    def loss_fn(output, target):
+        outputs.append(weakref.ref(output))
+        return F.cross_entropy(output, target)
+
+    trainer = make_trainer(ppx.Handler(loss_fn), max_iterations=3)
+    trainer.extend(ext.LogReport())
+    weight = trainer.models["main"][0].weight
+    weight.register_hook(lambda _: alive.append(sum(ref() is not None for ref in outputs)))
+    trainer.run(make_loader())
+    assert alive == [0, 0, 0]
+
+
+@pytest.mark.parametrize("reader", ["extension", "predicate"])
+def test_an_output_is_kept_for_what_may_read_it_until_the_next_update(reader):
+    trainer, shapes, stale = make_trainer(max_iterations=3), [], []
+
+    def read(manager):
+        shapes.append(manager.outputs.output.shape)
+
+    if reader == "extension":
+        trainer.extend(read)
+    else:
+        trainer.extend(ext.LogReport(), trigger=read)
+    model = trainer.models["main"]
+    model.register_forward_pre_hook(lambda *_: stale.append(trainer.manager.outputs))
+    trainer.run(make_loader())
+    assert (shapes, stale) == ([torch.Size([4, 3])] * 3, [None] * 3)
+
+
+class Counter:
+    """A loader with a state, which counts how often that is taken."""
+
+    def __init__(self):
+        self.at = self.asked = 0
+
+    def __iter__(self):
+        while self.at < 400:
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        self.asked += 1
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_an_entry_on_every_iteration_does_not_take_a_loaders_state_each_time(monkeypatch):
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr("ppx_hooks.data.stateful.time", clock)
+
+    def run(loader, killed_at):
+        seen = []
+        trainer = idle_trainer(lambda manager, batch: seen.append(batch), max_epochs=1)
+        trainer.extend(ext.Checkpoint(), trigger=(250, "iteration"))
+        trainer.extend(kill_at(killed_at))
+        with contextlib.suppress(Killed):
+            trainer.run(loader)
+        return seen
+
+    assert run(loader := Counter(), 300) == list(range(1, 301))
+    assert loader.asked < 40
+    assert run(Counter(), None) == list(range(251, 401))
