@@ -61,3 +61,24 @@ def test_a_graph_is_called_directly_and_its_replaced_operations_agree_with_eager
     torch.manual_seed(0)
     expected = F.linear(F.dropout(inputs[0], 0.5), inputs[1], inputs[1][0])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_inductor_is_told_to_replay_and_which_inputs_are_static(monkeypatch):
+    def function(given):
+        return [given[2].add_(given[0]) * given[1]]
+
+    def lower(graph, inputs, **settings):
+        writes = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        order = graph.graph.find_nodes(op="placeholder")
+        written = [order.index(node.args[0]) for node in writes]
+        seen.append((bool(settings["cudagraphs"]), settings["static_input_idxs"], written))
+        raise LookupError
+
+    monkeypatch.setattr(compiler, "compile_fx_inner", lower)
+    seen = []
+    with compiler.faking() as fake, pytest.raises(LookupError):
+        fakes = [fake(torch.ones(3)) for _ in range(3)]
+        graph = compiler.trace(function, fakes)
+        assert len(compiler.written_in_place(graph)) == 2
+        compiler.compile_graph(graph, fakes, static=[1, 2])
+    assert seen == [(True, [1, 2], [2])], "Inductor's settings, or the order of inputs, changed."

@@ -16,12 +16,13 @@ from unittest import mock
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch._inductor.config
 import torch._inductor.test_operators
 from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._guards import TracingContext
 from torch._inductor import cpp_builder, exc
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.output_code import CompiledFxGraph
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -33,8 +34,13 @@ from ppx_hooks._support.internals.kernels import REPLACEMENTS
 ERRORS = (torch._dynamo.exc.TorchDynamoException, ConstraintViolationError)
 #: Whether this torch can compile for sizes that vary, in a way that no first example decides.
 CAN_VARY = "hint_override" in inspect.signature(torch._dynamo.mark_dynamic).parameters
+#: The operator of ``tensor.to(dtype, copy=True)``, and one launch that copies many tensors.
+CONVERTED_COPY, copy_all = torch.ops.aten._to_copy.default, torch._foreach_copy_
 # Dropout then draws what it draws without the compiler.
 _OPTIONS = {"fallback_random": True}
+# On a GPU Inductor would choose how to sum by timing, and a resumed run might choose otherwise.
+if hasattr(torch._inductor.config, "deterministic"):
+    _OPTIONS["deterministic"] = True
 # Kernels are called from C++. Inductor takes the graph for inference, where channels-last pays, but
 # with a backward pass the copies cost more. Its patterns would undo those of `REPLACEMENTS`.
 _ON_HOST = {"cpp_wrapper": True, "layout_optimization": False, "pattern_matcher": False}
@@ -172,14 +178,37 @@ def trace(function: Callable[[list[Any]], list[Any]], fakes: list[Any]) -> fx.Gr
     return graph
 
 
-def compile_graph(graph: fx.GraphModule, fakes: list[Any]) -> Callable[..., Any]:
-    """Compile what `trace` gave. The caller must check that its inputs are like the `fakes`."""
-    on_host = all(fake.is_cpu for fake in fakes if isinstance(fake, Tensor))
+def written_in_place(graph: fx.GraphModule) -> set[fx.Node]:
+    """Return the nodes of a traced graph whose memory some operation writes to."""
+    values = {node: node.meta.get("val") for node in graph.graph.nodes}
+    memory = {n: v.untyped_storage()._cdata for n, v in values.items() if isinstance(v, Tensor)}
+    writers = (n for n in values if getattr(getattr(n.target, "_schema", 0), "is_mutable", False))
+    written = {memory[node] for node in writers if node in memory}
+    return {node for node, address in memory.items() if address in written}
+
+
+def compile_graph(
+    graph: fx.GraphModule, fakes: list[Any], static: Sequence[int] | None = None
+) -> Callable[..., Any]:
+    """Compile what `trace` gave. The caller must check that its inputs are like the `fakes`.
+
+    With `static`, the positions of the inputs that keep their addresses, CUDA replays the graph.
+    Only those may be written to, and the results last only until the next replay.
+    """
+    on_host = static is None and all(fake.is_cpu for fake in fakes if isinstance(fake, Tensor))
     options = _OPTIONS | {"size_asserts": False} | (_ON_HOST if on_host else {})
     for node in graph.graph.find_nodes(op="placeholder"):
         node.meta.pop("val", None)  # With cpp_wrapper these would replace the fakes, without sizes.
+
+    def lower(functional: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        # Inductor learns of static inputs only from Dynamo, which has not seen this graph.
+        if static is not None and len(inputs) == len(fakes):
+            settings["static_input_idxs"] = list(static)
+        return compile_fx_inner(functional, inputs, **settings)
+
+    options["triton.cudagraphs"] = static is not None
     with torch.no_grad():
-        return _Direct(compile_fx(graph, fakes, config_patches=options))
+        return _Direct(compile_fx(graph, fakes, lower, config_patches=options))
 
 
 class _Direct:

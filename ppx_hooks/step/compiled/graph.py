@@ -17,6 +17,7 @@ from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
 from ppx_hooks.step.compiled.progress import Progress
+from ppx_hooks.step.compiled.replay import compile_update
 from ppx_hooks.step.compiled.tracer import Scope, Slot, Tracer
 from ppx_hooks.step.counting.observer import Measured
 from ppx_hooks.step.counting.terms import Samples, Scored, Term, declared_count, on_host
@@ -99,11 +100,20 @@ class LossGraph:
         tracer = Tracer(forward, examples, self._scope, self._models, *self._given)
         inputs = [*compiler.inputs_of(forward), *(optimizers.tensors if optimizers else ())]
         try:
-            compiled = _compile(tracer, inputs, self._progress)
+            compiled = _compile(tracer, inputs, self._progress, self._kept(examples, len(inputs)))
         except MissingStateError:
             return _refuse
         tracer.finish()
         return self._runner(compiled, tracer, optimizers)
+
+    def _kept(self, examples: Sequence[Any], inputs: int) -> set[int] | None:
+        """Return the inputs of a whole update that are the same tensors in every call."""
+        if self._scope.optimizers is None:
+            return None
+        held = [t for model in self._models for t in (*model.parameters(), *model.buffers())]
+        known = set(map(id, [*held, *self._scope.optimizers.parameters]))
+        own = {position for position, example in enumerate(examples) if id(example) in known}
+        return own | set(range(len(examples), inputs))
 
     def _runner(
         self, compiled: Any, where: Tracer, optimizers: OptimizerInputs | None
@@ -197,13 +207,19 @@ class StepGraph:
 
 
 def _compile(
-    function: Callable[[list[Any]], list[Any]], inputs: list[Any], progress: Progress
+    function: Callable[[list[Any]], list[Any]],
+    inputs: list[Any],
+    progress: Progress,
+    kept: set[int] | None = None,
 ) -> Any:
+    """Trace and compile. `kept` is for a whole update: see `compile_update`."""
     with compiler.faking() as fake:
         fakes = list(map(fake, inputs))
         graph = compiler.trace(lambda given: function(given), fakes)
         digest = digest_of(graph, fakes)
-        return progress.compiled(digest, graph, lambda: compiler.compile_graph(graph, fakes))
+        if kept is None:
+            return progress.compiled(digest, graph, lambda: compiler.compile_graph(graph, fakes))
+        return progress.compiled(digest, graph, lambda: compile_update(graph, fakes, kept))
 
 
 def digest_of(graph: fx.GraphModule, inputs: Sequence[Any]) -> str:
