@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ppx_hooks.checkpoints.weights import export_safetensors, load_checkpoint, load_weights
     from ppx_hooks.evaluation.evaluator import Evaluator
     from ppx_hooks.manager import ExtensionsManager
+    from ppx_hooks.range_test import RangeTest, find_lr
     from ppx_hooks.reporting.summaries import Last, Sum
     from ppx_hooks.step.forward import Outputs
     from ppx_hooks.step.handler import Handler
@@ -44,12 +45,14 @@ __all__ = [
     "InexactResumeWarning",
     "Last",
     "Outputs",
+    "RangeTest",
     "StartFrom",
     "Sum",
     "Trainer",
     "engine",
     "export_safetensors",
     "extensions",
+    "find_lr",
     "hooks",
     "load_checkpoint",
     "load_weights",

@@ -24,7 +24,7 @@ ROWS = [
     "evaluation",
     "trainer",
     "extensions",
-    "hooks engine",
+    "hooks engine range_test",
     "__init__",
 ]
 ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row.split()}

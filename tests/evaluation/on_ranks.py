@@ -1,4 +1,4 @@
-"""Predictions and whole-set metrics on several ranks, against one process. torchrun runs it."""
+"""Predictions, whole-set metrics and find_lr on ranks, against one process. torchrun runs it."""
 
 import copy
 
@@ -12,10 +12,13 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks._support import modules
+from ppx_hooks.distributed.topology import everyone
 from ppx_hooks.metrics import WholeSet
 from tests.evaluation import parts
 from tests.evaluation.parts import evaluator_of, numbers
 from tests.support import assert_same, make_loader, make_model, seed
+from tests.values.parts import trainer_of
 
 dist.init_process_group("gloo")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -152,6 +155,19 @@ def a_sharded_t5_generates():
     assert seen[-1:] == ([] if RANK else [expected])
 
 
+def a_range_test_leaves_no_trace(strategy):
+    def run(tries):
+        seed()
+        trainer = trainer_of(make_model(), extensions=[ext.Distribute(strategy)], max_epochs=1)
+        if tries:
+            found = ppx.find_lr(trainer, make_loader(shuffle=True), iterations=8)
+            assert everyone().exchange("the losses", found.losses) == [found.losses] * SIZE
+        trainer.run(make_loader(shuffle=True))
+        return [modules.local_part(p).clone() for p in trainer.models["main"].parameters()]
+
+    assert_same(run(True), run(False))
+
+
 every_loader_gives_each_sample_once()
 sampling_does_not_reach_a_stream()
 an_error_reaches_every_rank()
@@ -159,5 +175,7 @@ a_trained_model_gives_what_one_process_would("ddp")
 a_trained_model_gives_what_one_process_would("fsdp")
 a_sharded_model_may_make_unequal_passes()
 a_sharded_t5_generates()
+a_range_test_leaves_no_trace("ddp")
+a_range_test_leaves_no_trace("fsdp")
 print(f"rank {RANK} agrees")
 dist.destroy_process_group()

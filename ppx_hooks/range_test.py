@@ -1,0 +1,283 @@
+"""find_lr: a short trial at ever higher learning rates, which leaves no trace in the run."""
+
+import contextlib
+import copy
+import dataclasses
+import gc
+import importlib.util
+import io
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from ppx_hooks import storage
+from ppx_hooks._support import arguments, codec, modes, modules
+from ppx_hooks._support.generators import GlobalGenerators, owned_generators
+from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks.checkpoints.start import StartFrom
+from ppx_hooks.data import attributes
+from ppx_hooks.data.loaders import check_loader, is_map_style
+from ppx_hooks.extensions import Distribute, ProgressBar
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.step.handler import Handler
+from ppx_hooks.storage import PathOrUrl
+from ppx_hooks.trainer import Trainer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SMOOTHING = 0.05  # The share of the trial, on either side of a rate, that its loss is a mean over.
+_MARGIN = 10  # A rate that is best for a few updates is about this much too high for a whole run.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RangeTest:
+    """What `find_lr` has found. A notebook shows it as its plot.
+
+    Attributes:
+        rates: The learning rate of each update. With several groups, that of the highest.
+        losses: The loss of each update's batch.
+        smoothed: The losses as means over neighbouring updates.
+        suggestion: A tenth of the highest rate at which the smoothed loss is still at its lowest,
+            within its noise. None if the loss rose from the start.
+    """
+
+    rates: list[float]
+    losses: list[float]
+    smoothed: list[float]
+    suggestion: float | None
+
+    def plot(self, path: PathOrUrl | None = None) -> "Figure":
+        """Draw the loss over the rate. Return the figure, and save it if there is a `path`."""
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ImportError("The plot needs matplotlib: pip install matplotlib.")
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(6.4, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.set(xscale="log", xlabel="learning rate", ylabel="loss")
+        axes.plot(self.rates, self.losses, color="C0", alpha=0.3, label="each update")
+        axes.plot(self.rates[: len(self.smoothed)], self.smoothed, color="C0", label="smoothed")
+        if self.suggestion is not None:
+            label = f"suggestion: {self.suggestion:.2g}"
+            axes.axvline(self.suggestion, color="C1", linestyle="--", label=label)
+        if finite := [loss for loss in self.losses if math.isfinite(loss)]:
+            # The last losses are huge, and would flatten all that comes before them.
+            lowest, usual = min(finite), max(finite[: len(finite) // 2 + 1])
+            span = usual - lowest or abs(usual) or 1
+            axes.set_ylim(lowest - 0.05 * span, usual + 0.5 * span)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        if path is not None:
+            target, picture = storage.location(path), io.BytesIO()
+            figure.savefig(picture, format=PurePosixPath(target.name).suffix[1:] or "png")
+            target.write_bytes(picture.getvalue())
+            target.wait()
+        return figure
+
+    def _repr_png_(self) -> bytes | None:
+        if importlib.util.find_spec("matplotlib") is None:
+            return None
+        self.plot().savefig(picture := io.BytesIO(), format="png")
+        return picture.getvalue()
+
+    def __repr__(self) -> str:
+        tried = f"{len(self.rates)} rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
+        found = None if self.suggestion is None else f"{self.suggestion:.2g}"
+        return f"RangeTest(suggestion={found}, {tried})"
+
+
+def find_lr(
+    trainer: Trainer,
+    loader: Iterable[Any],
+    *,
+    start: float = 1e-7,
+    end: float = 10,
+    iterations: int = 100,
+    key: str = "train/loss",
+) -> RangeTest:
+    """Train for a moment at a rising learning rate, and then put everything back::
+
+        found = find_lr(trainer, train_loader)
+        found.plot("lr.png")
+        optimizer.param_groups[0]["lr"] = found.suggestion
+
+    The updates are the trainer's own, with its precision, accumulation and ranks, but without its
+    other extensions. The run that follows is the same, bit for bit, as without the trial.
+
+    Args:
+        start, end: The first and the last rate. Groups keep the ratios of their rates.
+        iterations: The most updates. The trial ends sooner when the loss diverges.
+        key: The reported value to follow.
+    """
+    low, high = float(arguments.exact("start", start)), float(arguments.exact("end", end))
+    if low >= high:
+        raise ValueError(f"start must be below end, but they are {start!r} and {end!r}.")
+    rates = np.geomspace(low, high, arguments.whole("iterations", iterations, least=2)).tolist()
+    _check(trainer, loader)
+    sweep = _Sweep(rates, key, trainer.manager)
+    with _outside_kept(trainer, loader), tempfile.TemporaryDirectory() as folder:
+        trial = _trial(trainer, sweep, folder)
+        try:
+            trial.run(loader)
+        finally:
+            if sweep.saved is not None:
+                trial.manager.load_state_dict(sweep.saved, consume=True)
+    found = _judged(rates[: len(sweep.losses)], sweep.losses, _SMOOTHING * len(rates))
+    trial.manager.say(
+        f"The loss rose from the first rate on. Try a start below {low:g}."
+        if found.suggestion is None
+        else f"The range test suggests a learning rate of {found.suggestion:.2g}."
+    )
+    if trial.manager.ranks.size > 1:
+        del trial
+        gc.collect()  # A DDP wrapper keeps its buckets and its hooks until it is collected.
+    return found
+
+
+def _check(trainer: Trainer, loader: Any) -> None:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"find_lr needs a Trainer, not a {type(trainer).__name__}.")
+    if trainer.manager.stage not in ("new", "ended"):
+        raise RuntimeError("The run is under way. Call find_lr before trainer.run().")
+    check_loader("The loader", loader)
+    if not is_map_style(loader) and attributes.one_shots(loader):
+        raise TypeError(
+            "The loader can be read only once, so the run would miss what find_lr reads. Give "
+            "find_lr a list of batches, or a stream whose __iter__ starts anew."
+        )
+    if any(modules.is_lazy(part) for model in trainer.models.values() for part in model.modules()):
+        raise ValueError("The model has lazy layers. Call it on one batch before find_lr.")
+
+
+def _trial(trainer: Trainer, sweep: "_Sweep", folder: str) -> Trainer:
+    """Return a Trainer for the same models and updates, which writes nothing."""
+    manager = trainer.manager
+    extensions: list[Any] = [sweep, ProgressBar()]
+    for entry in manager.entries:
+        if isinstance(entry.extension, Distribute):
+            extensions.append(copy.copy(entry.extension))
+        elif manager.stage == "new" and entry.methods.keys() & {"before_init", "after_init"}:
+            manager.say(f"The range test goes without what {entry.name} does to the models.")
+    return Trainer(
+        trainer.handler,
+        models=dict(trainer.models),
+        optimizers=dict(trainer.optimizers),
+        max_iterations=len(sweep.rates),
+        out_dir=folder,
+        device=manager.device if manager.device_given else None,
+        extensions=extensions,
+        state_objects=manager.state_objects,
+    )
+
+
+@contextlib.contextmanager
+def _outside_kept(trainer: Trainer, loader: Any) -> Iterator[None]:
+    """Put back what a run changes and no checkpoint holds, or holds only for the next start."""
+    models, handler = list(trainer.models.values()), trainer.handler
+    gradients = {p: p.grad for model in models for p in model.parameters() if p.grad is not None}
+    flags = [(part, part.training) for model in models for part in model.modules()]
+    generators = GlobalGenerators(owned_generators(loader), trainer.manager.device)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(generators.preserved())
+        stack.callback(attributes.Undo(loader))
+        if isinstance(handler, Handler):
+            own = vars(handler)
+            stack.callback(own.update, dict(own))
+            own |= {name: copy.copy(v) for name, v in own.items() if type(v) in (dict, list)}
+            # Compiling takes longer than the trial, and the listeners belong to the run.
+            handler.compiled, handler.listeners = None, []
+        for parameter in gradients:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter in (p for model in models for p in model.parameters()):
+                parameter.grad = gradients.get(parameter)
+            for part, training in flags:  # Parents come first.
+                if part.training != training:
+                    part.train(training)
+
+
+class _Sweep:
+    """Raises the rate after each update, notes the loss, and stops when that diverges.
+
+    Attributes:
+        saved: The state from before the first update, on the host.
+    """
+
+    needs_all_ranks = same_on_all_ranks = True
+
+    def __init__(self, rates: list[float], key: str, run: ExtensionsManager) -> None:
+        self.rates, self._key = rates, key
+        self.losses: list[float] = []
+        self.saved: dict[str, Any] | None = None
+        self._lowest = math.inf
+        self._buffers = contextlib.ExitStack()
+        starts = (getattr(entry.extension, "resume", None) for entry in run.entries)
+        is_new = run.stage == "new" and not run.resumed
+        self._starts = [start for start in starts if is_new and isinstance(start, StartFrom)]
+
+    def initialize(self, manager: ExtensionsManager) -> None:
+        self.saved = codec.map_tensors(manager.state_dict(), _aside)
+        self._buffers.enter_context(modes.buffers_kept(manager.raw_models.values()))
+        for start in self._starts:
+            start.load_weights(manager, start.find(manager)[0])
+        self._window = manager.window("find_lr", [self._key])
+        groups = [group for o in manager.optimizers.values() for group in o.param_groups]
+        # A scheduler that starts with a warm-up has set the rate to 0.
+        own = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        self._shares = [
+            (group, rate / max(own) if max(own) else 1)
+            for group, rate in zip(groups, own, strict=True)
+        ]
+        self._set_rate(self.rates[0])
+
+    def _set_rate(self, rate: float) -> None:
+        for group, share in self._shares:
+            set_hyperparameter(group, "lr", rate * share)
+
+    def __call__(self, manager: ExtensionsManager) -> None:
+        loss = self._window.take().get(self._key)
+        if loss is None and self._key not in manager.observation:
+            raise ValueError(
+                f"The update does not report {self._key!r}. Give find_lr the key to follow, "
+                f"which is one of {sorted(manager.observation)}."
+            )
+        self.losses.append(loss := (self.losses or [math.nan])[-1] if loss is None else loss)
+        recent = float(np.mean(self.losses[-5:]))
+        self._lowest = min(self._lowest, recent)
+        scale = max(abs(self._lowest), abs(self.losses[0]))
+        if not recent <= self._lowest + 3 * scale:
+            manager.stop("the loss has diverged", agreed=True)
+        elif len(self.losses) < len(self.rates):
+            self._set_rate(self.rates[len(self.losses)])
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        self._buffers.close()
+
+
+def _aside(tensor: Tensor) -> Tensor:
+    return tensor.clone() if modules.is_sharded(tensor) else tensor.to("cpu", copy=True)
+
+
+def _judged(rates: list[float], losses: list[float], reach: float) -> RangeTest:
+    """Smooth the losses without a lag, and choose a rate."""
+    values = np.array(losses)
+    values = values[: np.append(np.isfinite(values), False).argmin()]
+    if len(values) < 3:
+        return RangeTest(rates, losses, values.tolist(), None)
+    half = max(round(reach), 1)
+    smoothed = np.array(
+        [values[max(n - half, 0) : n + half + 1].mean() for n in range(len(values))]
+    )
+    # Neighbours differ mostly by their batches, and the median ignores the steep stretches.
+    noise = np.median(np.abs(np.diff(values))) / math.sqrt(2 * half + 1)
+    last = int(np.flatnonzero(smoothed <= smoothed.min() + 2 * noise)[-1])
+    suggestion = rates[last] / _MARGIN if last > half else None
+    return RangeTest(rates, losses, smoothed.tolist(), suggestion)

@@ -1,0 +1,155 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from tests.data import kinds
+from tests.support import (
+    assert_same,
+    idle_trainer,
+    make_loader,
+    make_model,
+    make_trainer,
+    read_log,
+    seed,
+    weights,
+)
+from tests.values.parts import OPTIMIZERS, trainer_of
+
+
+def parabola(curvature, rates=(0.5,)):
+    """Plain descent on it converges at any rate below 2 / curvature, and diverges above."""
+    model = nn.ParameterList(torch.ones(1) for _ in rates)
+    optimizer = torch.optim.SGD([{"params": p, "lr": r} for p, r in zip(model, rates, strict=True)])
+    used = []
+
+    def step(manager, batch):
+        used.append([group["lr"] for group in optimizer.param_groups])
+        optimizer.zero_grad()
+        (loss := 0.5 * curvature * model[0].square().sum()).backward()
+        optimizer.step()
+        return {"loss": loss}
+
+    return trainer_of(model, optimizer, step), used
+
+
+@pytest.mark.parametrize("curvature", [10, 10_000])
+def test_the_losses_are_those_of_a_loop_and_the_suggestion_is_stable(curvature):
+    trainer, used = parabola(curvature, rates=(0.5, 0.05))
+    found = ppx.find_lr(trainer, [0], start=2e-8, end=1e3)
+    assert used == [pytest.approx([rate, rate / 10]) for rate in found.rates]
+    x, expected = 1.0, []
+    for rate in found.rates:
+        expected.append(0.5 * curvature * x * x)
+        x -= rate * curvature * x
+    assert found.losses == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    assert found.rates[0] == 2e-8
+    assert found.rates[-1] < 100 / curvature
+    assert 0.05 / curvature < found.suggestion < 2 / curvature
+
+
+def test_a_loss_that_only_rises_gives_no_suggestion(capsys):
+    found = ppx.find_lr(parabola(1e9)[0], [0])
+    assert found.suggestion is None
+    assert "Try a start below 1e-07" in capsys.readouterr().err
+    found.plot()
+
+
+def test_the_plot():
+    found = ppx.find_lr(make_trainer(), make_loader(), iterations=30)
+    [axes] = found.plot("lr.png").axes
+    assert axes.get_xscale() == "log"
+    assert axes.lines[0].get_ydata().tolist() == found.losses
+    assert Path("lr.png").read_bytes()[:4] == found._repr_png_()[:4] == b"\x89PNG"
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "fp16"])
+def test_the_run_is_the_same_as_without_it(kind):
+    def run(out_dir, tries):
+        seed()
+        model = nn.Sequential(nn.BatchNorm1d(4), make_model()).eval()
+        optimizer = OPTIMIZERS.get(kind, torch.optim.Adam)(model.parameters())
+        precision = "fp16" if kind == "fp16" else "fp32"
+        handler = ppx.Handler(F.cross_entropy, accumulate=2, precision=precision)
+        seen = []
+        handler.listeners.append(lambda batch: seen.append(batch.number))
+        trainer = trainer_of(model, optimizer, handler, out_dir=out_dir)
+        warm_up = torch.optim.lr_scheduler.LinearLR(optimizer)
+        trainer.extend(ext.LRScheduler(warm_up), trigger=(1, "iteration"))
+        trainer.extend(ext.LogReport())
+        trainer.extend(ext.EMA())
+        loader = make_loader(shuffle=True, generator=torch.Generator().manual_seed(0))
+        if tries:
+            assert len(ppx.find_lr(trainer, loader, iterations=20).rates) > 10
+            assert not Path(out_dir).exists()
+            assert not any(part.training for part in model.modules())
+            assert all(parameter.grad is None for parameter in model.parameters())
+        trainer.extend(ext.Checkpoint())
+        trainer.run(loader)
+        state = ppx.load_checkpoint(out_dir)
+        return state["models"], state["scaler"], read_log(f"{out_dir}/log.jsonl"), seen
+
+    assert_same(run("tried", True), run("straight", False))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [*kinds.IN_PROCESS, "torchdata, persistent"])
+def test_any_loader_gives_the_run_the_same_batches(kind):
+    def run(tries):
+        seen = []
+        trainer = idle_trainer(lambda _, batch: seen.append(kinds.listed(batch)) or {"loss": 1.0})
+        loader = kinds.KINDS[kind]()
+        if tries:
+            ppx.find_lr(trainer, loader, iterations=9)
+            seen.clear()
+        trainer.run(loader)
+        return seen
+
+    assert run(True) == run(False)
+
+
+def test_it_starts_from_the_weights_that_the_run_will():
+    pretrained = make_trainer(ppx.Handler(F.cross_entropy), max_epochs=5, out_dir="pretrained")
+    pretrained.extend(ext.Checkpoint())
+    pretrained.run(make_loader())
+    trainer = make_trainer()
+    trainer.extend(ext.Checkpoint(resume=ppx.StartFrom("pretrained", weights_only=True)))
+    losses = []
+    for each in trainer, pretrained:
+        before = weights(each)
+        seed()
+        losses.append(ppx.find_lr(each, make_loader(), iterations=2).losses[0])
+        assert_same(weights(each), before)
+    assert losses[0] == losses[1]
+
+
+def test_an_error_leaves_no_trace_either():
+    def failing(output, target):
+        if trainer.optimizers["main"].param_groups[0]["lr"] > 0.5:
+            raise KeyboardInterrupt
+        return F.cross_entropy(output, target)
+
+    trainer = make_trainer(ppx.Handler(failing))
+    with pytest.raises(KeyboardInterrupt):
+        ppx.find_lr(trainer, make_loader())
+    trainer.run(make_loader())
+    straight = make_trainer()
+    straight.run(make_loader())
+    assert_same(weights(trainer), weights(straight))
+
+
+def test_mistakes_name_their_cause():
+    with pytest.raises(TypeError, match="read only once"):
+        ppx.find_lr(make_trainer(), (batch for batch in make_loader()))
+    with pytest.raises(ValueError, match="below end"):
+        ppx.find_lr(make_trainer(), make_loader(), start=1, end=0.1)
+    with pytest.raises(ValueError, match=r"one of \['train/g'\]"):
+        ppx.find_lr(idle_trainer(lambda manager, batch: {"g": 1.0}), make_loader())
+    with pytest.raises(ValueError, match="lazy"):
+        ppx.find_lr(trainer_of(nn.LazyLinear(3)), make_loader())
+    with pytest.raises(RuntimeError, match="under way"):
+        make_trainer(extensions=[lambda m: ppx.find_lr(m.trainer, m.loader)]).run(make_loader())
