@@ -158,3 +158,41 @@ def test_one_of_several_models(by_name):
 def test_wrong_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_trainer(extensions=make()).run(make_loader())
+
+
+def replace_data(model):
+    model[0].weight.data = torch.ones(2, 2)
+
+
+def keep_first_row(model):
+    model[0].weight.data = model[0].weight.data[:1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        replace_data,
+        keep_first_row,
+        lambda model: model.bfloat16(),
+        lambda model: model[0].bias.requires_grad_(),
+        lambda model: model.append(torch.nn.Linear(1, 1)),
+        lambda model: setattr(model[0], "weight", torch.nn.Parameter(torch.ones(2, 2))),
+    ],
+)
+def test_a_change_of_the_model_after_many_updates_is_followed(change):
+    model, expected = torch.nn.Sequential(torch.nn.Linear(2, 2)), {}
+    model[0].bias.requires_grad_(False)
+
+    @torch.no_grad()
+    def step(manager, number):
+        if number == 5:
+            change(model)
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                value, old = weight.add_(1).float().clone(), expected.get(name)
+                is_known = old is not None and old.shape == value.shape
+                expected[name] = (old + value) / 2 if is_known else value
+
+    ema = ext.EMA(0.5, model=model)
+    ppx.Trainer(step, models=model, optimizers={}, max_epochs=1, extensions=[ema]).run(range(9))
+    torch.testing.assert_close(ema.state_dict()["main"]["values"], expected)

@@ -83,6 +83,19 @@ def test_panels():
     }
 
 
+def test_many_keys_are_drawn_up_to_a_limit_that_the_picture_states(monkeypatch):
+    monkeypatch.setattr("ppx_hooks.extensions.logs.curves.MOST_PANELS", 14)
+    curve = Curve()
+    curve.add(1, 1)
+    keys = [*(f"val/recall/{n}" for n in range(30)), *(f"train/x{n}" for n in range(100))]
+    figure = figure_of(dict.fromkeys(keys, curve), "epoch")
+    assert [axes.get_title("left") for axes in figure.axes] == ["recall"] + [
+        f"x{n}" for n in range(13)
+    ]
+    assert len(figure.axes[0].lines) + len(figure.axes[0].collections[0].get_paths()) == 30
+    assert any("14 of 101 panels" in text.get_text() for text in figure.texts)
+
+
 def test_a_long_curve_stays_small_and_keeps_its_spikes():
     curve = Curve()
     for x in range(20_001):

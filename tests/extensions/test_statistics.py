@@ -21,8 +21,9 @@ def reported(trainer):
         (0, {"": ["0.weight", "0.bias", "3.weight", "3.bias"]}),
     ],
 )
-def test_equals_torch_on_the_joined_tensors(depth, groups):
-    trainer = make_trainer(extensions=[ext.ParameterStatistics(depth=depth)])
+@pytest.mark.parametrize("statistics", [("mean", "std", "min", "max", "norm"), ("norm",)])
+def test_equals_torch_on_the_joined_tensors(depth, groups, statistics):
+    trainer = make_trainer(extensions=[ext.ParameterStatistics(depth=depth, statistics=statistics)])
     trainer.run(make_loader())
     expected = {}
     for group, names in groups.items():
@@ -31,8 +32,19 @@ def test_equals_torch_on_the_joined_tensors(depth, groups):
             x = torch.cat([tensor.detach().flatten() for tensor in tensors])
             values = x.mean(), x.std(correction=0), x.min(), x.max(), x.norm()
             for name, value in zip(("mean", "std", "min", "max", "norm"), values, strict=True):
-                expected[f"{kind}{group}/{name}"] = value.item()
+                if name in statistics:
+                    expected[f"{kind}{group}/{name}"] = value.item()
     assert reported(trainer) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_norm_of_a_large_weight_is_precise_and_new_layers_are_followed():
+    model = nn.Sequential(nn.Linear(4000, 2000, bias=False))
+    trainer = ppx.Trainer(lambda *_: None, models=model, optimizers={}, max_epochs=2)
+    trainer.extend(ext.ParameterStatistics(statistics="norm"))
+    trainer.extend(lambda _: model.append(nn.Linear(1, 1, bias=False)))
+    trainer.run([0])
+    norms = {f"weights/{n}.weight/norm": model[n].weight.double().norm().item() for n in (0, 1)}
+    assert reported(trainer) == pytest.approx(norms, rel=1e-5)
 
 
 def test_one_model_of_several_with_sparse_and_missing_gradients():

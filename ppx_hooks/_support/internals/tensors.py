@@ -1,5 +1,7 @@
 """Private parts of torch's tensors."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,14 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 def is_unwritten(tensor: Tensor) -> bool:
     """Return whether a tensor still shares its memory with its `copy_on_write`."""
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def norms(tensors: list[Tensor]) -> Tensor:
+    """Return the norm of each tensor, in one call. The public function gives only their total."""
+    found = torch._foreach_norm(tensors)
+    if not all(map(operator.attrgetter("is_cpu"), found)):  # A model may span several devices.
+        return torch.stack([norm.to(found[0].device) for norm in found])
+    return torch.stack(found)
 
 
 def as_leaf_of_class(data: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from ppx_hooks._support.console import printable
 
+MOST_PANELS = 60
+_MOST_LARGE_PANELS = 12
 _UNITS = {"time": "time (seconds an iteration)", "memory": "memory (MiB)"}
 _COLOURS = ["#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#6b46c1", "#0987a0", "#b83280", "#718096"]
 
@@ -53,58 +56,93 @@ def place_of(key: str) -> tuple[str, str]:
     if first in ("weights", "gradients"):
         label, _, statistic = rest.rpartition("/")
         return f"{first}: {statistic}", label
+    stem, _, number = key.rpartition("/")
+    if stem and number.isdecimal():  # One value for each class, say.
+        title, label = place_of(stem)
+        return title, f"{label} {number}".lstrip()
     return (rest, first) if rest else (first, "")
 
 
 def figure_of(curves: Mapping[str, Curve], x_label: str) -> Any:
-    """Return a matplotlib figure with a panel for each kind of value."""
+    """Return a matplotlib figure with a panel for each kind of value, up to `MOST_PANELS`."""
     from matplotlib.figure import Figure  # Not pyplot, which would choose the user's backend.
 
     panels: dict[str, dict[str, Curve]] = collections.defaultdict(dict)
     for key, curve in curves.items():
         title, label = place_of(key)
         panels[title][label] = curve
-    columns = 2 if len(panels) == 4 else min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
-    for number, (title, lines) in enumerate(panels.items(), 1):
+    count = min(len(panels), MOST_PANELS)
+    is_crowded = count > _MOST_LARGE_PANELS
+    if is_crowded:  # Fitting the layout to the labels would take three times as long as the rest.
+        columns, rows = 5, math.ceil(count / 5)
+        figure = Figure(figsize=(15, height := 1.9 * rows + 0.7))
+        figure.subplots_adjust(0.05, 0.75 / height, 0.99, 1 - 0.35 / height, 0.3, 0.5)
+        figure.supxlabel(printable(x_label), y=0.2 / height, size=10, parse_math=False)
+    else:
+        columns = 2 if count == 4 else min(count, 3)
+        rows = math.ceil(count / columns)
+        figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
+    for number, (title, lines) in enumerate(itertools.islice(panels.items(), count), 1):
         axes = figure.add_subplot(rows, columns, number)
-        axes.set_title(printable(title), loc="left", fontweight="bold", size=11, parse_math=False)
-        axes.set_xlabel(printable(x_label), parse_math=False)
-        _draw(axes, lines)
+        style = {"fontweight": "bold", "size": 9 if is_crowded else 11, "parse_math": False}
+        axes.set_title(printable(title), loc="left", y=1 if is_crowded else None, **style)
+        _draw(axes, lines, is_crowded)
+        if is_crowded:
+            _make_small(axes)
+        else:
+            axes.set_xlabel(printable(x_label), parse_math=False)
         if title == _UNITS["time"] and axes.dataLim.y0 > 0:
             axes.set_yscale("log")  # The parts differ by orders of magnitude.
+    if len(panels) > count:
+        note = f"{count} of {len(panels)} panels. Give PlotReport the keys to draw."
+        figure.text(0.99, 0.2 / height, note, ha="right", va="bottom", color=_COLOURS[3])
     return figure
 
 
-def _draw(axes: Any, lines: dict[str, Curve]) -> None:
+def _make_small(axes: Any) -> None:
+    """Leave a panel few ticks, which take most of the time to draw."""
+    axes.locator_params("x", nbins=2)
+    axes.locator_params("y", nbins=3)
+    axes.yaxis.set_major_formatter("{x:g}")  # A common factor would be drawn over the title.
+    axes.tick_params(labelsize=8, length=0)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_label_coords(0, 0)  # Otherwise each tick is measured to place an empty label.
+
+
+def _draw(axes: Any, lines: dict[str, Curve], is_crowded: bool) -> None:
+    from matplotlib.collections import LineCollection
+
     # The highest first, as a legend has room for a few only. Train keeps one colour everywhere.
     arrays = {label: curve.arrays() for label, curve in lines.items()}
     labels = list(arrays)
     if len(labels) > len(_COLOURS):
         labels.sort(key=lambda label: -np.nan_to_num(arrays[label][1]).mean())
-    first = int(labels[0] == "val" and "train" not in labels)
-    handles = []
-    style: dict[str, Any]
-    for number, label in enumerate(sorted(labels, key=lambda label: label != "train"), first):
+    labels.sort(key=lambda label: label != "train")
+    colours = _COLOURS[labels[0] == "val" :]
+    if rest := [np.column_stack(arrays[label][:2]) for label in labels[len(colours) :]]:
+        axes.add_collection(LineCollection(rest, colors="#cbd5e0", linewidths=1))
+    for number, (label, colour) in enumerate(zip(labels, colours, strict=False)):
         x, y, low, high = arrays[label]
-        colour = _COLOURS[number] if number < len(_COLOURS) else "#cbd5e0"
-        style = {
-            "marker": "o" if len(x) <= 30 else None,
-            "markersize": 3,
-            "zorder": 3 - number / 1e6,
-        }
-        handles += axes.plot(x, y, color=colour, linewidth=1.6, label=printable(label), **style)
+        style: dict[str, Any] = {"marker": "o" if len(x) <= 30 else None, "markersize": 3}
+        style |= {"zorder": 3 - number / 1e6, "linewidth": 1.6}
+        axes.plot(x, y, color=colour, label=printable(label), **style)
         if (low != high).any():
             axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
     axes.grid(color="#e2e8f0")
     axes.set_axisbelow(True)
     axes.locator_params("x", nbins=5, integer=True, steps=[1, 2, 5, 10])
     axes.spines[["top", "right"]].set_visible(False)
-    if any(labels):
-        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handlelength": 1, "fontsize": 7}
-        style = beside if len(labels) > 3 else {"fontsize": 9}
-        legend = axes.legend(handles=handles[: len(_COLOURS)], edgecolor="none", **style)
+    if is_crowded and len(labels) == 1:  # The label joins the title, which spares a legend.
+        axes.set_title(printable(labels[0]), loc="right", y=1, size=8, parse_math=False)
+    elif any(labels):
+        if is_crowded:
+            style = {"loc": "upper right", "handlelength": 1, "fontsize": 6}
+        elif len(labels) > 3:
+            style = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handlelength": 1}
+            style["fontsize"] = 7
+        else:
+            style = {"fontsize": 9}
+        legend = axes.legend(handles=list(axes.lines), edgecolor="none", **style)
         for text in legend.get_texts():
             text.set_parse_math(False)
 

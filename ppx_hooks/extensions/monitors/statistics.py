@@ -1,18 +1,32 @@
 """ParameterStatistics: the size and spread of weights and gradients."""
 
 import collections
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
+from ppx_hooks._support.internals.tensors import norms
+from ppx_hooks._support.inventory import Inventory
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.tensors import KINDS, choices, chosen_models, whole_tensors
+from ppx_hooks.extensions.tensors import (
+    KINDS,
+    choices,
+    chosen_models,
+    plain_parameters,
+    stem_of,
+    values_of,
+)
 from ppx_hooks.manager import ExtensionsManager
 
 STATISTICS = ("mean", "std", "min", "max", "norm")
+# On the CPU, torch adds up a norm in float32, which is off by 0.4% at 50 million values.
+_PIECE = 2**18
+#: The stems of some keys, and by statistic a value for each.
+_Table = tuple[tuple[str, ...], dict[str, Tensor]]
 
 
 class ParameterStatistics(StockExtension):
@@ -45,35 +59,84 @@ class ParameterStatistics(StockExtension):
         self._model, self._kinds = model, choices("of", of, KINDS)
         self._statistics = choices("A statistic", statistics, STATISTICS)
         self._depth = None if depth is None else arguments.whole("depth", depth, least=0)
+        self._known: dict[str, tuple[Inventory, list[str], list[Tensor]]] = {}
 
     def initialize(self, manager: ExtensionsManager) -> None:
         chosen_models(manager, self._model)  # A wrong name is an error now, not an epoch later.
 
+    @torch.no_grad()
     def __call__(self, manager: ExtensionsManager) -> None:
-        groups = collections.defaultdict(list)
+        norms_alone = self._statistics == ["norm"]
         for kind in self._kinds:
-            for stem, name, tensor in whole_tensors(manager, kind, self._model):
-                group = ".".join(name.split(".")[: self._depth])
-                groups[f"{stem}/{group}" if group else stem].append(_moments(tensor))
-        for stem, parts in groups.items():
-            values = _joined(parts)
-            manager.observation.update({f"{stem}/{key}": values[key] for key in self._statistics})
+            for name, model in chosen_models(manager, self._model).items():
+                stems, parameters = self._parameters(stem_of(manager, kind, name), model)
+                named = zip(stems, values_of(manager, kind, parameters), strict=True)
+                stems, columns = _norms(named) if norms_alone else _all_statistics(named)
+                for statistic in self._statistics if stems else ():
+                    column = columns[statistic]
+                    values = column.tolist() if column.is_cpu else column.unbind()
+                    keys = _keys(stems, statistic)
+                    manager.observation.update(zip(keys, values, strict=True))
+
+    def _parameters(self, stem: str, model: nn.Module) -> tuple[Sequence[str], list[Tensor]]:
+        """List the start of the keys that each parameter counts towards, and the parameters."""
+        known = self._known.get(stem)
+        if known is None or known[0].model is not model or not known[0].is_current():
+            names, parameters = plain_parameters(model)
+            groups = (".".join(name.split(".")[: self._depth]) for name in names)
+            stems = [f"{stem}/{group}" if group else stem for group in groups]
+            known = self._known[stem] = Inventory(model), stems, parameters
+        return known[1], known[2]
+
+
+@functools.lru_cache(maxsize=32)
+def _keys(stems: tuple[str, ...], statistic: str) -> list[str]:
+    return [f"{stem}/{statistic}" for stem in stems]
+
+
+def _norms(named: Iterable[tuple[str, Tensor | None]]) -> _Table:
+    """Return each stem's norm. The norms of a tensor's pieces stand for it, having its norm."""
+    joined: dict[str, Tensor] = {}
+    more = collections.defaultdict(list)
+    for stem, tensor in named:
+        if tensor is not None:
+            if tensor.numel() > _PIECE:
+                tensor = norms(list(tensor.flatten().split(_PIECE)) if tensor.is_cpu else [tensor])
+            if joined.setdefault(stem, tensor) is not tensor:
+                more[stem].append(tensor)
+    joined.update({stem: norms([joined[stem], *rest]) for stem, rest in more.items()})
+    return tuple(joined), {"norm": norms(list(joined.values()))} if joined else {}
+
+
+def _all_statistics(named: Iterable[tuple[str, Tensor | None]]) -> _Table:
+    groups = collections.defaultdict(list)
+    for stem, tensor in named:
+        if tensor is not None:
+            groups[stem].append(_moments(tensor))
+    if not groups:
+        return (), {}
+    rows = [parts[0] if len(parts) == 1 else _joined(parts) for parts in groups.values()]
+    sizes, means, variances, lows, highs = _stacked(rows).T
+    norm = (sizes * (variances + means.square())).sqrt()
+    return tuple(groups), dict(
+        zip(STATISTICS, (means, variances.sqrt(), lows, highs, norm), strict=True)
+    )
 
 
 def _moments(tensor: Tensor) -> Tensor:
+    """Return a tensor's size, mean, variance, lowest and highest value."""
     variance, mean = torch.var_mean(tensor, correction=0)
     return torch.stack([tensor.new_full((), tensor.numel()), mean, variance, *tensor.aminmax()])
 
 
-def _joined(parts: list[Tensor]) -> dict[str, Tensor]:
-    """Return the statistics of several tensors taken as one, from the moments of each."""
-    sizes, means, variances, lows, highs = torch.stack([p.to(parts[0].device) for p in parts]).T
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Return the moments of several tensors taken as one, from those of each."""
+    sizes, means, variances, lows, highs = _stacked(parts).T
     shares = sizes / sizes.sum()
     mean = (shares * means).sum()
-    return {
-        "mean": mean,
-        "std": (shares * (variances + (means - mean).square())).sum().sqrt(),
-        "min": lows.min(),
-        "max": highs.max(),
-        "norm": (sizes * (variances + means.square())).sum().sqrt(),
-    }
+    variance = (shares * (variances + (means - mean).square())).sum()
+    return torch.stack([sizes.sum(), mean, variance, lows.min(), highs.max()])
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    return torch.stack([row.to(rows[0].device) for row in rows])

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,10 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ppx_hooks._support import buffers, modules, states
+from ppx_hooks._support.inventory import Inventory
 from ppx_hooks.extensions.training import running_statistics
+
+_mover = functools.lru_cache(maxsize=4)(get_ema_multi_avg_fn)
 
 
 class Average:
@@ -30,10 +35,12 @@ class Average:
         self._sharded: list[nn.Module] = []
         self._final: dict[str, tuple[Any, ...]] = {}
         self._is_applied = False
+        self._plan: _Plan | None = None
         states.WEIGHT_FOLLOWERS.add(self)
 
     def start(self, saved: dict[str, Any] | None) -> None:
         """Begin anew, or from what `state_dict` gave."""
+        self._plan = None
         self._sharded = [self.model] if modules.sharded_units([self.model]) else []
         saved = saved or {"updates": 0, "values": {}, "observed": {}}
         self._values, self._final, self.updates = {}, {}, saved["updates"]
@@ -69,25 +76,38 @@ class Average:
             if (name := self._names[key]) and _can_average(tensor)
         }
 
-    @torch.no_grad()
     def update(self, decay: float) -> None:
         """Move the average towards the model, without waiting for the device."""
-        groups: Any = collections.defaultdict(lambda: ([], []))
-        before, self._values = self._values, {}
-        for name, (live, certain) in self._live().items():
-            if not certain and not self._observe(name, live):
-                continue
+        plan = self._plan
+        if plan is None or not plan.holds():
+            with torch.no_grad():
+                plan = self._make_plan()
+        for (_, dtype, live_dtype), (averages, lives) in plan.groups.items():
+            values = lives if live_dtype == dtype else [live.to(dtype) for live in lives]
+            _mover(decay)(averages, values, self.updates)
+        self.updates += 1
+
+    def _make_plan(self) -> "_Plan":
+        """Start an average for each new tensor, and pair the others with theirs."""
+        found, is_settled = self._live(), not self._sharded
+        plan, before, self._values = _Plan(self.model), self._values, {}
+        for name, (live, certain) in found.items():
+            if not certain:
+                if not self._observe(name, live):
+                    continue
+                seen = self._observed[name]
+                is_settled &= seen is True or len(seen) == running_statistics.SAMPLES  # type: ignore[arg-type]
             average = before.get(name)
             if average is not None and average.shape == live.shape:
                 self._values[name] = average = average.to(live.device)
-                averages, lives = groups[average.device, average.dtype]
-                averages.append(modules.local_part(average))
-                lives.append(modules.local_part(live).to(average.dtype))
+                plan.add(average, live)
             elif live.requires_grad or not isinstance(live, nn.Parameter):
                 self._values[name] = live.detach().to(_precise(live), copy=True)
-        for averages, lives in groups.values():
-            get_ema_multi_avg_fn(decay)(averages, lives, self.updates)
-        self.updates += 1
+                is_settled = False
+            else:
+                plan.frozen.append(live)
+        self._plan = plan if is_settled else None
+        return plan
 
     def _observe(self, name: str, buffer: Tensor) -> bool:
         """Sample a buffer while it is new. Return False once it is known to be no statistic."""
@@ -106,11 +126,12 @@ class Average:
             return seen
         verdict = running_statistics.behaves_like_one(seen)
         if len(seen) == running_statistics.SAMPLES:
-            self._observed[name] = verdict
+            self._observed[name], self._plan = verdict, None
         return verdict
 
     def forget(self, tensors: set[Tensor]) -> None:
         """Start again for tensors that have been given new weights."""
+        self._plan = None
         for name, (live, _) in self._live().items():
             if live in tensors:
                 self._values.pop(name, None)
@@ -171,9 +192,50 @@ class Average:
             if isinstance(seen, list) and name in self._values:
                 self._is_averaged(name)
                 if not modules.local_part(self._values[name]).isfinite().all():
-                    self._observed[name] = False
+                    self._observed[name], self._plan = False, None
         values = {k: v for k, v in self._values.items() if self._observed.get(k) is not False}
         return {"updates": self.updates, "values": values, "observed": self._observed}
+
+
+class _Plan:
+    """The tensors of an update, which serve again for as long as the model stays as it is.
+
+    Attributes:
+        groups: By device and the two dtypes, some averages and the model's tensors for them.
+        frozen: The parameters that have no average, because they have never been trained.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.groups: dict[Any, tuple[list[Tensor], list[Tensor]]]
+        self.groups = collections.defaultdict(lambda: ([], []))
+        self.frozen: list[Tensor] = []
+        self._inventory = Inventory(model)
+        self._tensors: list[Tensor] = []
+        self._marks: list[int] | None = None
+        tensors = list(itertools.chain(model.parameters(), model.buffers()))
+        # A subclass, such as a lazy or a sharded tensor, may change and keep its address.
+        if all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in tensors):
+            self._tensors = [t for t in tensors if t.is_floating_point() or t.is_complex()]
+            self._marks = self._read_marks()
+
+    def _read_marks(self) -> list[int]:
+        """Return what changes when a tensor is given other memory, by ``to`` or through ``data``.
+
+        No address can come a second time, because `groups` holds on to the old memory.
+        """
+        return [*map(Tensor.data_ptr, self._tensors), *map(Tensor.numel, self._tensors)]
+
+    def add(self, average: Tensor, live: Tensor) -> None:
+        """Have the update move `average` towards `live`."""
+        averages, lives = self.groups[average.device, average.dtype, live.dtype]
+        averages.append(modules.local_part(average))
+        lives.append(modules.local_part(live).detach())
+
+    def holds(self) -> bool:
+        """Return whether the model has the same tensors as before, and trains no further one."""
+        if not self._inventory.is_current() or any(p.requires_grad for p in self.frozen):
+            return False
+        return self._marks == self._read_marks()
 
 
 def _can_average(tensor: Tensor) -> bool:
