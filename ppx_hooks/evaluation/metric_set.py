@@ -80,11 +80,11 @@ class MetricSet:
         With `observes`, a function's mean over padded targets comes with the count that it shows.
         """
         output = output if type(output) is Tensor else _as_logits(output)
-        values = {}
+        values, observes = {}, observes and may_be_padded(target)
         for name, function in self.functions.items():
             if isinstance(function, TopK):
                 values[name] = function.counted(output, target, scored)
-            elif observes and may_be_padded(target):
+            elif observes:
                 values[name] = _with_count(function, output, target)
             else:
                 values[name] = function(output, target)

@@ -104,10 +104,14 @@ class _Sweep:
         """Make the passes, and return whether the gradients are right."""
         passes = self._passes
         trained, unstepped = gradients.by_role(passes.models, passes.optimizers, passes.ranks)
+        is_local = passes.ranks.size == 1 and not any(hasattr(m, "no_sync") for m in passes.models)
         for index, size in enumerate(passes.sizes):
             is_empty = is_zero(size)
             if is_empty and passes.ranks.size == 1:
                 self._update_totals(index, {})
+                continue
+            if is_local:
+                self._micro_batch(index)
                 continue
             # The ranks exchange gradients once, in the last backward pass.
             exchanges = index == self._last and not self._only_counting
@@ -116,14 +120,20 @@ class _Sweep:
                     self._fill_in(index)
                 else:
                     self._micro_batch(index)
-        gradients.resume_buffer_broadcasts(unstepped)
+        if unstepped:
+            gradients.resume_buffer_broadcasts(unstepped)
         return not self._has_failed
 
     def _micro_batch(self, index: int) -> None:
-        with reporting.report_scope(observation := {}):  # type: ignore[var-annotated]
+        reporter = reporting.get_current_reporter()
+        outer, reporter.observation = reporter.observation, {}
+        try:
             _, _, terms, items, _, counts = self._passes.forward(index)
-        self._observation.update(observation)
-        self._reports.observe(observation, items, counts)
+        finally:
+            observation, reporter.observation = reporter.observation, outer
+        if observation:
+            self._observation.update(observation)
+            self._reports.observe(observation, items, counts)
         self._items = self._items + items
         self._loss.add(terms)
         self._own.add(terms, 1 if self._passes.counts_given else self._passes.sizes[index])
@@ -162,8 +172,10 @@ class _Sweep:
 
     def finish(self) -> Accumulated:
         """Report the means of what the micro-batches reported, and return the joined loss."""
-        pairs = self._reports.pairs()
-        reporting.report(self._observation | {key: mean for key, (mean, _) in pairs.items()})
-        counts = {key: count for key, (_, count) in pairs.items()}
+        counts = {}
+        if self._observation:
+            pairs = self._reports.pairs()
+            reporting.report(self._observation | {key: mean for key, (mean, _) in pairs.items()})
+            counts = {key: count for key, (_, count) in pairs.items()}
         loss, count = self._loss.result(self._own, self.joined)
         return loss, count, self._items, counts

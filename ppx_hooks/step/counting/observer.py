@@ -14,6 +14,7 @@ from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import leaves
 from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.counting.terms import (
+    FEW_LABELS,
     IGNORED,
     Count,
     Expression,
@@ -242,6 +243,9 @@ def unlike_samples(counts: Mapping[Any, Count], batch: Any, samples: float) -> M
 
 def may_be_padded(batch: Any) -> bool:
     """Return whether a batch holds sequences, masks or ignored labels."""
+    if type(batch) is Tensor and batch.dtype is torch.int64 and batch.is_cpu and batch.ndim == 1:
+        if batch.shape[0] <= FEW_LABELS:  # The usual target takes a short cut.
+            return IGNORED in batch.tolist()
     vectors = (part for part in leaves(batch) if getattr(part, "ndim", None) == 1)
     return _has_sequences(batch) or any(map(_shows_padding, vectors))
 
