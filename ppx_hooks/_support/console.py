@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 
 class InexactResumeWarning(UserWarning):
@@ -13,11 +13,6 @@ class InexactResumeWarning(UserWarning):
 def say(text: str) -> None:
     """Print a line on standard error, above any progress bar."""
     tqdm.write(f"ppx_hooks: {printable(text)}", file=sys.stderr)
-
-
-def in_notebook() -> bool:
-    """Return whether a Jupyter kernel runs this process."""
-    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def warn_inexact(cause: str, cure: str) -> None:

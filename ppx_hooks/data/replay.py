@@ -11,8 +11,6 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
-
 from ppx_hooks._support.generators import (
     Generators,
     GlobalGenerators,
@@ -20,6 +18,7 @@ from ppx_hooks._support.generators import (
     owned_generators,
     same_state,
 )
+from ppx_hooks._support.notebook import new_bar
 from ppx_hooks.data import attributes, format_1
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.draws import DrawLog, read_log
@@ -409,7 +408,9 @@ def _consume(items: Iterator[Any], count: int) -> None:
 
 
 def _with_bar(items: Iterator[Any], count: int) -> Iterator[Any]:
-    with tqdm(desc="Replaying the data", total=count, unit="batch", delay=1, mininterval=1) as bar:
+    with new_bar(
+        desc="Replaying the data", total=count, unit="batch", delay=1, mininterval=1
+    ) as bar:
         for item in itertools.islice(items, count):
             bar.update()
             yield item

@@ -9,7 +9,6 @@ from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras import training as ppe
 from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import nn
-from tqdm.auto import tqdm
 
 from ppx_hooks._support import modes
 from ppx_hooks._support.internals.ppe import (
@@ -18,6 +17,7 @@ from ppx_hooks._support.internals.ppe import (
     wants_bar,
     with_metrics,
 )
+from ppx_hooks._support.notebook import new_bar
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.evaluation.measurement import Measurement
@@ -99,7 +99,7 @@ class PpeEvaluator(Evaluator):
             handler.train_validation_begin(manager.trainer, wrapped)
         handler.eval_loop_begin(wrapped)
         hidden = None if wants_bar(wrapped) and ranks.is_main else True  # None: in a file.
-        bar = tqdm(desc="validation", total=self.length, leave=False, disable=hidden)
+        bar = new_bar(desc="validation", total=self.length, leave=False, disable=hidden)
         with bar, profile_of(wrapped) or contextlib.nullcontext():
             measurement = super()._measure(self._counted(batches, bar), device, ranks)
         handler.eval_loop_end(wrapped)

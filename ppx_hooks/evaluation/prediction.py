@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from ppx_hooks._support.console import in_notebook
+from ppx_hooks._support.notebook import in_notebook, new_bar
 from ppx_hooks.data import outputs
 from ppx_hooks.data.batches import batch_size, known_size
 from ppx_hooks.data.prediction import Share
@@ -97,7 +96,7 @@ def _bar(share: Share, is_shown: bool) -> Any:
         line = "predict: batch {n_fmt}/{total_fmt}, {rate_fmt}, {remaining} left"
         options = {"file": _Lines(), "bar_format": line, "leave": False}
         options |= dict.fromkeys(("delay", "mininterval", "maxinterval"), _LINE_EVERY)
-    return tqdm(share.batches, "predict", share.length, disable=not is_shown, **options)
+    return new_bar(share.batches, "predict", share.length, disable=not is_shown, **options)
 
 
 class _Lines:

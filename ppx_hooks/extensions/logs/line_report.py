@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ppx_hooks._support.console import printable
 from ppx_hooks.extensions.logs.print_report import format_value

@@ -5,10 +5,11 @@ import time
 from typing import Any, TextIO
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.console import printable
+from ppx_hooks._support.notebook import Panel, in_notebook, new_bar
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.logs.rows import COUNTERS
 from ppx_hooks.manager import ExtensionsManager
@@ -45,8 +46,8 @@ class ProgressBar(StockExtension):
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._out = self._given_out or sys.stderr
-        in_notebook = self._given_out is None and "ipykernel" in sys.modules and _has_kernel()
-        self._live = manager.ranks.is_main and (in_notebook or self._out.isatty())
+        self._panel = Panel() if self._given_out is None and in_notebook() else None
+        self._live = manager.ranks.is_main and (self._panel is not None or self._out.isatty())
 
     def __call__(self, manager: ExtensionsManager) -> None:
         if not manager.ranks.is_main:
@@ -102,11 +103,9 @@ class ProgressBar(StockExtension):
 
     def _new_bar(self, title: str, total: int | None, **options: Any) -> Any:
         line = _OPEN_LINE if total is None else _LINE
-        if any(base.__module__ == "tqdm.notebook" for base in tqdm.__mro__):
-            line = line.replace("|{bar:10}|", "{bar}")  # The widget goes there.
-        else:
-            options |= {"file": self._out, "dynamic_ncols": True}
-        return tqdm(desc=title, total=total, bar_format=line, smoothing=0.05, **options)
+        place = {"file": self._out, "dynamic_ncols": True}
+        options |= place if self._panel is None else {"panel": self._panel}
+        return new_bar(desc=title, total=total, bar_format=line, smoothing=0.05, **options)
 
     def _write_line(self, manager: ExtensionsManager) -> None:
         assert self._first is not None
@@ -123,6 +122,8 @@ class ProgressBar(StockExtension):
 
     def before_test(self, manager: ExtensionsManager) -> None:
         if self._live:
+            if self._bar is None and manager.stage == "training":
+                self._draw(manager)  # The run's own bar goes first.
             title, length = printable(manager.evaluator.prefix), manager.evaluator.length
             self._test_bar = self._new_bar(title, length, leave=False, delay=0.2)
 
@@ -145,7 +146,3 @@ class ProgressBar(StockExtension):
             self._bar = None
         elif self._first is not None and self._last_line[1] != manager.iteration:
             self._write_line(manager)
-
-
-def _has_kernel() -> bool:
-    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
