@@ -1,6 +1,5 @@
 import dataclasses
-import gc
-import tracemalloc
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -144,18 +143,17 @@ def test_a_view_does_not_keep_its_base():
     assert kept.untyped_storage().nbytes() == 8
 
 
-def test_writing_takes_flat_memory():
-    def peak(size):
-        loader = DataLoader(range(size), 20, shuffle=True)
-        tracemalloc.start()
-        predict(loader, write=lambda indices, output: None, bar=False)
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return size
+def test_writing_keeps_neither_outputs_nor_indices():
+    written = []
 
-    gc.collect()
-    peak(20_000)  # Fills the free lists of the interpreter, which would look like growth.
-    assert peak(20_000) < peak(200) + 20_000
+    def write(indices, output):
+        assert not any(earlier() is not None for earlier in written)
+        written.append(weakref.ref(output))
+        if len(written) == 5:
+            raise OSError(indices)
+
+    with pytest.raises(OSError, match=r"\[8, 9\]"):
+        predict(DataLoader(range(10**15), 2, shuffle=True), write=write)
 
 
 def test_sampling_goes_on_between_calls_but_leaves_a_run_alone():
