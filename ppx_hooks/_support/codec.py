@@ -23,6 +23,8 @@ from ppx_hooks._support.internals.modules import set_version_notes, version_note
 from ppx_hooks._support.internals.tensors import as_leaf_of_class
 
 TAG = "__ppx__"
+#: The keys and indices that lead to a value in nested containers.
+Place = tuple[Any, ...]
 _AS_IS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 _BASES: dict[str, Any] = {
@@ -301,6 +303,20 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
         return rebuild(value, [(key, map_tensors(item, change)) for key, item in value.items()])
     if type(value) in (list, tuple):
         return type(value)([map_tensors(item, change) for item in value])
+    return value
+
+
+def replaced(
+    value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Place, Any], Any], at: Place = ()
+) -> Any:
+    """Copy the containers of encoded data, with ``change(place, leaf)`` for each leaf."""
+    if is_leaf(value):
+        return change(at, value)
+    if isinstance(value, dict):
+        items = value.items()
+        return rebuild(value, [(k, replaced(v, is_leaf, change, (*at, k))) for k, v in items])
+    if type(value) in (list, tuple):
+        return type(value)(replaced(v, is_leaf, change, (*at, n)) for n, v in enumerate(value))
     return value
 
 

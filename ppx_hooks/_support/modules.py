@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ppx_hooks._support import layouts
 from ppx_hooks._support.internals import ppe_core
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
 
@@ -83,15 +84,18 @@ def local_part(tensor: Any) -> Tensor:
     return part
 
 
-def laid_out_like(target: Any, value: Any) -> Any:
-    """Return a saved tensor whole or sharded, as `target` is."""
-    if not is_sharded(target):
-        return value.full_tensor() if is_sharded(value) else value
-    if is_sharded(value):
-        return value.redistribute(target.device_mesh, target.placements)
-    from torch.distributed.tensor import distribute_tensor
+def joined(value: Any) -> Any:
+    """Return a sharded tensor whole, for which all ranks call this, and anything else as it is."""
+    return value.to(value.device_mesh.device_type).full_tensor() if is_sharded(value) else value
 
-    return distribute_tensor(value.to(target.device), target.device_mesh, target.placements)
+
+def laid_out_like(target: Any, value: Any) -> Any:
+    """Return a saved tensor whole or sharded, as `target` is. All ranks give the same one."""
+    if not is_sharded(target):
+        return joined(value)
+    if is_sharded(value) and layouts.are_alike(target, value):
+        return value
+    return layouts.sharded_like(target, joined(value))
 
 
 def sharded_units(models: Iterable[nn.Module]) -> list[Any]:
@@ -108,6 +112,11 @@ def reshard(models: Iterable[nn.Module]) -> None:
     """Shard again the parameters that FSDP leaves whole after a forward pass with no backward."""
     for unit in sharded_units(models):
         unit.reshard()
+
+
+def is_blank(model: nn.Module) -> bool:
+    """Return whether any tensor of a model is on the meta device, and so has no values."""
+    return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
 
 
 def is_lazy(module: nn.Module) -> bool:
@@ -129,9 +138,12 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def device_of(models: Iterable[nn.Module]) -> torch.device:
-    """Return the device of the first parameter or buffer."""
+    """Return the device on which the first parameter or buffer is computed with."""
     tensors = (t for model in models for t in itertools.chain(model.parameters(), model.buffers()))
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+    first: Any = next(tensors, None)
+    if is_sharded(first) and first.is_cpu:  # FSDP may keep shards on the host between their uses.
+        return torch.device(first.device_mesh.device_type)
+    return torch.device("cpu") if first is None else first.device
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

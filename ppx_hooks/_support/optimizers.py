@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import buffers, codec, modes, modules
+from ppx_hooks._support import buffers, codec, layouts, modes, modules
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
 
 #: The keys of a group that choose an implementation, and are no hyperparameters.
@@ -128,6 +128,9 @@ def _fitted(parameter: Tensor, device: torch.device, copy: bool, tensor: Tensor)
     sharded = modules.is_sharded(parameter) or modules.is_sharded(tensor)
     if not (copy or sharded) and tensor.stride() == parameter.stride():
         return tensor.to(device)
+    if not copy and all(map(modules.is_sharded, (parameter, tensor))) and tensor.device == device:
+        if layouts.are_alike(parameter, tensor):
+            return tensor
     like = parameter if modules.is_sharded(parameter) else parameter.as_subclass(Tensor)
     fitted = torch.empty_like(like, dtype=tensor.dtype, device=device)
     return fitted.copy_(modules.laid_out_like(parameter, tensor))

@@ -131,6 +131,12 @@ def load_plain_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
         for name, key in keys.items()
         if name in saved
     )
+    for key, value in state.items():
+        if getattr(own.get(key), "is_meta", False) and not getattr(value, "is_meta", True):
+            raise ValueError(
+                f"{key!r} is on the meta device, and has no memory to load into. Let the run load "
+                "it once it has: with Distribute(init=path), or by a Checkpoint."
+            )
     notes = version_notes(saved) or {}
     own_notes = (version_notes(own) or {}).items()
     set_version_notes(state, {p: notes.get(plain_name(model, p), note) for p, note in own_notes})

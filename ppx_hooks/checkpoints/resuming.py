@@ -10,6 +10,7 @@ from ppx_hooks._support import codec
 from ppx_hooks.checkpoints import finding, store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.start import StartFrom
+from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Location, names
 
@@ -80,6 +81,7 @@ class Chooser:
         self, manager: ExtensionsManager, name: str, folder: Location, suffix: str, loaded: Lineage
     ) -> None:
         self._loaded = loaded
+        self._unsound: dict[Location, str] = {}  # What other ranks have found in their own parts.
         self._name, self._folder, self._suffix = name, folder, suffix
         self._out_dir = storage.location(manager.out_dir)
         self.loaded_iteration = manager.iteration if manager.resumed else None
@@ -101,33 +103,48 @@ class Chooser:
 
     def choose_and_clear(self, manager: ExtensionsManager, resume: Resume) -> Choice:
         """Choose on rank 0, move what is in the way aside, and read the state on every rank."""
-        on_main = Choice()
+        ranks, on_main = manager.ranks, Choice()
 
         def decide() -> tuple[Choice, bool]:
             nonlocal on_main
+            on_main = Choice()  # Frees the state of an earlier choice.
             store.remove_debris(self._folder, self._suffix)
             on_main = self.choose(manager, resume)
-            for path in on_main.damaged:
-                aside = path.set_aside("damaged")
-                manager.say(f"{path} is damaged, so it is passed over and renamed {aside.name}.")
-            if resume == "fresh" and on_main.path is None:
-                self._set_run_aside(manager)
             return dataclasses.replace(on_main, state=None), on_main.state is not None
 
-        def read() -> None:
-            if manager.ranks.is_main:
-                choice.state = on_main.state
-            elif choice.path is not None and has_state:
-                choice.state = store.read(choice.path, manager.models, verify_shards=False)
+        def read() -> Any:
+            if ranks.is_main or choice.path is None or not has_state:
+                return on_main.state
+            return self._read(manager, choice.path, verified=False)
 
-        choice, has_state = manager.ranks.on_main("finding a checkpoint", decide)
-        manager.ranks.on_each("reading a checkpoint", read)
+        def clear() -> None:
+            for path in choice.damaged:
+                aside = path.set_aside("damaged")
+                manager.say(f"{path} is damaged, so it is passed over and renamed {aside.name}.")
+            if resume == "fresh" and choice.path is None:
+                self._set_run_aside(manager)
+
+        while True:
+            choice, has_state = ranks.on_main("finding a checkpoint", decide)
+            try:
+                choice.state = store.together(ranks, read)
+                break
+            except DamagedCheckpointError as error:
+                assert choice.path is not None
+                self._unsound[choice.path] = str(error)
+        ranks.on_main("setting checkpoints aside", clear)
         return choice
+
+    def _read(self, manager: ExtensionsManager, path: Location, verified: bool = True) -> Any:
+        if path in self._unsound:
+            raise DamagedCheckpointError(self._unsound[path])
+        targets = Targets(manager.models, manager.optimizers)
+        return store.read(path, manager.models, targets, verified)
 
     def _newest(self, manager: ExtensionsManager, present: dict[int, Location]) -> Choice:
         loaded = self.loaded_iteration
         if newer := [path for n, path in present.items() if loaded is None or n > loaded]:
-            path, state, damaged = store.first_sound(newer, lambda p: store.read(p, manager.models))
+            path, state, damaged = store.first_sound(newer, lambda p: self._read(manager, p))
             return Choice(path, state, True, damaged)
         return Choice()
 
@@ -158,7 +175,7 @@ class Chooser:
             return own
         if start.weights_only:
             return self._fine_tuned(manager, start, own, present)
-        path, state = start.find(manager)
+        path, state = start.find(lambda path: self._read(manager, path))
         if own.path is not None:
             if own.path.resolve() == path.resolve() or origin & set(StartFrom(path).tokens()):
                 return own
@@ -177,7 +194,7 @@ class Chooser:
         present: dict[int, Location],
     ) -> Choice:
         try:
-            path, _ = start.find(manager)
+            path, _ = start.find(lambda path: None)
         except FileNotFoundError:
             if own.path is None:
                 raise

@@ -12,7 +12,7 @@ from torch import Tensor
 from ppx_hooks import storage
 from ppx_hooks._support import codec, modules, states
 from ppx_hooks._support.console import say
-from ppx_hooks.checkpoints import archive, evaluated, frozen, store
+from ppx_hooks.checkpoints import archive, evaluated, frozen, sharded
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.staging import Stage
@@ -252,7 +252,7 @@ class Saver:
         for pack, tensors in file.packs.items():
             archive.write(pack, tensors, self._cancel, _size_of(tensors))
         if self.is_sharded:
-            store.sharded().write(path, file.state, self._ranks)
+            sharded.write(path, file.state, self._ranks)
         else:
             if not path.is_remote and path.is_dir():  # The run was sharded when it was last here.
                 path.set_aside()

@@ -1,184 +1,178 @@
 """A checkpoint in a folder, for tensors that are spread over ranks.
 
-``shards/`` is a torch distributed checkpoint of those tensors. ``state.pt`` holds the rest, a
-marker in place of each of them, and the checksum of each file in ``shards/``. It is written last,
-and the checkpoint exists from then on.
+``shards/<rank>.bin`` holds a rank's pieces of those tensors. ``state.pt`` holds the rest, a marker
+in place of each of them, and the seal of each file in ``shards/``. It is written last, and the
+checkpoint exists from then on.
+
+A marker says how its tensor was cut, from which a reader works out the files that it needs. A list
+of every piece, as torch's distributed checkpoint has, would grow with the tensors times the ranks,
+and each rank would have to read it.
 """
 
+import collections
 import contextlib
-import pickle
-import zlib
+import importlib
 from collections.abc import Callable, Iterator
-from pathlib import PurePosixPath
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-import torch.distributed.tensor as dtensor
+from torch import Tensor
 
-from ppx_hooks._support import codec, modules
-from ppx_hooks._support.internals.sharded_tensors import METADATA_GLOBALS
-from ppx_hooks.checkpoints import archive, folders
+from ppx_hooks._support import codec, layouts, modules
+from ppx_hooks._support.codec import Place
+from ppx_hooks._support.layouts import Box, Layout
+from ppx_hooks.checkpoints import archive, folders, shard_files
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
+from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.storage import Location
-from ppx_hooks.storage.streams import Writer
 
 _MARKER = "__shard__"
 
 
 def write(path: Location, state: Any, ranks: Ranks) -> None:
     """Save `state` on all ranks together. One that is at `path` stays until this is whole."""
-    shards: dict[str, torch.Tensor] = {}
-
-    def mark(tensor: Any) -> Any:
-        if not modules.is_sharded(tensor):
-            return tensor
-        shards[key := str(len(shards))] = tensor
-        on_dim_0 = tuple(tensor.placements) == (dtensor.Shard(0),)
-        return {_MARKER: key, "shape": tensor.shape, "dtype": tensor.dtype, "on_dim_0": on_dim_0}
-
-    rest = codec.map_tensors(state, mark)
     name = ranks.on_main("beginning a checkpoint", lambda: folders.begin(path))
-    files = _Files(path / name, sum(modules.local_part(t).nbytes for t in shards.values()))
+    pieces, own = _Pieces(ranks.rank), {}
 
-    def commit(sums: list[dict[str, list[int]]]) -> None:
-        every = {file: pair for part in sums for file, pair in part.items()}
-        archive.write(path / folders.STATE, {"state": rest, "files": every, "shards": name})
+    def store() -> None:
+        pieces.rest = codec.map_tensors(state, pieces.mark)
+        if pieces.own:
+            file = path / name / _file_of(ranks.rank)
+            own[file.name] = shard_files.write(file, pieces.own)
+            path.wait()
+
+    def commit() -> None:
+        files = {file: seal for part in seals for file, seal in part.items()}
+        archive.write(path / folders.STATE, {"state": pieces.rest, "seals": files, "shards": name})
         folders.complete(path, name)
 
-    def stored_sums() -> dict[str, list[int]]:
-        path.wait()
-        return files.sums
-
-    # The tensors are on the host already. Copying ahead would make a context on the first GPU.
-    writer = dcp.FileSystemWriter(name, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs, writer.path = files, name  # type: ignore[assignment]
     try:
-        try:
-            dcp.save(shards, storage_writer=writer, process_group=ranks.group)
-        except dcp.CheckpointException as error:  # It derives from BaseException.
-            raise OSError(f"Could not write {path}: {_causes(error)}") from error
-        sums = ranks.on_each("storing the shards of a checkpoint", stored_sums)
+        ranks.on_each("storing the shards of a checkpoint", store)
+        seals = ranks.to_main("the seals of the shards", own)
     except Exception:
         if ranks.is_main:
             with contextlib.suppress(Exception):  # The next run's start clears what is left.
                 folders.give_up(path, name)
         raise
-    ranks.on_main("completing a checkpoint", lambda: commit(sums))
+    ranks.on_main("completing a checkpoint", commit)
 
 
-def _causes(error: Any) -> str:
-    failures = error.failures.items()
-    return "; ".join(f"rank {rank}: {why.__context__ or why}" for rank, (why, _) in failures)
+def _file_of(rank: int) -> str:
+    return f"{rank}.bin"
 
 
-class _Files:
-    """The file system that torch's reader and writer see: one folder of the storage.
+class _Pieces:
+    """Takes the sharded tensors out of a state.
 
     Attributes:
-        sums: The size and the CRC-32 of each file that has been written.
+        own: The pieces that this rank stores, by key. Of several replicas, the first does.
+        rest: The state with a marker for each sharded tensor.
     """
 
-    def __init__(self, folder: Location, expected_size: int = 0) -> None:
-        self._folder, self._expected_size = folder, expected_size
-        self.sums: dict[str, list[int]] = {}
+    def __init__(self, rank: int) -> None:
+        self.own: dict[str, Tensor] = {}
+        self.rest: Any = None
+        self._rank = rank
+        self._markers: dict[Any, dict[str, Any]] = {}
+        self._writers: dict[Any, list[int]] = {}
 
-    @contextlib.contextmanager
-    def create_stream(self, name: str, mode: str) -> Iterator[Any]:
-        if mode == "rb":
-            with (self._folder / name).open() as file:
-                yield file
-            return
-        name = name.removesuffix(".tmp")  # A commit is atomic without torch's renaming.
-        sums = self.sums[name] = [0, 0]
-        with (self._folder / name).commit(self._expected_size) as file:
+    def mark(self, tensor: Any) -> Any:
+        if not modules.is_sharded(tensor):
+            return tensor
+        if id(tensor) not in self._markers:
+            key, writers = str(len(self._markers)), self._writers_of(tensor)
+            if self._rank in writers and all(layouts.own_box(tensor)):
+                self.own[key] = tensor.to_local()
+            form = {"shape": tensor.shape, "dtype": tensor.dtype}
+            cuts = {"cuts": layouts.layout_of(tensor).cuts, "ranks": writers}
+            self._markers[id(tensor)] = {_MARKER: key, **form, **cuts}
+        return self._markers[id(tensor)]
 
-            def take(data: memoryview) -> None:
-                sums[:] = sums[0] + len(data), zlib.crc32(data, sums[1])
-                file.write(data)
-
-            yield Writer(take)
-
-    def concat_path(self, folder: Any, name: str) -> str:
-        return PurePosixPath(name).name
-
-    def exists(self, name: str) -> bool:
-        return False  # The folder is new.
-
-    def mkdir(self, name: str) -> None:
-        pass
-
-    def rename(self, name: str, target: str) -> None:
-        pass
+    def _writers_of(self, tensor: Any) -> list[int]:
+        """List the rank that stores each piece. Markers share the list, so it is saved once."""
+        mesh, axes = tensor.device_mesh, layouts.cutting_axes(tensor)
+        if (key := (mesh, *axes)) not in self._writers:
+            replicating = [axis for axis in range(mesh.ndim) if axis not in axes]
+            first = mesh.mesh.permute([*replicating, *axes])[(0,) * len(replicating)]
+            # A mesh without rank 0 is one of several that hold the same, as tensor peers do.
+            self._writers[key] = first.flatten().tolist() if 0 in mesh.mesh else []
+        return self._writers[key]
 
 
-def _verify(path: Location, top: dict[str, Any]) -> None:
-    for name, saved in top["files"].items():
-        size = checksum = 0
-        with _shards_of(path, top).create_stream(name, "rb") as file:
-            while block := file.read(archive.BLOCK):
-                size, checksum = size + len(block), zlib.crc32(block, checksum)
-        if [size, checksum] != saved:
-            raise DamagedCheckpointError(f"{path} is damaged: {name} fails its checksum.")
-
-
-def _shards_of(path: Location, top: dict[str, Any]) -> _Files:
-    return _Files(path / top.get("shards", folders.SHARDS))
-
-
-def read(path: Location, mesh: Any, select: Callable[[Any], Any], verified: bool) -> Any:
-    """Load the part that `select` picks: this rank's shards on a 1-D `mesh`, else whole tensors."""
+@contextlib.contextmanager
+def _opened(path: Location) -> Iterator[tuple[dict[str, Any], Location]]:
     try:
         top = archive.read(path / folders.STATE)
-        if verified:
-            _verify(path, top)
+        yield top, path / top.get("shards", folders.SHARDS)
     except FileNotFoundError as error:
         raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
-    shards: dict[str, torch.Tensor] = {}
 
-    def fill(value: Any) -> Any:
-        if isinstance(value, dict) and _MARKER in value:
-            tensor: torch.Tensor
-            shape, dtype = value["shape"], value["dtype"]
-            if mesh is not None and mesh.ndim == 1 and value["on_dim_0"]:
-                placements = [dtensor.Shard(0)]
-                tensor = dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+
+def _format_1() -> Any:
+    return importlib.import_module("ppx_hooks.checkpoints.format_1_shards")  # Slow to import.
+
+
+def verify(path: Location) -> None:
+    """Raise DamagedCheckpointError unless every file is as it was written."""
+    with _opened(path) as (top, folder):
+        if "seals" not in top:
+            _format_1().verify(folder, top["files"])
+        for name, seal in top.get("seals", {}).items():
+            with (folder / name).open() as file:
+                shard_files.ShardFile(folder / name, file, seal).verify()
+
+
+def read(path: Location, select: Callable[[Any], Any], targets: Targets, verified: bool) -> Any:
+    """Load the part that `select` picks, with each tensor sharded as its target is, or whole.
+
+    What is read is verified. Format 1 can only be verified whole, which `verified` asks for.
+    """
+    markers: dict[str, dict[str, Any]] = {}
+    tensors: dict[str, Tensor] = {}
+
+    def allocate(place: Place, marker: dict[str, Any]) -> Tensor:
+        if (key := marker[_MARKER]) not in tensors:
+            like, dtype = targets.of_sharded(place, _layout_in(marker)), marker["dtype"]
+            markers[key] = marker
+            if like is None:
+                tensors[key] = torch.empty(marker["shape"], dtype=dtype, device="cpu")
             else:
-                tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            return shards.setdefault(value[_MARKER], tensor)
-        if isinstance(value, dict):
-            return codec.rebuild(value, [(key, fill(item)) for key, item in value.items()])
-        return type(value)(map(fill, value)) if type(value) in (list, tuple) else value
+                tensors[key] = torch.empty_like(like, dtype=dtype)
+        return tensors[key]
 
-    state = fill(select(top["state"]))
-    if shards:
-        _load(shards, _shards_of(path, top))
+    with _opened(path) as (top, folder):
+        state = codec.replaced(select(top["state"]), _is_marker, allocate)
+        wanted = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
+        if "seals" in top:
+            _load(folder, top["seals"], [(markers[key], t) for key, t in wanted.items()])
+        else:
+            if verified:
+                _format_1().verify(folder, top["files"])
+            if wanted:
+                _format_1().load(folder, wanted)
     return state
 
 
-def _load(shards: dict[str, torch.Tensor], files: _Files) -> None:
-    """Take the steps of ``dcp.load``, which in torch 2.6 cannot run on one rank by itself."""
-    with files.create_stream(".metadata", "rb") as file:
-        metadata = _Unpickler(file).load()  # torch's reader would run any code in this file.
-    reader, planner = dcp.FileSystemReader(folders.SHARDS), dcp.DefaultLoadPlanner()
-    reader.fs = files  # type: ignore[assignment]
-    planner.set_up_planner(shards, metadata, is_coordinator=True)
-    reader.set_up_storage_reader(metadata, is_coordinator=True)
-    reader.read_data(planner.create_local_plan(), planner).wait()
+def _is_marker(value: Any) -> bool:
+    return isinstance(value, dict) and _MARKER in value
 
 
-class _Unpickler(pickle.Unpickler):
-    """Allows only the records that torch's metadata is made of."""
+def _layout_in(marker: dict[str, Any]) -> Layout:
+    return Layout(tuple(marker["shape"]), marker.get("cuts", ()))
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
-            return PurePosixPath
-        if module in ("torch", "torch.distributed.checkpoint.metadata") and "." not in name:
-            found = super().find_class(module, name)
-            is_record = module != "torch" and getattr(found, "__module__", None) == module
-            if isinstance(found, torch.dtype) or (is_record and isinstance(found, type)):
-                return found
-        if (module, name) in METADATA_GLOBALS | {("torch", "Size")}:
-            return super().find_class(module, name)
-        raise ValueError(f"The checkpoint's metadata asks for {module}.{name}, which is not safe.")
+
+@torch.no_grad()
+def _load(folder: Location, seals: dict[str, Any], wanted: list[tuple[Any, Tensor]]) -> None:
+    copies: dict[int, list[tuple[str, Box, Tensor, Box]]] = collections.defaultdict(list)
+    for marker, tensor in wanted:
+        layout, local = _layout_in(marker), modules.local_part(tensor)
+        box = layouts.own_box(tensor) if modules.is_sharded(tensor) else layout.whole
+        for number, piece in layout.pieces_in(box):
+            copies[marker["ranks"][number]].append((marker[_MARKER], piece, local, box))
+    for rank, own in copies.items():
+        path = folder / _file_of(rank)
+        with path.open() as file:
+            reader = shard_files.ShardFile(path, file, seals[path.name])
+            for copy in own:
+                reader.copy(*copy)

@@ -1,10 +1,12 @@
 """StartFrom: the checkpoint from which a new run begins."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints import finding, pretrained, store
+from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.checkpoints.weights import load_weights
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Location, PathOrUrl, names
@@ -45,16 +47,17 @@ class StartFrom:
         epoch = "" if self._epoch is None else f" at epoch {self._epoch}"
         return [names.short_hash(f"{path}{epoch}") for path in (self.source, self.source.resolve())]
 
-    def find(self, manager: ExtensionsManager) -> tuple[Location, Any]:
-        """Return the checkpoint, and its state unless only the weights are wanted."""
+    def find(self, read: Callable[[Location], Any]) -> tuple[Location, Any]:
+        """Return the checkpoint, and what `read` gives for it unless only weights are wanted."""
 
         def load(path: Location) -> Any:
             if not self.weights_only:
-                return store.read(path, manager.models)
-            if not path.name.endswith(".safetensors"):
-                store.verify(path)
+                return read(path)
+            store.verify(path)
             return None
 
+        if self.weights_only and pretrained.files_of(self.source):
+            return self.source, None
         return finding.load_first(self.source, load, self._epoch, self._suffix)
 
     def load_weights(self, manager: ExtensionsManager, path: Location) -> None:
@@ -68,8 +71,13 @@ class StartFrom:
 
     def load(self, manager: ExtensionsManager) -> None:
         """Start a run that has no `Checkpoint` from here. Call it on every rank, at `restore`."""
+        models, targets = manager.models, Targets(manager.models, manager.optimizers)
+
+        def read(path: Location) -> Any:
+            return store.together(manager.ranks, lambda: store.read(path, models, targets))
+
         if not (self.weights_only and manager.resumed):
-            path, state = self.find(manager)
+            path, state = self.find(read)
             if self.weights_only:
                 self.load_weights(manager, path)
             else:

@@ -1,25 +1,20 @@
 """List, read and remove checkpoints of either form: a file, or a folder of shards."""
 
-import importlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from ppx_hooks._support import modules
-from ppx_hooks.checkpoints import archive, folders
+from ppx_hooks.checkpoints import archive, folders, sharded
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.checkpoints.targets import Targets
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.storage import Location
 
 T = TypeVar("T")
 Models = Mapping[str, nn.Module]
-
-
-def sharded() -> Any:
-    """Return the module for sharded checkpoints, which is slow to import and rarely needed."""
-    return importlib.import_module("ppx_hooks.checkpoints.sharded")
 
 
 def name_of(iteration: int, suffix: str = "") -> str:
@@ -65,32 +60,59 @@ def verify(path: Location) -> None:
     if path.is_file():
         archive.verify(path)
     else:
-        read_part(path, lambda state: None)
+        sharded.verify(path)
 
 
-def read(path: Location, models: Models | None = None, verify_shards: bool = True) -> Any:
-    """Load a whole checkpoint, verified, into memory that nothing else holds.
+def read(
+    path: Location,
+    models: Models | None = None,
+    targets: Targets | None = None,
+    verified: bool = True,
+) -> Any:
+    """Load a checkpoint into memory that nothing else holds.
 
-    Sharded tensors come sharded if the `models` are, and otherwise whole. A frozen tensor that
-    the models hold already is given as theirs.
+    Args:
+        models: A frozen tensor that they hold already is given as theirs.
+        targets: Of a tensor that has one, only this rank's part is loaded. Others come whole.
+        verified: False leaves it to another rank to verify a file of which this one reads a part.
     """
-    models = models or {}
+    models, targets = models or {}, targets or Targets()
     if not path.is_file():
-        parameters: Any = (p for model in models.values() for p in model.parameters())
-        mesh = next((p.device_mesh for p in parameters if modules.is_sharded(p)), None)
-        return sharded().read(path, mesh, lambda state: state, verify_shards)
-    state, thawer = archive.read(path), Thawer(path, mapped=False)
+        return sharded.read(path, lambda state: state, targets, verified)
+    state = archive.read_mapped(path, verified) if targets else archive.read(path)
+    thawer = Thawer(path, mapped=bool(targets))
     for part in ("models", "training_models"):
         if isinstance(state, dict) and "format" in state and part in state:
             state[part] = {n: thawer.thaw(w, models.get(n)) for n, w in state[part].items()}
-    return state
+    return targets.own_parts(state) if targets else state
 
 
-def read_part(path: Location, select: Callable[[Any], T], verified: bool = True) -> T:
+def read_part(
+    path: Location,
+    select: Callable[[Any], T],
+    verified: bool = True,
+    targets: Targets | None = None,
+) -> T:
     """Load only what `select` picks of a checkpoint. Frozen tensors are left as markers."""
     if path.is_file():
         return select(archive.read_mapped(path, verified))
-    return sharded().read(path, None, select, verified)  # type: ignore[no-any-return]
+    return sharded.read(path, select, targets or Targets(), verified)  # type: ignore[no-any-return]
+
+
+def together(ranks: Ranks, load: Callable[[], T]) -> T:
+    """Have each rank load its own part. If one finds damage, all raise DamagedCheckpointError."""
+    loaded: list[T] = []
+
+    def attempt() -> str | None:
+        try:
+            loaded.append(load())
+        except DamagedCheckpointError as error:
+            return str(error)
+        return None
+
+    if damage := next(filter(None, ranks.on_each("reading a checkpoint", attempt)), None):
+        raise DamagedCheckpointError(damage)
+    return loaded[0]
 
 
 def first_sound(

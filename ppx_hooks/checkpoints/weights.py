@@ -9,8 +9,10 @@ from torch import nn
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments, codec, modules, states
-from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints import finding, pretrained, store
 from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.checkpoints.targets import Targets
+from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.manager.snapshot import check_format
 from ppx_hooks.storage import Location, PathOrUrl
 
@@ -42,7 +44,10 @@ def read_weights(
     trained_only: bool = False,
 ) -> dict[str, Any]:
     """Return one model's weights from a checkpoint, a run's folder or a file of weights."""
-    location = storage.location(source)
+    location, targets = (
+        storage.location(source),
+        Targets(None if model is None else {"main": model}),
+    )
 
     def select(state: Any) -> Any:
         if not isinstance(state, Mapping):
@@ -64,12 +69,17 @@ def read_weights(
             return {key: value for key, value in models[chosen].items() if key in keys}
         return models[chosen]
 
-    def load(path: Location) -> Any:
-        return Thawer(path, mapped=True).thaw(store.read_part(path, select), model)
+    def own_part(path: Location) -> Any:
+        weights = store.read_part(path, select, targets=targets)
+        return Thawer(path, mapped=True).thaw(weights, model)
 
-    if location.name.endswith(".safetensors"):
-        with location.on_disk() as file:
-            return select(safetensors.torch.load_file(file))  # type: ignore[no-any-return]
+    def load(path: Location) -> Any:
+        # Ranks that read different parts must not pass over different checkpoints.
+        ranks = everyone() if targets.are_sharded else Ranks()
+        return store.together(ranks, lambda: own_part(path))
+
+    if files := pretrained.files_of(location):
+        return select(pretrained.read(files, targets))  # type: ignore[no-any-return]
     return codec.decode(finding.load_first(location, load)[1])  # type: ignore[no-any-return]
 
 
@@ -82,8 +92,8 @@ def load_weights(
         load_weights(model, "result/best")   # the one that KeepBest chose
 
     Args:
-        source: A checkpoint, a run's folder, a saved ``state_dict`` or a safetensors file, as a
-            path or a URL.
+        source: A checkpoint, a run's folder, a saved ``state_dict``, a safetensors file or a
+            folder that ``save_pretrained`` wrote, as a path or a URL.
         name: Which of the checkpoint's models. The default is the only one, or "main".
         strict: With False, load the keys that fit and leave the others.
 

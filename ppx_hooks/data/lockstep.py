@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -123,8 +124,8 @@ class Lockstep(Source):
 
     def _borrow(self, batch: Any, size: int | None) -> tuple[Any, int | None]:
         """Give a filler to the ranks that have no batch of their own."""
-        own = [] if batch is END else [map_batch(batch, lambda part: part.to("cpu"))]
-        lent = next(filter(None, self._ranks.exchange("a filler", own)))[0]
+        lend = functools.partial(map_batch, batch, lambda part: part.to("cpu"))
+        lent = self._ranks.from_first("a filler", None if batch is END else lend)
         return (lent, 0) if batch is END else (batch, size)
 
     def place(self, position: int, will_save: bool = False) -> Any:

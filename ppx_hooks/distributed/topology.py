@@ -51,6 +51,7 @@ class Ranks:
         group: "dist.ProcessGroup | None" = None,
         shard: bool | None = None,
         data: "Ranks | None" = None,
+        peers: "Ranks | None" = None,
     ) -> None:
         # torch holds the group until it is destroyed. If that did not end its threads, one could
         # still be letting go of a tensor when Python exits, which aborts the process.
@@ -60,7 +61,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.is_main = self.rank == 0
         self.width = 8
-        self._data = data
+        self._data, self._peers = data, peers
         self._summer: sums.Summer | None = None
         self._shared_error: BaseException | None = None
 
@@ -71,6 +72,14 @@ class Ranks:
         It is all ranks, unless several of them compute one model together.
         """
         return self._data or self
+
+    @property
+    def peers(self) -> "Ranks":
+        """This rank's tensor peers, which get the same batches and compute one model together.
+
+        It is this rank alone, unless the run's mesh has a tensor axis.
+        """
+        return self._peers or _ALONE
 
     @property
     def group(self) -> "dist.ProcessGroup":
@@ -101,40 +110,74 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def to_main(self, topic: str, value: T) -> list[T]:
+        """As `exchange`, for values that are large: only rank 0 gets them, and the others none."""
+        if self.size == 1:
+            return [value]
+        self.tally(topic).result()
+        values: list[Any] = [None] * self.size if self.is_main else []
+        main = dist.get_global_rank(self.group, 0)
+        dist.gather_object(value, values or None, main, self.group)
+        return values
+
     def from_main(self, topic: str, value: T) -> T:
         """Return rank 0's `value` on every rank."""
-        return self.exchange(topic, value if self.is_main else None)[0]  # type: ignore[return-value]
+        if self.size == 1:
+            return value
+        self.tally(topic).result()
+        return self._broadcast(value, 0)
+
+    def from_first(self, topic: str, give: Callable[[], T] | None) -> T:
+        """Return on every rank what `give` returns on the first that has one."""
+        first = self.exchange(topic, give is not None).index(True)
+        value: Any = give() if give is not None and self.rank == first else None
+        return value if self.size == 1 else self._broadcast(value, first)  # type: ignore[no-any-return]
+
+    def _broadcast(self, value: T, source: int) -> T:
+        values = [value]
+        dist.broadcast_object_list(values, dist.get_global_rank(self.group, source), self.group)
+        return values[0]
 
     def on_main(self, topic: str, function: Callable[[], T]) -> T:
         """Call `function` on rank 0. Every rank gets its result, or raises its error."""
-        return self.on_each(topic, function if self.is_main else lambda: None)[0]  # type: ignore[return-value]
+        result, has_any = self._attempt(topic, function if self.is_main else lambda: None)
+        return self._broadcast(result, 0) if has_any else result  # type: ignore[no-any-return]
 
     def on_each(self, topic: str, function: Callable[[], T]) -> list[T]:
         """Call `function` on every rank and return the results. If one raises, all do."""
+        result, has_any = self._attempt(topic, function)
+        return self.exchange(topic, result) if has_any else [result] * self.size
+
+    def _attempt(self, topic: str, function: Callable[[], Any]) -> tuple[Any, bool]:
+        """Return this rank's result, and whether any rank has one that the others must be sent."""
         if self.size == 1:
-            return [function()]
+            return function(), False
         try:
             result = function()
         except BaseException as error:
-            self.exchange(topic, (None, f"rank {self.rank} failed at {topic}: {error!r}"))
+            self.tally(topic, [1, 0]).result()
+            cause = f"rank {dist.get_rank()} failed at {topic}: {error!r}"
+            self.from_first(topic, lambda: cause)
             self._shared_error = error
             raise
-        outcomes = self.exchange(topic, (result, ""))
-        for _, failure in outcomes:
-            if failure:
-                self._shared_error = RuntimeError(f"Stopping because {failure}")
-                raise self._shared_error
-        return [result for result, _ in outcomes]
+        failures, results = self.tally(topic, [0, result is not None]).result()
+        if failures:
+            self._shared_error = RuntimeError(f"Stopping because {self.from_first(topic, None)}")
+            raise self._shared_error
+        return result, bool(results)
 
     def raised_on_all(self, error: BaseException) -> bool:
         """Return whether every rank is known to have raised together with this one's `error`."""
-        return self.size == 1 or error is self._shared_error
+        # Tensor peers share an error first, and each then shares it with its data-parallel group.
+        last = self.data if self.data.size > 1 else self.peers
+        return self.size == 1 or error is self._shared_error or error is last._shared_error
 
     def any(self, topic: str, value: bool) -> bool:
         """Return whether `value` is true on any rank."""
         return bool(value if self.size == 1 else self.tally(topic, [value]).result()[0])
 
 
+_ALONE = Ranks()
 _EVERYONE: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
 
 

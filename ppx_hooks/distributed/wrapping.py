@@ -34,7 +34,9 @@ def is_parallel(model: nn.Module) -> bool:
 
 
 def broadcast(tensor: Tensor) -> None:
-    """Give a tensor rank 0's value."""
+    """Give a tensor rank 0's value, unless it is sharded or has none yet."""
+    if tensor.is_meta or modules.is_sharded(tensor):
+        return
     dense = tensor.detach().contiguous()
     dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)
     tensor.detach().copy_(dense)
@@ -46,34 +48,8 @@ def copy_from_main(model: nn.Module) -> None:
         broadcast(tensor)
 
 
-def shard(
-    model: nn.Module,
-    optimizers: Iterable[Optimizer],
-    device: torch.device,
-    units: Any,
-    options: dict[str, Any],
-) -> None:
-    """Shard a model in place, and point the optimizers at its new parameters."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    model = modules.unwrap(model)
-    copy_from_main(model)
-    if "mesh" not in options:
-        options = {**options, "mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    for unit in reversed(_units(model, units)):  # The innermost first.
-        fully_shard(unit, **options)
-    fully_shard(model, **options)
-    for optimizer in optimizers:
-        optimizer.state.clear()
-        for group in optimizer.param_groups:
-            group["params"][:] = [
-                model.get_parameter(names[p]) if p in names else p for p in group["params"]
-            ]
-
-
-def _units(model: nn.Module, classes: Any) -> list[nn.Module]:
+def units_of(model: nn.Module, classes: Any) -> list[nn.Module]:
+    """List the parts of these classes or, for None, the members of the outermost ModuleLists."""
     if classes is not None:
         return [part for part in model.modules() if isinstance(part, classes) and part is not model]
     units = []
@@ -81,7 +57,7 @@ def _units(model: nn.Module, classes: Any) -> list[nn.Module]:
         is_unit = isinstance(model, nn.ModuleList) and not isinstance(
             child, nn.ModuleList | nn.ModuleDict
         )
-        units += [child] if is_unit else _units(child, None)
+        units += [child] if is_unit else units_of(child, None)
     return list(dict.fromkeys(units))
 
 

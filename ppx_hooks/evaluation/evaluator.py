@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ppx_hooks._support import arguments, modes, modules
+from ppx_hooks._support import arguments, devices, modes, modules
 from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
@@ -19,7 +19,7 @@ from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
 from ppx_hooks.data.prediction import prediction_share
-from ppx_hooks.distributed import wrapping
+from ppx_hooks.distributed import mesh, wrapping
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.calls import Predict, forward_pass, own_function
 from ppx_hooks.evaluation.loop import for_each_batch, leaving_no_trace
@@ -110,7 +110,7 @@ class Evaluator(Extension):
             )
         if modules.device_of(self.models.values()).type == "cpu" != manager.device.type:
             for model in self.models.values():
-                model.to(manager.device)
+                devices.move(model, manager.device)
         if self._run is not manager:  # Otherwise an interrupted run goes on.
             self._run, self._measured_at = manager, None
             look = functools.partial(fingerprint_data, self._loader)
@@ -275,7 +275,9 @@ class Evaluator(Extension):
         if not arguments.flag("share", share):
             return Ranks()
         run = self._own_run
-        return run.ranks.data if run is not None and run.ranks.size > 1 else everyone()
+        if run is not None and run.ranks.size > 1:
+            return run.ranks.data
+        return mesh.data_group_of(self.models.values()) or everyone()
 
     @contextlib.contextmanager
     def _prepared(

@@ -12,6 +12,7 @@ from torch import nn
 from ppx_hooks._support import modes, modules
 from ppx_hooks._support.generators import Generators, GlobalGenerators, owned_generators
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks.data import peers
 from ppx_hooks.data.batches import mover
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
@@ -59,6 +60,8 @@ def for_each_batch(
         relay: What `visit` sends its results to.
     """
     move = mover(modules.device_of(models))
+    if ranks.peers.size > 1:
+        batches = peers.alike(batches, ranks.peers, ranks.peers)
     turns: Iterator[Sized | None] = iter(batches)
     # After an error in a sharded forward pass the others wait for shards, and cannot be told.
     is_sharded = ranks.size > 1 and bool(modules.sharded_units(models))

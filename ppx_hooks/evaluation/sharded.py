@@ -39,8 +39,8 @@ def in_step(
         if not having:
             return
         if number == 0:
-            is_lacking = having < ranks.size
-            filler = max(ranks.exchange("a filler", fetched), key=len) if is_lacking else fetched
+            lend = fetched.copy if fetched else None
+            filler = ranks.from_first("a filler", lend) if having < ranks.size else fetched
         if fetched:
             yield fetched[0]
         else:

@@ -71,9 +71,11 @@ class Components:
     def move_to_device(self) -> None:
         """Move the models, and the state that the optimizers have already."""
         for model in self.raw_models.values():
-            devices.move(model, self.device)
+            if not modules.is_blank(model):  # Distribute gives it memory once it is sharded.
+                devices.move(model, self.device)
         for optimizer in self.grouped_optimizers.values():
-            if optimizer.state:  # Loading puts each value where its parameter is.
+            # Loading puts each value where its parameter is.
+            if optimizer.state and not any(p.is_meta for p in modules.parameters_of(optimizer)):
                 load_optimizer(optimizer, optimizer.state_dict())
 
     def trained_parameters(self) -> dict[str, torch.Tensor]:

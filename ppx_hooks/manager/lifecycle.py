@@ -107,6 +107,7 @@ class Lifecycle:
         loaded = {
             name: codec.map_tensors(states.plain_state(model), torch.clone)
             for name, model in (components.models.items() if at_risk else ())
+            if not modules.is_blank(model)
         }
         home = components.home()
         if not components.device_given:
@@ -119,6 +120,8 @@ class Lifecycle:
         self._registry.emit("after_init")
         reporter = self.parts.reports.reporter
         for name, model in components.models.items():
+            if components.device_given and components.device.type != "meta":
+                _refuse_blank(name, model)
             reporter.add_observer(name, model)
             reporter.add_observers(name, modules.unwrap(model).named_modules())
             if name in loaded:
@@ -319,6 +322,14 @@ class Lifecycle:
         ]
         calls, self.closers = calls + self.closers, []
         return _call_all([*calls, self.snapshot.close, parts.data.close, parts.folder.close])
+
+
+def _refuse_blank(name: str, model: torch.nn.Module) -> None:
+    if modules.is_blank(model):
+        raise ValueError(
+            f"Model {name!r} is on the meta device, and has no values. Add extensions.Distribute, "
+            "which gives it some, also in a single process."
+        )
 
 
 def _call_all(calls: Iterable[Callable[[], Any]]) -> list[BaseException]:

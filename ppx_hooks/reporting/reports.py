@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ppx_hooks._support import modules
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reporter_stack
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import NO_COUNTS, Last, Sum
 from ppx_hooks.reporting.windows import Windows
 
-_MARKED = frozenset({Last, Sum})
+_BARE = frozenset({Tensor, float, int})
 
 
 class Reports:
@@ -51,10 +52,11 @@ class Reports:
     def add(self, values: Mapping[str, Any]) -> None:
         """Put values into the observation. A `Last` or a `Sum` shows there as its bare value."""
         self.observation.update(values)
-        if not _MARKED.isdisjoint(map(type, values.values())):
+        if not _BARE.issuperset(map(type, values.values())):
             for key, value in values.items():
-                if type(value) in _MARKED:
-                    self.kinds[key], self.observation[key] = value.kind, value.value
+                if type(value) is Last or type(value) is Sum:
+                    self.kinds[key], value = value.kind, value.value
+                self.observation[key] = _joined(value)
 
     def weigh(self, count: Any, exceptions: Mapping[str, Any] | None) -> None:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
@@ -104,6 +106,14 @@ class Reports:
         stack, outside = reporter_stack(), _Outside()
         stack.insert(0, outside)
         return weakref.finalize(self, stack.remove, outside)
+
+
+def _joined(value: Any) -> Any:
+    """Join a sharded scalar while all ranks are here. Some of its readers run only on rank 0."""
+    if type(value) is tuple:
+        return tuple(map(_joined, value))
+    is_scalar = modules.is_sharded(value) and value.numel() == 1
+    return modules.joined(value.detach()) if is_scalar else value
 
 
 class _Reporter(reporting.Reporter):

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, float32, float64, zeros
 
+from ppx_hooks._support import modules
+
 Number = float | Tensor
 Sums = dict[str, list[float]]
 NO_COUNTS: Mapping[str, Any] = {}
@@ -57,6 +59,8 @@ def as_number(value: Any) -> Number | None:
     if type(value) is Tensor or isinstance(value, Tensor):  # The first test is the quicker.
         if value.numel() != 1 or value.is_complex():
             return None
+        if type(value) is not Tensor:
+            value = modules.joined(value.detach())
         return float(value.item()) if value.is_cpu else value.detach().reshape(())
     if isinstance(value, _Marked):
         return as_number(value.value)

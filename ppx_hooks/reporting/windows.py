@@ -38,7 +38,8 @@ class Window:
         self.add_unread(self.summary)
         self.read, self.taken_from = (observation, len(observation)), observation
         sums, self.summary = self.summary.sums(), Summary()
-        row = means(owner.ranks().exchange(self.name, sums))
+        ranks = owner.ranks()  # Tensor peers report the same batch, so only the first one counts.
+        row = means(ranks.exchange(self.name, sums if ranks.peers.is_main else {}))
         owner.latest.update(row)
         return row
 

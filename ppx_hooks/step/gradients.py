@@ -1,14 +1,17 @@
 """What is done to gradients between the backward passes and an optimizer's step."""
 
+import collections
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import modules
+from ppx_hooks._support import layouts, modules
+from ppx_hooks._support.internals.sharded_tensors import multiply_all
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -51,14 +54,44 @@ def clip(optimizers: Iterable[Optimizer], max_norm: float) -> Tensor:
     for parameter in sparse:  # A row that was looked up twice is listed twice.
         parameter.grad = parameter.grad.coalesce()
     norm = nn.utils.get_total_norm([p.grad.values() if p.grad.is_sparse else p.grad for p in whole])
-    if sharded:  # torch cannot mix sharded and whole tensors in one operation.
-        partial: Any = nn.utils.get_total_norm([p.grad for p in sharded])
-        norm = partial.full_tensor().hypot(norm) if whole else partial.full_tensor()
-    for group in (sharded, [p for p in whole if not p.grad.is_sparse]):
-        nn.utils.clip_grads_with_norm_(group, max_norm, norm)
+    if sharded:  # torch cannot mix whole tensors, or those of different meshes, in one operation.
+        of_shards = _norm_of_sharded([p.grad for p in sharded])
+        norm = of_shards.hypot(norm.to(of_shards)) if whole else of_shards
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for device, parts in _by_device(p.grad.to_local() for p in sharded).items():
+            multiply_all(parts, factor.to(device))
+    nn.utils.clip_grads_with_norm_([p for p in whole if not p.grad.is_sparse], max_norm, norm)
     for parameter in sparse:
         parameter.grad.values().mul_((max_norm / (norm + 1e-6)).clamp(max=1))
     return norm
+
+
+def _norm_of_sharded(gradients: list[Any]) -> Tensor:
+    """Return the norm of DTensors, in which each element counts once however many ranks hold it."""
+    # By the groups of ranks whose parts make up the whole.
+    parts: dict[Any, list[Tensor]] = collections.defaultdict(list)
+    for gradient in gradients:
+        mesh = gradient.device_mesh
+        if any(placement.is_partial() for placement in gradient.placements):
+            parts[()].append(gradient.full_tensor())
+        else:
+            axes = (axis for axis in layouts.cutting_axes(gradient) if mesh.size(axis) > 1)
+            parts[tuple(map(mesh.get_group, axes))].append(gradient.to_local())
+    squares = []
+    for groups, own in parts.items():
+        norm = nn.utils.get_total_norm(own)
+        precise = torch.promote_types(norm.dtype, torch.float32)
+        squares.append(norm.to(mesh.device_type, precise).square())
+        for group in groups:
+            dist.all_reduce(squares[-1], group=group)
+    return torch.stack(squares).sum().sqrt()
+
+
+def _by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor]]:
+    grouped = collections.defaultdict(list)
+    for tensor in tensors:
+        grouped[tensor.device].append(tensor)
+    return grouped
 
 
 def by_role(

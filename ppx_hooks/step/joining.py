@@ -64,6 +64,8 @@ class Counts:
             zero = torch.zeros((), device=device)
             sums = torch.stack([(zero + counts.get(key, 0)).float() for key in joined.by_key])
             dist.all_reduce(sums)
+            if (peers := dist.get_world_size() // ranks.size) > 1:
+                sums /= peers  # Tensor peers have each added the same counts.
             joined.by_key = dict(zip(joined.by_key, sums, strict=True))
         return joined
 

@@ -13,7 +13,7 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.checkpoints import store
 from ppx_hooks.storage import location
 from tests.distributed import scenarios
-from tests.support import assert_same, torchrun
+from tests.support import ROOT, assert_same, torchrun
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(400)]
 
@@ -139,19 +139,29 @@ def test_sharded_weights_load_into_a_plain_model(ranks, folder):
     assert ppx.load_weights(model, folder / "resume-fsdp/best") == {}
 
 
-def test_sharded_checkpoints_are_verified_and_run_no_code(ranks, folder):
+def test_each_file_of_a_sharded_checkpoint_is_verified(ranks, folder):
     copy = Path(shutil.copytree(folder / "resume-fsdp/checkpoints/iter_10.pt", "iter_10.pt"))
     files = [path for path in copy.rglob("*") if path.is_file()]
-    assert len(files) == 4
+    assert len(files) == 3
     for path in files:
         sound = path.read_bytes()
-        path.write_bytes(sound[:300] + bytes([sound[300] ^ 1]) + sound[301:])
-        with pytest.raises(ppx.DamagedCheckpointError):
-            store.verify(location(copy))
+        flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (30, -9)]
+        for damaged in (*flipped, sound[:-1]):
+            path.write_bytes(damaged)
+            for read in (store.verify, store.read):
+                with pytest.raises(ppx.DamagedCheckpointError):
+                    read(location(copy))
         path.write_bytes(sound)
+
+
+def test_the_shards_of_format_1_are_verified_and_run_no_code():
+    fixture = ROOT / "tests/checkpoints/fixtures/format_1/sharded/checkpoints/iter_3.pt"
+    copy = Path(shutil.copytree(fixture, "iter_3.pt"))
     (copy / "shards/.metadata").write_bytes(pickle.dumps(os.getcwd))
+    with pytest.raises(ppx.DamagedCheckpointError):
+        store.read(location(copy))
     with pytest.raises(ValueError, match="not safe"):
-        store.read(location(copy), verify_shards=False)
+        store.read(location(copy), verified=False)
 
 
 def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):

@@ -6,8 +6,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.placement_types import _StridedShard
 
-from ppx_hooks._support.internals.sharded_tensors import METADATA_GLOBALS, with_shard
+from ppx_hooks._support.internals.sharded_tensors import (
+    METADATA_GLOBALS,
+    is_strided,
+    multiply_all,
+    with_shard,
+)
 
 
 @pytest.fixture
@@ -31,3 +37,12 @@ def test_the_private_names_in_the_metadata_are_known(sharded):
     private = {t for t in texts if isinstance(t, str) and t.startswith("_") and "." not in t}
     private.discard("_MEM_FORMAT_ENCODING")  # One of the metadata module's own records.
     assert private == {name for _, name in METADATA_GLOBALS}, "torch's metadata holds other names"
+
+
+def test_a_strided_placement_is_recognised():
+    assert [is_strided(p) for p in (_StridedShard(0, split_factor=2), Shard(0))] == [True, False]
+
+
+def test_tensors_are_multiplied_in_place():
+    multiply_all(tensors := [torch.ones(1), torch.ones(2).bfloat16()], torch.tensor(0.5))
+    assert [tensor.tolist() for tensor in tensors] == [[0.5], [0.5, 0.5]]

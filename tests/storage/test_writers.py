@@ -119,7 +119,7 @@ def test_a_lost_lease_bars_every_change(s3):
 
 def test_sharded_checkpoints_need_no_shared_disk_and_outlast_one_ranks_outage(s3):
     def fault(request):
-        if request.key.startswith("straight/") and "__1_0" in request.key and outage.exists():
+        if request.key.startswith("straight/") and "/1.bin" in request.key and outage.exists():
             return 503
 
     (outage := Path("outage").resolve()).touch()
@@ -132,13 +132,13 @@ def test_sharded_checkpoints_need_no_shared_disk_and_outlast_one_ranks_outage(s3
     resumed, straight = torch.load("result0.pt")
     assert_same(resumed, straight)
     assert_same(ppx.load_checkpoint(s3.run)["models"], straight)
-    files = ["state.pt", ".metadata", "__0_0.distcp", "__1_0.distcp"]
+    files = ["state.pt", "0.bin", "1.bin"]
     assert sorted(key.rpartition("/")[2] for key in s3.names("run/checkpoints/")) == sorted(
         files * 2
     )
-    assert "iter_4.pt/shards.1/.metadata" in s3.names("run/checkpoints/")  # It was saved twice.
+    assert "iter_4.pt/shards.1/0.bin" in s3.names("run/checkpoints/")  # It was saved twice.
     assert ppx.load_checkpoint(f"{s3.run}/best")["iteration"] in (3, 6)
-    assert torch.load(io.BytesIO(s3.read("run/checkpoints/iter_6.pt/state.pt")))["files"]
+    assert torch.load(io.BytesIO(s3.read("run/checkpoints/iter_6.pt/state.pt")))["seals"]
 
 
 # Local folders.

@@ -7,7 +7,10 @@ before the scale is updated. A step function may also step one optimizer twice i
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
+
+from ppx_hooks._support import modules
 
 
 def unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Optimizer]) -> bool:
@@ -21,4 +24,9 @@ def unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Optimizer]) -> bo
             records[spare] = records.pop(id(optimizer))
         scaler.unscale_(optimizer)
     flags = [flag for o in optimizers for flag in scaler._found_inf_per_device(o).values()]
+    trained = (parameter for o in optimizers for parameter in modules.parameters_of(o))
+    if dist.is_initialized() and len({getattr(p, "placements", None) for p in trained}) > 1:
+        # torch joins the flags only among the ranks that share the first gradient.
+        for flag in flags:
+            dist.all_reduce(flag, dist.ReduceOp.MAX)
     return not (flags and sum(flag.to(flags[0].device) for flag in flags).item())  # type: ignore[union-attr]

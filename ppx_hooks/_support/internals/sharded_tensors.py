@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 #: The private names that the pickled metadata of a distributed checkpoint holds. torch reads that
@@ -20,3 +21,16 @@ def with_shard(like: Any, shard: Tensor) -> Any:
     The public ``DTensor.from_local`` would move the shard back to the mesh's device.
     """
     return type(like)(shard, like._spec, requires_grad=False)
+
+
+def is_strided(placement: Any) -> bool:
+    """Return whether a placement divides what a later axis of the mesh has divided already.
+
+    FSDP places a parameter so after tensor parallelism, and the class of that is private.
+    """
+    return getattr(placement, "split_factor", 1) > 1
+
+
+def multiply_all(shards: list[Tensor], factor: Tensor) -> None:
+    """Scale tensors in place with one kernel. torch's public way to that takes only parameters."""
+    torch._foreach_mul_(shards, factor)

@@ -3,8 +3,9 @@
 import atexit
 import contextlib
 import datetime
+import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,29 +13,51 @@ import torch.distributed as dist
 from torch import nn
 
 from ppx_hooks._support import arguments, devices, modes, modules
-from ppx_hooks._support.generators import reseed
-from ppx_hooks._support.optimizers import load_optimizer
+from ppx_hooks._support.generators import GlobalGenerators, reseed
+from ppx_hooks._support.internals.optimizers import takes_load_hooks
+from ppx_hooks.checkpoints.weights import load_weights
 from ppx_hooks.data.batches import batch_size
-from ppx_hooks.distributed import launch, wrapping
-from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.distributed import launch, meta, recomputation, tensor_parallel, wrapping
+from ppx_hooks.distributed import mesh as meshes
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.step.own_backward import WeightedBackward
+from ppx_hooks.storage import PathOrUrl
 from ppx_hooks.triggers import On
+
+Classes = type[nn.Module] | tuple[type[nn.Module], ...]
 
 
 class Distribute(StockExtension):
     """Under ``torchrun``, trains on all ranks as one run. Under ``python``, it trains alone.
 
     It joins the process group, picks this rank's device, wraps the models, and has the manager
-    divide the data, join the reports and make every decision once.
+    divide the data, join the reports and make every decision once. A model that was built on the
+    meta device is sharded first, and then gets its values::
+
+        with torch.device("meta"):
+            model = LlamaForCausalLM(config)
+        ...
+        trainer.extend(Distribute(mesh={"shard": 4, "tensor": 2}, mixed_precision="bf16"))
 
     Args:
         strategy: "ddp", or "fsdp" to shard parameters, gradients and optimizer state.
+        mesh: The ranks along the axes "replicate", "shard" and "tensor", or a ``DeviceMesh`` with
+            those names. An axis of size -1 takes the ranks that are left, and so does the
+            strategy's own axis if it is not named.
+        plan: How to split the layers over the tensor axis: torch's plan, in which a style may also
+            be named as in transformers, or a function of the model and that axis's mesh. The
+            default is the model's ``tp_plan``.
+        init: For a model on the meta device: a function that is called with it after its modules'
+            own ``reset_parameters`` or ``init_weights``, or weights as for `load_weights`.
+        activation_checkpointing: Whether each unit computes its activations again in the backward
+            pass, instead of keeping them.
+        mixed_precision: "bf16" has FSDP gather and compute in bfloat16. Shards, the sum of the
+            gradients and the model's outputs stay in float32.
         shard: Whether loaders need dividing among the ranks. By default each one is examined.
-        units: For FSDP, the module classes to shard one by one. By default, the members of each
-            ``ModuleList``. The rest of a model is one more unit.
+        units: The module classes to shard, or to checkpoint, one by one. By default, the members of
+            each ``ModuleList``. The rest of a model is one more unit for FSDP.
         timeout: The seconds that a rank waits for the others.
         options: Passed on to ``DistributedDataParallel`` or ``fully_shard``.
     """
@@ -47,16 +70,31 @@ class Distribute(StockExtension):
         self,
         strategy: str = "ddp",
         *,
+        mesh: Any = None,
+        plan: tensor_parallel.Plan | None = None,
+        init: Callable[[nn.Module], Any] | PathOrUrl | None = None,
+        activation_checkpointing: bool = False,
+        mixed_precision: str | torch.dtype | None = None,
         shard: bool | None = None,
-        units: type[nn.Module] | tuple[type[nn.Module], ...] | None = None,
+        units: Classes | None = None,
         timeout: float = 1800,
         **options: Any,
     ) -> None:
-        self._strategy = arguments.one_of("strategy", str(strategy).lower(), ("ddp", "fsdp"))
-        if units is not None and self._strategy != "fsdp":
+        strategy = arguments.one_of("strategy", str(strategy).lower(), ("ddp", "fsdp"))
+        self._given_mesh, self._sizes = mesh, meshes.checked(mesh, strategy)
+        self._is_sharded = strategy == "fsdp" or meshes.may_shard(mesh, self._sizes)
+        self._recomputes = arguments.flag("activation_checkpointing", activation_checkpointing)
+        if plan is not None and "tensor" not in self._sizes:
+            raise ValueError("A plan needs a tensor axis. Give mesh={'tensor': 2}, for instance.")
+        if units is not None and not (self._is_sharded or self._recomputes):
             raise ValueError("units says how FSDP shards a model. Give strategy='fsdp' too.")
-        wrapping.check_options(self._strategy, options)
+        if mixed_precision is not None:
+            options |= meshes.mixed_precision(mixed_precision, self._is_sharded, options)
+        wrapping.check_options("fsdp" if self._is_sharded else "ddp", options)
+        self._split, self._init = tensor_parallel.Split(plan), init
         self._shard, self._units, self._options = shard, units, options
+        self._mesh: meshes.Mesh | None = None
+        self._blanks: dict[str, meta.Blank] = {}
         self._timeout = datetime.timedelta(seconds=float(arguments.exact("timeout", timeout)))
         self._detours = contextlib.ExitStack()
         self._own_buffers = contextlib.ExitStack()
@@ -64,6 +102,8 @@ class Distribute(StockExtension):
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         # Last, so that other hooks may still change the models.
         manager.extend(self._wrap_all, f"{self.name}/wrap", On("after_init"), phase="last")
+        # First, so that a checkpoint has been loaded, and nothing has used the weights yet.
+        manager.extend(self._check_values, f"{self.name}/values", On("before_train"), phase="first")
         handler = getattr(manager.trainer, "handler", None)
         if _world_size() > 1 and (not isinstance(handler, Handler) or handler.runs_own_code):
             weights = _OwnStepWeights()
@@ -76,30 +116,67 @@ class Distribute(StockExtension):
     def before_init(self, manager: ExtensionsManager) -> None:
         if manager.ranks.size > 1:
             return  # Another Distribute has done this.
-        if not manager.device_given and manager.device.type == "cpu":
+        if not manager.device_given and manager.device.type in ("cpu", "meta"):
             manager.device = launch.default_device()
         if _world_size() > 1:
+            sizes = meshes.fitted(self._sizes, _world_size())
             manager.device = launch.own_device(manager.device)
             devices.make_current(manager.device)
             if not dist.is_initialized():
                 launch.join(manager.device, self._timeout)
                 # The group outlives the run: the script may go on with its models, or another run.
                 atexit.register(_leave)
-            manager.ranks = Ranks(launch.host_group(self._timeout), self._shard)
+            manager.ranks = meshes.ranks_of(sizes, self._timeout, self._shard)
 
     def _wrap_all(self, manager: ExtensionsManager) -> None:
-        ranks = manager.ranks
+        ranks, models = manager.ranks, dict(manager.raw_models)
+        self._split.check(models.values(), is_needed=self._sizes.get("tensor", 1) != 1)
+        if self._recomputes:
+            recomputation.enable(models.values(), self._units)
+        if manager.device.type != "meta":
+            self._blanks = {n: meta.Blank(m) for n, m in models.items() if modules.is_blank(m)}
+        if self._init is not None and not self._blanks:
+            raise ValueError(
+                "init is for a model on the meta device, and this run has none. Build the model "
+                "under `with torch.device('meta'):`, or initialise it yourself."
+            )
         if ranks.size == 1:
+            self._fill(manager)
             return
-        self.wrap_models(manager)
-        for hook in wrapping.average_unwrapped(
-            manager.raw_models.values(), manager.optimizers.values()
-        ):
+        if self._blanks or ranks.peers.size > 1:
+            generators = GlobalGenerators(device=manager.device)
+            generators.restore(ranks.from_main("the random state", generators.capture()))
+        if self._is_sharded:
+            self.wrap_models(manager)
+            self._fill(manager)
+        else:
+            self._fill(manager)
+            self.wrap_models(manager)
+        optimizers = manager.optimizers.values()
+        hooks = wrapping.average_unwrapped(manager.raw_models.values(), optimizers)
+        if ranks.peers.size > 1:
+            watched = (o for o in optimizers if takes_load_hooks(o))
+            hooks += (tensor_parallel.watch_replicas(models, o, ranks) for o in watched)
+        for hook in hooks:
             self._detours.callback(hook.remove)
         seed = ranks.from_main("the seed", torch.initial_seed())
         # Rank 0 keeps the streams of a single process. Ranks that get one batch draw alike.
         if ranks.data.rank:
             reseed(seed, ranks.data.rank)
+
+    def _fill(self, manager: ExtensionsManager) -> None:
+        """Give the models on the meta device memory and values."""
+        home = torch.device("cpu") if meshes.offloads(self._options) else manager.device
+        for name, blank in self._blanks.items():
+            blank.fill(manager.device, home, self._init if callable(self._init) else None)
+            if self._init is not None and not callable(self._init):
+                saved_as = name if len(self._blanks) > 1 else None
+                load_weights(manager.raw_models[name], self._init, name=saved_as)
+
+    def _check_values(self, manager: ExtensionsManager) -> None:
+        blanks, self._blanks = self._blanks, {}
+        for name, blank in blanks.items():
+            manager.ranks.on_each("initialising a model", functools.partial(blank.check, name))
 
     def wrap_models(self, manager: ExtensionsManager) -> None:
         """Wrap each of the run's models. Override it to choose the modules yourself."""
@@ -111,12 +188,12 @@ class Distribute(StockExtension):
         if manager.ranks.size == 1 or wrapping.is_parallel(model):
             return model
         optimizers = [o for o in manager.optimizers.values() if modules.trains(o, model)]
-        if self._strategy == "fsdp":
-            states = [optimizer.state_dict() for optimizer in optimizers]
-            wrapping.shard(model, optimizers, manager.device, self._units, self._options)
-            for optimizer, state in zip(optimizers, states, strict=True):
-                if state["state"]:
-                    load_optimizer(optimizer, state)
+        if self._is_sharded:
+            if self._mesh is None:
+                sizes = meshes.fitted(self._sizes, manager.ranks.size)
+                self._mesh = meshes.Mesh(sizes, manager.device, self._given_mesh)
+            self._mesh.shard(model, optimizers, self._split, self._units, self._options)
+            meshes.note_data_group(model, manager.ranks.data)
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
             wrapping.copy_from_main(model)

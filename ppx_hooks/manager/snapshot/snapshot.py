@@ -1,5 +1,6 @@
 """Capture and restore the state of a run."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from ppx_hooks._support.console import warn_inexact
 from ppx_hooks._support.generators import GlobalGenerators, reseed
 from ppx_hooks._support.optimizers import load_optimizer, optimizer_state
 from ppx_hooks.manager.parts import Parts
-from ppx_hooks.manager.snapshot import settings, unfinished
+from ppx_hooks.manager.snapshot import differences, settings, unfinished
 from ppx_hooks.manager.snapshot.fit import check_fit
 from ppx_hooks.manager.snapshot.gradients import CarriedGradients
 from ppx_hooks.manager.snapshot.schema import (
@@ -44,6 +45,7 @@ class Snapshot:
         self._settings: ByName = {}
         self._switches = Switches(parts.components)
         self._same_data = True
+        self._lacks_weights = False
         self._gradients = CarriedGradients()
 
     @property
@@ -110,10 +112,10 @@ class Snapshot:
         }
         by_rank = {ranks.rank: own}
         if all_ranks and ranks.size > 1:
-            if not ranks.is_main:
-                own |= self._differences_from_main(extensions, state_objects)
+            own |= self._differences_from_main(extensions, state_objects)
             on_host = codec.map_tensors(codec.encode(own), torch.Tensor.cpu)
-            by_rank = dict(enumerate(map(codec.decode, ranks.exchange("a checkpoint", on_host))))
+            gathered = dict(enumerate(ranks.to_main("a checkpoint", on_host)))
+            by_rank = codec.decode(gathered | {ranks.rank: on_host})
         return {
             "format": FORMAT,
             "iteration": progress.iteration,
@@ -164,19 +166,21 @@ class Snapshot:
         }
 
     def _differences_from_main(self, extensions: ByName, state_objects: ByName) -> RankState:
-        buffers = {}
+        entries, gradients = self._parts.registry.by_name, self._needed_gradients(every=False)
+        parts: dict[tuple[str, ...], ByName] = {
+            ("extensions",): {n: s for n, s in extensions.items() if not entries[n].replicated},
+            ("state_objects",): state_objects,
+            ("gradients",): gradients,
+        }
         for name, model in self._components.models.items():
             keys = {modules.plain_name(model, key) for key, _ in model.named_buffers()}
-            buffers[name] = {k: v for k, v in states.plain_state(model).items() if k in keys}
-        entries, gradients = self._parts.registry.by_name, self._needed_gradients(every=False)
-        return {
-            "buffers": buffers,
-            "extensions": {
-                n: state for n, state in extensions.items() if not entries[n].replicated
-            },
-            "state_objects": state_objects,
-            "gradients": {key: g for key, g in gradients.items() if not modules.is_sharded(g)},
-        }
+            state = states.plain_state(model) if keys else {}
+            parts["buffers", name] = {key: value for key, value in state.items() if key in keys}
+        values = {(*at, name): value for at, part in parts.items() for name, value in part.items()}
+        own: Any = {}
+        for (*at, name), value in differences.from_main(values, self._parts.ranks).items():
+            functools.reduce(lambda part, key: part.setdefault(key, {}), at, own)[name] = value
+        return own  # type: ignore[no-any-return]
 
     # Restore.
 
@@ -213,6 +217,7 @@ class Snapshot:
         components = self._components
         # A best file holds the weights that were evaluated, and beside them those that train on.
         weights: Any = state.get("training_models", state["models"])
+        self._lacks_weights = any(map(modules.is_blank, components.models.values()))
         cast = any(states.dtypes_differ(m, weights[name]) for name, m in components.models.items())
         for name, model in components.models.items():
             states.load_plain_state(model, weights[name])
@@ -245,9 +250,12 @@ class Snapshot:
         self._parts.manager.say(text)
 
     def _own(self, state: State) -> RankState | None:
-        """Return this rank's part, unless the state is from another number of ranks."""
-        ranks = self._parts.ranks
-        return state["ranks"].get(ranks.rank) if state["world_size"] == ranks.size else None
+        """Return this rank's part, unless the state is from another division of the data."""
+        ranks, peers = self._parts.ranks, _peers_in(state)
+        if state["data_size"] != ranks.data.size:
+            return None
+        peer = ranks.peers.rank if peers == ranks.peers.size else 0
+        return state["ranks"].get(ranks.data.rank * peers + peer)
 
     def _own_or_first(self, state: State) -> RankState:
         return self._own(state) or state["ranks"].get(0, {})
@@ -262,8 +270,11 @@ class Snapshot:
             self._progress.stop_reason = None
         own = self._own(state) or {}
         groups: list[tuple[Mapping[str, Any], ByName]] = [
-            (entries, state["extensions"] | own.get("extensions", {})),
-            (components.state_objects, state["state_objects"] | own.get("state_objects", {})),
+            (entries, differences.applied(state["extensions"], own.get("extensions", {}))),
+            (
+                components.state_objects,
+                differences.applied(state["state_objects"], own.get("state_objects", {})),
+            ),
             (components.scalers, state["scaler"]),
         ]
         for group, saved in groups:
@@ -272,7 +283,7 @@ class Snapshot:
                     members.restore(member, saved[name], components.device)
         for name, buffers in own.get("buffers", {}).items():
             states.load_plain_state(components.models[name], buffers)
-        sources = [own] if own else state["ranks"].values() if parts.ranks.is_main else []
+        sources = [own] if own else _first_peers(state) if parts.ranks.is_main else []
         parts.reports.windows.load_state_dict(*(source["windows"] for source in sources))
 
     def restore_rng_and_data(self, seek: bool) -> None:
@@ -282,6 +293,11 @@ class Snapshot:
             if progress.iteration and seek:  # The script has set the iteration.
                 self._seek_by_counters()
             return
+        if self._lacks_weights and not any(map(modules.is_blank, self._components.models.values())):
+            raise RuntimeError(
+                "The run's state was loaded while its model was on the meta device, so the weights "
+                "are missing. Leave resuming to Checkpoint, and do not set manager.iteration."
+            )
         self._switches.restore(state["switched"], undo_others=progress.stage == "training")
         # Processes that a script has joined without Distribute are each a run of their own.
         if parts.ranks.size == state["world_size"] == 1 and state["process"] != _process():
@@ -297,7 +313,7 @@ class Snapshot:
             self._seek(state)
             self._restore_gradients(state, own or {})
             unfinished.restore(parts, self._own_or_first(state).get("unfinished"))
-        if own is not None or (parts.ranks.is_main and 0 in state["ranks"]):
+        if own is not None or (parts.ranks.data.is_main and 0 in state["ranks"]):
             GlobalGenerators(device=self._components.device).restore(
                 self._own_or_first(state)["random"]
             )
@@ -343,6 +359,15 @@ class Snapshot:
                 "the checkpoint has no place in the data, so this epoch may hold other batches",
                 "Checkpoints that this run writes will have one.",
             )
+
+
+def _peers_in(state: State) -> int:
+    return state["world_size"] // state["data_size"]
+
+
+def _first_peers(state: State) -> list[RankState]:
+    """List the parts of one rank for each share of the data."""
+    return [own for rank, own in sorted(state["ranks"].items()) if not rank % _peers_in(state)]
 
 
 def _without_weights(state: Any) -> State:

@@ -1,0 +1,94 @@
+"""The file in which one rank stores its pieces of the sharded tensors.
+
+It holds each piece's bytes in row-major order, and then an index in JSON: by key, the piece's
+offset and a CRC-32 for each block of it. So a reader verifies all that it reads, and no more.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from ppx_hooks._support import layouts
+from ppx_hooks._support.layouts import Box
+from ppx_hooks.checkpoints.archive import BLOCK, DamagedCheckpointError
+from ppx_hooks.storage import Location
+
+#: What a reader must be told of a file: its size, and the offset and the CRC-32 of its index.
+Seal = list[int]
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+    # DLPack, since .numpy() would leave the tensor's storage unable to grow.
+    return torch.from_dlpack(flat).numpy().data
+
+
+def write(path: Location, pieces: Mapping[str, Tensor]) -> Seal:
+    """Save the pieces under `path`, whole or not at all."""
+    index: dict[str, Any] = {}
+    offset = 0
+    with path.commit(sum(piece.nbytes for piece in pieces.values())) as file:
+        for key, piece in pieces.items():
+            data, sums = _bytes_of(piece), []
+            for start in range(0, len(data), BLOCK):
+                sums.append(zlib.crc32(block := data[start : start + BLOCK]))
+                file.write(block)
+            index[key] = offset, len(data), sums
+            offset += len(data)
+        file.write(ending := json.dumps({"block": BLOCK, "pieces": index}).encode())
+    return [offset + len(ending), offset, zlib.crc32(ending)]
+
+
+class ShardFile:
+    """Reads an open file, and raises DamagedCheckpointError for bytes that are not as written."""
+
+    def __init__(self, path: Location, file: BinaryIO, seal: Seal) -> None:
+        self._path, self._file = path, file
+        size, offset, checksum = seal
+        file.seek(offset)
+        ending = file.read(size - offset + 1)
+        self._require(len(ending) == size - offset and zlib.crc32(ending) == checksum)
+        index = json.loads(ending)
+        self._block, self._pieces = index["block"], index["pieces"]
+
+    def _require(self, is_sound: bool) -> None:
+        if not is_sound:
+            raise DamagedCheckpointError(
+                f"{self._path} is damaged: it is cut short, or fails its checksum."
+            )
+
+    def _read(self, key: str, start: int, stop: int) -> Tensor:
+        """Return a range of a piece's bytes, for which the blocks around it are read."""
+        (offset, size, sums), block = self._pieces[key], self._block
+        first = start // block * block
+        buffer = torch.empty(
+            min(-(-stop // block) * block, size) - first, dtype=torch.uint8, device="cpu"
+        )
+        data = _bytes_of(buffer)
+        self._file.seek(offset + first)
+        for at in range(0, len(data), block):
+            view = data[at : at + block]
+            count = self._file.readinto(view)  # type: ignore[attr-defined]
+            self._require(count == len(view) and zlib.crc32(view) == sums[(first + at) // block])
+        return buffer[start - first : stop - first]
+
+    def copy(self, key: str, piece: Box, target: Tensor, wanted: Box) -> None:
+        """Fill `target`, which holds the box `wanted`, as far as the stored `piece` covers it."""
+        shared = layouts.overlap(piece, wanted)
+        rows = *shared[:1], *piece[1:]  # The least that is one range of the file.
+        row = math.prod(map(len, piece[1:])) * target.element_size()
+        taken = layouts.slices(rows, piece)[0] if piece else slice(0, 1)
+        values = self._read(key, taken.start * row, taken.stop * row).view(target.dtype)
+        values = values.view(tuple(map(len, rows)))
+        target[layouts.slices(shared, wanted)] = values[layouts.slices(shared, rows)]
+
+    def verify(self) -> None:
+        """Read the whole file."""
+        for key, (_, size, _) in self._pieces.items():
+            for start in range(0, size, self._block):
+                self._read(key, start, start + 1)

@@ -1,0 +1,45 @@
+"""Keep tensor peers, which compute one batch together, on the same batches."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from ppx_hooks.data import digests
+from ppx_hooks.distributed.topology import Ranks
+
+T = TypeVar("T")
+
+
+def alike(batches: Iterable[T], peers: Ranks, together: Ranks) -> Iterator[T]:
+    """Yield the batches, which each peer loads for itself. Batches 1, 2, 4 and so on are compared.
+
+    Args:
+        together: The ranks that all raise if one fails. They must fetch equally often.
+    """
+    iterator = iter(batches)
+    fetched: list[T] = []
+
+    def fetch() -> None:
+        fetched[:] = itertools.islice(iterator, 1)
+
+    for number in itertools.count(1):
+        together.on_each("loading a batch", fetch)
+        differs = 0 < peers.tally("the peers' batches", [len(fetched)]).result()[0] < peers.size
+        if not number & (number - 1):
+            own = list(map(digests.digest, fetched))
+            first = peers.from_main("the peers' batches", own)
+            differs = differs or bool(digests.differing_fields(first, own))
+        together.on_each("comparing the peers' batches", functools.partial(_refuse, differs))
+        if not fetched:
+            return
+        yield fetched.pop()
+
+
+def _refuse(differs: bool) -> None:
+    if differs:
+        raise ValueError(
+            "Tensor peers have loaded different batches, and they must compute the same one. Give "
+            "every rank the whole data, without a DistributedSampler or a split by rank, and it "
+            "is divided for you. Seed every generator that it draws from alike on all ranks."
+        )

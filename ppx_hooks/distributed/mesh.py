@@ -1,0 +1,197 @@
+"""The ranks as a grid, along whose axes a model is replicated, sharded and split."""
+
+import dataclasses
+import datetime
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.optimizers import load_optimizer
+from ppx_hooks.distributed import launch, tensor_parallel, wrapping
+from ppx_hooks.distributed.topology import Ranks
+
+
+class Sizes(NamedTuple):
+    """The ranks along each axis. The last varies fastest, since its ranks talk the most."""
+
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+
+
+AXES = Sizes._fields
+_THE_REST = -1
+
+
+def checked(mesh: Any, strategy: str) -> dict[str, int]:
+    """Return the size of each axis that `mesh` names, with -1 for the one that takes the rest."""
+    if _is_device_mesh(mesh):
+        names = mesh.mesh_dim_names or ()
+        if names != tuple(axis for axis in AXES if axis in names) or not names:
+            # Such a mesh means what it does to fully_shard.
+            if mesh.ndim > 2 or "tensor" in names:
+                raise ValueError(f"Name the axes of the DeviceMesh from {AXES}, in that order.")
+            names = AXES[2 - mesh.ndim : 2]
+        if "tensor" in names and mesh.mesh.flatten().tolist() != list(range(mesh.size())):
+            raise ValueError("A DeviceMesh with a tensor axis must hold the ranks in their order.")
+        return dict(zip(names, mesh.shape, strict=True))
+    if not isinstance(mesh, Mapping | None):
+        raise TypeError(f"mesh must be like {{'shard': 4, 'tensor': 2}}, not {mesh!r}.")
+    sizes = {
+        arguments.one_of("An axis of the mesh", axis, AXES): (
+            _THE_REST if size == _THE_REST else arguments.whole(f"mesh[{axis!r}]", size)
+        )
+        for axis, size in (mesh or {}).items()
+    }
+    if list(sizes.values()).count(_THE_REST) > 1:
+        raise ValueError(f"Only one axis of the mesh can take the rest with -1, not as in {sizes}.")
+    if _THE_REST not in sizes.values():
+        sizes.setdefault("shard" if strategy == "fsdp" else "replicate", _THE_REST)
+    return sizes
+
+
+def _is_device_mesh(mesh: Any) -> bool:
+    return isinstance(mesh, torch.distributed.DeviceMesh)
+
+
+def may_shard(mesh: Any, sizes: Mapping[str, int]) -> bool:
+    """Return whether a mesh is one for FSDP. That does not depend on the number of ranks."""
+    return _is_device_mesh(mesh) or not sizes.keys().isdisjoint(("shard", "tensor"))
+
+
+def mixed_precision(dtype: Any, is_sharded: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of ``fully_shard`` or DDP for computing in `dtype`."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    if not (is_sharded or isinstance(dtype, str | torch.dtype)):
+        return {"mixed_precision": dtype}  # DDP has an option of this name.
+    if str(dtype).lower().removeprefix("torch.") not in ("bf16", "bfloat16"):
+        raise ValueError(f"mixed_precision must be 'bf16', not {dtype!r}. Or give an mp_policy.")
+    if not is_sharded:
+        raise ValueError("mixed_precision is FSDP's. For DDP, give the Handler precision='bf16'.")
+    if "mp_policy" in options:
+        raise ValueError("Give mixed_precision or mp_policy, not both.")
+    return {"mp_policy": _InBfloat16(MixedPrecisionPolicy(torch.bfloat16, torch.float32))}
+
+
+class _InBfloat16(NamedTuple):
+    """A policy for the units, of which the model itself gets a copy with outputs in float32."""
+
+    policy: Any
+
+
+def offloads(options: Mapping[str, Any]) -> bool:
+    """Return whether these options of ``fully_shard`` keep the shards on the host."""
+    if "offload_policy" not in options:
+        return False
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    return isinstance(options["offload_policy"], CPUOffloadPolicy)
+
+
+def fitted(sizes: Mapping[str, int], world: int) -> Sizes:
+    """Return the sizes that `checked` gave, for a number of ranks."""
+    stated = {axis: size for axis, size in sizes.items() if size != _THE_REST}
+    rest, left = divmod(world, product := math.prod(stated.values()))
+    if left or (rest > 1 and len(stated) == len(sizes)):
+        raise ValueError(
+            f"The mesh {stated} is for {product} ranks, and the run has {world}. Start as many, "
+            "or give one axis the size -1 to have it take the rest."
+        )
+    return Sizes(**(dict.fromkeys(sizes, rest) | stated))
+
+
+def ranks_of(sizes: Sizes, timeout: datetime.timedelta, shard: Any) -> Ranks:
+    """Return the ranks of a run with their groups, whose messages go over the host."""
+    everyone = launch.host_group(timeout)
+    if sizes.tensor == 1:
+        return Ranks(everyone, shard)
+    grid = torch.arange(math.prod(sizes), device="cpu").view(-1, sizes.tensor)
+
+    def own(rows: torch.Tensor) -> Any:
+        if rows.shape[1] == 1:
+            return None
+        # Every rank takes part in making every group.
+        groups = {tuple(row): launch.host_group(ranks=row) for row in rows.tolist()}
+        return next(group for row, group in groups.items() if everyone.rank() in row)
+
+    peers = Ranks(own(grid))
+    return Ranks(everyone, shard, Ranks(own(grid.T), shard, peers=peers), peers)
+
+
+_DATA_GROUPS: "weakref.WeakKeyDictionary[nn.Module, Ranks]" = weakref.WeakKeyDictionary()
+
+
+def note_data_group(model: nn.Module, ranks: Ranks) -> None:
+    """Remember which ranks give a sharded model different batches, for its use outside the run."""
+    _DATA_GROUPS.update(dict.fromkeys(modules.sharded_units([model]), ranks))
+
+
+def data_group_of(models: Iterable[nn.Module]) -> Ranks | None:
+    """Return what `note_data_group` was told for any of the models."""
+    return next(filter(None, map(_DATA_GROUPS.get, modules.sharded_units(models))), None)
+
+
+class Mesh:
+    """torch's device meshes for one run. All ranks make it together.
+
+    Attributes:
+        data: The axes over which FSDP replicates and shards.
+        tensor: The axis of tensor parallelism, if it has several ranks.
+    """
+
+    def __init__(self, sizes: Sizes, device: torch.device, given: Any = None) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if _is_device_mesh(given) and sizes.tensor == 1 and given.ndim < 3 and sizes.shard > 1:
+            self.data, self.tensor = given, None
+            return
+        # FSDP needs an axis to shard over, though one of a single rank will do.
+        axes = {axis: n for axis, n in sizes._asdict().items() if n > 1 or axis == "shard"}
+        whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        self.tensor = whole["tensor"] if sizes.tensor > 1 else None
+        self.data = whole[tuple(axis for axis in axes if axis != "tensor")]
+
+    def shard(
+        self,
+        model: nn.Module,
+        optimizers: Iterable[Optimizer],
+        split: tensor_parallel.Split,
+        units: Any,
+        options: Mapping[str, Any],
+    ) -> None:
+        """Shard a model in place, and point the optimizers at its new parameters.
+
+        Every parameter becomes a DTensor, also where only the tensor axis has several ranks,
+        because an optimizer's fast paths cannot mix those with other tensors.
+        """
+        from torch.distributed.fsdp import fully_shard
+
+        model = modules.unwrap(model)
+        wrapping.copy_from_main(model)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        states = {optimizer: optimizer.state_dict() for optimizer in optimizers}
+        if self.tensor is not None:
+            split.apply(model, self.tensor)
+        inner = outer = dict(options)
+        if isinstance(chosen := options.get("mp_policy"), _InBfloat16):
+            # A loss in bfloat16 would have three digits.
+            precise = dataclasses.replace(chosen.policy, output_dtype=torch.float32)
+            inner, outer = inner | {"mp_policy": chosen.policy}, outer | {"mp_policy": precise}
+        for unit in reversed(wrapping.units_of(model, units)):  # The innermost first.
+            fully_shard(unit, mesh=self.data, **inner)
+        fully_shard(model, mesh=self.data, **outer)
+        for optimizer, state in states.items():
+            optimizer.state.clear()
+            for group in optimizer.param_groups:
+                group["params"][:] = [
+                    model.get_parameter(names[p]) if p in names else p for p in group["params"]
+                ]
+            if state["state"] and not any(p.is_meta for p in modules.parameters_of(optimizer)):
+                load_optimizer(optimizer, state)
