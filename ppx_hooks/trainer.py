@@ -20,6 +20,7 @@ from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.loop import Loop
 from ppx_hooks.manager.manager import lifecycle_of
 from ppx_hooks.manager.own_loop import FAILED
+from ppx_hooks.manager.update import RunStep
 from ppx_hooks.step.function import FunctionStep
 from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.triggers import TriggerLike
@@ -131,6 +132,9 @@ class Trainer:
         """The loop. Its events are drawn in the manual's page on concepts."""
         manager, move = self._manager, mover(self._manager.device)
         count_on_host = step.count_on_host if isinstance(step, Handler) else None
+        run: RunStep = step.run
+        for wrapper in lifecycle_of(manager).parts.registry.step_wrappers:
+            run = wrapper(run)
         while not manager.stopped:
             loop.begin_epoch()
             epoch_over = False
@@ -141,7 +145,7 @@ class Trainer:
                 if move is not None:
                     batches = list(map(move, batches))
                 loop.begin_iteration(batches[-1], sizes[-1])
-                result = step.run(batches, counts)
+                result = run(batches, counts)
                 epoch_over = loop.end_iteration(result)  # It runs the tick and the cut.
 
     def _give_evaluators(self, val_loader: Any, eval_len: int | None) -> None:

@@ -1,6 +1,7 @@
 """Copies of tensors and of a model's buffers, to put back after code that may change them."""
 
 import contextlib
+import operator
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ppx_hooks._support import modules
 from ppx_hooks._support.internals import tensors
 from ppx_hooks._support.internals.modules import buffer_slots, set_buffer_slots
+from ppx_hooks._support.internals.tensor_lists import copy_each
 
 _LARGE = 1 << 22  # In elements. A smaller tensor is copied within a few milliseconds.
 
@@ -74,6 +76,47 @@ def buffers_kept(models: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
         finally:
             for table in tables:
                 table.restore()
+
+
+class BufferBackup:
+    """Does what `buffers_kept` does, quickly enough for every step, by reusing its copies.
+
+    Large buffers of integers are left out. They are packed weights, which no forward pass writes.
+    """
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self._models = list(models)
+        self._holders: list[nn.Module] = []
+        self._tables: list[_Table] = []
+        self._live: list[Tensor] = []
+        self._targets: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._taken = 0
+
+    def take(self) -> None:
+        """Note the buffers as they are now."""
+        self._taken = taken = self._taken + 1
+        if taken < 3 or not taken % 1000:  # A module may get its first buffer in a forward pass.
+            parts = {part: None for model in self._models for part in model.modules()}
+            self._holders = [p for p in parts if buffer_slots(p) and not modules.is_lazy(p)]
+        if not self._holders:
+            return
+        self._tables = list(map(_Table, self._holders))
+        live = [buffer for table in self._tables for buffer in table.versions]
+        if len(live) == len(self._live) and all(map(operator.is_, live, self._live)):
+            with contextlib.suppress(RuntimeError):  # One has been resized, or is of a rare kind.
+                return copy_each(self._copies, self._sources) if self._copies else None
+        self._live = live
+        self._targets = [b for b in live if b.is_floating_point() or b.numel() < _LARGE]
+        self._sources = [b.detach() if b.requires_grad else b for b in self._targets]
+        self._copies = [source.clone() for source in self._sources]
+
+    def restore(self) -> None:
+        """Undo what has been done to them since `take`."""
+        for table in self._tables:
+            table.restore()
+        for target, copy in zip(self._targets, self._copies, strict=True):
+            overwrite(target, copy)
 
 
 class _Table:

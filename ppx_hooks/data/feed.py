@@ -1,11 +1,13 @@
 """The training data as one run of batches, with a place that can be saved."""
 
-from collections.abc import Callable, Iterator
+import collections
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console import say, warn_inexact
 from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks.data import format_1, loaders
+from ppx_hooks.data.failures import FailedRound, Failure, Origin, Tolerance
 from ppx_hooks.data.fingerprints import difference, fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
 from ppx_hooks.data.lockstep import Lockstep, SharedStream, indexed_on_ranks
@@ -109,6 +111,35 @@ class Feed:
             (batch, self.size, _, _), self.ahead = self.ahead, None
         self.position += 1
         return batch
+
+    def tolerate(self, tolerance: Tolerance, kept: int) -> Sequence[Origin]:
+        """From now on, give a filler of size 0 for a batch that fails to load.
+
+        Where no rank has a batch to lend, the filler is the last one, or None. The list that is
+        returned always holds the origins of the last `kept` batches.
+        """
+        origins: collections.deque[Origin] = collections.deque(maxlen=kept)
+        take, reader, none = self.take, self._innermost.reader, {}  # type: ignore[var-annotated]
+        last = None
+        if reader is not None:
+            reader.tolerance = tolerance
+
+        def take_or_fill_in() -> Any:
+            nonlocal last
+            batch, failures = take(), none
+            if type(batch) is FailedRound:
+                batch, failures = batch
+            elif type(batch) is Failure:
+                batch, failures, self.size = None, {0: batch}, 0
+            last = batch = last if failures and batch is None else batch
+            samples = None if reader is None else [] if self.size == 0 else reader.samples_of(batch)
+            origins.append(
+                tuple.__new__(Origin, (self._passes, self.position - 1, samples, failures))
+            )
+            return batch
+
+        self.take = take_or_fill_in  # type: ignore[method-assign]
+        return origins
 
     def has_ended(self, will_save: bool = False) -> bool:
         """Return whether the pass is over, fetching the next batch if that is the only way.

@@ -52,6 +52,7 @@ class IndexedSource(Source):
         super().__init__(loader)
         self._ranks, self.divide = ranks, divide
         self._order, self._reader = Order(loader), Reader(loader)
+        self.reader = self._reader
         self._pass, self._read = _Pass(), 0
         self._prepared: Iterator[Any] | None = None
         self._rounds: int | None = None

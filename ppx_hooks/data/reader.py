@@ -1,12 +1,15 @@
 """Start passes over any loader, and learn from it how many samples each batch holds."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ppx_hooks._support.generators import State
 from ppx_hooks._support.internals import data_loader
 from ppx_hooks.data import shield
+from ppx_hooks.data.failures import Forgiving, Tolerance, forgive
 from ppx_hooks.data.loaders import has_state, is_data_loader, is_map_style, is_ready_made, length_of
 from ppx_hooks.data.workers import Briefing, CountingCollate, Parcel
 
@@ -36,6 +39,7 @@ class Reader:
         num_workers: The workers of the open pass.
         hidden: The DataLoaders inside the loader, whose workers send no reports.
         is_started: Whether the next pass will use persistent workers that are running.
+        tolerance: The errors for which a pass gives a `Failure`, and goes on.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -46,6 +50,9 @@ class Reader:
         self._with_workers: Iterator[Any] | None = None
         self._counter: CountingCollate | _CountingSampler | None = None
         self.size: int | None = None
+        self.tolerance: Tolerance | None = None
+        # A batch may be handed out a few fetches later, so its samples are found by its identity.
+        self._samples: collections.deque[tuple[int, Any]] = collections.deque(maxlen=4)
         self.restart(Briefing())
 
     def restart(self, briefing: Briefing, num_workers: int | None = None, **options: Any) -> None:
@@ -73,18 +80,26 @@ class Reader:
         if not (self.num_workers or is_ready_made(loader) or is_map_style(loader)):
             self.hidden.watch()  # A stream may read a DataLoader of its own.
         if not self._is_data_loader:
-            return iter(loader)
+            if self.tolerance is None:
+                return iter(loader)
+            rest = iter(loader)
+            fetch = Forgiving(lambda _: next(rest), self.tolerance, None, is_stream=True)
+            return map(fetch, itertools.repeat(None))
         if self._running is None or not self.is_persistent:
             # A loader with a state of its own is run itself, since the script may ask it for that.
             self._running = loader if has_state(loader) else data_loader.copy_with(self._loader)
         running, options = self._running, self._settings()
         with data_loader.swapped(running, **options):
-            briefing = dataclasses.replace(self._briefing, parcels=True)
+            briefing = dataclasses.replace(self._briefing, parcels=True, tolerance=self.tolerance)
             batches = shield.start(running, briefing, lambda: iter(running))
         self.is_started = self.is_persistent
         if self.num_workers:
             self._with_workers = batches
             return self._unpacked(batches)
+        if self.tolerance is not None:
+            is_stream = not is_map_style(loader)
+            forgiving = forgive(data_loader.fetcher_of(batches), self.tolerance, is_stream)
+            batches = batches if is_stream else self._with_samples(batches, forgiving)
         return batches if self._counter is None else self._counted(batches, self._counter)
 
     def _settings(self) -> dict[str, Any]:
@@ -106,6 +121,18 @@ class Reader:
             self.size = counter.size
             yield batch
 
+    def _with_samples(self, batches: Iterator[Any], forgiving: Forgiving) -> Iterator[Any]:
+        for batch in batches:
+            self._samples.appendleft((id(batch), forgiving.index))
+            yield batch
+
+    def samples_of(self, batch: Any) -> Any:
+        """Return the indices of one of the latest batches, if there is a `tolerance`."""
+        for identity, samples in self._samples:
+            if identity == id(batch):
+                return samples
+        return None
+
     def _unpacked(self, parcels: Iterator[Any]) -> Iterator[Any]:
         for parcel in parcels:
             if not isinstance(parcel, Parcel):  # The script itself had started these workers.
@@ -114,6 +141,8 @@ class Reader:
                 self.worker_random = {**self.worker_random, parcel.worker: parcel.random}
             if parcel.checksum is not None and parcel.worker == 0:
                 self.worker_checksum = parcel.checksum
+            if parcel.samples is not None:
+                self._samples.appendleft((id(parcel.batch), parcel.samples))
             if not parcel.empty:
                 self.size = parcel.size
                 yield parcel.batch

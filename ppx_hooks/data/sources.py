@@ -7,6 +7,7 @@ from typing import Any
 from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks.data.fingerprints import Fingerprint
 from ppx_hooks.data.loaders import is_ready_made, length_of
+from ppx_hooks.data.reader import Reader
 
 END: Any = object()
 
@@ -26,6 +27,7 @@ class Source:
         last: After `seek` in a list or a stream, the batch before the place.
         fetching: Whether the loader is running, so that an exception may be raised into it.
         fingerprint: That of the data, if one has been taken.
+        reader: What runs the loader, unless that is a list.
         caution: Something that the script should change for the sake of resuming.
     """
 
@@ -34,6 +36,7 @@ class Source:
     last: Any = END
     fetching = False
     fingerprint: Fingerprint | None = None
+    reader: Reader | None = None
     caution: tuple[str, str] | None = None
 
     def __init__(self, loader: Any) -> None:

@@ -131,6 +131,7 @@ class StreamSource(Source):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self.passes = self._passes_type(loader)
+        self.reader = self.passes.reader
         self._iterator: Iterator[Any] | None = None
         self._held: Any = END
 

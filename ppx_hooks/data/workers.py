@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import wrap_fetchers
 from ppx_hooks.data import attributes
+from ppx_hooks.data.failures import Tolerance, forgive
 from ppx_hooks.data.loaders import length_of
 
 
@@ -21,6 +22,7 @@ class Parcel(NamedTuple):
     random: State | None = None
     checksum: int | None = None
     empty: bool = False
+    samples: Any = None
 
 
 class CountingCollate:
@@ -55,6 +57,7 @@ class Briefing:
             those that must stay alike throughout.
         repeat: Whether every pass begins with the random state of the first.
         task: A function of the dataset and ``collate_fn``, whose result replaces the batches.
+        tolerance: If given, such errors give a `Failure`, and parcels name their samples.
         init: The loader's own ``worker_init_fn``.
     """
 
@@ -67,6 +70,7 @@ class Briefing:
     shared: tuple[Collection[str], Collection[str]] = ((), ())
     repeat: bool = False
     task: Callable[[Any, Any], Any] | None = None
+    tolerance: Tolerance | None = None
     init: Callable[[int], None] | None = None
 
     def __call__(self, number: int) -> None:
@@ -103,10 +107,12 @@ class _Worker:
         self._batches, self._ended = 0, False
         # torchdata reads the fetcher's attributes, so the fetcher stays and its method is replaced.
         fetcher = make_fetcher()
-        self._fetch, fetcher.fetch = fetcher.fetch, self._next
         self._counter = CountingCollate(collate)
         if self.is_stream and fetcher.auto_collation:
             fetcher.collate_fn = self._counter
+        if briefing.tolerance is not None:
+            forgive(fetcher, briefing.tolerance, self.is_stream)
+        self._fetch, fetcher.fetch = fetcher.fetch, self._next
         self._is_batched = fetcher.auto_collation
         return fetcher
 
@@ -135,7 +141,8 @@ class _Worker:
         random = self._drawn_from() if briefing.report_random else None
         describe = briefing.report_passes and is_first
         checksum = attributes.checksum(self._dataset) if describe else None
-        return Parcel(batch, size, self._number, random, checksum)
+        samples = None if briefing.tolerance is None or self.is_stream else index
+        return Parcel(batch, size, self._number, random, checksum, samples=samples)
 
     def _drawn_from(self) -> State:
         """Return the generators that are no longer as the worker's seed had made them."""

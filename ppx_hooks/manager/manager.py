@@ -17,6 +17,7 @@ from ppx_hooks._support import adapters, arguments, modes
 from ppx_hooks._support.console import say
 from ppx_hooks._support.internals.ppe_core import reporting, writing
 from ppx_hooks.data.batches import batch_size
+from ppx_hooks.data.failures import Origin, Tolerance
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager.components import Components, Transform
@@ -31,6 +32,7 @@ from ppx_hooks.manager.progress import Stage
 from ppx_hooks.manager.registry import Registry
 from ppx_hooks.manager.snapshot import settings
 from ppx_hooks.manager.training_data import TrainingData
+from ppx_hooks.manager.update import RunStep
 from ppx_hooks.manager.view import view
 from ppx_hooks.reporting.reports import Reports
 from ppx_hooks.reporting.windows import Window, Windows
@@ -282,6 +284,25 @@ class ExtensionsManager:
         """
         self._parts.registry.wrappers.append(wrapper)
         self._parts.cuts.wrappers.append(lambda action: wrapper(None, action))
+
+    def wrap_step(self, wrapper: Callable[[RunStep], RunStep]) -> None:
+        """Have a Trainer call ``wrapper(run)(batches, sizes)`` for each update, in place of `run`.
+
+        Use it from `after_hook_is_attached`.
+        """
+        self._parts.registry.step_wrappers.append(wrapper)
+
+    def tolerate(self, errors: Sequence[type[Exception]] | None = None) -> Sequence[Origin]:
+        """Have these errors of the training loader give a filler of size 0, and not end the run.
+
+        None stands for all but those that are typical of bugs. Use it from `initialize`, with a
+        `wrap_step` that leaves out what no rank has loaded. The list that is returned always holds
+        the place, the samples and the failures of the current iteration's batches.
+        """
+        data = self._parts.data
+        assert data.feed is not None
+        tolerance = Tolerance(None if errors is None else tuple(errors))
+        return data.feed.tolerate(tolerance, data.accumulate)
 
     # Requests.
 

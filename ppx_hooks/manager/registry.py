@@ -8,6 +8,7 @@ from typing import Any
 from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks._support.internals.ppe_core import Extension
 from ppx_hooks.manager.entries import PHASES, Call, Entry
+from ppx_hooks.manager.update import RunStep
 
 
 class Registry:
@@ -20,6 +21,7 @@ class Registry:
         event: The event that is being emitted, or ``"tick"``.
         answers: By identity, the iteration in which a trigger was last asked, and its answer.
         wrappers: Functions that each call of each entry passes through.
+        step_wrappers: The same for a Trainer's step.
         sealed: Whether it is too late to register.
     """
 
@@ -30,6 +32,7 @@ class Registry:
         self.event = TICK
         self.answers: dict[int, tuple[int, bool]] = {}
         self.wrappers: list[Callable[[Entry, Call], Call]] = []
+        self.step_wrappers: list[Callable[[RunStep], RunStep]] = []
         self.sealed = False
         self._by_object: dict[int, Entry] = {}
         self._repeats: collections.Counter[str] = collections.Counter()

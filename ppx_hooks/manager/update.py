@@ -1,6 +1,6 @@
 """What a step gives back to the loop, and what extensions see of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +25,10 @@ class StepResult(NamedTuple):
     items: float | None = None
     outputs: Any = None
     skipped: Collection[Optimizer] = ()
+
+
+#: Makes an iteration's update from its batches and their sizes.
+RunStep = Callable[[Sequence[Any], Sequence[Any]], StepResult | None]
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ from ppx_hooks.step.counting.terms import Count, declare_count, on_host
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.function import Step
 from ppx_hooks.step.stepper import Precision
-from ppx_hooks.step.updater import MicroBatch, Updater
+from ppx_hooks.step.updater import Gate, MicroBatch, Updater
 
 if TYPE_CHECKING:
     from ppx_hooks.step.compiled.forms import Compiled
@@ -48,6 +48,7 @@ class Handler:
 
     Attributes:
         listeners: Functions that get each training batch, as a `MicroBatch`.
+        gate: Decides whether each update is stepped. `extensions.Recover` sets it.
 
     To change one part, override `forward`, `backward`, `step`, `train_step` or `eval_step`.
     """
@@ -75,6 +76,7 @@ class Handler:
         self._precision = Precision(precision)
         self.precision, self.device = self._precision.name, torch.device("cpu")
         self.listeners: list[Callable[[MicroBatch], None]] = []
+        self.gate: Gate | None = None
         self.counts_given = count is not None or self.overrides("count")
         self.loss_fn, self._count, self.step_function = loss_fn, count, step
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}

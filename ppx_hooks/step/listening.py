@@ -72,7 +72,9 @@ class UpdateMeans:
     def pairs(self) -> dict[str, tuple[Any, Any]]:
         """Return (mean, count) by key for the update that has just been made."""
         manager = self._manager
-        if self._latest[0] != manager.iteration:
+        if manager.skipped and is_zero(manager.count):  # The update was bad, and counts nowhere.
+            self._waiting, self._summary = [], None
+        elif self._latest[0] != manager.iteration:
             self._summary = None
             self._waiting = [MicroBatch(0, manager.batch, manager.outputs, manager.count, ())]
         return self._measure_waiting().pairs()

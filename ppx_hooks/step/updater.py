@@ -55,7 +55,25 @@ class MicroBatch(NamedTuple):
     scored: Sequence[Scored]
 
 
+#: Makes the passes over an iteration's batches, or over these (batch, size) pairs in their place.
+Accumulate = Callable[[Passes, Sequence[tuple[Any, Any]] | None], Accumulated]
+
+
+class Gate(Protocol):
+    """Stands between an update's backward passes and its step. `key` tells updates apart."""
+
+    #: Whether a compiled update may be one graph, whose step cannot be held back.
+    allows_one_graph: bool
+
+    def attempt(self, accumulate: Accumulate, passes: Passes, key: Any) -> tuple[Accumulated, bool]:
+        """Make the passes. Return their result, and whether to step."""
+
+    def review(self, key: Any, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
+        """Hear of an update that has been stepped without an `attempt`."""
+
+
 class _Handler(Protocol):
+    gate: Gate | None
     accumulate: int
     clip_norm: float | None
     compiled: "Compiled | None"
@@ -147,19 +165,44 @@ class Updater:
         `key` tells this loss from the others of a step function.
         """
         passes, compiled = self._prepared.get(key) or self._prepare(optimizers, computation, key)
-        self._computation, step = computation, self._step
-        if compiled is not None and not is_zero(self._sizes[0]) and compiled.is_one_graph():
+        self._computation, step, gate = computation, self._step, self._handler.gate
+        if (
+            compiled is not None
+            and (gate is None or gate.allows_one_graph)
+            and not is_zero(self._sizes[0])
+            and compiled.is_one_graph()
+        ):
             if (done := self._as_one_graph(compiled, optimizers)) is not None:
+                if gate is not None:
+                    gate.review(key, optimizers, *done)
                 return done
             step = self._eager_step  # A rare update, such as the first, is not worth a graph.
         if self._with_closure and not self._with_closure.isdisjoint(optimizers):
             loss, count, self._items, counts = self._step_with_closure(passes)
-        else:
+            if gate is not None:
+                gate.review(key, optimizers, loss, count)
+        elif gate is None:
             loss, count, self._items, counts = self._accumulate(passes)
             step(optimizers)
+        else:
+            (loss, count, self._items, counts), is_sound = gate.attempt(self._over, passes, key)
+            if is_sound:
+                step(optimizers)
+            else:
+                self._skipped += tuple(optimizers)
         if counts:
             self._counts.update(counts)
         return loss, count
+
+    def _over(self, passes: Passes, pieces: Sequence[tuple[Any, Any]] | None) -> Accumulated:
+        if pieces is None:
+            return self._accumulate(passes)
+        whole = self._batches, list(self._sizes)
+        self._batches, self._sizes[:] = zip(*pieces, strict=True)
+        try:
+            return self._accumulate(passes)
+        finally:
+            self._batches, self._sizes[:] = whole
 
     def step(self, optimizers: list[Optimizer]) -> None:
         """Unscale, clip and step, or note the optimizers as skipped after an overflow."""

@@ -65,6 +65,11 @@ def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any], Any]) -> None:
     _DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
 
 
+def fetcher_of(iterator: Any) -> Any:
+    """Return the fetcher of a loader that has no workers, as in `wrap_fetchers`."""
+    return iterator._dataset_fetcher
+
+
 def intercept_new_iterators(
     start: Callable[[DataLoader[Any], Callable[[], Any]], Any],
 ) -> Callable[[], None]:

@@ -19,6 +19,7 @@ class LogReport(RowWriter):
     """
 
     same_on_all_ranks = True
+    _keeps_abandoned_rows = True
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class LogReport(RowWriter):
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         if self.writes(manager):
-            self._file.go_back(manager, keep_later=False)
+            self._file.go_back(manager, keep_later=self._keeps_abandoned_rows)
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         self._file.append(row)

@@ -35,6 +35,8 @@ class PlotReport(LogReport):
         curves: By key, what is drawn.
     """
 
+    _keeps_abandoned_rows = False
+
     def __init__(
         self,
         keys: str | Iterable[str] | None = None,

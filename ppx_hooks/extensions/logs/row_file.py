@@ -42,7 +42,8 @@ class RowFile:
             journal.close()
             aside = self.path.parent.free_name(".old", self.path.name)
             self.path.copy(aside)
-            manager.say(f"{self.path} has rows of an earlier run: kept as {aside.name}.")
+            whose = "an abandoned stretch" if manager.stage == "training" else "an earlier run"
+            manager.say(f"{self.path} has rows of {whose}: kept as {aside.name}.")
         if lines is not None:
             self._rewrite(journal, lines)
         elif is_found:

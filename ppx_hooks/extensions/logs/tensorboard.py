@@ -94,7 +94,7 @@ class TensorBoard(RowWriter):
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         if self.writes(manager) and not self._is_open:
-            self._open(manager, keep_later=False)
+            self._open(manager, keep_later=True)
 
     def _open(self, manager: ExtensionsManager, keep_later: bool) -> None:
         from tensorboardX.summary import hparams

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
@@ -20,6 +21,16 @@ from ppx_hooks.storage import Location, Lock, PathOrUrl
 from ppx_hooks.triggers import TimeTrigger
 
 _SECONDS_BETWEEN_SAVES = 600
+
+
+class Warden(Protocol):
+    """Has a say in what a `Checkpoint` saves and keeps. All ranks ask it together."""
+
+    def may_save(self) -> bool:
+        """Return whether to make a save that the trigger has asked for."""
+
+    def needed(self, saved: Sequence[int]) -> set[int]:
+        """Return those of the saved iterations whose checkpoints must stay, whatever `keep` is."""
 
 
 class Checkpoint(StockExtension):
@@ -73,6 +84,7 @@ class Checkpoint(StockExtension):
         self._saver: Saver | None = None
         self._lock: Lock | None = None
         self._preloaded: tuple[Chooser, tuple[Any, ...]] | None = None
+        self.warden: Warden | None = None
         self._preemption = Preemption(self._save_unless_saved)
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
@@ -134,7 +146,7 @@ class Checkpoint(StockExtension):
         if not choice.is_own and self._written_in != here:
             self._written = []
         if choice.path is not None and not choice.is_own:
-            self._give_up_later(manager)
+            self.set_aside_after(manager, manager.iteration)
             self._written = [n for n in self._written if n < manager.iteration]
         self._written_in, self._lineage = here, self._lineage.continued(resume, choice)
 
@@ -149,7 +161,7 @@ class Checkpoint(StockExtension):
             self._lock = self.folder.lock(self._home.lock_name)
         self.folder.create_folder()
 
-    def _give_up_later(self, manager: ExtensionsManager) -> bool:
+    def set_aside_after(self, manager: ExtensionsManager, iteration: int) -> bool:
         """Set aside the checkpoints of a future that the run has gone back from.
 
         Returns:
@@ -158,27 +170,27 @@ class Checkpoint(StockExtension):
 
         def set_aside() -> bool:
             present = store.listed(self.folder, self.suffix)
-            later = [path for n, path in present.items() if n > manager.iteration]
+            later = [path for n, path in present.items() if n > iteration]
             for path in later:
                 aside = path.set_aside()
                 manager.say(f"{path} is later than where the run goes on: renamed {aside.name}.")
             return 0 < len(later) == len(present)
 
-        self._written = [n for n in self._written if n <= manager.iteration]
+        self._written = [n for n in self._written if n <= iteration]
         return manager.ranks.on_main("going back to a checkpoint", set_aside)
 
     def before_train(self, manager: ExtensionsManager) -> None:
         if self._saver is not None:  # The run has ended once in this process, and goes on.
             manager.ranks.on_main("locking the run's folder", lambda: self._claim(manager))
-            self._give_up_later(manager)
+            self.set_aside_after(manager, manager.iteration)
         self._saver, self._saved = saver_of(manager), None
         self._saver.add_home(manager, self._home, self._single_file)
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
-        saver, self._saved = saver_of(manager), None
-        saver.drop_requests()
-        manager.ranks.on_each("writing a checkpoint", saver.wait)
-        if self._give_up_later(manager):
+        self._saved = None
+        saver_of(manager).drop_requests()
+        self.wait(manager)
+        if self.set_aside_after(manager, manager.iteration):
             self(manager)
 
     # Saving.
@@ -194,7 +206,7 @@ class Checkpoint(StockExtension):
                 f"No checkpoint at iteration {manager.iteration}: the last one is still waiting "
                 "for the storage."
             )
-        else:
+        elif self.warden is None or self.warden.may_save():
             self._begin_saving(manager)
 
     def _save_at_the_end(self, manager: ExtensionsManager) -> None:
@@ -204,8 +216,18 @@ class Checkpoint(StockExtension):
         """The run is about to end, perhaps with little time left to write the same state twice."""
         if self._saved != _moment(manager):
             self._begin_saving(manager, is_urgent)
-        manager.ranks.on_each("writing a checkpoint", saver_of(manager).wait)
+        self.wait(manager)
         return self._path(manager.iteration)
+
+    def wait(self, manager: ExtensionsManager) -> None:
+        """Wait, on all ranks together, until what has been saved so far is stored."""
+        manager.ranks.on_each("writing a checkpoint", saver_of(manager).wait)
+
+    def write_to(self, manager: ExtensionsManager, path: Location) -> None:
+        """Save at a cut under another name in `folder`, which is neither resumed nor removed."""
+        saver = saver_of(manager)
+        saver.request(Request(path, self._home, lambda: None, self._single_file, self._background))
+        saver.flush(manager)
 
     def save(self, manager: ExtensionsManager) -> Location:
         """Save at a cut, on all ranks together, and return the checkpoint once it is stored.
@@ -220,6 +242,8 @@ class Checkpoint(StockExtension):
         # The file lists those that are about to go, so a crash before they do leaves none for ever.
         self._written = sorted({*self._written, manager.iteration})
         stale = self._written[: -self._keep] if self._keep else []
+        if self.warden is not None:
+            stale = sorted(set(stale) - self.warden.needed(self._written))
 
         def remove_stale() -> None:
             for iteration in stale:
@@ -231,7 +255,7 @@ class Checkpoint(StockExtension):
         saver.request(Request(path, self._home, remove_stale, self._single_file, self._background))
         saver.flush(manager, is_urgent)
         self._saved = _moment(manager)
-        self._written = self._written[len(stale) :] if self._keep else []
+        self._written = [n for n in self._written if n not in stale] if self._keep else []
         if self.folder.is_remote:
             self._going = [*waiting, *stale]
 

@@ -14,7 +14,7 @@ from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualTrigger
 
 _PROBES = 16
-_LOWEST_SCALE = 2.0**-16  # From its usual start, a scaler gets here after 32 overflows in a row.
+LOWEST_SCALE = 2.0**-16  # From its usual start, a scaler gets here after 32 overflows in a row.
 
 
 class DivergenceCheck(StockExtension):
@@ -51,7 +51,7 @@ class DivergenceCheck(StockExtension):
 
     def glance(self, manager: ExtensionsManager) -> None:
         """Look at the next weight in turn."""
-        if manager.skipped and any(s.get_scale() < _LOWEST_SCALE for s in manager.scalers.values()):
+        if manager.skipped and any(s.get_scale() < LOWEST_SCALE for s in manager.scalers.values()):
             self._found("Dozens of updates in a row have been skipped", manager.iteration)
         if not self._probes:
             self._choose(manager)  # Lazy layers had no weights at the start.
@@ -79,7 +79,8 @@ class DivergenceCheck(StockExtension):
         if found := next(filter(None, manager.ranks.exchange(self.name, self._finding)), None):
             raise FloatingPointError(
                 f"{found}: the loss or its gradient was NaN or infinite. Lower the learning rate, "
-                "clip the gradients, or add NonFiniteGuard() to learn the first bad iteration."
+                "clip the gradients, or add NonFiniteGuard() to learn the first bad iteration. "
+                "Recover() skips such updates."
             )
 
 

@@ -54,7 +54,7 @@ class NonFiniteGuard(StockExtension):
         watched = {
             key: value
             for key, value in manager.observation.items()
-            if ("loss" in str(key).lower() if keys is None else key in keys)
+            if (is_loss(key) if keys is None else key in keys)
         }
         if not watched and keys is None and isinstance(manager.outputs, Outputs):
             watched = {"The loss": manager.outputs.loss}
@@ -109,6 +109,11 @@ class NonFiniteGuard(StockExtension):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._first_bad, self._flags = to_load["first_bad"], {}
+
+
+def is_loss(key: object) -> bool:
+    """Return whether a reported key is watched as a loss by default."""
+    return "loss" in str(key).lower()
 
 
 class _Flag:

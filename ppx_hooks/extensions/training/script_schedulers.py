@@ -1,10 +1,13 @@
 """Save the schedulers that a script steps itself, and has not given to the run."""
 
+import copy
 import inspect
 import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ppx_hooks._support import members, reach
+from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
 from ppx_hooks.manager import ExtensionsManager
@@ -79,6 +82,32 @@ class ScriptSchedulers(StockExtension):
             counter.check()
 
     after_train_epoch = __call__
+
+    def held_still(self, optimizers: Collection[Any]) -> Callable[[], None]:
+        """Return what takes back the coming step of these optimizers' schedulers.
+
+        One that has stepped far less often than the run counts epochs, and must not lose a step.
+        """
+        schedulers = [
+            (scheduler, copy.deepcopy(members.state_of(scheduler)))
+            for scheduler, _ in self._found.values()
+            if scheduler.optimizer in optimizers
+            and 2 * getattr(scheduler, "last_epoch", 0) >= self._manager.iteration
+        ]
+        groups = [
+            (group, {key: copy.deepcopy(v) for key, v in group.items() if key != "params"})
+            for scheduler, _ in schedulers
+            for group in scheduler.optimizer.param_groups
+        ]
+
+        def undo() -> None:
+            for scheduler, state in schedulers:
+                members.load(scheduler, state)
+            for group, settings in groups:
+                for key, value in settings.items():
+                    set_hyperparameter(group, key, value)
+
+        return undo
 
     def _built_since_the_start(self, saved: set[int]) -> list[str]:
         """Name the schedulers that a resumed run would not find at its start."""
