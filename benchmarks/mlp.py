@@ -51,9 +51,9 @@ def by_hand(data, folder, model, optimizer, scheduler):
         )
 
 
-def ours(data, folder, model, optimizer, scheduler):
+def ours(data, folder, model, optimizer, scheduler, compile=False):
     options = {"models": model, "optimizers": optimizer, "max_epochs": EPOCHS, "out_dir": folder}
-    trainer = ppx.Trainer(ppx.Handler(F.cross_entropy), **options)
+    trainer = ppx.Trainer(ppx.Handler(F.cross_entropy, compile=compile), **options)
     trainer.extend(ext.LRScheduler(scheduler), trigger=(1, "iteration"))
     trainer.extend(ext.LogReport(), trigger=(100, "iteration"))
     trainer.extend(ext.ProgressBar())

@@ -359,6 +359,7 @@ class WithLoss(nn.Module):
         return F.cross_entropy(self.layer(inputs), target)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("own_loss", [False, True])
 def test_a_torchscript_model_trains_and_resumes(own_loss):

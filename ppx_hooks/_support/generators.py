@@ -4,13 +4,14 @@ import contextlib
 import random
 import struct
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from ppx_hooks._support import devices
+from ppx_hooks._support.console import warn_inexact
 from ppx_hooks._support.internals import generator_memory as memory
 from ppx_hooks._support.reachable import reachable
 
@@ -199,6 +200,20 @@ def reseed(*entropy: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
+
+
+def warn_of_hidden_generators(models: Iterable[torch.nn.Module]) -> None:
+    """Name a recurrent layer whose dropout cuDNN draws, from a state that torch does not show."""
+    for name, part in (named for model in models for named in model.named_modules()):
+        if isinstance(part, torch.nn.RNNBase) and part.dropout and part.num_layers > 1:
+            if torch.backends.cudnn.is_acceptable(next(part.parameters())):
+                return warn_inexact(
+                    f"cuDNN keeps the random state of the dropout in {name or type(part).__name__} "
+                    "to itself",
+                    "Use layers of num_layers=1 with nn.Dropout between them, or set "
+                    "torch.backends.cudnn.enabled = False.",
+                )
+    return None
 
 
 def owned_generators(root: object, name: str = "") -> dict[str, Generator]:

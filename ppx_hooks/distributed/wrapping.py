@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
 from ppx_hooks._support.internals import calls
+from ppx_hooks.distributed.topology import everyone
 
 
 def check_options(strategy: str, options: Iterable[str]) -> None:
@@ -38,8 +39,13 @@ def broadcast(tensor: Tensor) -> None:
     if tensor.is_meta or modules.is_sharded(tensor):
         return
     dense = tensor.detach().contiguous()
-    dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)
+    dist.broadcast(dense.reshape(-1).view(torch.uint8), 0, _group_for(tensor))
     tensor.detach().copy_(dense)
+
+
+def _group_for(tensor: Tensor) -> "dist.ProcessGroup | None":
+    """Return a group of all ranks that can carry a tensor. NCCL refuses those of the host."""
+    return everyone().group if tensor.is_cpu and "cpu:" not in dist.get_backend_config() else None
 
 
 def copy_from_main(model: nn.Module) -> None:
@@ -85,7 +91,7 @@ def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimize
 
 
 def _average(parameter: Any) -> None:
-    dist.all_reduce(parameter.grad)
+    dist.all_reduce(parameter.grad, group=_group_for(parameter))
     parameter.grad.div_(dist.get_world_size())
 
 

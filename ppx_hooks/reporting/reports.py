@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks._support import modules
+from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reporter_stack
 from ppx_hooks.distributed.topology import Ranks
@@ -63,6 +64,9 @@ class Reports:
         self.counts = counts = dict.fromkeys(self.observation, count)
         if exceptions:
             counts.update(exceptions)
+        if replays.are_possible():  # An evaluation may run the model before a log reads these.
+            replays.make_lasting(self.observation)
+            replays.make_lasting(counts)
 
     def close(self) -> None:
         """Add the finished iteration's observation to every window."""

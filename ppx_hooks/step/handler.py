@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ppx_hooks._support import arguments, modules
 from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.console import say
+from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
@@ -176,6 +177,9 @@ class Handler:
 
     def _update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
         loss, count = self._attached.update(optimizers, computation, key)
+        if replays.are_possible():  # The step may run the model again before it returns these.
+            loss, count = replays.lasting((loss, count))
+            replays.make_lasting(self.manager.observation)
         declare_count(loss, count)  # It weights the loss in the logs, if the step returns that.
         return loss
 

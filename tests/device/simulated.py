@@ -390,14 +390,29 @@ def _reduce(tensor, protocol):
     return torch._utils._rebuild_device_tensor_from_cpu_tensor, parts
 
 
+def _keeping_parameters(move):
+    """As on CUDA, a module that is moved keeps its Parameter objects by default."""
+
+    def moved(module, *args, **kwargs):
+        flags = torch.__future__
+        swaps = flags.get_swap_module_params_on_conversion()
+        replaces = flags.get_overwrite_module_params_on_conversion()
+        flags.set_swap_module_params_on_conversion(swaps or not replaces)
+        try:
+            return move(module, *args, **kwargs)
+        finally:
+            flags.set_swap_module_params_on_conversion(swaps)
+
+    return moved
+
+
 def install():
     """Make "sim" the accelerator of this process. Call it before the first backward pass."""
     module = _Module()
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     _register_kernels()
     dist.Backend.register_backend("simccl", _Group, devices=[NAME])
-    # As on CUDA, a module that is moved keeps its Parameter objects.
-    torch.__future__.set_swap_module_params_on_conversion(True)
+    torch.nn.Module.to = _keeping_parameters(torch.nn.Module.to)
     # Autograd has a thread for only the first device of a back end that is written in Python.
     torch.autograd.set_multithreading_enabled(False)
     # A back end in C++ would supply the rest.

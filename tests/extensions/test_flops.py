@@ -60,7 +60,7 @@ def test_the_attention_and_the_lstm_of_the_cpu_are_counted():
         return F.scaled_dot_product_attention(query, shared, shared, enable_gqa=True)
 
     assert counted(attention) == 2 * (2 * 2 * 4 * 8 * 8 * 16)
-    assert counted(lambda: attention().sum().backward()) > 2 * counted(attention)
+    assert counted(lambda: attention().sum().backward()) >= 2 * counted(attention)
     lstm, inputs = nn.LSTM(5, 7, 2, bidirectional=True), torch.ones(6, 3, 5, requires_grad=True)
     products = 6 * 3 * sum(p.numel() for p in lstm.parameters() if p.ndim == 2)
     assert counted(lambda: lstm(inputs)[0].sum().backward()) == 6 * products

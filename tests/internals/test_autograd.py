@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ppx_hooks._support.internals.autograd import denominator_of
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="Each loss is traced there.")
 TARGET = torch.tensor([0, 2, -100, 1])
 
 

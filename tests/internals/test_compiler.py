@@ -28,6 +28,7 @@ def test_a_guarded_function_runs_its_graph_and_notices_a_new_hook():
     assert (found, len(graphs)) == ([2, 2, 6], 2), "Dynamo's run-only mode or its guards changed."
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Sizes that vary run eagerly there.")
 def test_a_varying_size_has_the_typical_value_that_it_is_given():
     graphs, value = [], torch.ones(3)
     compiler.mark_varying(value, 0, 40)

@@ -200,6 +200,7 @@ def scripted(scores, target):
     return F.cross_entropy(scores.transpose(1, 2), target)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
     loss_fn = torch.jit.script(scripted)

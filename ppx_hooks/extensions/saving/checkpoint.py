@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
+from ppx_hooks._support.generators import warn_of_hidden_generators
 from ppx_hooks._support.internals.ppe_core import PRIORITY_SNAPSHOT
 from ppx_hooks.checkpoints import finding, store
 from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
@@ -185,6 +186,7 @@ class Checkpoint(StockExtension):
             self.set_aside_after(manager, manager.iteration)
         self._saver, self._saved = saver_of(manager), None
         self._saver.add_home(manager, self._home, self._single_file)
+        warn_of_hidden_generators(manager.raw_models.values())
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         self._saved = None
