@@ -8,9 +8,14 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.reporting.reports import Reports
+from ppx_hooks.reporting.summaries import Summary, means
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
 
 
@@ -81,3 +86,26 @@ def test_an_entry_on_every_iteration_does_not_take_a_loaders_state_each_time(mon
     assert run(loader := Counter(), 300) == list(range(1, 301))
     assert loader.asked < 40
     assert run(Counter(), None) == list(range(251, 401))
+
+
+@given(st.data())
+@settings(max_examples=25, deadline=None, derandomize=True)
+def test_many_keys_give_the_sums_that_adding_one_by_one_gives(data):
+    numbers = st.floats(width=32) | st.integers(-9, 9) | st.floats(-9, 9).map(torch.tensor)
+    counts = st.integers(0, 5) | st.floats(0, 5)
+    steps = data.draw(st.lists(st.tuples(numbers, counts, st.sampled_from("....ats")), max_size=20))
+    reports, one_by_one = Reports(Ranks), Summary()
+    whole, part = reports.windows.open("whole", None), reports.windows.open("part", ["3"])
+    for value, count, then in steps:
+        reports.open()
+        reports.add({str(n): value * (n + 0.1) for n in range(30)})
+        reports.weigh(count, {"3": 7})
+        reports.add({"late": value} | ({"another key": 1.0} if then == "a" else {}))
+        one_by_one.observe(reports.observation, 1, reports.counts)
+        if then == "t":
+            expected, one_by_one = means([one_by_one.sums()]), Summary()
+            assert repr((whole.take(), part.take()["3"])) == repr((expected, expected["3"]))
+        reports.close()
+        if then == "s":
+            reports.windows.load_state_dict(reports.windows.state_dict(with_current=False))
+    assert repr(reports.windows.state_dict(False)["whole"]) == repr(one_by_one.sums())

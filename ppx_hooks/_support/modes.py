@@ -148,15 +148,21 @@ def evaluating(
 
     Afterwards every mode, buffer and weight is as it was, bit for bit. Blocks may be nested.
     """
+    switching = list(filter(has_modes, optimizers))
+    if not switching:
+        try:
+            with in_mode(models, training), buffers_kept(models):
+                yield
+        finally:
+            modules.reshard(models)
+        return
     with contextlib.ExitStack() as stack:
-        for optimizer in filter(has_modes, optimizers):
+        for optimizer in switching:
             modules.reshard(models)
             stack.enter_context(buffers.values_kept(modules.parameters_of(optimizer)))
             stack.callback(set_mode, optimizer, mode_of(optimizer))
             optimizer.eval()  # type: ignore[attr-defined]
-        stack.callback(modules.reshard, models)
-        stack.enter_context(in_mode(models, training))
-        stack.enter_context(buffers_kept(models))
+        stack.enter_context(evaluating(models, (), training))
         yield
 
 

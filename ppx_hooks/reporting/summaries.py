@@ -1,7 +1,7 @@
 """Count-weighted means that take no device wait until they are read."""
 
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -156,6 +156,15 @@ class Summary:
             self._add_marked(key, value.kind, value.value, count)
         else:
             self.add(weigh({key: value}, NO_COUNTS, count))
+
+    def add_rows(self, keys: Sequence[str], rows: Any) -> None:
+        """Add what `Backlog.take` gave. The sums are those of adding row after row."""
+        pairs = [self._sums.get(key) or self._sums.setdefault(key, [0.0, 0.0]) for key in keys]
+        start = np.array([[pair[0] for pair in pairs], [pair[1] for pair in pairs]]).T
+        with np.errstate(all="ignore"):
+            totals, counts = np.add.accumulate(np.concatenate([start[None], rows]))[-1].T.tolist()
+        for pair, total, count in zip(pairs, totals, counts, strict=True):
+            pair[0], pair[1] = total, count
 
     def _add_marked(self, key: str, kind: str, value: Any, count: Any) -> None:
         is_filler = not isinstance(count, Tensor) and not count

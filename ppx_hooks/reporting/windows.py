@@ -6,7 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.reporting.backlog import Backlog
 from ppx_hooks.reporting.summaries import Summary, Sums, means, weigh
+
+_MANY_SUMS = 48  # For fewer keys times windows, a backlog saves no time.
 
 
 class _Current(Protocol):
@@ -35,6 +38,7 @@ class Window:
         Means are weighted by count, over all ranks, which all make this call together.
         """
         owner, observation = self._owner, self._owner.current.observation
+        owner.catch_up()
         self.add_unread(self.summary)
         self.read, self.taken_from = (observation, len(observation)), observation
         sums, self.summary = self.summary.sums(), Summary()
@@ -70,10 +74,12 @@ class Windows:
         self._open: dict[str, Window] = {}
         self._saved: dict[str, Sums] = {}
         self._late: set[str] = set()
+        self._backlog = Backlog()
 
     def open(self, name: str, keys: Collection[str] | None) -> Window:
         """Return the window of that name, which is new or continues a saved one."""
         if name not in self._open:
+            self.catch_up()
             self._open[name] = Window(self, name, keys)
             self._open[name].summary.merge(self._saved.pop(name, {}))
         return self._open[name]
@@ -82,6 +88,13 @@ class Windows:
         """Add the finished iteration's observation to every window."""
         current = self.current
         observation = current.observation
+        if len(observation) * len(self._open) >= _MANY_SUMS and not current.kinds:
+            is_unread = all(window.read[0] is not observation for window in self._open.values())
+            if is_unread and self._backlog.add(observation, current.counts):
+                self.recorded = observation
+                return
+        if self._backlog.packed:
+            self.catch_up()
         for window in self._open.values():
             if window.read[0] is not observation:
                 window.summary.observe(observation, 1, current.counts, window.keys, current.kinds)
@@ -89,6 +102,16 @@ class Windows:
                 if window.taken_from is observation and window.keys is None:
                     self._warn_late([key for key, _, _ in weigh(unread, {})], window.name)
         self.recorded = observation
+
+    def catch_up(self) -> None:
+        """Add the observations that wait in the backlog to every window."""
+        if self._backlog.packed:
+            keys, rows = self._backlog.keys, self._backlog.take()
+            for window in self._open.values():
+                if window.keys is None:
+                    window.summary.add_rows(keys, rows)
+                elif kept := [n for n, key in enumerate(keys) if key in window.keys]:
+                    window.summary.add_rows([keys[n] for n in kept], rows[:, kept])
 
     def weighs(self, observation: Mapping[str, Any]) -> bool:
         """Return whether a window would take a value of `observation` that has no count."""
@@ -111,6 +134,7 @@ class Windows:
     def state_dict(self, with_current: bool) -> dict[str, Sums]:
         """Return each window's sums. `with_current`: as they will be after this iteration."""
         state = {}
+        self.catch_up()
         for name, window in self._open.items():
             copy = Summary()
             copy.merge(window.summary.sums())
@@ -122,6 +146,7 @@ class Windows:
     def load_state_dict(self, *states: dict[str, Sums]) -> None:
         """Continue saved windows. Several states, from several ranks, are joined."""
         joined: dict[str, Summary] = {}
+        self._backlog = Backlog()
         for name, sums in itertools.chain.from_iterable(state.items() for state in states):
             joined.setdefault(name, Summary()).merge(sums)
         for name, window in self._open.items():

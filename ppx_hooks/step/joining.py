@@ -12,6 +12,7 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting.terms import SUMS, Count, Term
 
 _ONLY = "only"
+_NUMBERS = {int, float}
 _ARITHMETIC = ("Add", "Div", "Mul", "Neg", "Sub", "ToCopy")
 
 
@@ -98,6 +99,11 @@ class Counts:
 
         DDP and FSDP divide the gradient by the number of `ranks`, so the share is that much larger.
         """
+        if len(terms) == 1 and not self.several and len(self.by_key) == 1:  # The usual loss.
+            ((key, term),), (total,) = terms.items(), self.by_key.values()
+            if key != SUMS and {type(total), type(term.count)} <= _NUMBERS and total and term.count:
+                divisor = total / ranks / term.count
+                return term.value if divisor == 1 else term.value / divisor
         shares = []
         for key, (value, count, *_) in terms.items():
             if key == SUMS:
@@ -143,6 +149,12 @@ class MeanLoss:
             count = own.of(_ONLY)
             if len(self._terms) == 1:
                 return self._terms[0][1], count
+            if type(count) is not Tensor and all(value.is_cpu for _, value, _ in self._terms):
+                # Python adds up a few numbers in a fraction of the time that torch takes.
+                total = sum(value.item() * n for _, value, n in self._terms if n)
+                dtype = torch.promote_types(self._terms[0][1].dtype, torch.float32)
+                mean = total / own._nonzero(_ONLY)
+                return torch.scalar_tensor(mean, dtype=dtype, device="cpu"), count
             return sum(self._totals().values()) / own._nonzero(_ONLY), count
         totals = self._totals().items()
         share = sum(total if key == SUMS else total / joined._nonzero(key) for key, total in totals)
