@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench gpu versions oldest newest
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
@@ -21,7 +21,25 @@ bench: .venv/.bench
 DEVICE ?= cuda
 gpu: .venv/.gpu
 	TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest -q tests/device
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py $(DEVICE)
+
+# The core tests on the oldest and the newest Python and torch. uv fetches both.
+UV ?= uv
+CORE := tests/internals tests/test_trainer.py tests/test_handler.py tests/test_evaluator.py \
+	tests/step/test_counts.py tests/checkpoints/test_formats.py tests/evaluation/test_predict.py \
+	tests/distributed/test_ranks.py::test_a_killed_rank_is_restarted_and_ends_as_the_straight_run
+RECENT := tests/step/test_compiled.py tests/manager/test_on_ranks.py tests/test_simulated_device.py
+PYTEST_WITH = $(UV) run --isolated --no-project --python $(1) --with torch==$(2) \
+	--with hypothesis,pytest,pytest-timeout,setuptools,torchdata,torchmetrics,transformers \
+	--with-editable ".[plot]" python -m pytest -q
+
+versions: oldest newest
+
+oldest:
+	$(call PYTEST_WITH,3.10,2.6.0) $(CORE)
+
+newest:
+	$(call PYTEST_WITH,3.15,2.16.0) $(CORE) $(RECENT)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
