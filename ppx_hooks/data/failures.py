@@ -2,7 +2,7 @@
 
 import dataclasses
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 # These tell of a mistake in the code, or of the process, and not of what a file holds.
@@ -50,11 +50,15 @@ class Failure:
     at_fault: list[Any] | None = None
 
 
+#: By rank, why it has no batch. If no rank has one, those that had run out anyway have None.
+Failures = Mapping[int, Failure | None]
+
+
 class FailedRound(NamedTuple):
     """What each rank gets for a step in which some have failed: its batch or a filler, and why."""
 
     batch: Any
-    failures: dict[int, Failure]
+    failures: Failures
 
 
 class Origin(NamedTuple):
@@ -63,13 +67,13 @@ class Origin(NamedTuple):
     Attributes:
         passes, position: The passes over the loader, and the batches of this pass, before it.
         samples: Its indices, if the loader reads by index.
-        failures: By rank, why the loader has failed at this place.
+        failures: Empty, unless the loader has failed at this place on some rank.
     """
 
     passes: int
     position: int
     samples: Any
-    failures: dict[int, Failure]
+    failures: Failures
 
 
 class Forgiving:

@@ -19,6 +19,7 @@ from ppx_hooks._support.generators import (
 )
 from ppx_hooks.data import sharding
 from ppx_hooks.data.batches import map_batch
+from ppx_hooks.data.failures import FailedRound, Failure
 from ppx_hooks.data.fingerprints import fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
 from ppx_hooks.data.loaders import is_ready_made
@@ -92,23 +93,27 @@ class Lockstep(Source):
             error = raised
         is_real = batch is not END and size != 0
         number = is_real + _DIGIT * (batch is END) + _DIGIT**2 * (error is not None)
-        return _Round(batch, size, place, error, self._ranks.tally("a batch", [number]))
+        vote = self._ranks.tally("a batch", [number, type(batch) is Failure])
+        return _Round(batch, size, place, error, vote)
 
     def _agreed(self, fetch: Callable[[], tuple[Any, int | None]]) -> Iterator[Any]:
         upcoming = None
         while True:
             current, upcoming = upcoming or self._attempt(fetch), None
             batch, size = current.batch, current.size
-            real, lacking = batch is not END, False
+            real, lacking, unreadable = batch is not END, False, 0.0
             if current.vote is not None:
-                failed, rest = divmod(int(current.vote.result()[0]), _DIGIT**2)
+                number, unreadable = current.vote.result()
+                failed, rest = divmod(int(number), _DIGIT**2)
                 if failed:
                     self._raise(current.error)
                 lacking, real = map(bool, divmod(rest, _DIGIT))
             self._is_ahead = real and self.votes and self._reads_ahead
             if not real:
                 return
-            if lacking:
+            if unreadable:
+                batch, size = self._share_failures(batch, size)
+            elif lacking:
                 batch, size = self._borrow(batch, size)
             if self._is_ahead:
                 self._place, upcoming = current.place, self._attempt(fetch)
@@ -121,6 +126,16 @@ class Lockstep(Source):
             raise error
         rank, cause = next((rank, cause) for rank, cause in enumerate(causes) if cause)
         raise RuntimeError(f"Stopping because rank {rank} failed to load a batch: {cause}")
+
+    def _share_failures(self, batch: Any, size: int | None) -> tuple[FailedRound, int | None]:
+        """Tell all ranks of the batches that have failed to load, and lend fillers for those."""
+        has_failed, is_real = type(batch) is Failure, batch is not END and size != 0
+        own = batch if has_failed and is_real else None, is_real and not has_failed
+        causes, loaded = zip(*self._ranks.exchange("a batch that failed", own), strict=True)
+        if not any(loaded):
+            return FailedRound(None, dict(enumerate(causes))), 0
+        batch, size = self._borrow(END if has_failed else batch, size)
+        return FailedRound(batch, {n: cause for n, cause in enumerate(causes) if cause}), size
 
     def _borrow(self, batch: Any, size: int | None) -> tuple[Any, int | None]:
         """Give a filler to the ranks that have no batch of their own."""

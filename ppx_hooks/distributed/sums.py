@@ -14,7 +14,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +33,9 @@ class Summer(Protocol):
     def start(self, values: Sequence[float]) -> Pending:
         """Send this rank's numbers, and return at once."""
 
+    def abort(self, why: str) -> None:
+        """Have the sums that are under way raise RuntimeError. Any thread may call it."""
+
 
 def connect(group: "dist.ProcessGroup", timeout: float) -> Summer:
     """Return the quickest way for the group's ranks to sum. All of them must call this."""
@@ -47,7 +50,14 @@ class Neighbours:
     def __init__(self, rank: int, sockets: dict[int, socket.socket]) -> None:
         self._rank, self._sockets = rank, sockets
         self._unread: list[tuple[struct.Struct, dict[int, bytes]]] = []
+        self._abort_reason: str | None = None
         weakref.finalize(self, _close, list(sockets.values()))
+
+    def abort(self, why: str) -> None:
+        self._abort_reason = why
+        for peer in self._sockets.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RD)
 
     def start(self, values: Sequence[float]) -> Pending:
         layout = struct.Struct(f"{len(values)}d")
@@ -81,7 +91,8 @@ class Neighbours:
                 except ConnectionError:
                     part = b""
                 if not part:
-                    raise RuntimeError(f"Rank {rank} has ended. Its own output says why.")
+                    ended = f"Rank {rank} has ended. Its own output says why."
+                    raise RuntimeError(self._abort_reason or ended)
                 messages[rank] += part
 
 
@@ -136,12 +147,19 @@ class Butterfly:
         # An executor's thread would hold up the exit of a rank that has failed in mid-sum.
         work = functools.partial(_work_off, self._jobs, weakref.ref(group))
         threading.Thread(target=work, name="ppx_hooks sums", daemon=True).start()
+        self._unread: weakref.WeakSet[Future[list[float]]] = weakref.WeakSet()
         weakref.finalize(self, self._jobs.put, None)
 
     def start(self, values: Sequence[float]) -> Pending:
         sums: Future[list[float]] = Future()
+        self._unread.add(sums)
         self._jobs.put((values, sums))
         return sums.result
+
+    def abort(self, why: str) -> None:
+        for sums in list(self._unread):
+            with contextlib.suppress(InvalidStateError):  # It is done.
+                sums.set_exception(RuntimeError(why))
 
 
 def _work_off(jobs: "queue.SimpleQueue[_Job | None]", group: Callable[[], Any]) -> None:
@@ -149,7 +167,8 @@ def _work_off(jobs: "queue.SimpleQueue[_Job | None]", group: Callable[[], Any]) 
         try:
             sums.set_result(_sum_in_pairs(group(), values))
         except Exception as error:
-            sums.set_exception(error)
+            if not sums.done():  # Otherwise it has been aborted.
+                sums.set_exception(error)
 
 
 def _sum_in_pairs(group: Any, values: Sequence[float]) -> list[float]:

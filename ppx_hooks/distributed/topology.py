@@ -1,5 +1,6 @@
 """How the processes of one run talk to each other."""
 
+import math
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -10,6 +11,15 @@ import torch.distributed as dist
 from ppx_hooks.distributed import launch, sums
 
 T = TypeVar("T")
+SKIP_TOGETHER = (
+    "If only some ranks skip a step, have all decide together, as in "
+    "`if manager.ranks.any('skip', is_bad): ...`, or leave it to extensions.Recover()."
+)
+_TOPICS, _STAMPS = 1 << 24, 1 << 16  # A code holds both, and their sum over the ranks is exact.
+
+
+class AlarmError(RuntimeError):
+    """Another rank has answered a tally with `Ranks.alarm`."""
 
 
 class Tally:
@@ -19,7 +29,8 @@ class Tally:
         # Every message has one shape and starts with its topic. Ranks that take different paths
         # then meet in a message and get an error, where they would otherwise wait for ever.
         self._topic, self._size, self._count = topic, ranks.size, len(values)
-        self._code = zlib.crc32(topic.encode()) & 0xFFFFFF
+        self._code = zlib.crc32(topic.encode()) % _TOPICS + ranks.stamp % _STAMPS * _TOPICS
+        ranks.tallies += 1
         padding = [0.0] * (ranks.width - len(values))
         self._wait = ranks.summer.start([self._code, *values, *padding])
 
@@ -27,12 +38,22 @@ class Tally:
         """Wait for the sums."""
         code, *totals = self._wait()
         if code != self._code * self._size:
-            raise RuntimeError(
-                f"The ranks are out of step: this one is at {self._topic!r} and another is not. "
-                "Register the same extensions on every rank, report a watched key on all of "
-                "them, and keep calls that need every rank out of `if rank == 0`."
-            )
+            raise self._error(code - self._code * self._size)
         return totals[: self._count]
+
+    def _error(self, difference: float) -> RuntimeError:
+        if difference == math.inf:
+            return AlarmError(f"Stopping because another rank has failed before {self._topic!r}.")
+        if not difference % _TOPICS:
+            return RuntimeError(
+                "The ranks are out of step: they have not all taken as many batches, or stepped "
+                f"their optimizers as often. {SKIP_TOGETHER}"
+            )
+        return RuntimeError(
+            f"The ranks are out of step: this one is at {self._topic!r} and another is not. "
+            f"{SKIP_TOGETHER} Otherwise, register the same extensions on every rank, report a "
+            "watched key on all of them, and keep calls that need every rank out of `if rank == 0`."
+        )
 
 
 class Ranks:
@@ -44,6 +65,8 @@ class Ranks:
         is_main: Whether this is rank 0, which writes the files.
         shard: Whether loaders need dividing among the ranks. None finds out for each loader.
         width: The most numbers in a `tally`.
+        tallies: How many this rank has started.
+        stamp: A count of what all ranks must do equally often. Each tally checks it.
     """
 
     def __init__(
@@ -61,6 +84,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.is_main = self.rank == 0
         self.width = 8
+        self.tallies = self.stamp = 0
         self._data, self._peers = data, peers
         self._summer: sums.Summer | None = None
         self._shared_error: BaseException | None = None
@@ -100,6 +124,11 @@ class Ranks:
     def tally(self, topic: str, values: Sequence[float] = ()) -> Tally:
         """Start summing up to `width` numbers over several ranks, and return at once."""
         return Tally(self, topic, values)
+
+    def alarm(self) -> None:
+        """Answer whichever tally the other ranks come to next, so that it raises `AlarmError`."""
+        self.tallies += 1
+        self.summer.start([math.inf, *[0.0] * self.width])()
 
     def exchange(self, topic: str, value: T) -> list[T]:
         """Return every rank's `value`, in rank order. All ranks call it with the same `topic`."""

@@ -34,6 +34,8 @@ from ppx_hooks.reporting.summaries import Last
 from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.storage import PathOrUrl
 
+Divide = Callable[[Iterable[Sized]], Iterator[Sized]]
+
 
 class Evaluator(Extension):
     """Measures models on a loader, alone or as a Trainer's `evaluator`, or as any extension.
@@ -53,6 +55,8 @@ class Evaluator(Extension):
 
     Attributes:
         length: The batches that this rank expects in the evaluation under way, if known.
+        supervisor: If set, it makes each evaluation of a run, by calling the function that it is
+            given with one that splits the batches. `extensions.Recover` sets it.
     """
 
     trigger = (1, "epoch")
@@ -85,6 +89,8 @@ class Evaluator(Extension):
         self.length: int | None = None
         self._manager: ExtensionsManager | None = None
         self._evaluation: Evaluation | None = None
+        self.supervisor: Callable[[Callable[[Divide], None]], None] | None = None
+        self._divide: Divide = iter
         self._measured_at: int | None = None
         self._run: ExtensionsManager | None = None
         self._data: Fingerprint = {}
@@ -125,12 +131,18 @@ class Evaluator(Extension):
 
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""
+        if self.supervisor is None:
+            self._evaluate(manager, iter)
+        else:
+            self.supervisor(functools.partial(self._evaluate, manager))
+
+    def _evaluate(self, manager: Any, divide: Divide) -> None:
         with manager.evaluating(training=self.mode == "train"), manager.evaluation(self) as own:
-            self._manager, self._evaluation = manager, own
+            self._manager, self._evaluation, self._divide = manager, own, divide
             try:
                 self.run(eval_len=self._given[1])
             finally:
-                self._manager = self._evaluation = None
+                self._manager, self._evaluation, self._divide = None, None, iter
         self._measured_at = manager.iteration
 
     def after_train(self, manager: ExtensionsManager) -> None:
@@ -183,7 +195,7 @@ class Evaluator(Extension):
         with self._prepared(loader, ranks, weights):
             emit("before_test")
             emit("before_test_epoch")
-            batches = evaluation_share(loader, ranks, limit)
+            batches = self._divide(evaluation_share(loader, ranks, limit))
             measurement = self._measure(
                 own.interruptible(batches) if own else batches, device, ranks
             )

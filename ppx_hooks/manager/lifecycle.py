@@ -12,6 +12,7 @@ from ppx_hooks._support import codec, devices, modes, modules, states
 from ppx_hooks._support.console import say
 from ppx_hooks._support.events import TICK
 from ppx_hooks.data.loaders import length_of
+from ppx_hooks.distributed.parting import Parting
 from ppx_hooks.manager.entries import Entry
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.manager.loop import Loop
@@ -159,6 +160,10 @@ class Lifecycle:
     def _begin_training(self) -> None:
         parts, progress, loop = self.parts, self._progress, self.loop
         loop.join_ranks()
+        if parts.ranks.size > 1 and parts.own_step:  # The script may skip a step on one rank.
+            components = parts.components
+            models, optimizers = components.raw_models.values(), components.optimizers.values()
+            self.closers.append(Parting(parts.ranks, models, optimizers).close)
         self._switch_modes(modes.begin_training)
         elapsed = progress.elapsed_time
         progress.set_clock(elapsed, running=True)

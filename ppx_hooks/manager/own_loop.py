@@ -238,6 +238,7 @@ class OwnLoop:
                 with guard():
                     raise
             self._has_new_batch = True
+            self._parts.ranks.stamp += 1  # A rank that passes over a batch alone is then noticed.
             try:
                 yield update.batch
             except GeneratorExit:  # The script has left its ``for``, perhaps on the last batch.

@@ -1,0 +1,36 @@
+"""Private parts of torch's process groups and of DDP.
+
+torch counts the collectives that a rank has started, for its flight recorder.
+Ranks run the same collectives in the same order, so one that has started fewer is the one that
+the others wait for. No public call tells that.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ppx_hooks._support import modules
+
+
+def training_groups(models: Iterable[nn.Module], of_all_ranks: bool = False) -> list[Any]:
+    """List the world's process group, and those over which the models are sharded."""
+    parameters: Any = (p for model in models for p in model.parameters())
+    meshes = {p.device_mesh: None for p in parameters if modules.is_sharded(p)}
+    groups = dict.fromkeys([dist.group.WORLD, *(g for m in meshes for g in m.get_all_groups())])
+    size = dist.get_world_size()
+    return [group for group in groups if not of_all_ranks or dist.get_world_size(group) == size]
+
+
+def collectives_started(group: Any) -> int:
+    """Return the number of collectives that this rank has started in a group."""
+    return int(group._get_sequence_number_for_group())
+
+
+def forget_forward_pass(wrapper: Any) -> None:
+    """Have DDP expect no backward pass, and lay its buckets out anew after the next one.
+
+    After a forward pass that is given up, it would send gradients even within ``no_sync``.
+    """
+    wrapper.reducer._reset_state()
