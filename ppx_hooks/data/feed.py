@@ -1,12 +1,13 @@
 """The training data as one run of batches, with a place that can be saved."""
 
 import collections
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console import say, warn_inexact
 from ppx_hooks._support.generators import GlobalGenerators, State
-from ppx_hooks.data import format_1, loaders
+from ppx_hooks.data import division, format_1, leftovers, loaders, peers
 from ppx_hooks.data.failures import FailedRound, Failure, Origin, Tolerance
 from ppx_hooks.data.fingerprints import difference, fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
@@ -39,6 +40,7 @@ class _Cursor(NamedTuple):
     end_unclaimed: bool
     place: Any
     ahead: _Lookahead | None
+    source: Source
 
 
 def _source_for(loader: Any, ranks: Ranks) -> Source:
@@ -49,6 +51,17 @@ def _source_for(loader: Any, ranks: Ranks) -> Source:
     is_list = isinstance(loader, list | tuple | range) and not loaders.has_state(loader)
     source = ListSource(loader) if is_list else stream_source(loader)
     return source if ranks.size == 1 else SharedStream(source, ranks)
+
+
+class _OwnPart(SharedStream):
+    """A stream that has been divided at its source."""
+
+    def __init__(self, inner: Source, ranks: Ranks) -> None:
+        super().__init__(inner, ranks)
+        self._split = False
+
+    def _decide(self, split: bool | None) -> None:
+        pass
 
 
 class Feed:
@@ -67,8 +80,16 @@ class Feed:
     """
 
     def __init__(self, loader: Any, ranks: Ranks) -> None:
+        self._world, ranks = ranks, ranks.data
         self._loader, self._ranks = loader, ranks
-        self._source = source = _source_for(loader, ranks)
+        self._division = division.of(loader)
+        part, self._whole = division.own_part(self._division, ranks)
+        self._parts = 1 if part is None else ranks.size
+        source = (
+            _source_for(loader, ranks) if part is None else _OwnPart(stream_source(part), ranks)
+        )
+        # They differ for the rest of a pass that has begun with another division.
+        self._own = self._source = source
         self._innermost = source.inner if isinstance(source, Lockstep) else source
         self._globals = GlobalGenerators()
         self.can_fail = any(ranks.exchange("the kind of data", not loaders.is_ready_made(loader)))
@@ -96,7 +117,7 @@ class Feed:
         return {
             "batch size": next((size for size in sizes if isinstance(size, int)), None),
             "data length": loaders.length_of(getattr(loader, "dataset", loader)),
-            "kind of loader": self._source.kind,
+            "kind of loader": self._own.kind,
         }
 
     # Batches.
@@ -183,6 +204,8 @@ class Feed:
 
     def _follow(self, batches: Iterator[Any]) -> None:
         source = self._source
+        if self._world.peers.size > 1:
+            batches = peers.alike(batches, self._world.peers, self._world)
         self._iterator = batches if isinstance(source, ListSource) else self._with_sizes(batches)
         self.length, self.guaranteed = source.length(), source.guaranteed()
         if self._expects_resume and (caution := self._innermost.caution) is not None:
@@ -197,8 +220,14 @@ class Feed:
 
     def _end_pass(self) -> None:
         self._iterator = _SPENT
+        self._leave_leftovers()
         self._passes += 1
         self.position = self.guaranteed = 0
+
+    def _leave_leftovers(self) -> None:
+        if self._source is not self._own:
+            self._source.close()
+            self._source = self._own
 
     def begin_at(self, passes: int, position: int) -> None:
         """Go to a place that only counters tell, by reading the batches before it."""
@@ -222,7 +251,7 @@ class Feed:
         Call it before anything has changed the data.
         """
         self._expects_resume = True
-        source = self._source
+        source = self._own
         source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
         is_replayed = isinstance(self._innermost, StreamSource) or self.length is None
         has_state = isinstance(self._innermost, StatefulSource) and self._innermost.is_complete
@@ -233,7 +262,8 @@ class Feed:
     def _cursor(self, will_save: bool = False) -> _Cursor:
         ahead, midway = self.ahead, self._iterator is not _SPENT
         place = self._source.place(self.position, will_save) if ahead is None else ahead.place
-        return _Cursor(self._passes, self.position, midway, self._end_unclaimed, place, ahead)
+        counters = self._passes, self.position, midway, self._end_unclaimed
+        return _Cursor(*counters, place, ahead, self._source)
 
     def mark(self) -> None:
         """Note the place and the global random state, in a few microseconds.
@@ -255,30 +285,34 @@ class Feed:
 
     def state_dict(self) -> State:
         """Return the place in the data."""
-        source, cursor = self._source, self._frozen or self._cursor()
+        source, cursor = self._own, self._frozen or self._cursor()
         ahead = cursor.ahead
         return {
             "passes": cursor.passes,
             "position": cursor.position,
             "midway": cursor.midway,
             "end_unclaimed": cursor.end_unclaimed,
-            "source": source.state(cursor.place, END if ahead is None else ahead.batch),
+            "source": cursor.source.state(cursor.place, END if ahead is None else ahead.batch),
             "before_next": ahead and ahead.random,
             "fingerprint": source.fingerprint,
             "sees_all": source.sees_all(),
+            "parts": self._parts,
         }
 
     # Resuming.
 
     def verify(self, state: State, ranks_before: int, changed: str) -> bool:
         """Return whether the data is a saved state's. Other data is an error, unless adopted."""
-        source, state = self._source, format_1.upgrade(state, self._loader)
+        source, state = self._own, format_1.upgrade(state, self._loader)
         saved, is_resized = state["fingerprint"], ranks_before != self._ranks.size
         found = None
-        if saved is not None and (not is_resized or (state["sees_all"] and source.sees_all())):
+        if state.get("parts", 1) != self._parts:  # A part is verified when it is read again.
+            if saved is not None and state["sees_all"] and self._whole is not None:
+                found = difference(saved, self._whole)
+        elif saved is not None and (not is_resized or (state["sees_all"] and source.sees_all())):
             source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
             found = difference(saved, source.fingerprint)
-        found = next(filter(None, self._ranks.exchange("the data of the checkpoint", found)), None)
+        found = next(filter(None, self._world.exchange("the data of the checkpoint", found)), None)
         if found is not None and changed != "adopt":
             raise ValueError(
                 f"The training data is not the checkpoint's: {found}. If the script splits or "
@@ -288,12 +322,20 @@ class Feed:
         return found is None
 
     def load_state_dict(
-        self, state: State, ranks_before: int, same_data: bool, changed: str = "raise"
+        self,
+        state: State,
+        ranks_before: int,
+        same_data: bool,
+        changed: str = "raise",
+        every: Sequence[State] = (),
     ) -> None:
-        """Go to a saved place, at any time. With other data, the open pass starts again."""
+        """Go to a saved place, at any time. With other data, the open pass starts again.
+
+        `every` has the places of all ranks that divided the data, as far as they are known.
+        """
         state = format_1.upgrade(state, self._loader)
         with self._globals.preserved():
-            found = self._agree(lambda: self._seek(state, ranks_before, same_data))
+            found = self._agree(lambda: self._seek(state, ranks_before, same_data, every))
             if found is None and self._is_midway:
                 self._follow(self._source.rest_of_pass())
                 if state["before_next"] is not None and ranks_before == self._ranks.size:
@@ -311,29 +353,49 @@ class Feed:
                 f"The checkpoint's place in the training data cannot be found: {cause}. {cure} "
                 f"{_OTHER_WAYS}"
             )
-        if self._ranks.is_main:
+        if self._world.is_main:
             say(f"The epoch starts again, because {cause}.")
 
     def _rewind(self) -> None:
+        self._leave_leftovers()
         self._iterator, self.ahead, self._frozen = _SPENT, None, None
         self.position = self.guaranteed = 0
         self._end_unclaimed = self._is_midway = False
 
-    def _seek(self, state: State, ranks_before: int, same_data: bool) -> None:
+    def _seek(
+        self, state: State, ranks_before: int, same_data: bool, every: Sequence[State]
+    ) -> None:
         self._rewind()
         self._passes, position, midway = state["passes"], state["position"], state["midway"]
-        saved = state["source"] if same_data else None
-        if saved is not None and ranks_before != self._ranks.size:
+        saved, size = state["source"] if same_data else None, self._ranks.size
+        is_foreign = state.get("parts", 1) != self._parts or leftovers.is_state(state["source"])
+        if saved is not None and is_foreign:
+            places = [format_1.upgrade(own, self._loader) for own in every]
+            saved = self._take_leftovers(state, places, ranks_before) if midway else None
+            position = math.ceil(position * ranks_before / size)
+        elif saved is not None and ranks_before != size:
             saved, position = self._source.resized(saved, ranks_before) or (None, 0)
-            if saved is None and midway:
-                warn_inexact(
-                    f"the script sharded its data for {ranks_before} ranks, so the epoch restarts",
-                    "Let Distribute shard it, or resume on as many ranks.",
-                )
+        if saved is None and midway and same_data:
+            warn_inexact(
+                f"the script sharded its data for {ranks_before} ranks, so the epoch restarts",
+                "Let Distribute shard it, or resume on as many ranks.",
+            )
         self._is_midway = midway and saved is not None
         self._source.seek(saved, self._is_midway)
         self.position = position if self._is_midway else 0
         self._end_unclaimed = state["end_unclaimed"]
+
+    def _take_leftovers(self, state: State, every: list[State], ranks_before: int) -> State | None:
+        """Have the open pass go on as it was divided, if it can. Return the place to seek."""
+        saved = state["source"]
+        if not (leftovers.is_state(saved) and ranks_before == self._ranks.size):
+            saved = leftovers.state_from(every) if len(every) == ranks_before else None
+        if saved is None or self._division is None:
+            return None
+        self._own.seek(None, midway=False)
+        rest = leftovers.Leftovers(self._division, self._own, self._ranks, self._innermost)
+        self._source = rest if self._ranks.size == 1 else Lockstep(rest, self._ranks, True, True)
+        return saved  # type: ignore[no-any-return]
 
     def _agree(self, attempt: Callable[[], None]) -> tuple[str, str] | None:
         """Return why a rank did not find its place, and the cure, or None if all did."""
@@ -345,4 +407,4 @@ class Feed:
                 return error.args
             return None
 
-        return next(filter(None, self._ranks.on_each("the place in the data", outcome)), None)
+        return next(filter(None, self._world.on_each("the place in the data", outcome)), None)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from ppx_hooks.data import digests
+from ppx_hooks.data.failures import FailedRound, Failure
 from ppx_hooks.distributed.topology import Ranks
 
 T = TypeVar("T")
@@ -25,8 +26,10 @@ def alike(batches: Iterable[T], peers: Ranks, together: Ranks) -> Iterator[T]:
 
     for number in itertools.count(1):
         together.on_each("loading a batch", fetch)
-        differs = 0 < peers.tally("the peers' batches", [len(fetched)]).result()[0] < peers.size
-        if not number & (number - 1):
+        failed = any(isinstance(batch, Failure | FailedRound) for batch in fetched)
+        counts = peers.tally("the peers' batches", [len(fetched), failed]).result()
+        differs = any(0 < count < peers.size for count in counts)
+        if not (number & (number - 1) or counts[1]):
             own = list(map(digests.digest, fetched))
             first = peers.from_main("the peers' batches", own)
             differs = differs or bool(digests.differing_fields(first, own))

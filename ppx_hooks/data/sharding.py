@@ -12,7 +12,9 @@ from ppx_hooks.distributed.topology import Ranks
 def stated_need(loader: Any, ranks: Ranks) -> bool | None:
     """Return whether the script has said that a loader needs dividing, or None if it has not."""
     sampler = distributed_sampler(loader) if is_map_style(loader) else None
-    return False if sampler is not None else ranks.shard
+    if sampler is not None:
+        return False
+    return None if ranks.shard is None else bool(ranks.shard)
 
 
 def are_alike(loader: Any, own: Fingerprint, ranks: Ranks) -> bool | None:
@@ -42,7 +44,7 @@ def begin_alike(first: Any, ranks: Ranks) -> bool:
 
 def say_left_alone(ranks: Ranks) -> None:
     """Tell the user that the ranks' data was taken to be divided already."""
-    if ranks.is_main:
+    if ranks.is_main and ranks.peers.is_main:
         say(
             "The ranks read different data, so it is taken to be sharded already. If it is the "
             "same data in another order, seed it alike on every rank and it will be divided."

@@ -138,6 +138,19 @@ def data_group_of(models: Iterable[nn.Module]) -> Ranks | None:
     return next(filter(None, map(_DATA_GROUPS.get, modules.sharded_units(models))), None)
 
 
+_MESHES: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def _device_mesh(kind: str, axes: dict[str, int]) -> Any:
+    """Make a mesh once for all runs of a script, since its groups hold memory until the end."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, *axes.items())
+    if key not in made:
+        made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    return made[key]
+
+
 class Mesh:
     """torch's device meshes for one run. All ranks make it together.
 
@@ -147,14 +160,12 @@ class Mesh:
     """
 
     def __init__(self, sizes: Sizes, device: torch.device, given: Any = None) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-
         if _is_device_mesh(given) and sizes.tensor == 1 and given.ndim < 3 and sizes.shard > 1:
             self.data, self.tensor = given, None
             return
         # FSDP needs an axis to shard over, though one of a single rank will do.
         axes = {axis: n for axis, n in sizes._asdict().items() if n > 1 or axis == "shard"}
-        whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        whole = _device_mesh(device.type, axes)
         self.tensor = whole["tensor"] if sizes.tensor > 1 else None
         self.data = whole[tuple(axis for axis in axes if axis != "tensor")]
 

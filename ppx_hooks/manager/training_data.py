@@ -31,7 +31,7 @@ class TrainingData:
     def open(self, ranks: Ranks, is_saved: bool) -> None:
         """Make the feed, which divides the data within the data-parallel group."""
         if self.loader is not None:
-            self.feed = Feed(self.loader, ranks.data)
+            self.feed = Feed(self.loader, ranks)
             if is_saved:
                 self.feed.expect_resume()
 

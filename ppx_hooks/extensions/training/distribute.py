@@ -6,7 +6,7 @@ import datetime
 import functools
 import os
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -56,6 +56,7 @@ class Distribute(StockExtension):
         mixed_precision: "bf16" has FSDP gather and compute in bfloat16. Shards, the sum of the
             gradients and the model's outputs stay in float32.
         shard: Whether loaders need dividing among the ranks. By default each one is examined.
+            With "batches", every rank reads all of a stream, even one that it could read a part of.
         units: The module classes to shard, or to checkpoint, one by one. By default, the members of
             each ``ModuleList``. The rest of a model is one more unit for FSDP.
         timeout: The seconds that a rank waits for the others.
@@ -75,7 +76,7 @@ class Distribute(StockExtension):
         init: Callable[[nn.Module], Any] | PathOrUrl | None = None,
         activation_checkpointing: bool = False,
         mixed_precision: str | torch.dtype | None = None,
-        shard: bool | None = None,
+        shard: bool | Literal["batches"] | None = None,
         units: Classes | None = None,
         timeout: float = 1800,
         **options: Any,
@@ -91,6 +92,8 @@ class Distribute(StockExtension):
         if mixed_precision is not None:
             options |= meshes.mixed_precision(mixed_precision, self._is_sharded, options)
         wrapping.check_options("fsdp" if self._is_sharded else "ddp", options)
+        if isinstance(shard, str):
+            arguments.one_of("shard, if it is no bool,", shard, ("batches",))
         self._split, self._init = tensor_parallel.Split(plan), init
         self._shard, self._units, self._options = shard, units, options
         self._mesh: meshes.Mesh | None = None

@@ -339,7 +339,9 @@ class Snapshot:
             if not isinstance(data.loader, Iterator) or not state["ranks"]:
                 self._seek_by_counters(warn=True)
             return
-        data.feed.load_state_dict(place, state["data_size"], self._same_data, self._data_policy)
+        every = [own for rank in _first_peers(state) if (own := rank.get("data")) is not None]
+        how = self._same_data, self._data_policy
+        data.feed.load_state_dict(place, state["data_size"], *how, every)
         has_restarted = not data.feed.position and place["position"] > 0
         if has_restarted and data.epoch_length is None:
             progress.epoch_start, progress.epoch_begun = progress.iteration, False
