@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ppx_hooks.evaluation.evaluator import Evaluator
     from ppx_hooks.manager import ExtensionsManager
     from ppx_hooks.range_test import RangeTest, find_lr
+    from ppx_hooks.records.status import run_status
     from ppx_hooks.reporting.summaries import Last, Sum
     from ppx_hooks.step.forward import Outputs
     from ppx_hooks.step.handler import Handler
@@ -59,5 +60,6 @@ __all__ = [
     "make_extension",
     "metrics",
     "report",
+    "run_status",
     "triggers",
 ]

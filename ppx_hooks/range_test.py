@@ -7,7 +7,6 @@ import gc
 import importlib.util
 import io
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -26,6 +25,7 @@ from ppx_hooks.extensions import Distribute, ProgressBar
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.storage import PathOrUrl
+from ppx_hooks.storage.diversion import temporary_folder
 from ppx_hooks.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -121,8 +121,8 @@ def find_lr(
     rates = np.geomspace(low, high, arguments.whole("iterations", iterations, least=2)).tolist()
     _check(trainer, loader)
     sweep = _Sweep(rates, key, trainer.manager)
-    with _outside_kept(trainer, loader), tempfile.TemporaryDirectory() as folder:
-        trial = _trial(trainer, sweep, folder)
+    with _outside_kept(trainer, loader), temporary_folder() as folder:
+        trial = _trial(trainer, sweep, str(folder))
         try:
             trial.run(loader)
         finally:
@@ -211,6 +211,7 @@ class _Sweep:
         saved: The state from before the first update, on the host.
     """
 
+    name = "find_lr"
     needs_all_ranks = same_on_all_ranks = True
 
     def __init__(self, rates: list[float], key: str, run: ExtensionsManager) -> None:

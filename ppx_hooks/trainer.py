@@ -41,6 +41,8 @@ class Trainer:
         max_epochs, max_iterations, stop_trigger: Limits. The first one reached ends the run.
         device: Where to train. By default, where the model is. Batches follow it.
         state_objects: Further objects to save, by name. Each has a ``state_dict``.
+        config: The script's settings: a mapping, a dataclass or a namespace. They are kept in
+            ``run.json`` and in checkpoints, and go to every tracker.
         profile: A ``torch.profiler.profile``, which is entered, and stepped each iteration.
         manager_options: `writer` and `transform_model`, for the `ExtensionsManager`.
     """
@@ -59,6 +61,7 @@ class Trainer:
         device: torch.device | str | int | None = None,
         extensions: Iterable[Any] | None = (),
         state_objects: Mapping[str, Any] | None = None,
+        config: Any = None,
         profile: torch.profiler.profile | None = None,
         **manager_options: Any,
     ) -> None:
@@ -72,6 +75,7 @@ class Trainer:
             out_dir=out_dir,
             device=device,
             state_objects=state_objects,
+            config=config,
             **{"transform_model": modules.without_parallel, **manager_options},
         )
         manager.trainer = self

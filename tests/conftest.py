@@ -8,6 +8,13 @@ from hypothesis import HealthCheck, settings
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# The trackers' clients must send nothing anywhere, whatever the developer's own settings are.
+for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
+    del os.environ[name]
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +29,4 @@ settings.load_profile("seeded")
 def in_tmp_path(tmp_path, monkeypatch):
     """Every test works in a folder of its own, so the default out_dir is fresh."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())

@@ -14,6 +14,7 @@ from tests.support import ROOT, make_loader, make_trainer
 ROWS = [
     "_support",
     "storage",
+    "records",
     "distributed",
     "reporting",
     "data",
@@ -25,7 +26,8 @@ ROWS = [
     "trainer",
     "extensions",
     "hooks engine range_test",
-    "__init__",
+    "cli",
+    "__init__ __main__",
 ]
 ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row.split()}
 FILES = {

@@ -1,6 +1,6 @@
-"""Where the adapter for ppe plugs into the layers below it.
+"""Where the adapter for ppe, and ``ppx check``, plug into the layers below them.
 
-It is found by name when it is needed, because importing all of ppe takes longer than torch does.
+Each is found by name when it is needed. Importing all of ppe takes longer than torch does.
 """
 
 import functools
@@ -31,3 +31,8 @@ def upgrade(manager: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
     snapshots = importlib.import_module("ppx_hooks.engine.snapshots")
     upgraded: Mapping[str, Any] = snapshots.from_ppe_snapshot(manager, state)
     return upgraded
+
+
+def director(folder: Any) -> Any:
+    """Return the extension through which ``ppx check`` steers the rehearsal in `folder`."""
+    return importlib.import_module("ppx_hooks.cli.rehearsal.director").Director(folder)

@@ -165,10 +165,11 @@ class Packs:
 class Thawer:
     """Puts the tensors back in place of the markers of the checkpoint at `path`."""
 
-    def __init__(self, path: Location, mapped: bool) -> None:
+    def __init__(self, path: Location, mapped: bool, packs: dict[str, Any] | None = None) -> None:
+        """Thawers that are given the same dict of `packs` read each pack once between them."""
         self._path = path
         self._read = archive.read_mapped if mapped else archive.read
-        self._packs: dict[str, dict[str, Tensor]] = {}
+        self._packs: dict[str, dict[str, Tensor]] = {} if packs is None else packs
         self._given: dict[str, dict[str, Tensor]] = {}
 
     def thaw(self, weights: Any, model: nn.Module | None = None) -> Any:

@@ -6,11 +6,9 @@ millisecond when no core is spare, and twice round a ring of all ranks.
 
 import contextlib
 import functools
-import os
 import queue
 import socket
 import struct
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,6 +17,8 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+
+from ppx_hooks.storage.diversion import temporary_folder
 
 #: Waits for the sums, and returns them. Every rank gets the same bits.
 Pending = Callable[[], list[float]]
@@ -101,8 +101,8 @@ def _connect_neighbours(group: "dist.ProcessGroup", timeout: float) -> dict[int,
     rank, size = group.rank(), group.size()
     sockets: dict[int, socket.socket] = {}
     # Only this user can enter the folder, and it is gone once the ranks are connected.
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        path = os.path.join(folder, "s")
+    with temporary_folder() as folder, socket.socket(socket.AF_UNIX) as listener:
+        path = str(folder / "s")
         with contextlib.suppress(OSError):  # The others then fail to connect.
             listener.bind(path)
             listener.listen(size)

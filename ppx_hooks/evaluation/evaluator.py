@@ -99,6 +99,10 @@ class Evaluator(Extension):
         """Take the Trainer's `val_loader`, for want of its own, and its `eval_len`."""
         self._given = loader, None if eval_len is None else arguments.whole("eval_len", eval_len)
 
+    def shorten(self, batches: int) -> None:
+        """Have the run's evaluations read at most that many batches. ``ppx check`` does."""
+        self._given = self._given[0], min(self._given[1] or batches, batches)
+
     @property
     def _loader(self) -> Any:
         return self._given[0] if self.loader is None else self.loader

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ppx_hooks.extensions.monitors.timing import Timing
     from ppx_hooks.extensions.saving.checkpoint import Checkpoint
     from ppx_hooks.extensions.saving.keep_best import KeepBest
+    from ppx_hooks.extensions.trackers.tracker import MLflow, WandB
     from ppx_hooks.extensions.training.distribute import Distribute
     from ppx_hooks.extensions.training.early_stopping import EarlyStopping
     from ppx_hooks.extensions.training.ema import EMA
@@ -41,6 +42,7 @@ __all__ = [
     "LRScheduler",
     "LineReport",
     "LogReport",
+    "MLflow",
     "Memory",
     "NonFiniteGuard",
     "ParameterStatistics",
@@ -52,6 +54,7 @@ __all__ = [
     "Throughput",
     "TimelineTrace",
     "Timing",
+    "WandB",
     "observe_lr",
     "observe_value",
 ]

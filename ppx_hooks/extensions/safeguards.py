@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from ppx_hooks.extensions.records.run_record import RunRecord
 from ppx_hooks.extensions.training.divergence import DivergenceCheck
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
@@ -14,6 +15,11 @@ def add_safeguards(manager: ExtensionsManager, *, saved: bool) -> None:
     add_once(manager, DivergenceCheck)
     if saved:
         add_once(manager, ScriptSchedulers).refuses = True
+
+
+def add_record(manager: ExtensionsManager) -> RunRecord:
+    """Have the run keep ``run.json``. An extension that writes to `out_dir` calls this."""
+    return add_once(manager, RunRecord)
 
 
 def add_once(manager: ExtensionsManager, kind: type[T]) -> T:

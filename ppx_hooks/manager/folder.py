@@ -8,6 +8,7 @@ import torch.distributed as dist
 from ppx_hooks import storage
 from ppx_hooks._support.internals.ppe_core import writing
 from ppx_hooks.storage import Location, Lock, PathOrUrl
+from ppx_hooks.storage.diversion import diversion
 from ppx_hooks.storage.local import LocalLocation
 from ppx_hooks.storage.ppe_writer import ObjectWriter
 from ppx_hooks.storage.remote.objects import ObjectLocation
@@ -21,7 +22,9 @@ class RunFolder:
     """
 
     def __init__(self, out_dir: PathOrUrl, writer: writing.Writer | None) -> None:
-        self._location = storage.location(getattr(writer, "out_dir", None) or out_dir)
+        self._location = storage.output(getattr(writer, "out_dir", None) or out_dir)
+        if diversion() is not None:  # The writer knows the real folder.
+            writer = None
         local = self._location.path if isinstance(self._location, LocalLocation) else None
         self.path: Path | Location = local or self._location
         if local is None and writer is not None:

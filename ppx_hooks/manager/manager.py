@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import adapters, arguments, modes
+from ppx_hooks._support.config import Config, as_config
 from ppx_hooks._support.console import say
 from ppx_hooks._support.internals.ppe_core import reporting, writing
 from ppx_hooks.data.batches import batch_size
@@ -37,6 +38,7 @@ from ppx_hooks.manager.view import view
 from ppx_hooks.reporting.reports import Reports
 from ppx_hooks.reporting.windows import Window, Windows
 from ppx_hooks.storage import Location, PathOrUrl
+from ppx_hooks.storage.diversion import diversion
 from ppx_hooks.triggers import TriggerLike
 from ppx_hooks.triggers.counted import epochs_done
 
@@ -57,6 +59,7 @@ class ExtensionsManager:
         max_epochs, max_iterations, stop_trigger: Limits. The first one reached ends the run.
         iters_per_epoch: The length of an epoch. None leaves it to the loader of `resumable`.
         state_objects: Further objects to save, by name. Each has a ``state_dict``.
+        config: The script's settings, for the record: a mapping, a dataclass or a namespace.
         writer, transform_model: As in ppe.
     """
 
@@ -75,6 +78,7 @@ class ExtensionsManager:
         transform_model: Transform | None = None,
         state_objects: Mapping[str, Any] | None = None,
         device: torch.device | str | int | None = None,
+        config: Any = None,
     ) -> None:
         if iters_per_epoch is not None:
             iters_per_epoch = arguments.whole("iters_per_epoch", iters_per_epoch)
@@ -85,6 +89,7 @@ class ExtensionsManager:
             data=TrainingData(iters_per_epoch),
             folder=RunFolder(out_dir, writer),
             registry=Registry(self),
+            config=as_config(config),
             reports=Reports(lambda: self._parts.ranks.data),
         )
         self._progress = self._parts.progress
@@ -95,6 +100,8 @@ class ExtensionsManager:
         self.trainer: Any = None
         if self._parts.limits.trigger is not None:
             self.extend(StopTrigger(), "stop_trigger", self._parts.limits.trigger)
+        if (rehearsal := diversion()) is not None:
+            self.extend(adapters.director(rehearsal))
         for extension in extensions or ():
             self.extend(extension)
 
@@ -150,6 +157,7 @@ class ExtensionsManager:
     # What it is made of.
 
     optimizers: dict[str, Optimizer] = view("components.optimizers", "The optimizers by name.")
+    config: Config = view("config", "The script's settings as JSON values, with secrets masked.")
     state_objects: dict[str, Any] = view("components.state_objects", "What else is saved, by name.")
     scalers: dict[str, torch.amp.GradScaler] = view("components.scalers", "The gradient scalers.")
     device: torch.device = view(

@@ -32,6 +32,7 @@ class Parts:
     folder: RunFolder
     registry: Registry
     reports: Reports
+    config: dict[str, Any]
     progress: Progress = field(default_factory=Progress)
     update: Update = field(default_factory=Update)
     cuts: Cuts = field(default_factory=Cuts)

@@ -146,7 +146,7 @@ def test_one_file_is_an_option_and_the_rule_for_a_small_frozen_part():
     model[0].requires_grad_(False)
     history = train(model=model, out_dir="small")
     assert_same(torch.load("small/checkpoints/iter_6.pt")["models"]["main"], history[6])
-    assert names("result") | names("small") == {"best", "checkpoints"}
+    assert names("result") | names("small") == {"best", "checkpoints", "run.json", "status.json"}
 
 
 def test_ties_come_back_and_equal_tensors_stay_apart():

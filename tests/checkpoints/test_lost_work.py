@@ -125,7 +125,7 @@ def test_a_loop_of_ones_own_sees_the_restored_counters_before_it_starts():
 
     loop(2), loop(4)
     assert [row["x"] for row in read_log()] == [0, 1, 2, 3]
-    assert names("result") == {"checkpoints", "log.jsonl"}
+    assert names("result") == {"checkpoints", "log.jsonl", "run.json", "status.json"}
 
 
 def test_a_later_save_of_an_iteration_replaces_the_earlier():
@@ -210,7 +210,7 @@ def test_a_log_that_an_editor_has_saved_goes_on(edit, crash):
     log = train()
     train(out_dir="straight")
     assert read_log() == read_log("straight/log.jsonl")
-    assert names("result") == {"checkpoints", "log.jsonl"}
+    assert names("result") == {"checkpoints", "log.jsonl", "run.json", "status.json"}
     path.write_bytes(edit(path.read_bytes()))
     assert len(log.log) == 9
 

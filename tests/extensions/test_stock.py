@@ -31,6 +31,7 @@ ARGUMENTS = {
     "observe_lr": lambda trainer: [trainer.optimizers["main"]],
     "observe_value": lambda _: ["value", lambda manager: 1],
 }
+OPTIONS = {"MLflow": {"patience": 0}, "WandB": {"patience": 0}}  # Their clients are slow to start.
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,9 @@ def no_drawing(monkeypatch):
 
 
 def add(trainer, name, **options):
-    extension = getattr(ext, name)(*ARGUMENTS.get(name, lambda _: [])(trainer))
+    extension = getattr(ext, name)(
+        *ARGUMENTS.get(name, lambda _: [])(trainer), **OPTIONS.get(name, {})
+    )
     trainer.extend(extension, **options)
     return trainer.manager.entry_of(extension)
 

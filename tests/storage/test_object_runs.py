@@ -121,7 +121,8 @@ def test_single_parts_of_a_local_run_can_go_to_a_bucket(s3):
     s3.download("copy")
     assert [row["epoch"] for row in read_log("copy/rows.jsonl")] == [1, 2]
     assert [step for step, _ in curve(read_board("copy/board"), "train/loss")] == [6, 12]
-    assert (os.listdir("result"), "saved/iter_12.pt" in s3.names()) == ([], True)
+    assert sorted(os.listdir("result")) == ["run.json", "status.json"]
+    assert "saved/iter_12.pt" in s3.names()
 
 
 def test_a_damaged_object_is_passed_over_and_fresh_sets_a_run_aside(s3, capsys):

@@ -177,7 +177,7 @@ def test_a_second_run_is_kept_out_after_a_copy_and_without_locks(monkeypatch, co
     seen, trainer = [], idle_trainer(max_epochs=1, extensions=[ext.Checkpoint(), copy])
     trainer.run([0])
     assert [*seen, second_run_gets()] == ["refused", "in"]
-    assert os.listdir("result") == ["checkpoints"]
+    assert sorted(os.listdir("result")) == ["checkpoints", "run.json", "status.json"]
 
 
 def test_without_locks_another_machine_is_watched(monkeypatch, capsys):

@@ -6,6 +6,7 @@ from typing import Any
 from ppx_hooks import storage
 from ppx_hooks.extensions.logs.row_file import RowFile
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
+from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Location, PathOrUrl
 
@@ -33,7 +34,7 @@ class LogReport(RowWriter):
 
     def _path(self, manager: ExtensionsManager) -> Location:
         if self._filename is not None:
-            return storage.location(self._filename, manager.out_dir)
+            return storage.output(self._filename, manager.out_dir)
         logs = [
             e.extension
             for e in sorted(manager.entries, key=lambda e: e.number)
@@ -41,6 +42,10 @@ class LogReport(RowWriter):
         ]
         number = [log for log in dict.fromkeys(logs) if log._filename is None].index(self)
         return storage.location(f"log_{number}.jsonl" if number else "log.jsonl", manager.out_dir)
+
+    def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        super().after_hook_is_attached(manager)
+        add_record(manager)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         super().initialize(manager)

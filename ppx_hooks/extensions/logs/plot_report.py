@@ -55,7 +55,7 @@ class PlotReport(LogReport):
         self._next_drawing = 0.0
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        self._target = storage.location(self._picture, manager.out_dir)
+        self._target = storage.output(self._picture, manager.out_dir)
         for other in (entry.extension for entry in manager.entries):
             if isinstance(other, PlotReport) and other is not self:
                 if other._picture == self._picture:

@@ -25,11 +25,11 @@ class RowFile:
         self._restored = False
         self._size = self._last_size = self._last_checksum = 0
 
-    def open(self, manager: ExtensionsManager, path: Location) -> None:
+    def open(self, manager: ExtensionsManager, path: Location, keep_later: bool = True) -> None:
         """Continue the file at `path`. One that another run wrote is renamed, not overwritten."""
         self.path, self._journal = path, path.journal()
         # After a crash the rows past the checkpoint come again. Any others must not be lost.
-        self.go_back(manager, keep_later=not (manager.resumed_in_place and self._restored))
+        self.go_back(manager, keep_later and not (manager.resumed_in_place and self._restored))
 
     def go_back(self, manager: ExtensionsManager, keep_later: bool) -> None:
         """Cut the file back to the state that was loaded."""
@@ -89,6 +89,18 @@ class RowFile:
         line = _line({key: v if math.isfinite(v) else json.dumps(v) for key, v in row.items()})
         self._size = self._journal.append(line)
         self._last_size, self._last_checksum = len(line), zlib.crc32(line)
+
+    @property
+    def size(self) -> int:
+        """The bytes written so far."""
+        return self._size
+
+    def read(self, start: int, about: int) -> bytes:
+        """Return whole lines from the byte `start` on, of `about` that many bytes."""
+        assert self._journal is not None
+        with self._journal.open() as file:
+            file.seek(start)
+            return file.read(about) + file.readline()
 
     def __iter__(self) -> Iterator[Row]:
         for line in _text_lines(self._journal) if self._journal else ():

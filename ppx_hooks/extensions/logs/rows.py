@@ -12,7 +12,7 @@ COUNTERS = ("epoch", "iteration", "elapsed_time")
 
 
 class RowWriter(StockExtension):
-    """The base of logs. Each firing gives `write` one row: the means since the last.
+    """The base of logs and trackers. Each firing gives `write` one row: the means since the last.
 
     What is reported before training gets a row at iteration 0, and the last partial window gets
     one at the end. Only rank 0 writes.
@@ -35,6 +35,9 @@ class RowWriter(StockExtension):
     def open(self, manager: ExtensionsManager) -> None:
         """Prepare to write. It is called on rank 0, after any checkpoint is restored."""
 
+    def write_config(self, manager: ExtensionsManager, config: dict[str, Any]) -> None:
+        """Take `manager.config`, which may be empty. It is called after `open`, in each life."""
+
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         """Write a row, which also has ``epoch``, ``iteration`` and ``elapsed_time``."""
         raise NotImplementedError
@@ -49,6 +52,7 @@ class RowWriter(StockExtension):
     def before_train(self, manager: ExtensionsManager) -> None:
         if self.writes(manager):
             self.open(manager)
+            self.write_config(manager, manager.config)
             self._flush(manager)
         if not manager.resumed:  # The first cut comes after all that runs before training.
             manager.at_cut(self._write_unless_empty)

@@ -1,18 +1,16 @@
 """TensorBoard: a run's rows, hyperparameters and histograms as event files."""
 
-import argparse
 import os
-import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks.data.batches import fields_of
+from ppx_hooks._support.config import Config, as_config, flattened
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
+from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.extensions.tensors import KINDS, choices, whole_tensors
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.reporting.summaries import as_number
 from ppx_hooks.storage import Location, PathOrUrl
 
 _LAST_BUCKET = 1e19
@@ -26,7 +24,7 @@ class TensorBoard(RowWriter):
     Args:
         log_dir: The folder of the event files. By default, ``<out_dir>/tensorboard``.
         keys: The keys to write. By default, all.
-        hparams: Settings for the HParams tab: a mapping, a dataclass or argparse's result.
+        hparams: Settings for the HParams tab, on top of the run's `config`.
         histograms: "weights", "gradients", or True for both. Each firing adds one a parameter.
         ranks: The ranks that write, each to ``<log_dir>/rank_<n>``. By default rank 0 writes,
             to `log_dir` itself.
@@ -52,10 +50,8 @@ class TensorBoard(RowWriter):
         super().__init__(keys)
         if not isinstance(log_dir, str | os.PathLike | Location | None):
             raise TypeError(f"log_dir must be a folder, not {log_dir!r}. Keys go in keys=.")
-        self._log_dir = None if log_dir is None else storage.location(log_dir)
-        if hparams is not None and _fields(hparams) is None:
-            raise TypeError(f"hparams must map names to values, not be a {type(hparams).__name__}.")
-        self._hparams = _flattened(_fields(hparams) or {})
+        self._log_dir = None if log_dir is None else storage.output(log_dir)
+        self._hparams = flattened(as_config(hparams, "hparams"))
         if isinstance(histograms, bool):
             histograms = KINDS if histograms else ()
         self._histograms = choices("histograms", histograms, KINDS)
@@ -74,6 +70,10 @@ class TensorBoard(RowWriter):
 
     def writes(self, manager: ExtensionsManager) -> bool:
         return manager.ranks.rank in ([0] if self._ranks is None else self._ranks)
+
+    def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        super().after_hook_is_attached(manager)
+        add_record(manager)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         super().initialize(manager)
@@ -97,16 +97,23 @@ class TensorBoard(RowWriter):
             self._open(manager, keep_later=True)
 
     def _open(self, manager: ExtensionsManager, keep_later: bool) -> None:
-        from tensorboardX.summary import hparams
-
         folder = self._folder(manager) / ("" if self._ranks is None else f"rank_{self._rank}")
         # On another number of ranks, each rank is given rank 0's state.
         place = self._saved["place"] if self._saved["rank"] == self._rank else None
-        is_continued = self._file.open(manager, folder, place, keep_later)
+        self._is_continued = self._file.open(manager, folder, place, keep_later)
         self._is_open = True
-        if not is_continued and self._hparams:
-            # With no list of metrics, the HParams tab offers every scalar of the run.
-            _, session, _ = hparams(self._hparams, {})
+
+    def write_config(self, manager: ExtensionsManager, config: Config) -> None:
+        from tensorboardX.summary import hparams
+
+        # The HParams tab shows one set of values for a run, and knows only three types.
+        if not self._is_continued and (settings := flattened(config) | self._hparams):
+            known = {
+                key: value if isinstance(value, str | int | float) else str(value)
+                for key, value in settings.items()
+            }
+            # With no list of metrics, the tab offers every scalar of the run.
+            _, session, _ = hparams(known, {})
             self._file.add_summary(session, 0)
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
@@ -139,22 +146,3 @@ class TensorBoard(RowWriter):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._saved, self._is_open = to_load, False
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    is_namespace = isinstance(value, argparse.Namespace | types.SimpleNamespace)
-    return vars(value) if is_namespace else fields_of(value)
-
-
-def _flattened(settings: Mapping[Any, Any], stem: str = "") -> dict[str, bool | float | str]:
-    """Return nested settings with dotted names, as the three types that TensorBoard knows."""
-    flat: dict[str, bool | float | str] = {}
-    for key, value in settings.items():
-        if (fields := _fields(value)) is not None:
-            flat |= _flattened(fields, f"{stem}{key}.")
-        elif callable(value):
-            flat[f"{stem}{key}"] = getattr(value, "__name__", type(value).__name__)
-        else:
-            number = value if isinstance(value, bool) else as_number(value)
-            flat[f"{stem}{key}"] = number if isinstance(number, bool | float) else str(value)
-    return flat

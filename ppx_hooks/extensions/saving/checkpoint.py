@@ -14,7 +14,7 @@ from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
 from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.safeguards import add_safeguards
+from ppx_hooks.extensions.safeguards import add_record, add_safeguards
 from ppx_hooks.extensions.saving.preemption import Preemption
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import CHOICES
@@ -74,7 +74,7 @@ class Checkpoint(StockExtension):
         self.resume = _checked(resume)
         self._background = background
         self._changed = arguments.one_of("changed", changed, CHOICES)
-        self._given_folder = None if folder is None else storage.location(folder)
+        self._given_folder = None if folder is None else storage.output(folder)
         self.suffix = finding.suffix_name(suffix)
         self._single_file = arguments.flag("single_file", single_file)
         self._written: list[int] = []
@@ -90,6 +90,7 @@ class Checkpoint(StockExtension):
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         add_safeguards(manager, saved=True)
+        add_record(manager).checkpoints.append(self)
         self.folder = self._folder_in(manager)
         out_dir = storage.location(manager.out_dir)
         self._is_outside = not self.folder.is_within(out_dir)

@@ -10,6 +10,7 @@ from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.finding import BEST_RECORD, read_best_record
 from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import Summary, means
@@ -53,6 +54,7 @@ class KeepBest(StockExtension):
         self._written_in: str | None = None
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
+        add_record(manager)
         self._home = Home(storage.location(manager.out_dir))
         self.folder = self._home.folder / "best" / storage.file_name(self.key)
         for entry in manager.entries:
@@ -151,6 +153,13 @@ class KeepBest(StockExtension):
             (self.folder / BEST_RECORD).remove()
         else:
             (self.folder / BEST_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+
+    def best_so_far(self) -> dict[str, Any] | None:
+        """Return the best value, for ``ppx status``."""
+        best = next(iter(self.kept), None)
+        return best and {"key": self.key, "mode": self.mode} | {
+            name: best[name] for name in ("value", "iteration")
+        }
 
     # New values.
 

@@ -64,6 +64,11 @@ class EarlyStopping(StockExtension):
                 f"Stopping early: {self.key} has not improved {self._waited} times in a row."
             )
 
+    def best_so_far(self) -> dict[str, Any] | None:
+        """Return the best value, for ``ppx status``."""
+        best = self.best
+        return None if best is None else {"key": self.key, "mode": self.mode, "value": best}
+
     def state_dict(self) -> dict[str, Any]:
         watched = [self.key, self.mode]
         return {

@@ -52,6 +52,7 @@ class State(TypedDict):
     state_objects: ByName
     extensions: ByName
     reported: list[str]
+    config: ByName
     settings: ByName
     switched: dict[str, bool]
     process: int
@@ -85,6 +86,7 @@ def _from_format_1(state: ByName) -> Any:
         for rank, own in state["ranks"].items()
     }
     return {
+        "config": {},
         "optimizer_kinds": {},
         "loose_parameters": {},
         **state,

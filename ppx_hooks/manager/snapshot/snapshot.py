@@ -139,6 +139,7 @@ class Snapshot:
             "state_objects": state_objects,
             "extensions": extensions,
             "reported": sorted(parts.reports.keys),
+            "config": parts.config,
             "settings": self._settings,
             "switched": self._switches.changed(),
             "process": _process(),

@@ -1,0 +1,34 @@
+"""``ppx export``."""
+
+import argparse
+from typing import Any
+
+from rich.filesize import decimal
+
+from ppx_hooks import storage
+from ppx_hooks._support.console import printable
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    """Write the file, and return where it is from."""
+    source, target = storage.location(options.run), storage.location(options.file)
+    # This also keeps swapped arguments from overwriting a checkpoint.
+    if not target.name.endswith(".safetensors"):
+        raise ValueError(f"{target} would be a safetensors file, so end its name in .safetensors.")
+    from ppx_hooks.checkpoints import finding, store, weights
+
+    if options.best:
+        if not finding.best_folders(source / "best"):
+            raise FileNotFoundError(f"{source} has no best checkpoint. Those come from KeepBest.")
+        source = source / "best"
+    checkpoint, _ = finding.load_first(source, store.verify)
+    weights.export_safetensors(
+        checkpoint, target, name=options.model, trained_only=options.trained_only
+    )
+    return {"checkpoint": str(checkpoint), "file": str(target), "bytes": target.size()}
+
+
+def show(result: dict[str, Any], options: argparse.Namespace) -> None:
+    """Print where the weights have gone."""
+    size = decimal(result["bytes"])
+    print(printable(f"Wrote {result['file']} ({size}) from {result['checkpoint']}."))

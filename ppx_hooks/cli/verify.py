@@ -1,0 +1,94 @@
+"""``ppx verify``."""
+
+import argparse
+from typing import Any
+
+from ppx_hooks import storage
+from ppx_hooks.checkpoints import finding, folders, store
+from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.cli import output
+from ppx_hooks.manager.snapshot import check_format
+from ppx_hooks.records import files, status
+from ppx_hooks.storage import Location
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    """Return each checkpoint with its fault, if it has one. Nothing is changed."""
+    source = storage.location(options.run)
+    paths, promised, faults = _checkpoints_of(source)
+    if not paths and not faults:
+        raise FileNotFoundError(f"There is no checkpoint at {source}.")
+    packs: dict[str, Any] = {}
+    found: list[Any] = [{"path": str(path), "fault": fault} for path, fault in faults.items()]
+    for path in paths:
+        fault = _fault_of(path, packs)
+        # A live run may have rotated the checkpoint out meanwhile.
+        if fault is None or path.exists() or (path in promised and path in _bests_of(source)[0]):
+            found.append({"path": str(path), "fault": fault})
+    return {"ok": not any(item["fault"] for item in found), "checkpoints": found}
+
+
+def _checkpoints_of(source: Location) -> tuple[list[Location], list[Location], dict[Location, str]]:
+    """Return all checkpoints, those that a record of bests names, and the damaged records."""
+    if source.is_file() or (".pt" in source.name and (source / folders.SHARDS).exists()):
+        return [source], [], {}
+    homes = [(".", ""), ("checkpoints", "")]
+    if (source / files.STATUS).is_file():
+        try:
+            homes += (files.read(source, files.STATUS) or {})["checkpoints"]
+        except files.UnreadableError as error:
+            return (
+                _checkpoints_of(source / "checkpoints")[0],
+                [],
+                {source / files.STATUS: str(error)},
+            )
+    listed = (c["path"] for home, suffix in homes for c in status.checkpoints(source, home, suffix))
+    bests, faults = _bests_of(source)
+    return list(dict.fromkeys([*map(storage.location, listed), *bests])), bests, faults
+
+
+def _bests_of(source: Location) -> tuple[list[Location], dict[Location, str]]:
+    paths, faults = [], {}
+    for folder in finding.best_folders(source / "best") + finding.best_folders(source):
+        try:
+            kept = finding.read_best_record(folder)["kept"]
+            paths += [folder / store.name_of(item["iteration"]) for item in kept]
+        except ValueError as error:
+            faults[folder / finding.BEST_RECORD] = str(error)
+    return paths, faults
+
+
+def _fault_of(path: Location, packs: dict[str, Any]) -> str | None:
+    """Check all bytes, with those of shared frozen tensors, and hold no tensor in memory."""
+    if not path.exists():
+        return "It is missing."
+    try:
+        if not path.is_file():
+            store.verify(path)
+            return None
+        state = store.read_part(path, lambda state: state)
+        check_format(state)
+        thawer = Thawer(path, mapped=True, packs=packs)
+        for part in ("models", "training_models"):
+            for weights in state.get(part, {}).values():
+                thawer.thaw(weights)
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        return str(error)
+    return None
+
+
+def show(result: dict[str, Any], options: argparse.Namespace) -> None:
+    """Print a line for each checkpoint, and the count."""
+    out, found = output.console(), result["checkpoints"]
+    rows = []
+    for item in found:
+        verdict = output.text("damaged", "red") if item["fault"] else output.text("sound", "green")
+        rows.append((verdict, item["path"]))
+        if item["fault"]:
+            rows.append((output.text(""), item["fault"].replace(f"{item['path']} ", "It ", 1)))
+    table = output.grid(rows)
+    if rows:
+        table.columns[0].no_wrap = True
+    output.emit(out, table)
+    damaged = sum(bool(item["fault"]) for item in found)
+    out.print(f"{output.count(len(found), 'checkpoint')}, {damaged or 'none'} damaged.")

@@ -1,0 +1,1 @@
+"""The entry that keeps ``run.json`` and ``status.json``, and answers the command."""

@@ -1,0 +1,136 @@
+"""A config of any usual kind becomes JSON values, and keeps no secret."""
+
+import argparse
+import collections
+import dataclasses
+import enum
+import functools
+import json
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppx_hooks._support.config import as_config
+from ppx_hooks._support.secrets import Masker
+from tests.support import make_trainer
+
+KEY = "q7Zr2mK9xT4bW8nL5vC1"  # Made up, like every secret here.
+
+
+@dataclasses.dataclass
+class Optimizer:
+    lr: float = 0.1
+    betas: tuple = (0.9, 0.99)
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [dict, argparse.Namespace, types.SimpleNamespace, collections.namedtuple("C", "width adam")],
+)
+def test_every_usual_holder_gives_the_same_config(holder):
+    config = make_trainer(config=holder(width=8, adam=Optimizer())).manager.config
+    assert config == {"width": 8, "adam": {"lr": 0.1, "betas": [0.9, 0.99]}}
+
+
+def test_values_become_json_that_is_the_same_in_the_next_process():
+    given = {
+        "path": Path("a/b"),
+        "colour": enum.Enum("Colour", "RED").RED,
+        "float32": np.float32(0.1),
+        "count": np.int64(3),
+        "flag": np.True_,
+        "tensor": torch.tensor([1, 2]),
+        "large": torch.zeros(50, 50),
+        "limit": float("inf"),
+        "dtype": torch.bfloat16,
+        "class": torch.nn.ReLU,
+        "partial": functools.partial(torch.optim.SGD, lr=1),
+        "object": object(),
+        "set": {"b", "a"},
+        7: None,
+    }
+    given["itself"] = given
+    assert json.loads(json.dumps(as_config(given), allow_nan=False)) == {
+        **{"path": "a/b", "colour": "RED", "float32": 0.1, "count": 3, "flag": True},
+        **{"tensor": [1, 2], "large": "Tensor of shape (50, 50)", "limit": "inf"},
+        **{"dtype": "torch.bfloat16", "class": "ReLU", "partial": "SGD"},
+        **{"object": "<object object>", "set": ["a", "b"], "7": None, "itself": "..."},
+    }
+
+
+def test_a_long_list_is_kept_as_a_digest_that_shows_a_change():
+    first, second = (as_config({"ids": [*range(5000), last]})["ids"] for last in (0, 1))
+    assert first.startswith("5001 items (")
+    assert first != second
+
+
+@pytest.mark.parametrize("wrong", ["config.yaml", [1], Optimizer])
+def test_what_holds_no_settings_is_refused(wrong):
+    with pytest.raises(TypeError, match="config must map names to values"):
+        make_trainer(config=wrong)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "masked"),
+    [
+        *((name, "short", "***") for name in ("hf_token", "apiKey", "db.password", "AWS_SECRET")),
+        ("token", KEY, "***"),
+        ("key", KEY, "***"),
+        ("password", 1234, "***"),
+        ("api_keys_secret", [KEY, "b"], ["***", "***"]),
+        ("credentials", {"user": "me"}, "***"),
+        ("note", f"use hf_{KEY}!", "use ***!"),
+        ("uri", "postgres://me:p@ss@db:5432/x", "postgres://***@db:5432/x"),
+        ("data", f"https://host/a?x=1&token={KEY}&y=2", "https://host/a?x=1&token=***&y=2"),
+        ("data", "https://host/a?sv=1&sig=a%2Bb", "https://host/a?sv=1&sig=***"),
+        ("header", "Bearer abc.def", "Bearer ***"),
+        ("options", '{"api_key": "abc", "n": 1}', '{"api_key": "***", "n": 1}'),
+    ],
+)
+def test_secrets_are_masked(name, value, masked):
+    assert as_config({"outer": {name: value}}) == {"outer": {name: masked}}
+
+
+def test_the_settings_of_machine_learning_are_no_secrets():
+    settings = {"eos_token": "<|endoftext|>", "pad_token": "[PAD]", "max_tokens": 512}
+    settings |= {"tokenizer": "google-t5/t5-small", "label_key": "coarse_label_of_the_sample"}
+    settings |= {"key": "val/loss", "use_auth_token": True, "hub_token": None, "sort_key": "length"}
+    settings |= {"revision": "3f786850e387550fdab836ed7e6dc881de23001b", "task": "task-a-long-name"}
+    settings |= {"password_file": "/run/db", "url": "s3://bucket/user@host/run", "author": "me"}
+    assert as_config(settings) == settings
+
+
+def test_a_secret_is_masked_wherever_else_it_turns_up(monkeypatch):
+    monkeypatch.setenv("MY_SERVICE_TOKEN", KEY)
+    config = as_config({"login": KEY, "copy": "x correct-horse y", "password": "correct-horse"})
+    assert config == {"login": "***", "copy": "x *** y", "password": "***"}
+
+
+def test_a_command_line_is_masked_in_each_spelling():
+    words = [
+        "--lr",
+        "1",
+        "--hf-token",
+        "a",
+        "--password=a b",
+        "+hub.api_key=c",
+        "--secret",
+        "--n=2",
+    ]
+    masked = ["--lr", "1", "--hf-token", "***", "--password=***", "+hub.api_key=***"]
+    assert Masker().command(words) == [*masked, "--secret", "--n=2"]
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+VALUES = st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=8)
+
+
+@given(st.dictionaries(st.text(), VALUES, max_size=4))
+def test_any_config_is_strict_json(settings):
+    config = as_config(settings)
+    assert json.loads(json.dumps(config, allow_nan=False)) == config

@@ -1,0 +1,200 @@
+"""MLflow and WandB, with their real clients: a store in a folder, and W&B offline."""
+
+import json
+import math
+import random
+import socket
+import struct
+from pathlib import Path
+
+import mlflow
+import psutil
+import pytest
+import wandb
+from wandb.proto import wandb_internal_pb2
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.extensions.trackers import sender, services, tracker, worker
+from tests.runs.parts import GoBack, at, train, until
+from tests.support import Killed, assert_same, kill_at, read_log, weights
+
+pytestmark = pytest.mark.xdist_group("trackers")  # One process imports the clients.
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(sender, "_SECONDS_BETWEEN_BATCHES", 0.001)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+
+
+@pytest.fixture
+def in_thread(monkeypatch):
+    """Spares a test the start of the client's process."""
+
+    def session(kind, options):
+        return worker.Session(lambda: services.SERVICES[kind](options))
+
+    monkeypatch.setattr(tracker, "WorkerProcess", session)
+
+
+def tracked(log, *more, **options):
+    """Train with a row every 2 iterations, in the tracker and in rows.jsonl."""
+    for each in (log, rows := ext.LogReport(filename="rows.jsonl")):
+        each.trigger = (2, "iteration")
+    return train(log, rows, *more, **options)
+
+
+def logged(key="train/loss", folder="result"):
+    return [(row["iteration"], row[key]) for row in read_log(f"{folder}/rows.jsonl") if key in row]
+
+
+def mlflow_runs():
+    client = mlflow.MlflowClient()
+    return client.search_runs([e.experiment_id for e in client.search_experiments()])
+
+
+def history(run_id, key="train/loss"):
+    return [(m.step, m.value) for m in mlflow.MlflowClient().get_metric_history(run_id, key)]
+
+
+def has_sent(name, step):
+    link = Path(f"result/trackers/{name}.json")
+    return lambda *_: until(lambda: json.loads(link.read_text())["steps"].get("train/loss") == step)
+
+
+def test_mlflow_continues_one_run_with_each_step_once(in_thread):
+    patient = {"patience": 200}
+    with pytest.raises(Killed):
+        tracked(ext.MLflow("digits", **patient), kill_at(11), config={"lr": 1, "password": "x"})
+    assert [run.info.status for run in mlflow_runs()] == ["FAILED"]
+    back = GoBack(16, to=13, before=has_sent("MLflow", 16))
+    tracked(log := ext.MLflow("digits", **patient), back, epochs=3, config={"lr": 2, "new": [1]})
+    (run,) = mlflow_runs()
+    assert (run.info.run_id, run.info.status, run.info.run_name) == (
+        log.run_id,
+        "FINISHED",
+        "result",
+    )
+    assert history(log.run_id) == logged()
+    assert history(log.run_id, "val/loss") == logged("val/loss")
+    assert run.data.params == {"lr": "1", "password": "***", "new": "[1]"}
+    assert run.data.tags["changed.lr"] == "2"
+    assert "14 to 16" in run.data.tags["ppx_hooks.rollback.13"]
+
+
+def test_a_fresh_start_a_branch_and_an_older_checkpoint_each_get_a_run(in_thread):
+    logs = [ext.MLflow(patience=200) for _ in range(4)]
+    tracked(logs[0])
+    older = {"resume": "result/checkpoints/iter_6.pt"}
+    tracked(logs[1], out_dir="branch", saves=ext.Checkpoint(**older))
+    tracked(logs[2], saves=ext.Checkpoint(**older))
+    tracked(logs[3], saves=ext.Checkpoint(resume="fresh"))
+    assert len({log.run_id for log in logs}) == len(mlflow_runs()) == 4
+    assert [history(log.run_id)[0][0] for log in logs] == [2, 8, 2, 2]
+
+
+def test_mlflow_takes_any_key_and_value(in_thread):
+    odd = {"top@5": 1, "top#5": 2, "../up": 3, "x" * 300: 4, "nan": math.nan}
+    report = ppx.make_extension(priority=300)(lambda _: ppx.report(odd))
+    config = {f"setting ({n})": "long" * 2000 for n in range(120)}
+    tracked(ext.MLflow(keys=odd, patience=200), report, epochs=1, config=config)
+    (run,) = mlflow_runs()
+    assert sorted(map(str, run.data.metrics.values())) == ["1.0", "2.0", "3.0", "4.0", "nan"]
+    assert len(run.data.params) == 120
+
+
+def test_the_scripts_own_mlflow_run_is_used_and_left_open(in_thread):
+    with mlflow.start_run() as own:
+        tracked(ext.MLflow(patience=200))
+        assert [run.info.status for run in mlflow_runs()] == ["RUNNING"]
+    assert history(own.info.run_id) == logged()
+
+
+def test_rows_wait_through_an_outage_and_the_client_leaves_no_trace(capsys):
+    """With the client's own process, which also dies once."""
+
+    def mend(manager):
+        until(lambda: manager.get_extension("MLflow")._sender._failures)
+        manager.get_extension("MLflow")._sender._channel._process.kill()
+        Path("mlruns").unlink()
+
+    Path("mlruns").touch()  # The store cannot make its folder.
+    trainer = tracked(log := ext.MLflow(patience=200), at(5, mend), at(9, has_sent("MLflow", 8)))
+    after, said = random.getstate(), capsys.readouterr().err
+    assert_same(weights(trainer), weights(train(out_dir="untracked")))
+    assert random.getstate() == after
+    assert (said.count("MLflow fails"), said.count("MLflow works again")) == (1, 1)
+    assert history(log.run_id) == logged()
+    assert not [c for c in psutil.Process().children() if worker.__name__ in " ".join(c.cmdline())]
+
+
+def test_a_server_that_never_answers_holds_nothing_up_and_loses_nothing(request, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        uri = f"http://127.0.0.1:{server.getsockname()[1]}"
+        held = []
+        hang = at(3, lambda _: held.append(server.accept()[0]))
+        assert tracked(ext.MLflow(tracking_uri=uri, patience=0.1), hang).iteration == 12
+        held[0].close()
+    assert "The next start of this run sends them" in capsys.readouterr().err
+    request.getfixturevalue("in_thread")
+    tracked(log := ext.MLflow(patience=200))
+    assert history(log.run_id) == logged()
+
+
+def wandb_records(path):
+    """Read an offline run's file, which is in LevelDB's log format after a header of 7 bytes."""
+    data, position, pieces = Path(path).read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (left := -position % 32768) and left < 7:
+            position += left
+        _, size, kind = struct.unpack_from("<IHB", data, position)
+        pieces += data[position + 7 : position + 7 + size]
+        position += 7 + size
+        if kind in (1, 4):
+            yield wandb_internal_pb2.Record.FromString(pieces)
+            pieces = b""
+
+
+def wandb_history():
+    """Return the ids of the offline runs, their configs and their losses."""
+    records = [
+        r for path in sorted(Path("wandb").glob("offline-*/*.wandb")) for r in wandb_records(path)
+    ]
+    values = lambda items: {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}  # noqa: E731
+    rows = [values(record.history.item) for record in records if record.HasField("history")]
+    config = values(item for record in records for item in record.config.update)
+    ids = {record.run.run_id for record in records if record.HasField("run")}
+    return (
+        ids,
+        config,
+        [(row["iteration"], row["train/loss"]) for row in rows if "train/loss" in row],
+    )
+
+
+def test_wandb_continues_one_run_with_each_step_once():
+    with pytest.raises(Killed):
+        tracked(ext.WandB("digits", patience=200), kill_at(11), config={"model": {"width": 8}})
+    back = GoBack(16, to=13, before=has_sent("WandB", 16))
+    tracked(log := ext.WandB("digits", patience=200), back, epochs=3)
+    assert wandb_history() == ({log.run_id}, {"model": {"width": 8}}, logged())
+
+
+def test_the_scripts_own_wandb_run_is_used_and_left_open():
+    try:
+        with wandb.init(settings=wandb.Settings(console="off", silent=True)) as own:
+            tracked(ext.WandB(patience=200), config={"lr": 1})
+            own.log({"iteration": 99, "train/loss": 0})
+    finally:
+        wandb.teardown()
+    assert wandb_history() == ({own.id}, {"lr": 1}, [*logged(), (99, 0)])
+
+
+def test_wrong_arguments_and_a_missing_client_are_named_at_once(monkeypatch):
+    with pytest.raises(TypeError, match="Keys go in keys="):
+        ext.MLflow(["train/loss"])
+    with pytest.raises(ValueError, match="Did you mean 'offline'"):
+        ext.WandB(mode="ofline")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[wandb\]"'):
+        ext.WandB()
