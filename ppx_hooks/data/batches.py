@@ -46,6 +46,11 @@ def known_size(batch: Any) -> int | None:
     """Return the number of samples that all parts of a batch agree on, or None if there is none."""
     if isinstance(batch, Tensor):
         return batch.shape[0] if batch.ndim else None
+    if type(batch) in (list, tuple) and len(batch) == 2:  # The usual batch takes a short cut.
+        inputs, target = batch
+        if type(inputs) is type(target) is Tensor and (shape := target.shape):
+            if inputs.ndim and inputs.shape[0] == shape[0]:
+                return shape[0]
     if type(batch) in _VALUES:
         return None
     if type(batch) in (list, tuple) and len(batch) == 2:  # The usual batch takes a short cut.

@@ -5,6 +5,7 @@ along the first dimension. A list or a tuple holds either samples or further par
 from its length and from theirs.
 """
 
+import contextlib
 import copy
 import itertools
 import numbers
@@ -44,8 +45,6 @@ def by_sample(output: Any, size: int, drop_others: bool) -> Any:
     With `drop_others`, an object that cannot be cut into samples, such as a cache of keys and
     values, becomes None.
     """
-    if type(output) is Tensor and output.ndim and output.shape[0] == size:
-        return _copied(output)
     kept = _checked(output, size, drop_others, "The output")
     if not holds_samples(kept, size):
         raise _misfit("The output", f"is a {type(output).__name__} with nothing in it", size)
@@ -142,6 +141,9 @@ def joined(outputs: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | 
 
 
 def _joined_leaves(parts: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | None) -> Any:
+    if type(parts[0]) is Tensor and order is None:
+        with contextlib.suppress(RuntimeError, TypeError):  # Then they are scalars, or ragged.
+            return torch.cat(parts)  # type: ignore[arg-type]
     shapes = [getattr(part, "shape", ()) for part in parts]
     if not all(shapes):
         # In a batch of one sample, a scalar is that sample's. squeeze() makes such ones.

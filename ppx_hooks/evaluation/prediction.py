@@ -39,6 +39,9 @@ def predict_all(
 
     def visit(batch: Any, size: int | None) -> None:
         output = run(batch)
+        # The usual output takes a short cut, since on a small model each call shows.
+        if type(output) is Tensor and (shape := output.shape) and size in (None, shape[0]):
+            return send((shape[0], output.clone() if output.is_cpu else output.cpu()))
         if size is None:
             size = _size_of(batch, output)
         send((size, by_sample(output, size, drop_others)))
@@ -49,8 +52,6 @@ def predict_all(
 
 def _size_of(batch: Any, output: Any) -> int:
     """Return the samples of a batch whose loader does not tell them."""
-    if type(output) is Tensor and output.ndim:
-        return output.shape[0]
     size = batch_size(batch)
     return size if outputs.holds_samples(output, size) else known_size(output) or size
 

@@ -8,7 +8,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals import ppe_core
 from ppx_hooks.triggers import IntervalTrigger, get_trigger
 from ppx_hooks.triggers.base import Run
-from ppx_hooks.triggers.counted import epochs_done, require_length, wait_for_epochs
+from ppx_hooks.triggers.counted import AMOUNTS, epochs_done, require_length, wait_for_epochs
 
 
 class StopTrigger:
@@ -24,7 +24,7 @@ class StopTrigger:
 class Limits:
     """Thresholds of epochs and iterations, and a stop trigger. The first one reached ends a run.
 
-    An interval given as the stop trigger is a threshold too.
+    An interval given as the stop trigger is a threshold too, which may be one of `amounts`.
     """
 
     def __init__(self, max_epochs: Any, max_iterations: Any, stop_trigger: Any) -> None:
@@ -34,6 +34,7 @@ class Limits:
             )
         self.epochs: Fraction | float = math.inf
         self.iterations: float = math.inf
+        self.amounts: dict[str, int] = {}
         if max_epochs is not None:
             self.epochs = arguments.exact("max_epochs", max_epochs, zero=True)
         if max_iterations is not None:
@@ -45,6 +46,8 @@ class Limits:
         if isinstance(self.trigger, IntervalTrigger):
             if self.trigger.unit == "epoch":
                 self.epochs = min(self.epochs, Fraction(self.trigger.period))
+            elif self.trigger.unit in AMOUNTS:
+                self.amounts[self.trigger.unit] = math.ceil(self.trigger.period)
             else:
                 self.iterations = min(self.iterations, math.ceil(self.trigger.period))
             self.trigger = None
@@ -55,7 +58,9 @@ class Limits:
         return isinstance(self.epochs, Fraction)
 
     def check(self, run: Run) -> None:
-        """Refuse a limit that the data cannot tell."""
+        """Refuse a limit that the data cannot tell, and have the others' units counted."""
+        for unit in self.amounts:
+            run.totals.use(unit)
         if isinstance(self.epochs, Fraction) and self.epochs.denominator > 1:
             require_length(run, f"max_epochs={float(self.epochs):g}")
 
@@ -65,6 +70,9 @@ class Limits:
             return f"it has reached its limit of {self.iterations} iterations"
         if epochs_done(run) >= self.epochs:
             return f"it has reached its limit of {float(self.epochs):g} epochs"
+        for unit, limit in self.amounts.items():
+            if run.totals.now(unit) >= limit:
+                return f"it has reached its limit of {limit:,} {unit}s"
         return None
 
     def next_iteration(self, run: Run) -> float:
@@ -96,10 +104,12 @@ class Limits:
 
     def state_dict(self) -> list[Any]:
         """Return the thresholds, and the stop trigger's description."""
-        return [float(self.epochs), float(self.iterations), repr(self.trigger)]
+        amounts = (float(self.amounts.get(unit, math.inf)) for unit in AMOUNTS)
+        return [float(self.epochs), float(self.iterations), repr(self.trigger), *amounts]
 
     def raised_since(self, saved: list[Any]) -> bool:
         """Return whether a threshold is higher than it was or new, or the stop trigger another."""
-        *thresholds, trigger = self.state_dict()
-        pairs = zip(thresholds, saved, strict=False)
+        thresholds = self.state_dict()
+        trigger = thresholds.pop(2)
+        pairs = zip(thresholds, [*saved[:2], *saved[3:], math.inf, math.inf], strict=False)
         return trigger != saved[2] or any(now > was or was == math.inf > now for now, was in pairs)

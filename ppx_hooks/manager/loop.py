@@ -17,6 +17,15 @@ from ppx_hooks.manager.update import StepResult
 from ppx_hooks.manager.watched import WatchedKeys
 
 _NOTHING_AGREED = Agreed()
+_NO_TOKENS = (
+    "The run counts in tokens, which are what its loss is a mean over, but that is not known. Have "
+    "the step return {'loss': loss, 'count': tokens}, or give run_iteration(count=tokens). With "
+    "one label a sample, count in 'sample'."
+)
+_NO_SAMPLES = (
+    "The run counts in samples, but does not see its batches. Wrap the loader: "
+    "loader = manager.resumable(loader)."
+)
 
 
 class Loop:
@@ -40,6 +49,9 @@ class Loop:
         self.next_work: float = 0
         self._next_limit_check: float = 0
         self._deadline = 0.0
+        self._totals = parts.totals
+        self._earlier_samples = 0  # Those of the update's micro-batches before the last.
+        self._given_count: float | None = None
         self._drops_outputs = False
 
     # An iteration.
@@ -68,12 +80,16 @@ class Loop:
         except BaseException as error:
             self._note_failed_fetch(error, Unfinished("fetch"))
             raise
+        if data.accumulate > 1:
+            pairs = zip(batches[:-1], sizes, strict=False)
+            self._earlier_samples = sum(batch_size(b) if n is None else n for b, n in pairs)
         return batches, sizes
 
     def begin_iteration(self, batch: Any, size: int | None, count: float | None = None) -> None:
         """Open a new observation, and emit `before_train_iter`."""
         update = self._update
         update.batch, update.size, update.count = batch, size, size if count is None else count
+        self._given_count = count
         self._reports.open()
         if self._before_iter:
             self._emit("before_train_iter")
@@ -87,6 +103,7 @@ class Loop:
         """
         progress, reports = self._progress, self._reports
         progress.iteration = iteration = progress.iteration + 1
+        self._count(result)
         if result is not None or reports.observation:
             self._take(result)
         if self._after_iter:
@@ -112,11 +129,42 @@ class Loop:
             return False
         return progress.stopped or not progress.epoch_begun
 
+    def _count(self, result: StepResult | None) -> None:
+        """Add the update's samples and tokens to the totals."""
+        totals, update = self._totals, self._update
+        samples, tokens = None, self._given_count
+        if result is not None:
+            _, counts, items, _, _, samples, joined = result
+            if not counts and type(items) is int and not items:  # The update was given up.
+                samples = tokens = 0
+            elif joined is not None:
+                totals.is_shared, (samples, tokens) = True, joined
+            else:
+                tokens = counts.get("train/loss", tokens)
+        if samples is None and (update.size is not None or update.batch is not None):
+            size = batch_size(update.batch) if update.size is None else update.size
+            samples = self._earlier_samples + size
+        totals.add(samples, tokens)
+        if totals.units:
+            self._follow_units(samples, 0 if samples == 0 else tokens)
+
+    def _follow_units(self, samples: Any, tokens: Any) -> None:
+        totals = self._totals
+        if tokens is None and "token" in totals.units:
+            raise ValueError(_NO_TOKENS)
+        if samples is None and "sample" in totals.units:
+            raise ValueError(_NO_SAMPLES)
+        totals.sum_units()
+        for unit in totals.units:
+            self._schedule.note_total(unit, total := totals.now(unit))
+            if total >= totals.limits.get(unit, math.inf):
+                self.wake(check_limits=True)
+
     def _take(self, result: StepResult | None) -> None:
         update, reports = self._update, self._reports
         counts = None
         if result is not None:
-            values, counts, items, outputs, update.skipped = result
+            values, counts, items, outputs, update.skipped, _, _ = result
             reports.add(values)
             if items is not None:
                 update.count = items
@@ -290,6 +338,7 @@ class Loop:
         """Wait for the last vote, so that no message is under way when the run ends."""
         if self._consensus is not None:
             self._consensus.receive()
+            self._totals.sum_all()
 
     def plan(self) -> None:
         """Make the schedule from where the run stands."""
@@ -310,6 +359,8 @@ class Loop:
         self._glances = [
             owner.glance for owner in owners if getattr(owner, "glances", None) is True
         ]
+        if self._totals.row not in (gauges := parts.reports.windows.gauges):
+            gauges.append(self._totals.row)
         self._schedule = Schedule(parts.manager, slots, self.wake)
         self._polling, self._watched = self._schedule.is_polling, self._schedule.watched
         # A hand-written loop may ask for the state after any iteration.

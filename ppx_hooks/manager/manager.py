@@ -32,6 +32,7 @@ from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.progress import Stage
 from ppx_hooks.manager.registry import Registry
 from ppx_hooks.manager.snapshot import settings
+from ppx_hooks.manager.totals import Totals
 from ppx_hooks.manager.training_data import TrainingData
 from ppx_hooks.manager.update import RunStep
 from ppx_hooks.manager.view import view
@@ -144,6 +145,20 @@ class ExtensionsManager:
         """The epochs made, with the fraction of the current one if its length is known."""
         return float(epochs_done(self))
 
+    totals: Totals = view("totals", "The samples and the tokens, for what counts in them.")
+
+    @property
+    def samples(self) -> int:
+        """The samples of all updates, over all ranks."""
+        self._lifecycle.preload()
+        return self.totals.now("sample")
+
+    @property
+    def tokens(self) -> int:
+        """The targets that the loss has scored in all updates, over all ranks."""
+        self._lifecycle.preload()
+        return self.totals.now("token")
+
     @property
     def total_iterations(self) -> int | None:
         """The iteration at which the limits will end the run, if that is known."""
@@ -182,6 +197,11 @@ class ExtensionsManager:
         """The models by name, with any wrappers. Replace one in `after_init` to wrap it."""
         self._lifecycle.preload()
         return self._parts.components.raw_models
+
+    @property
+    def hyperparameters(self) -> dict[str, list[dict[str, Any]]]:
+        """By optimizer, the settings of each group as the script gave them, before any restore."""
+        return self._lifecycle.snapshot.script_hyperparameters()
 
     def claim_out_dir(self) -> Path | Location:
         """Create `out_dir`, keep other runs out of it until this one ends, and return it."""

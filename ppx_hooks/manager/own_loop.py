@@ -118,8 +118,7 @@ class OwnLoop:
                 self._doubt(raised)
             else:
                 self._cuts.held, update = parts.data.feed is not None, parts.update
-                is_counted = update.batch is not None or update.count is not None
-                if self._loop.end_iteration(None if is_counted else self._result()):
+                if self._loop.end_iteration(self._result() if update.batch is None else None):
                     self._finish_if_over()
                 else:
                     self._is_routine = True
@@ -140,10 +139,13 @@ class OwnLoop:
             self._loop.begin_epoch()
 
     def _result(self) -> StepResult | None:
-        """Give the block's reports a count, if neither the script nor its loader has."""
+        """Count the samples of a block that has no loader, and weight its reports by them."""
         parts = self._parts
-        if self._inputs.size is not None:
-            return StepResult({}, items=self._inputs.size)
+        size = self._inputs.size
+        if self._count is not None:
+            return StepResult({}, samples=size)
+        if size is not None:
+            return StepResult({}, items=size, samples=size)
         if (
             parts.reports.windows.weighs(parts.reports.observation)
             and not self._has_asked_for_count

@@ -11,6 +11,7 @@ from ppx_hooks.manager.interruption import Interruption
 from ppx_hooks.manager.limits import Limits
 from ppx_hooks.manager.progress import Progress
 from ppx_hooks.manager.registry import Registry
+from ppx_hooks.manager.totals import Totals
 from ppx_hooks.manager.training_data import TrainingData
 from ppx_hooks.manager.update import Update
 from ppx_hooks.reporting.reports import Reports
@@ -39,3 +40,6 @@ class Parts:
     interruption: Interruption = field(default_factory=Interruption)
     ranks: Ranks = field(default_factory=Ranks)
     own_step: bool = True
+
+    def __post_init__(self) -> None:
+        self.totals = Totals(lambda: self.ranks.data, self.progress, self.limits.amounts)

@@ -49,6 +49,7 @@ class Schedule:
     ) -> None:
         self._run, self._slots, self._wake = run, slots, wake
         self._iterations, self._epochs, self._seconds = _Queue(), _Queue(), _Queue()
+        self._amounts = {"sample": _Queue(), "token": _Queue()}
         self._woken: list[int] = []
         self._polled: list[int] = []
         self._certain = [_is_certain(ask) for _, ask, _ in slots]
@@ -80,6 +81,8 @@ class Schedule:
         self._iterations.add(wait.iteration, turn)
         self._epochs.add(wait.epoch, turn)
         self._seconds.add(wait.seconds, turn)
+        self._amounts["sample"].add(wait.samples, turn)
+        self._amounts["token"].add(wait.tokens, turn)
         for key in wait.keys:
             self.watched.setdefault(key, set()).add(turn)
 
@@ -92,6 +95,13 @@ class Schedule:
     def next_seconds(self) -> float:
         """The first elapsed time with work."""
         return self._seconds.first
+
+    def note_total(self, unit: str, total: int) -> None:
+        """Have the next tick ask the entries that wait for so many samples or tokens."""
+        if self._amounts[unit].first <= total:
+            self._amounts[unit].release(total, due := set())  # type: ignore[var-annotated]
+            for turn in due:
+                self._call_up(turn)
 
     def poll(self) -> bool:
         """The tick when nothing is due: run the entries that are asked every iteration."""

@@ -18,6 +18,8 @@ class StepResult(NamedTuple):
         items: The samples of the update, or what the Handler's `count` counts.
         outputs: The `Outputs` of the last micro-batch.
         skipped: The optimizers whose step was left out.
+        samples: Those of all its micro-batches, if the step knows them.
+        totals: The samples and the tokens of all ranks, if the step has learned them.
     """
 
     values: Mapping[str, Any]
@@ -25,6 +27,8 @@ class StepResult(NamedTuple):
     items: float | None = None
     outputs: Any = None
     skipped: Collection[Optimizer] = ()
+    samples: float | None = None
+    totals: tuple[float, Any] | None = None
 
 
 #: Makes an iteration's update from its batches and their sizes.

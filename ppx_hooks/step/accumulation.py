@@ -24,6 +24,7 @@ class Passes(NamedTuple):
         forward: Computes the loss of the micro-batch with that number.
         sizes: The samples of each micro-batch, or what the Handler's `count` gave for it.
         counts_given: Whether `sizes` are known to be what the losses are means over.
+        note_joined: Gets the counts of all ranks together, if there are several.
     """
 
     forward: Callable[[int], Measured]
@@ -34,6 +35,7 @@ class Passes(NamedTuple):
     optimizers: Sequence[Optimizer]
     ranks: Ranks
     device: torch.device
+    note_joined: Callable[[Counts], None] = lambda joined: None
 
 
 #: An update's loss, what that is a mean over, the weight of its other values, and by key the
@@ -71,6 +73,7 @@ def _one_batch_on_ranks(passes: Passes) -> Accumulated:
     joined = own.over(passes.ranks, passes.device)
     backward_of_terms(passes.backward, joined.weighted(terms, passes.ranks.size), terms)
     loss.add(terms)
+    passes.note_joined(joined)
     return *loss.result(own, joined), items, counts
 
 
@@ -178,4 +181,6 @@ class _Sweep:
             reporting.report(self._observation | {key: mean for key, (mean, _) in pairs.items()})
             counts = {key: count for key, (_, count) in pairs.items()}
         loss, count = self._loss.result(self._own, self.joined)
+        if self._passes.ranks.size > 1:
+            self._passes.note_joined(self.joined)
         return loss, count, self._items, counts

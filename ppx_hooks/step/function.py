@@ -37,9 +37,10 @@ class FunctionStep:
         if values is None:
             return None
         reported = train_values(values)
-        items = _own_count(reported, sizes[0]) if "count" in values else None
+        if "count" in values and (items := _own_count(reported, sizes[0])) is not None:
+            return _counted(reported, items)
         # This spares the named tuple's own constructor, which is written in Python.
-        return tuple.__new__(StepResult, (reported, NO_COUNTS, items, None, ()))
+        return tuple.__new__(StepResult, (reported, NO_COUNTS, None, None, (), None, None))
 
     def _run_traced(self, batch: Any, size: int | None) -> StepResult | None:
         models, samples = self._manager.raw_models.values(), size or batch_size(batch)
@@ -51,11 +52,17 @@ class FunctionStep:
             return None
         reported, counts = train_values(values), {}
         items = _own_count(reported, size)
-        if items is None and size != 0:
+        if items is not None:
+            return _counted(reported, items)
+        if size != 0:
             expression = Expression(trace, samples, self._loops, models)
             counts = {f"train/{key}": n for key, n in expression.counts_of(values).items()}
             self._is_traced |= any(type(n) is not float or n != samples for n in counts.values())
-        return StepResult(reported, counts, items)
+        return StepResult(reported, counts)
+
+
+def _counted(reported: dict[str, Any], count: Any) -> StepResult:
+    return StepResult(reported, {"train/loss": count}, count)
 
 
 def _own_count(reported: dict[str, Any], size: int | None) -> Any:

@@ -22,6 +22,7 @@ from ppx_hooks.step.counting.observer import (
     refuse_unjoinable,
 )
 from ppx_hooks.step.counting.terms import (
+    SUMS,
     Count,
     Kind,
     Scored,
@@ -30,7 +31,7 @@ from ppx_hooks.step.counting.terms import (
 )
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.function import train_values
-from ppx_hooks.step.joining import main_count
+from ppx_hooks.step.joining import Counts, main_count
 from ppx_hooks.step.own_backward import already_weighted
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
 
@@ -115,6 +116,7 @@ class Updater:
         # Logits can be a third of the peak memory, and a backward pass does not need them.
         self._keeps_output = any(entry.may_read_outputs for entry in manager.entries)
         self._sizes: list[Any] = []
+        self._totals: tuple[float, Count] | None = None
         self.begin((), ())
 
     def begin(self, batches: Sequence[Any], sizes: Sequence[Any]) -> None:
@@ -131,8 +133,13 @@ class Updater:
         if self._precision.scaler is not None:
             self._precision.end_iteration()
         self._counts["train/loss"] = count
-        result = {"train/loss": loss}, self._counts, self._items, self._outputs
-        return tuple.__new__(StepResult, (*result, self._skipped))  # Spares a Python call.
+        result = {"train/loss": loss}, self._counts, self._items, self._outputs, self._skipped
+        samples = None if self._handler.counts_given else sum(self._sizes)
+        return tuple.__new__(StepResult, (*result, samples, self._totals))  # Spares a Python call.
+
+    def _note_joined(self, joined: Counts) -> None:
+        if not self._handler.counts_given:  # The ranks then tell each other only those counts.
+            self._totals = joined.samples, joined.of(next(iter(joined.by_key), ""))
 
     def end(self, values: Mapping[str, Any] | None) -> StepResult:
         """End the iteration, for which the step has returned `values`."""
@@ -147,7 +154,10 @@ class Updater:
             if (count := declared_count(value)) is not None:
                 counts[key] = count
         items = self._sizes[0] if self._items is None else self._items
-        return StepResult(reported, counts, items, self._outputs, self._skipped)
+        if self._handler.counts_given:
+            counts.setdefault("train/loss", items)
+        samples = None if self._handler.counts_given else sum(self._sizes)
+        return StepResult(reported, counts, items, self._outputs, self._skipped, samples)
 
     def resolve(self, optimizers: Any) -> list[Optimizer]:
         """Return an optimizer, its name, or a sequence of those, as a list of optimizers."""
@@ -254,8 +264,12 @@ class Updater:
             compiled = compiler.update(f"the update{of}", step, obstacles, *place)
             observer = compiled.observer
         forward = functools.partial(self._forward, observer)
+        if "token" in self.manager.totals.units:
+            forward = functools.partial(_with_tokens, forward)
         how = forward, handler.backward, self._sizes, handler.counts_given
-        passes = Passes(*how, self._models, optimizers, self._ranks, self._device)
+        passes = Passes(
+            *how, self._models, optimizers, self._ranks, self._device, self._note_joined
+        )
         self._prepared[key] = passes, compiled
         return passes, compiled
 
@@ -354,6 +368,18 @@ class Updater:
 def _accumulate_on_ranks(passes: Passes) -> Accumulated:
     with already_weighted():
         return accumulate(passes)
+
+
+def _with_tokens(forward: Callable[[int], Measured], index: int) -> Measured:
+    """Refuse a loss whose tokens would be taken for its samples."""
+    measured = forward(index)
+    key, term = next(iter(measured.terms.items()))
+    if key == SUMS or term.kind is Kind.UNSEEN:
+        raise ValueError(
+            "The run counts in tokens, which are what its loss is a mean over, but this loss shows "
+            "no such count. Make it a mean, or have it return (mean, count)."
+        )
+    return measured
 
 
 def _first_true(statements: Mapping[str, bool]) -> str | None:

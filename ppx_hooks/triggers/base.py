@@ -10,6 +10,14 @@ from ppx_hooks._support.internals import ppe_core
 from ppx_hooks.reporting.windows import Window
 
 
+class Amounts(Protocol):
+    """The samples and the tokens of a run."""
+
+    def use(self, unit: str) -> None: ...
+    def now(self, unit: str) -> int: ...
+    def before(self, unit: str) -> int: ...
+
+
 class Run(Protocol):
     """The part of a manager that triggers read."""
 
@@ -27,6 +35,8 @@ class Run(Protocol):
     def iters_per_epoch(self) -> int | None: ...
     @property
     def elapsed_time(self) -> float: ...
+    @property
+    def totals(self) -> Amounts: ...
     def window(self, name: str, keys: Collection[str] | None = None) -> Window: ...
     def require(self, key: str, watcher: str) -> None: ...
     def basis_of(self, key: str) -> str | None: ...
@@ -39,11 +49,13 @@ class Wait(NamedTuple):
     epoch: float = math.inf
     seconds: float = math.inf
     keys: tuple[str, ...] = ()
+    samples: float = math.inf
+    tokens: float = math.inf
 
     @property
     def is_for_epoch(self) -> bool:
         """Whether nothing but the end of an epoch ends the wait."""
-        return self.epoch < math.inf == self.iteration == self.seconds and not self.keys
+        return self.epoch < math.inf and self == Wait(epoch=self.epoch)
 
 
 ALWAYS = Wait(iteration=0)

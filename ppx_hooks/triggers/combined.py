@@ -52,8 +52,9 @@ class _Joined(Trigger):
         waits = [part.wait(manager) for part in self.parts]
         if any(wait is ALWAYS for wait in waits):
             return ALWAYS
-        iterations, epochs, seconds, keys = zip(*waits, strict=True)
-        return Wait(min(iterations), min(epochs), min(seconds), sum(keys, ()))
+        iterations, epochs, seconds, keys, samples, tokens = zip(*waits, strict=True)
+        first = min(iterations), min(epochs), min(seconds)
+        return Wait(*first, sum(keys, ()), min(samples), min(tokens))
 
     def __repr__(self) -> str:
         return "(" + f" {self.sign} ".join(map(repr, self.parts)) + ")"

@@ -1,4 +1,4 @@
-"""Triggers that count iterations, epochs or events."""
+"""Triggers that count iterations, epochs, samples, tokens or events."""
 
 import bisect
 import math
@@ -11,6 +11,9 @@ from ppx_hooks._support.events import EVENTS
 from ppx_hooks.triggers.base import ALWAYS, Run, Trigger, Wait
 
 _UNITS = {"epoch": "epoch", "iteration": "iteration", "iter": "iteration", "step": "iteration"}
+#: The units that measure the data, and of which an update makes many.
+AMOUNTS = ("sample", "token")
+_UNITS |= {unit: unit for unit in AMOUNTS}
 Point = Fraction | int
 
 
@@ -22,7 +25,7 @@ def singular(unit: Any) -> str:
 def _unit(unit: Any) -> str:
     if singular(unit) not in _UNITS:
         raise ValueError(
-            f"The unit must be 'epoch' or 'iteration', not {unit!r}. "
+            f"The unit must be 'epoch', 'iteration', 'sample' or 'token', not {unit!r}. "
             "A tuple also takes 'second', 'minute', 'hour' and 'day'."
         )
     return _UNITS[singular(unit)]
@@ -77,12 +80,17 @@ class _Points(Trigger):
         if self.unit == "iteration":
             before: Point = manager.iteration - 1
             now: Point = manager.iteration
+        elif self.unit in AMOUNTS:
+            before, now = manager.totals.before(self.unit), manager.totals.now(self.unit)
         else:
             before, now = epochs_done(manager, back=1), epochs_done(manager)
         point = self._after(before)
         return point is not None and point <= now
 
     def wait(self, manager: Run) -> Wait:
+        if self.unit in AMOUNTS:
+            amount = float(self._after(manager.totals.now(self.unit)) or math.inf)
+            return Wait(samples=amount) if self.unit == "sample" else Wait(tokens=amount)
         by_epoch = self.unit == "epoch"
         point = self._after(epochs_done(manager) if by_epoch else manager.iteration)
         if point is None:
@@ -90,12 +98,14 @@ class _Points(Trigger):
         return wait_for_epochs(manager, point) if by_epoch else Wait(math.ceil(point))
 
     def bind(self, manager: Run, name: str) -> None:
+        if self.unit in AMOUNTS:
+            manager.totals.use(self.unit)
         if self.unit == "epoch" and self._fractional:
             require_length(manager, self)
 
 
 class IntervalTrigger(_Points):
-    """Fires every `period` epochs or iterations. The tuple ``(period, unit)`` is the same.
+    """Fires every `period` epochs, iterations, samples or tokens. So does ``(period, unit)``.
 
     Fractions are exact: with 12 iterations an epoch, ``(0.1, "epoch")`` fires at the first
     iteration at or past each multiple of 1.2.
@@ -132,7 +142,7 @@ class EpochLastIterTrigger(IntervalTrigger):
 
 
 class ManualScheduleTrigger(_Points):
-    """Fires at the given epochs or iterations: one number, or any collection of numbers."""
+    """Fires at the given epochs, iterations, samples or tokens: a number, or a collection."""
 
     def __init__(self, points: float | Iterable[float], unit: str) -> None:
         many = isinstance(points, Iterable) and getattr(points, "ndim", 1) > 0

@@ -1,6 +1,7 @@
-"""Predictions, whole-set metrics and find_lr on ranks, against one process. torchrun runs it."""
+"""Predictions, whole-set metrics, totals and find_lr on ranks. torchrun runs it."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +14,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks._support import modules
-from ppx_hooks.distributed.topology import everyone
+from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.metrics import WholeSet
 from tests.evaluation import parts
 from tests.evaluation.parts import evaluator_of, numbers
-from tests.support import assert_same, make_loader, make_model, seed
+from tests.manager import test_totals
+from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed
 from tests.values.parts import trainer_of
 
 dist.init_process_group("gloo")
@@ -168,7 +170,44 @@ def a_range_test_leaves_no_trace(strategy):
     assert_same(run(True), run(False))
 
 
+def samples_and_tokens_are_those_of_all_ranks():
+    expected, summed = test_totals.totals_by_hand(4), []
+    tally = Ranks.tally
+
+    def run(name, uses_units, out_dir, *extensions):
+        handler, size = test_totals.HANDLERS[name]()
+        limit = {"stop_trigger": (expected[6][1], "token")} if uses_units else {"max_iterations": 7}
+        trainer = test_totals.build(handler, out_dir=out_dir, extensions=extensions, **limit)
+        trainer.extend(ext.Distribute())
+        trainer.run(DataLoader(test_totals.rows(), size // SIZE))
+        assert (trainer.manager.samples, trainer.manager.tokens) == expected[6], name
+
+    def noting(ranks, topic, *values):
+        summed.extend([topic] if "tokens" in topic else [])
+        return tally(ranks, topic, *values)
+
+    def read(manager):
+        assert (manager.samples, manager.tokens) == expected[manager.iteration - 1]
+
+    with mock.patch.object(Ranks, "tally", noting):
+        for name in "default", "accumulated", "two terms":
+            run(name, True, "unsaved", read)
+            run(name, False, "unsaved", read)
+        assert not summed
+        for name in "given", "function", "update":
+            run(name, False, "unsaved")
+        assert len(summed) == 3  # Once at the end of each run.
+    with pytest.raises(RuntimeError, match="have not summed"):
+        run("function", False, "unsaved", read)
+    for uses_units in True, False:
+        saving = ppx.ExtensionEntry(ext.Checkpoint(), trigger=(2, "iteration"))
+        with pytest.raises(Killed):
+            run("function", uses_units, f"saved{uses_units}", saving, kill_at(5))
+        run("function", uses_units, f"saved{uses_units}", ext.Checkpoint())
+
+
 every_loader_gives_each_sample_once()
+samples_and_tokens_are_those_of_all_ranks()
 sampling_does_not_reach_a_stream()
 an_error_reaches_every_rank()
 a_trained_model_gives_what_one_process_would("ddp")

@@ -24,6 +24,7 @@ _OPEN_LINE = "{desc} {n_fmt} [{elapsed}, {rate_fmt}]{postfix}"
 class ProgressBar(StockExtension):
     """Shows the epoch, the rate, the time left and the current values, and a bar for evaluations.
 
+    If the run has a limit in samples or tokens, it counts those, and otherwise iterations.
     It redraws ten times a second in a terminal or a notebook. Into a file it writes plain lines.
 
     Args:
@@ -46,6 +47,7 @@ class ProgressBar(StockExtension):
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._out = self._given_out or sys.stderr
+        self._unit = next(iter(manager.totals.limits), None)
         self._panel = Panel() if self._given_out is None and in_notebook() else None
         self._live = manager.ranks.is_main and (self._panel is not None or self._out.isatty())
 
@@ -54,11 +56,18 @@ class ProgressBar(StockExtension):
             return
         self._read_values(manager)
         now = time.perf_counter()
-        self._first = self._first or (now, manager.iteration)
+        self._first = self._first or (now, self._place(manager)[0])
         if self._live:
             self._draw(manager)
         elif self._last_line[1] < 0 or now - self._last_line[0] >= self._line_every:
             self._write_line(manager)
+
+    def _place(self, manager: ExtensionsManager) -> tuple[int, int | None]:
+        """Return how far the run is, and where it will end if that is known."""
+        if self._unit is None:
+            return manager.iteration, manager.total_iterations
+        limit = manager.totals.limits[self._unit]
+        return min(manager.totals.now(self._unit), limit), limit
 
     def _read_values(self, manager: ExtensionsManager) -> None:
         """Take the update's values. Those on a device arrive one redraw later, without a wait."""
@@ -91,15 +100,14 @@ class ProgressBar(StockExtension):
 
     def _draw(self, manager: ExtensionsManager) -> None:
         title, values = self._texts(manager)
-        total = manager.total_iterations
+        done, total = self._place(manager)
         if self._bar is None:
-            self._bar = self._new_bar(
-                title, total, initial=manager.iteration, mininterval=0, miniters=0
-            )
+            unit = {"unit": f" {self._unit}s", "unit_scale": True} if self._unit else {}
+            self._bar = self._new_bar(title, total, initial=done, mininterval=0, miniters=0, **unit)
         self._bar.total = total
         self._bar.set_description_str(title, refresh=False)
         self._bar.set_postfix_str(values, refresh=False)
-        self._bar.update(manager.iteration - self._bar.n)
+        self._bar.update(done - self._bar.n)
 
     def _new_bar(self, title: str, total: int | None, **options: Any) -> Any:
         line = _OPEN_LINE if total is None else _LINE
@@ -110,13 +118,15 @@ class ProgressBar(StockExtension):
     def _write_line(self, manager: ExtensionsManager) -> None:
         assert self._first is not None
         now, (title, values) = time.perf_counter(), self._texts(manager)
-        total, made = manager.total_iterations, manager.iteration - self._first[1]
-        parts = [title, f"iteration {manager.iteration}" + (f"/{total}" if total else "")]
-        if made:
+        done, total = self._place(manager)
+        parts = [title, f"iteration {done}" + (f"/{total}" if total else "")]
+        if self._unit:
+            parts[1:] = f"iteration {manager.iteration}", f"{done}/{total} {self._unit}s"
+        if (made := done - self._first[1]) > 0:
             rate = made / (now - self._first[0])
-            parts.append(f"{rate:.4g} it/s")
+            parts.append(f"{rate:.0f} {self._unit}s/s" if self._unit else f"{rate:.4g} it/s")
             if total:
-                parts.append(f"{tqdm.format_interval((total - manager.iteration) / rate)} left")
+                parts.append(f"{tqdm.format_interval((total - done) / rate)} left")
         print(", ".join(filter(None, [*parts, values])), file=self._out, flush=True)
         self._last_line = now, manager.iteration
 

@@ -11,6 +11,7 @@ from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.monitors.flops import Flops
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import On
+from ppx_hooks.triggers.counted import AMOUNTS, singular
 
 
 class Throughput(StockExtension):
@@ -21,6 +22,8 @@ class Throughput(StockExtension):
 
     Args:
         warmup: How many iterations to leave out, at the start and after each resume.
+        unit: "sample" or "token", to count those whatever the Handler does. By default, the unit
+            of the run's limit if it is one of these.
         peak_flops: The most FLOPs a second that one device can do in the run's precision. With it
             ``mfu`` is reported too: the model's FLOPs a second, as a fraction of the peak.
         flops: ``flops(batch)``, the FLOPs of one batch's forward and backward pass on one device.
@@ -36,10 +39,12 @@ class Throughput(StockExtension):
         self,
         warmup: int = 2,
         *,
+        unit: str | None = None,
         peak_flops: float | None = None,
         flops: Callable[[Any], float] | None = None,
     ) -> None:
         self._warmup = arguments.whole("warmup", warmup, least=0)
+        self._unit = None if unit is None else arguments.one_of("unit", singular(unit), AMOUNTS)
         if flops is not None and not callable(flops):
             raise TypeError(f"flops must be a function of the batch, not {flops!r}.")
         if flops is not None and peak_flops is None:
@@ -57,6 +62,18 @@ class Throughput(StockExtension):
             manager.extend(flops.begin, f"{self.name}/count", On("before_train_iter"), phase="last")
             manager.extend(flops, f"{self.name}/flops", phase="first")
 
+    def initialize(self, manager: ExtensionsManager) -> None:
+        self._unit = self._unit or next(iter(manager.totals.limits), None)
+        if self._unit is not None:
+            manager.totals.use(self._unit)
+
+    def _own_items(self, manager: ExtensionsManager) -> float:
+        """Return this rank's items of the latest update, or its even share of all ranks'."""
+        if self._unit is None:
+            return manager.count
+        totals = manager.totals
+        return (totals.now(self._unit) - totals.before(self._unit)) / manager.ranks.data.size
+
     def _start(self, manager: ExtensionsManager) -> None:
         self._mark = perf_counter()
 
@@ -67,7 +84,7 @@ class Throughput(StockExtension):
             self._warmup -= 1
         elif work is not None:
             self._work += work
-            self._items += manager.count
+            self._items += self._own_items(manager)
             self._seconds += now - self._mark
         self._mark = now
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import warnings
 from typing import Any
 
@@ -14,8 +15,10 @@ from ppx_hooks._support.optimizers import set_hyperparameter
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
 from ppx_hooks.extensions.training.schedule_length import objection_to_epochs
+from ppx_hooks.extensions.training.scheduler_factory import SchedulerFactory
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import IntervalTrigger, Reported
+from ppx_hooks.triggers.counted import AMOUNTS
 from ppx_hooks.triggers.values import check_key, same_basis
 
 
@@ -27,6 +30,14 @@ class LRScheduler(StockExtension):
     looks too long for the run's epochs, it is an error to leave the trigger out. A scheduler that
     steps every iteration waits when the gradient scaler skips an update.
 
+    In place of a scheduler it takes a function, which it calls once the run's length is known::
+
+        LRScheduler(lambda optimizer, total: CosineAnnealingLR(optimizer, total))
+
+    That steps each iteration by default, and `total` is the number of times that its trigger will
+    fire. `optimizer` says which of several the function gets. With a trigger in samples or tokens,
+    any scheduler makes one step for each multiple that an update has passed.
+
     With several optimizers the key is ``lr/<optimizer>``, and with several groups ``lr/<group>``.
     `log=False` leaves it out.
     """
@@ -35,33 +46,55 @@ class LRScheduler(StockExtension):
     needs_all_ranks = True
     same_on_all_ranks = True
 
-    def __init__(self, scheduler: Any, *, key: str | None = None, log: bool = True) -> None:
-        if not all(hasattr(scheduler, name) for name in ("step", "optimizer", "state_dict")):
-            raise TypeError(
-                "LRScheduler needs a torch scheduler or one like it, "
-                f"not a {type(scheduler).__name__}."
-            )
-        self.scheduler, self._log = scheduler, log
-        self._parts = schedules.parts_of(scheduler)
-        self._is_timed = schedules.is_told_the_time(scheduler)
-        self._in_updates = self._is_timed and not getattr(scheduler, "t_in_epochs", True)
-        self._key = self._followed_key(key)
+    def __init__(
+        self,
+        scheduler: Any,
+        *,
+        key: str | None = None,
+        log: bool = True,
+        optimizer: torch.optim.Optimizer | str | None = None,
+    ) -> None:
+        self._given_key, self._log = key, log
+        self._basis: str | None = None
+        self._used: list[float] = []
+        self._stepped_at, self._steps, self._time, self._stem = -1, 0, 0, ""
+        self._saved_settings: dict[str, str] | None = None
+        self._factory: SchedulerFactory | None = None
+        self._loaded: dict[str, Any] = {}
+        self.scheduler: Any = None
+        if callable(scheduler) and not hasattr(scheduler, "optimizer"):
+            self._factory = SchedulerFactory(scheduler, optimizer)
+            self.trigger = IntervalTrigger(1, "iteration") if key is None else Reported(key)
+            return
+        if optimizer is not None:
+            raise ValueError("The scheduler has its optimizer already. Leave optimizer out.")
+        self._take(scheduler)
         if self._key is not None and not self._is_timed:
             self.trigger = Reported(self._key)
         else:
             cyclic = lr_scheduler.CyclicLR | lr_scheduler.OneCycleLR
             per_step = self._in_updates or any(isinstance(part, cyclic) for part in self._parts)
             self.trigger = IntervalTrigger(1, "iteration" if per_step else "epoch")
-        self._basis: str | None = None
-        self._used: list[float] = []
-        self._stepped_at, self._steps, self._time, self._stem = -1, 0, 0, ""
+
+    def _take(self, scheduler: Any) -> None:
+        """Begin with a scheduler that has just been built."""
+        if not all(hasattr(scheduler, name) for name in ("step", "optimizer", "state_dict")):
+            raise TypeError(
+                "LRScheduler needs a torch scheduler or one like it, or a function that returns "
+                f"one, not a {type(scheduler).__name__}."
+            )
+        self.scheduler = scheduler
+        self._parts = schedules.parts_of(scheduler)
+        self._is_timed = schedules.is_told_the_time(scheduler)
+        self._in_updates = self._is_timed and not getattr(scheduler, "t_in_epochs", True)
+        self._key = self._followed_key(self._given_key)
         self._pristine = copy.deepcopy(members.state_of(scheduler))
+        groups = self._factory.first_groups if self._factory else scheduler.optimizer.param_groups
         self._first_rates = [
             {key: copy.deepcopy(v) for key, v in group.items() if key.endswith(("lr", "_momentum"))}
-            for group in scheduler.optimizer.param_groups
+            for group in groups
         ]
         self._settings = schedules.Settings(scheduler)
-        self._saved_settings: dict[str, str] | None = None
 
     def _followed_key(self, key: str | None) -> str | None:
         """Return the key whose values ``step`` is given, if it takes any."""
@@ -86,6 +119,9 @@ class LRScheduler(StockExtension):
         return None if key is None else check_key(key)
 
     def initialize(self, manager: ExtensionsManager) -> None:
+        trigger = manager.entry_of(self).trigger
+        if self._factory is not None and self.scheduler is None:
+            self._take(self._factory.first_build(manager, trigger))
         optimizer = self.scheduler.optimizer
         names = [name for name, known in manager.optimizers.items() if _drives(known, optimizer)]
         if not names:
@@ -95,9 +131,10 @@ class LRScheduler(StockExtension):
             )
         self._optimizer = manager.optimizers[names[0]]
         self._stem = "lr" if len(manager.optimizers) == 1 else f"lr/{names[0]}"
-        trigger = manager.entry_of(self).trigger
-        self._per_step = isinstance(trigger, IntervalTrigger) and trigger.each_iteration
-        if trigger is self.trigger and not self._per_step and not self._is_timed:
+        interval = trigger if isinstance(trigger, IntervalTrigger) else None
+        self._per_step = interval is not None and interval.each_iteration
+        self._by_amount = interval if interval and interval.unit in AMOUNTS else None
+        if trigger is self.trigger and not (self._per_step or self._is_timed or self._factory):
             self._check_default_trigger(manager)
         if self._key is not None:
             self._window = manager.window(self.name, [self._key])
@@ -149,14 +186,25 @@ class LRScheduler(StockExtension):
             rate = group["lr"]
             used.append(rate if type(rate) is float else copy.deepcopy(rate))
         self._stepped_at = manager.iteration
-        self._steps += 1
+        steps = 1 if self._by_amount is None or value is not None else self._passed(manager)
+        self._steps += steps
         if self._is_timed:
             clock = manager.iteration if self._in_updates else manager.epoch
-            self._time = self._steps if self._per_step else clock
+            counts_steps = self._per_step or self._by_amount or self._factory
+            self._time = self._steps if counts_steps else clock
         elif value is None:
-            self.scheduler.step()
+            for _ in range(steps):
+                self.scheduler.step()
             return
         self._step(value)
+
+    def _passed(self, manager: ExtensionsManager) -> int:
+        """Return how many multiples of the trigger's period the latest update has passed."""
+        assert self._by_amount is not None
+        totals, period, unit = manager.totals, self._by_amount.period, self._by_amount.unit
+        # The last update overshoots the limit, where a schedule for the whole run has ended.
+        now = min(totals.now(unit), totals.limits.get(unit, math.inf))
+        return int(now // period - totals.before(unit) // period)
 
     def _follow_basis(self, basis: str | None) -> None:
         """Have a plateau scheduler forget a best value that was measured on other data."""
@@ -177,6 +225,8 @@ class LRScheduler(StockExtension):
             step(*time, **{self._keyword: value})
 
     def state_dict(self) -> dict[str, Any]:
+        if self.scheduler is None:
+            return self._loaded
         state = members.state_of(self.scheduler)
         # timm's plateau scheduler leaves its counters out of its state.
         attributes = vars(self.scheduler).items() if self._is_timed else ()
@@ -192,9 +242,18 @@ class LRScheduler(StockExtension):
             "basis": self._basis,
             "used": self._used,
             "stepped_at": self._stepped_at,
+            **({"factory": self._factory.state_dict()} if self._factory else {}),
         }
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
+        self._loaded = to_load if self._factory else {}
+        if self.scheduler is None or not to_load:  # The run loads it again once it has started.
+            return
+        if self._factory is not None:
+            self._factory.load_state_dict(to_load.get("factory"))
+        self._load(to_load)
+
+    def _load(self, to_load: dict[str, Any]) -> None:
         kind, stem = type(self.scheduler).__name__, self._stem or to_load["key"]
         if to_load["kind"] != kind or (to_load["key"] or stem) != stem:
             raise ValueError(
@@ -211,12 +270,16 @@ class LRScheduler(StockExtension):
 
     def before_train(self, manager: ExtensionsManager) -> None:
         """Settle the differences between the checkpoint's schedule and the script's."""
+        rebuilt, adopts = self._factory.after_resume(manager) if self._factory else (None, False)
+        if rebuilt is not None:
+            self._take(rebuilt)
+            self._load(self._loaded)
         if self._saved_settings is None:
             # torch's schedulers go on from the optimizer's rate, which is now the checkpoint's.
             is_new = manager.resumed and not self._steps
             if is_new and all(o._saved_settings is None for o in self._siblings(manager)):
                 self._rewind()
-        elif changed := self._settings.compare(self._saved_settings, manager):
+        elif (changed := self._settings.compare(self._saved_settings, manager)) or adopts:
             self._adopt(changed)
 
     def _adopt(self, changed: list[str]) -> None:

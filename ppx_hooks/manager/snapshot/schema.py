@@ -39,6 +39,7 @@ class State(TypedDict):
     epoch: int
     epoch_starts: list[int]
     epoch_begun: bool
+    totals: ByName
     elapsed_time: float
     started: bool
     stop: Stop

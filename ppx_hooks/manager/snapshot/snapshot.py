@@ -69,6 +69,11 @@ class Snapshot:
         if self._pending is not None:
             self._check_data(self._pending)
 
+    def script_hyperparameters(self) -> ByName:
+        """Return the optimizers' settings from before any checkpoint changed them."""
+        noted: ByName | None = self._settings.get("optimizers")
+        return noted or settings.of_optimizers(self._components.grouped_optimizers)
+
     def _note_optimizers(self) -> None:
         if "optimizers" not in self._settings:
             optimizers = self._components.grouped_optimizers
@@ -122,6 +127,7 @@ class Snapshot:
             "epoch": progress.epoch,
             "epoch_starts": [progress.last_epoch_start, progress.epoch_start],
             "epoch_begun": progress.epoch_begun,
+            "totals": parts.totals.state_dict(all_ranks),
             "elapsed_time": progress.elapsed_time,
             "started": progress.stage != "new" or progress.resumed,
             "stop": {
@@ -204,6 +210,7 @@ class Snapshot:
         progress.iteration, progress.epoch = state["iteration"], state["epoch"]
         progress.last_epoch_start, progress.epoch_start = state["epoch_starts"]
         progress.epoch_begun = state["epoch_begun"]
+        self._parts.totals.load_state_dict(state.get("totals"))
         progress.set_clock(state["elapsed_time"], running=False)
         progress.resumed, progress.resumed_in_place = state["started"], in_place
         stop = state["stop"]
