@@ -30,8 +30,8 @@ CORE := tests/internals tests/test_trainer.py tests/test_handler.py tests/test_e
 	tests/distributed/test_ranks.py::test_a_killed_rank_is_restarted_and_ends_as_the_straight_run
 RECENT := tests/step/test_compiled.py tests/manager/test_on_ranks.py tests/test_simulated_device.py
 PYTEST_WITH = $(UV) run --isolated --no-project --python $(1) --with torch==$(2) \
-	--with hypothesis,pytest,pytest-timeout,setuptools,torchdata,torchmetrics,transformers \
-	--with-editable ".[plot]" python -m pytest -q
+	--with hypothesis,pytest,pytest-timeout,pytest-xdist \
+	--with setuptools,torchdata,torchmetrics,transformers --with-editable ".[plot]" python -m pytest -q
 
 versions: oldest newest
 

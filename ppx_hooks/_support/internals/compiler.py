@@ -207,7 +207,8 @@ def compile_graph(
         return compile_fx_inner(functional, inputs, **settings)
 
     options["triton.cudagraphs"] = static is not None
-    with torch.no_grad():
+    # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
+    with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
         return _Direct(compile_fx(graph, fakes, lower, config_patches=options))
 
 

@@ -31,7 +31,7 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         from torch.utils import flop_counter  # It imports Triton, which takes a while.
 
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.total, self.is_repeating = 0, False
         self._formulas, self._is_stepping = flop_counter, False
 

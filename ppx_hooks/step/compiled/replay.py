@@ -83,12 +83,8 @@ class _Halves:
             elif node.op != "placeholder":
                 self._copy(node)
         if not self._sent:  # The vector cannot be empty.
-            zero = (
-                aten.zeros.default,
-                ([],),
-                {"dtype": torch.float64, "device": torch.device("cpu")},
-            )
-            self._sent.append(self._graphs[True].call_function(*zero))
+            options: Any = {"dtype": torch.float64, "device": torch.device("cpu")}
+            self._sent.append(self._graphs[True].call_function(aten.zeros.default, ([],), options))
         self.outputs = [node in self._on_host for node in results]
         own: dict[bool, list[Any]] = {True: [], False: []}
         for node, on_host in zip(results, self.outputs, strict=True):
