@@ -63,11 +63,11 @@ def known_size(batch: Any) -> int | None:
 
 def batch_size(batch: Any) -> int:
     """Return `known_size`; failing that the length of the first tensor or array; else 1."""
+    if type(batch) in _VALUES:
+        return 1
     size = known_size(batch)
     if size is not None:
         return size
-    if type(batch) in _VALUES:
-        return 1
     arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray))
     return next((len(array) for array in arrays if array.ndim), 1)
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,7 @@ class Evaluator(Extension):
         self._evaluation: Evaluation | None = None
         self.supervisor: Callable[[Callable[[Divide], None]], None] | None = None
         self._divide: Divide = iter
+        self._switched: Sequence[nn.Module] = ()
         self._measured_at: int | None = None
         self._run: ExtensionsManager | None = None
         self._data: Fingerprint = {}
@@ -303,8 +304,11 @@ class Evaluator(Extension):
         with contextlib.ExitStack() as stack:
             if weights is not None:
                 stack.enter_context(using_weights(weights, self.models, self._own_run, ranks))
+            # The run's own call has switched its models. A listener's call must undo its own work.
+            switched, self._switched = self._switched, ()
+            options: Any = {"may_draw": may_draw, "switched": switched}
             training = self.mode == "train"
-            stack.enter_context(leaving_no_trace(self.modules, loader, training, may_draw=may_draw))
+            stack.enter_context(leaving_no_trace(self.modules, loader, training, **options))
             if ranks.size > 1 and self._manager is None:  # Within a run, Distribute does this.
                 for buffer in stack.enter_context(modes.buffers_kept(self.models.values())):
                     wrapping.broadcast(buffer)

@@ -18,18 +18,27 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
 from ppx_hooks.evaluation.sharded import Sized, in_step
 
+_AS_THEY_ARE = contextlib.nullcontext()
+
 
 @contextlib.contextmanager
 def leaving_no_trace(
-    models: Collection[nn.Module], loader: Any, training: bool, *, may_draw: bool = False
+    models: Collection[nn.Module],
+    loader: Any,
+    training: bool,
+    *,
+    may_draw: bool = False,
+    switched: Collection[nn.Module] = (),
 ) -> Iterator[None]:
     """Switch the models' mode for a block, and put modes, buffers and random streams back.
 
     With `may_draw`, the global streams go on, and only the loader's own are put back.
+    `switched` has the models for which the caller does all that already.
     """
     owned = owned_generators(loader)
     streams = Generators(owned) if may_draw else GlobalGenerators(owned, modules.device_of(models))
-    with streams.preserved(), modes.evaluating(models, (), training):
+    rest = [model for model in models if model not in switched]
+    with streams.preserved(), modes.evaluating(rest, (), training) if rest else _AS_THEY_ARE:
         yield
 
 

@@ -103,7 +103,13 @@ class Loop:
         """
         progress, reports = self._progress, self._reports
         progress.iteration = iteration = progress.iteration + 1
-        self._count(result)
+        update, totals = self._update, self._totals
+        if result is None and update.count is None and not totals.units:
+            if update.batch is not None:  # There is nothing to count but its samples.
+                update.count = size = batch_size(update.batch)
+                totals.add(self._earlier_samples + size, None)
+        else:
+            self._count(result)
         if result is not None or reports.observation:
             self._take(result)
         if self._after_iter:
@@ -144,6 +150,8 @@ class Loop:
         if samples is None and (update.size is not None or update.batch is not None):
             size = batch_size(update.batch) if update.size is None else update.size
             samples = self._earlier_samples + size
+            if update.count is None:  # This spares a second look at the batch.
+                update.count = size
         totals.add(samples, tokens)
         if totals.units:
             self._follow_units(samples, 0 if samples == 0 else tokens)
