@@ -144,10 +144,12 @@ class Evaluator(Extension):
     def _evaluate(self, manager: Any, divide: Divide) -> None:
         with manager.evaluating(training=self.mode == "train"), manager.evaluation(self) as own:
             self._manager, self._evaluation, self._divide = manager, own, divide
+            self._switched = list(manager.raw_models.values())
             try:
                 self.run(eval_len=self._given[1])
             finally:
                 self._manager, self._evaluation, self._divide = None, None, iter
+                self._switched = ()
         self._measured_at = manager.iteration
 
     def after_train(self, manager: ExtensionsManager) -> None:
