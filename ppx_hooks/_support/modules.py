@@ -86,7 +86,14 @@ def local_part(tensor: Any) -> Tensor:
 
 def joined(value: Any) -> Any:
     """Return a sharded tensor whole, for which all ranks call this, and anything else as it is."""
-    return value.to(value.device_mesh.device_type).full_tensor() if is_sharded(value) else value
+    if not is_sharded(value):
+        return value
+    mesh, form = value.device_mesh, {"shape": value.shape, "stride": value.stride()}
+    if value.device.type != mesh.device_type:
+        # FSDP may keep shards on the host. Their own `to` would sum there, which NCCL refuses.
+        shard = value.to_local().to(mesh.device_type)
+        value = value.from_local(shard, mesh, value.placements, **form)
+    return value.full_tensor()
 
 
 def laid_out_like(target: Any, value: Any) -> Any:

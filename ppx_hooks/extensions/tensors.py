@@ -74,5 +74,5 @@ def values_of(manager: ExtensionsManager, kind: str, parameters: list[Tensor]) -
             yield None
         else:
             tensor = tensor.detach()
-            tensor = tensor.full_tensor() if modules.is_sharded(tensor) else tensor.to_dense()
+            tensor = modules.joined(tensor) if modules.is_sharded(tensor) else tensor.to_dense()
             yield (tensor.abs() if tensor.is_complex() else tensor).float()

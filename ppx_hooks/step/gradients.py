@@ -40,8 +40,11 @@ def _with_gradients(optimizers: Iterable[Optimizer]) -> list[Any]:
 def rescale(optimizers: Iterable[Optimizer], factor: float | Tensor) -> None:
     """Multiply the optimizers' gradients by `factor`."""
     if isinstance(factor, Tensor) or factor != 1:
-        for parameter in _with_gradients(optimizers):
-            modules.local_part(parameter.grad).mul_(factor)
+        parts = (modules.local_part(parameter.grad) for parameter in _with_gradients(optimizers))
+        for device, own in _by_device(parts).items():  # FSDP may keep gradients on the host.
+            near = factor.to(device) if isinstance(factor, Tensor) and not factor.is_cpu else factor
+            for gradient in own:
+                gradient.mul_(near)
 
 
 @torch.no_grad()
@@ -73,7 +76,7 @@ def _norm_of_sharded(gradients: list[Any]) -> Tensor:
     for gradient in gradients:
         mesh = gradient.device_mesh
         if any(placement.is_partial() for placement in gradient.placements):
-            parts[()].append(gradient.full_tensor())
+            parts[()].append(modules.joined(gradient))
         else:
             axes = (axis for axis in layouts.cutting_axes(gradient) if mesh.size(axis) > 1)
             parts[tuple(map(mesh.get_group, axes))].append(gradient.to_local())

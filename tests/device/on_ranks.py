@@ -1,5 +1,6 @@
 """Two ranks with a device each. torchrun runs it."""
 
+import functools
 import os
 
 import pytest
@@ -7,11 +8,22 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks._support.modules import laid_out_like
 from tests.device import DEVICE, Waits
-from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed, weights
+from tests.support import (
+    Killed,
+    assert_same,
+    kill_at,
+    make_loader,
+    make_model,
+    read_log,
+    seed,
+    weights,
+)
 
 RANK = int(os.environ["RANK"])
 # The agents of two machines may have restarted their ranks a different number of times.
@@ -59,4 +71,50 @@ def run(out_dir, *more):
 with pytest.raises(Killed):
     run("killed", kill_at(5))
 assert_same(run("killed"), run("straight"))
+
+
+def run_sharded(out_dir, *more, dropout=0.3, batch_size=4, **options):
+    seed()
+    model, handler = make_model(dropout), ppx.Handler(F.cross_entropy, clip_norm=0.5, accumulate=2)
+
+    def report_norm(manager):  # Under FSDP it is a DTensor.
+        ppx.report({"norm": model[0].weight.grad.norm()})
+
+    trainer = ppx.Trainer(
+        handler,
+        models=model,
+        optimizers=torch.optim.AdamW(model.parameters(), 0.01),
+        evaluator=ppx.Evaluator(handler, model, loader=make_loader(10)),
+        extensions=[
+            *more,
+            ext.EMA(0.5),
+            ext.ParameterStatistics(),
+            ext.KeepBest("val/loss", "min"),
+            ext.LogReport(),
+            ext.Checkpoint(),
+        ],
+        max_epochs=2,
+        out_dir=out_dir,
+        **options,
+    )
+    trainer.extend(report_norm, priority=500)
+    trainer.run(make_loader(32, batch_size))
+    dist.barrier()
+    whole = {key: laid_out_like(None, value).cpu() for key, value in model.state_dict().items()}
+    whole["best"] = trainer.evaluators["val"].predict(make_loader(5), weights="best")
+    return whole, [
+        {k: row[k] for k in ("norm", "val/loss")} for row in read_log(f"{out_dir}/log.jsonl")
+    ]
+
+
+expected = run_sharded(f"whole-{RANK}", dropout=0, batch_size=8)
+for name, options in {"fsdp": {}, "offloaded": {"offload_policy": CPUOffloadPolicy()}}.items():
+    sharding = functools.partial(ext.Distribute, "fsdp", **options)
+    found = run_sharded(name, sharding(), dropout=0)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    with pytest.raises(Killed):
+        run_sharded(f"{name}-killed", sharding(), kill_at(3))
+    assert_same(
+        run_sharded(f"{name}-killed", sharding()), run_sharded(f"{name}-straight", sharding())
+    )
 print(f"rank {dist.get_rank()} agrees")

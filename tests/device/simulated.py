@@ -144,6 +144,27 @@ class _Event:
     def synchronize(self):
         _wait("an event")
 
+    def wait(self, stream=None):
+        pass
+
+
+class _Stream(torch.Stream):
+    """All streams are one, so nothing has to wait for another."""
+
+    def __new__(cls, *_, **__):
+        return super().__new__(cls, NAME)
+
+    def record_event(self, event=None):
+        event = event or _Event()
+        event.record()
+        return event
+
+    def wait_event(self, event):
+        pass
+
+    def synchronize(self):
+        _wait("a stream")
+
 
 # Operations.
 
@@ -300,6 +321,10 @@ class _Group(dist.ProcessGroup):
     def getBackendName(self):
         return "simccl"
 
+    @property
+    def group_name(self):
+        return dist.distributed_c10d._world.pg_names[self]
+
     def _send(self, name, results, *args):
         if not all(_is_on_device(t) for t in tree_leaves((results, args)) if isinstance(t, Tensor)):
             raise RuntimeError("No backend type associated with device type cpu")
@@ -317,6 +342,15 @@ class _Group(dist.ProcessGroup):
     def allgather(self, outputs, inputs, *options):
         return self._send("allgather", outputs, inputs, *options)
 
+    def all_gather_single(self, output, part, *_):
+        return self._send("_allgather_base", output, part)
+
+    def all_gather_single_coalesced(self, outputs, parts, *_):
+        return list(map(self.all_gather_single, outputs, parts))[-1]
+
+    def reduce_scatter_single(self, output, whole, options):
+        return self._send("_reduce_scatter_base", output, whole, options)
+
     def barrier(self, *_, **__):
         return self._gloo.barrier()
 
@@ -330,7 +364,7 @@ def _index(device):
 
 
 class _Module(backend_registration._DummyBackendModule):
-    Stream, Event = torch.Stream, _Event
+    Stream, Event, current_stream = _Stream, _Event, _Stream
 
     def device_count(self):
         return len(_State.generators)
@@ -340,6 +374,10 @@ class _Module(backend_registration._DummyBackendModule):
 
     def set_device(self, device):
         _State.index = _index(device)
+        if _State.index:
+            Tensor.to = _to_current(torch._C.TensorBase.to)
+        elif "to" in vars(Tensor):  # The compiler knows only torch's own.
+            del Tensor.to
 
     def stream(self, stream):
         return contextlib.nullcontext()
@@ -390,6 +428,18 @@ def _reduce(tensor, protocol):
     return torch._utils._rebuild_device_tensor_from_cpu_tensor, parts
 
 
+def _to_current(move):
+    """A device without an index is the current one. torch would take the first."""
+
+    def resolved(value):
+        is_bare = isinstance(value, str | torch.device) and str(value) == NAME
+        return torch.device(NAME, _State.index) if is_bare else value
+
+    return lambda tensor, *args, **kwargs: move(
+        tensor, *map(resolved, args), **tree_map(resolved, kwargs)
+    )
+
+
 def _keeping_parameters(move):
     """As on CUDA, a module that is moved keeps its Parameter objects by default."""
 
@@ -423,6 +473,8 @@ def install():
     torch.accelerator.empty_cache = module.empty_cache
     for name in ("empty", "empty_like", "empty_strided", "zeros"):
         setattr(torch, name, _with_pinning(getattr(torch, name)))
+    resize = torch.UntypedStorage.resize_  # FSDP frees whole parameters so. Here they stay.
+    torch.UntypedStorage.resize_ = lambda s, size: s if s.device.type == NAME else resize(s, size)
     Tensor.is_pinned = _is_pinned
     Tensor.pin_memory = lambda tensor, device=None: _pinned(tensor.clone())
     Tensor.__deepcopy__ = _by_way_of_the_host(Tensor.__deepcopy__, _deep_copy)
