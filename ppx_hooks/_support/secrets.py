@@ -37,7 +37,7 @@ def is_secret(name: str, value: Any) -> bool:
     if value is None or value == "" or isinstance(value, bool):
         return False
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if words[-1:] in (["file"], ["path"], ["dir"]) or name in ("PWD", "OLDPWD"):
+    if words[-1:] in (["file"], ["path"], ["dir"], ["name"]) or name in ("PWD", "OLDPWD"):
         return False
     if any(_ALWAYS.fullmatch(word) for word in words):
         return True
@@ -55,7 +55,8 @@ class Masker:
 
     def __init__(self) -> None:
         for name, value in os.environ.items():
-            self.note(name, value)
+            if not re.fullmatch(r"[a-z]{,15}", value):  # A plain word would mask settings' names.
+                self.note(name, value)
 
     def note(self, name: str, value: Any) -> bool:
         """Return whether a setting is a secret, and remember it if so."""

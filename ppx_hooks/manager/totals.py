@@ -51,6 +51,10 @@ class Totals:
             self._settle([unit])
         return self._sums[unit]
 
+    def summed(self, unit: str) -> int:
+        """Return the total of a unit as it was last summed. Any thread may call this."""
+        return self._sums[unit]
+
     def before(self, unit: str) -> int:
         """Return the total of a unit in use, as it was before the latest update."""
         return self._before.get(unit, self._sums[unit])

@@ -32,7 +32,8 @@ def run_status(run: PathOrUrl) -> dict[str, Any]:
     folder = storage.location(run)
     record, beat = files.read(folder, files.RUN), files.read(folder, files.STATUS)
     found = summary(folder, record, beat)
-    events = list(_lines_as_json(folder / EVENTS))
+    # What a roll-back has left out belongs to that roll-back, and is no trouble of its own.
+    events = [e for e in _lines_as_json(folder / EVENTS) if e.get("kind") != "left_out"]
     homes = (beat or {}).get("checkpoints", [["checkpoints", ""]])
     found["checkpoints"] = [c for home, suffix in homes for c in checkpoints(folder, home, suffix)]
     if found["state"] in ("running", "silent", "killed"):  # The status may be a few seconds old.
@@ -48,7 +49,7 @@ def summary(folder: Location, record: Document | None, beat: Document | None) ->
     found: dict[str, Any] = {"run": str(folder), "id": None, "state": "unknown", "reason": None}
     found |= dict.fromkeys(["iteration", "total_iterations", "epoch", "max_epochs"])
     found |= dict.fromkeys(["rate", "seconds_left", "seconds_silent", "seconds_still"])
-    found |= {"latest": {}, "best": {}, "config": {}, "code": {}, "lives": []}
+    found |= {"budgets": {}, "latest": {}, "best": {}, "config": {}, "code": {}, "lives": []}
     if record is None:
         return found | _from_log(folder)
     lives = files.with_latest_life(record, beat)["lives"]
@@ -58,7 +59,8 @@ def summary(folder: Location, record: Document | None, beat: Document | None) ->
     if beat is None:
         return found
     found |= {
-        key: beat[key] for key in ("total_iterations", "epoch", "max_epochs", "latest", "best")
+        key: beat[key]
+        for key in ("total_iterations", "epoch", "max_epochs", "budgets", "latest", "best")
     }
     if found["state"] == "unknown" and beat["life"]["id"] == lives[-1]["id"]:
         found |= _liveness(folder, beat)
@@ -73,9 +75,11 @@ def _liveness(folder: Location, beat: Document) -> dict[str, Any]:
         return {"state": "killed", "seconds_silent": silence}
     if silence > max(_LEAST_SILENCE, 4 * beat["period"]):
         return {"state": "silent", "seconds_silent": silence}
-    total, rate, left = beat["total_iterations"], beat["rate"], None
-    if total is not None and rate:
-        left = max(total - beat["life"]["iterations"][1], 0) / rate
+    done, rate = beat["life"]["iterations"][1], beat["rate"]
+    # A budget of samples or tokens lasts as long as it would at the mean size of an update.
+    ends = [done * limit / used for used, limit in beat["budgets"].values() if used]
+    ends += [] if beat["total_iterations"] is None else [beat["total_iterations"]]
+    left = max(min(ends) - done, 0) / rate if ends and rate else None
     timing = {"rate": rate, "seconds_left": left, "seconds_still": beat["seconds_still"]}
     return {"state": "running", "seconds_silent": silence} | timing
 

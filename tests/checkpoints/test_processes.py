@@ -44,7 +44,7 @@ def test_a_notice_to_the_whole_group_saves_at_the_next_cut(name, code):
 
 def test_a_second_ctrl_c_stops_at_once():
     done = run_python(job.__file__, "run", "twice", 3, check=False)
-    assert (done.returncode, saved()) == (-signal.SIGINT, [])
+    assert (done.returncode, saved()) == (128 + signal.SIGINT, [])
 
 
 def test_killed_during_a_write():

@@ -38,6 +38,19 @@ def test_the_status_of_a_live_run_and_of_its_end(monkeypatch):
     assert ended["best"] == {"val/loss": {"mode": "min", "value": value, "iteration": iteration}}
 
 
+def test_the_time_left_of_a_budget_of_samples(monkeypatch):
+    def look(manager):
+        until(lambda: ppx.run_status("result")["budgets"] == {"sample": [16, 40]})
+        seen.extend([answer("status", "result"), command("status", "result")[1]])
+
+    monkeypatch.setenv("PPX_STATUS_SECONDS", "0.05")
+    seen = []
+    trainer = make_trainer(stop_trigger=(40, "sample"), extensions=[ext.LogReport(), at(4, look)])
+    trainer.run(make_loader())
+    assert seen[0]["seconds_left"] == pytest.approx(6 / seen[0]["rate"])
+    assert "iteration 4, 16 of 40 samples (40%)" in seen[1]
+
+
 def test_a_run_whose_process_is_gone_or_silent_is_not_called_running():
     def state_with(**process):
         Path("copy/status.json").write_text(json.dumps(beat | {"process": own | process}))

@@ -1,10 +1,12 @@
 """run.json: what a run records of each life, and where its time has gone."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.records import run_record
 from ppx_hooks.records import goodput, setup
 from tests.extensions.boards import read_board
-from tests.runs.parts import GoBack, at, record, train
+from tests.runs.parts import GoBack, at, record, train, until
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
 
 
@@ -126,6 +128,17 @@ def test_a_record_that_cannot_be_written_does_not_end_the_run(capsys):
     Path("result/.status.json.partial").mkdir(parents=True)
     assert train().iteration == 12
     assert capsys.readouterr().err.count("The record of the run is not up to date") == 1
+
+
+def test_a_loop_that_is_dropped_half_way_is_not_kept_alive():
+    parts = make_trainer()
+    manager = ppx.ExtensionsManager(parts.models, [], 9, iters_per_epoch=9)
+    manager.extend(ext.LogReport())
+    with manager.run_iteration():
+        pass
+    life = weakref.ref(manager.get_extension("RunRecord")._life)
+    del manager
+    until(lambda: gc.collect() is not None and life() is None)
 
 
 class Clock:

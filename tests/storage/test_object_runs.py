@@ -222,8 +222,10 @@ def test_training_goes_on_through_an_outage_and_little_piles_up(s3, capsys):
 def test_a_failed_upload_is_an_error_and_costs_no_older_checkpoint(s3, monkeypatch, status):
     monkeypatch.setenv("PPX_OUTAGE_SECONDS", "0.2")
     s3.proxy.fault = lambda request: status if "iter_12" in request.key else None
+    # The first checkpoint must be stored by then, or the second would take its turn.
+    parts = [ext.Checkpoint(keep=1, background=False)]
     with pytest.raises(OSError, match=r"iter_12\.pt") as caught:
-        make_trainer(out_dir=s3.run, extensions=[ext.Checkpoint(keep=1)]).run(make_loader())
+        make_trainer(out_dir=s3.run, extensions=parts).run(make_loader())
     assert s3.names("run/checkpoints/") == {"iter_6.pt"}
     assert servers.TOKEN not in "".join(traceback.format_exception(caught.value))
     s3.proxy.fault = lambda request: None

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,7 +42,9 @@ class Life:
         on_request: Callable[[], None],
         can_resume: bool,
     ) -> None:
-        self._folder = storage.location(manager.out_dir)
+        self._folder = storage.location(
+            manager.out_dir
+        ).resolve()  # A script may change its folder.
         self._measure, self._on_request = measure, on_request
         self._period = lease.seconds_from("PPX_STATUS_SECONDS", 15 if self._folder.is_remote else 2)
         self._process = lease.describe_self(self._folder)
@@ -97,7 +100,11 @@ class Life:
     def begin(self) -> None:
         """Record the life, and start the thread."""
         self._write(outcome=None, reason=None)
-        threading.Thread(target=self._beat, name="ppx_hooks status", daemon=True).start()
+        self._due = time.monotonic() + self._period
+        arguments = weakref.ref(self), self._ended, self._period / _LOOKS_PER_BEAT
+        threading.Thread(
+            target=_watch, args=arguments, name="ppx_hooks status", daemon=True
+        ).start()
 
     def _write(self, outcome: str | None, reason: str | None) -> None:
         own = self._write_status() | {"host": self._process["host"], "changes": self._changes}
@@ -119,24 +126,25 @@ class Life:
     def _tolerating_failure(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, lease.LeaseLostError) as error:
-            if not self._has_failed and not isinstance(error, InterruptedError):
+        except Exception as error:
+            # A store raises the error of some earlier upload here, which the run will tell of.
+            if not self._has_failed and not self._folder.is_remote:
                 say(f"The record of the run is not up to date: {error}")
             self._has_failed = True
 
     # The thread.
 
-    def _beat(self) -> None:
-        due = time.monotonic() + self._period
-        while not self._ended.wait(self._period / _LOOKS_PER_BEAT):
-            if not self._folder.is_stalled:
-                with contextlib.suppress(OSError):
-                    self._look_for_requests()
-            if time.monotonic() >= due:
-                due = time.monotonic() + self._period
-                with self._writing:
-                    if not self._ended.is_set():
-                        self._write_status()
+    def beat(self) -> None:
+        """Look for requests, and write the status if that is due."""
+        if not self._folder.is_stalled:
+            with contextlib.suppress(OSError):
+                self._look_for_requests()
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._period
+            with self._writing, self._tolerating_failure():
+                # A folder that the user has deleted is not brought back.
+                if not self._ended.is_set() and (self._folder.is_remote or self._folder.is_dir()):
+                    self._write_status()
 
     def _look_for_requests(self) -> None:
         found = files.requests_in(self._folder)
@@ -175,6 +183,13 @@ class Life:
             self._store(files.RUN, earlier)
         else:
             self._write(outcome, reason)
+
+
+def _watch(reference: "weakref.ref[Life]", ended: threading.Event, pause: float) -> None:
+    """The reference is weak, so a run that a notebook has dropped frees its models and its lock."""
+    while not ended.wait(pause) and (life := reference()) is not None:
+        life.beat()
+        del life
 
 
 def outcome_of(manager: ExtensionsManager) -> tuple[str, str | None]:

@@ -144,6 +144,7 @@ class RunRecord(StockExtension):
             "epoch": manager.epoch,
             "max_epochs": None if manager.max_epochs is None else float(manager.max_epochs),
             "total_iterations": manager.total_iterations,
+            "budgets": {u: [manager.totals.summed(u), n] for u, n in manager.totals.limits.items()},
             "rate": self._rate(now, iteration),
             "seconds_still": now - self._moved[0],
             "latest": {str(key): value for key, value in dict(manager.windows.latest).items()},

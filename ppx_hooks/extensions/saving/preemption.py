@@ -62,7 +62,7 @@ class Preemption(StockExtension):
                 self._interrupt(self._exit, stalled=True)
         elif number == signal.SIGINT:
             self.impatient = True
-            raise KeyboardInterrupt
+            raise _exit_for(number, quietly=False)
 
     def _take_notice(self, number: int) -> None:
         self._received, self._exit = number, _exit_for(number)
@@ -118,16 +118,18 @@ class Preemption(StockExtension):
                 signal.signal(number, earlier)
 
 
-def _exit_for(number: int) -> BaseException:
+def _exit_for(number: int, quietly: bool = True) -> BaseException:
     """Return the error that ends the process as the signal would have."""
     if number != signal.SIGINT:
         return SystemExit(128 + number)
     interrupt, earlier = KeyboardInterrupt(), sys.excepthook
 
-    def exit_quietly(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if error is interrupt:  # The run has said all there is to say, so it needs no traceback.
+    def leave(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if error is not interrupt or not quietly:  # A run that has saved needs no traceback.
+            earlier(kind, error, traceback)
+        # Python's own status would be 1, if one of torch's exit handlers then imports a module.
+        if error is interrupt and (quietly or not hasattr(sys, "ps1")):
             sys.exit(128 + number)
-        earlier(kind, error, traceback)
 
-    sys.excepthook = exit_quietly
+    sys.excepthook = leave
     return interrupt
