@@ -18,6 +18,7 @@ from ppx_hooks import storage
 from ppx_hooks._support import arguments, codec, modes, modules
 from ppx_hooks._support.generators import GlobalGenerators, owned_generators
 from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.data import attributes
 from ppx_hooks.data.loaders import check_loader, is_map_style
@@ -228,7 +229,7 @@ class _Sweep:
         self.saved = codec.map_tensors(manager.state_dict(), _aside)
         self._buffers.enter_context(modes.buffers_kept(manager.raw_models.values()))
         for start in self._starts:
-            start.load_weights(manager, start.find(manager)[0])
+            start.load_weights(manager, start.find(store.verify)[0])
         self._window = manager.window("find_lr", [self._key])
         groups = [group for o in manager.optimizers.values() for group in o.param_groups]
         # A scheduler that starts with a warm-up has set the rate to 0.

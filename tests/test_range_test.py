@@ -112,12 +112,13 @@ def test_any_loader_gives_the_run_the_same_batches(kind):
     assert run(True) == run(False)
 
 
-def test_it_starts_from_the_weights_that_the_run_will():
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_it_starts_from_the_weights_that_the_run_will(weights_only):
     pretrained = make_trainer(ppx.Handler(F.cross_entropy), max_epochs=5, out_dir="pretrained")
     pretrained.extend(ext.Checkpoint())
     pretrained.run(make_loader())
     trainer = make_trainer()
-    trainer.extend(ext.Checkpoint(resume=ppx.StartFrom("pretrained", weights_only=True)))
+    trainer.extend(ext.Checkpoint(resume=ppx.StartFrom("pretrained", weights_only=weights_only)))
     losses = []
     for each in trainer, pretrained:
         before = weights(each)

@@ -53,7 +53,8 @@ class _NotebookBar(_Bar):
             return self._panel.draw(self, "", "")
         line = self.bar_format or "{desc} {n_fmt}/{total_fmt} [{remaining} left, {rate_fmt}]"
         line = line.replace(" |{bar:10}|", "")
-        text = self.format_meter(**{**self.format_dict, "bar_format": line, "ncols": None})
+        fields: dict[str, Any] = {**self.format_dict, "bar_format": line, "ncols": None}
+        text = self.format_meter(**fields)
         share = f' value="{self.n}" max="{self.total}"' if self.total else ""
         bar = f'<progress{share} style="vertical-align: middle"></progress> '
         is_shown = self.total or not self.disable  # One without a total would move for ever.

@@ -58,7 +58,8 @@ def prediction_share(loader: Any, ranks: Ranks) -> Share:
     if any(batches is None for batches in every):
         return _in_its_own_order(loader, ranks)
     if _is_one_dataset(loader, ranks):
-        whole = every[0] if isinstance(every[0], _Cut) else _once_each(itertools.chain(*every))
+        is_whole = isinstance(every[0], _Cut)
+        whole: Any = every[0] if is_whole else _once_each(itertools.chain(*every))
         turns, indices = whole[ranks.rank :: ranks.size], iter(whole)
     else:
         turns, lengths = every[ranks.rank], ranks.exchange("the shards", len(loader.dataset))
