@@ -1,15 +1,15 @@
 """Metrics: of one batch, of the whole evaluation set, and of an evaluation's means."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ppx_hooks._support import arguments
-from ppx_hooks.step.counting.terms import FEW_LABELS, IGNORED, Scored
+from ppx_hooks.step.counting.terms import IGNORED, Scored
 from ppx_hooks.step.forward import logits_of
 
 __all__ = ["IGNORED", "Derived", "WholeSet", "accuracy", "perplexity", "top_k"]
@@ -86,11 +86,12 @@ class TopK:
     def _hits(self, scores: Any, target: Any) -> tuple[Any, Any]:
         if self._k == 1 and type(scores) is type(target) is Tensor and scores.is_cpu:
             shape = scores.shape
-            if len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
-                if shape[0] <= FEW_LABELS:
-                    classes = target.tolist()
-                    hits = sum(map(operator.eq, scores.argmax(1).tolist(), classes))
-                    return hits, len(classes) - classes.count(IGNORED)
+            is_usual = scores.dtype is torch.float32 and target.dtype is torch.int64
+            if is_usual and len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
+                # On the host, numpy does this in half of torch's time.
+                rows, classes = scores.numpy(force=True), target.numpy(force=True)
+                hits = int(np.count_nonzero(rows.argmax(1) == classes))
+                return hits, int(np.count_nonzero(classes != IGNORED))
         scores, target, axis, validity = _aligned(scores, target)
         if self._k == 1:
             right = scores.argmax(axis) == target

@@ -193,14 +193,15 @@ def _loss_in(values: Any) -> Any:
 
 
 def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 def _train_results(manager: ExtensionsManager) -> list[Any]:
     output, label, loss = _results(manager)
     loss = manager.observation.get("train/loss", loss)  # That of all the micro-batches.
     # A hook that keeps one must not keep the graph.
-    return [map_batch(output, _detached), _detached(label), _detached(loss)]
+    output = output.detach() if type(output) is Tensor else map_batch(output, _detached)
+    return [output, _detached(label), _detached(loss)]
 
 
 _RESULTS: dict[str, Callable[[Any], Any]] = {

@@ -11,6 +11,7 @@ import math
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -442,4 +443,6 @@ def scored_weight(loss: Tensor, target: Tensor, weight: Tensor | None, ignored: 
         shape = target.shape
         if len(shape) == 1 and shape[0] <= FEW_LABELS:
             return shape[0] - target.tolist().count(ignored)
+        if target.dtype is torch.int64:
+            return int(np.count_nonzero(target.numpy() != ignored))
     return (target.long() != ignored).sum()
