@@ -7,12 +7,12 @@ the place of each such tensor, and names its pack and its digest.
 import collections
 import contextlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import codec, states
+from ppx_hooks._support import codec, modules, states
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.digests import Digest, digest_of, digests_of
@@ -21,7 +21,7 @@ from ppx_hooks.storage import Location, names
 from ppx_hooks.storage.base import UNFINISHED
 
 FOLDER = "frozen"
-_MARKER = "__frozen__"
+MARKER = "__frozen__"
 _PACK = re.compile(r"[0-9a-f]{16}\.pt")
 _LEAST_TENSOR = 1024  # A marker is about a fifth of this.
 _LEAST_PACK = 4_000_000
@@ -43,7 +43,8 @@ class Watcher:
             (name, key): value
             for name, model in weights.items()
             for key, value in model.items()
-            if isinstance(value, Tensor) and is_dense(value) and not value.is_meta
+            if isinstance(value, Tensor) and not value.is_meta
+            if is_dense(modules.local_part(value))
         }
         untrained = {
             (name, key): tensor
@@ -68,14 +69,14 @@ class Watcher:
     def _digests(self, tensors: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Digest]:
         identities = {place: identity(tensor) for place, tensor in tensors.items()}
         distinct = {key: place for place, key in identities.items()}
-        pairs = [(tensors[place], self._last.get(place)) for place in distinct.values()]
+        pairs = [(modules.local_part(tensors[at]), self._last.get(at)) for at in distinct.values()]
         digests = dict(zip(distinct, digests_of(pairs), strict=True))
         return {place: digests[key] for place, key in identities.items()}
 
     @property
-    def seen(self) -> set[str]:
+    def seen(self) -> Digests:
         """The digests of the last look."""
-        return {digest.text for digest in self._last.values()}
+        return {place: digest.text for place, digest in self._last.items()}
 
 
 def _size(tensors: Collection[Tensor]) -> int:
@@ -85,19 +86,25 @@ def _size(tensors: Collection[Tensor]) -> int:
 class Packs:
     """The packs in one folder, which serve the checkpoints anywhere in the folder above it."""
 
-    def __init__(self, folder: Location, wanted: Collection[str]) -> None:
-        """Find the sound packs that hold any of the `wanted` digests."""
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._stored: dict[str, str] = {}  # The pack's name by digest.
         self._sizes: dict[str, int] = {}
         self._in_use: set[str] = set()
         self._needed_by: dict[str, Location] = {}  # A checkpoint that was seen to name the pack.
+        self._present: set[str] = set()
+
+    def find(self, wanted: Collection[str]) -> None:
+        """Find the sound packs that hold any of the `wanted` digests."""
+        folder = self.folder
         found = folder.iterdir()
         for path in found:
             if path.name.endswith(UNFINISHED):
                 path.remove()
         self._present = {path.name for path in found if _PACK.fullmatch(path.name)}
         for name in sorted(self._present) if wanted else ():
+            if not (folder / name).is_file():  # The run was sharded when it wrote this.
+                continue
             listed = set(re.findall(rb"[0-9a-f]{32}", archive.pickled_part(folder / name)))
             if held := [digest for digest in wanted if digest.encode() in listed]:
                 with contextlib.suppress(DamagedCheckpointError):  # It is then written anew.
@@ -117,7 +124,7 @@ class Packs:
             name
             for name, size in used.items()
             if 2 * size >= self._sizes[name]
-            and (self.folder.is_remote or (self.folder / name).is_file())
+            and (self.folder.is_remote or (self.folder / name).exists())
         }
         self._stored = {d: self._stored[d] for d in tensors if self._stored.get(d) in good}
         new = {digest: tensor for digest, tensor in tensors.items() if digest not in self._stored}
@@ -140,7 +147,7 @@ class Packs:
         markers: dict[Any, Any] = {}  # Tied weights share one, and so come back tied.
         for (name, key), digest in unchanged.items():
             if digest in self._stored:
-                marker = {_MARKER: digest, "folder": self.folder.name, "pack": self._stored[digest]}
+                marker = {MARKER: digest, "folder": self.folder.name, "pack": self._stored[digest]}
                 marker["tie"] = str(len(markers))
                 marked[name][key] = markers.setdefault(identity(weights[name][key]), marker)
         return marked
@@ -174,7 +181,7 @@ class Thawer:
 
     def thaw(self, weights: Any, model: nn.Module | None = None) -> Any:
         """Return one model's weights whole. What `model` holds already is not read from a pack."""
-        markers = {k: v for k, v in weights.items() if isinstance(v, dict) and _MARKER in v}
+        markers = {k: v for k, v in weights.items() if isinstance(v, dict) and MARKER in v}
         if not markers:
             return weights
         own = {} if model is None else states.plain_state(model)
@@ -182,7 +189,7 @@ class Thawer:
         return codec.rebuild(weights, (weights | found).items())
 
     def _tensor(self, key: str, marker: dict[str, str], own: Any) -> Tensor:
-        digest = marker[_MARKER]
+        digest = marker[MARKER]
         if isinstance(own, Tensor) and is_dense(own) and not own.is_meta:
             if digest_of(own).text == digest:
                 return own
@@ -195,20 +202,25 @@ class Thawer:
         return given[marker["tie"]]
 
     def _open(self, key: str, folder: str, pack: str) -> Any:
-        """Look in each folder above the checkpoint, so that it can be moved within its run."""
         why = f"{folder}/{pack} is in none of the folders above it."
-        if _PACK.fullmatch(pack) and folder.startswith(FOLDER) and "/" not in folder:
-            for above in dict.fromkeys([*_parents(self._path), *_parents(self._path.resolve())]):
-                try:
-                    return self._read(above / folder / pack)
-                except (FileNotFoundError, NotADirectoryError, PermissionError):
-                    pass
-                except DamagedCheckpointError as error:
-                    why = str(error)
+        for place in places_of(self._path, folder, pack):
+            try:
+                return self._read(place)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                pass
+            except DamagedCheckpointError as error:
+                why = str(error)
         raise DamagedCheckpointError(
             f"{self._path} keeps {key!r} in a shared file, and {why} Copy the run's {folder} "
             "folder along with it, or load it into a model that holds the same frozen weights."
         )
+
+
+def places_of(path: Location, folder: str, pack: str) -> Iterator[Location]:
+    """Yield a pack's place in each folder above a checkpoint, which may move within its run."""
+    if _PACK.fullmatch(pack) and folder.startswith(FOLDER) and "/" not in folder:
+        for above in dict.fromkeys([*_parents(path), *_parents(path.resolve())]):
+            yield above / folder / pack
 
 
 def _parents(path: Location) -> list[Location]:

@@ -15,6 +15,7 @@ from ppx_hooks._support.console import say
 from ppx_hooks.checkpoints import archive, evaluated, frozen, sharded
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
+from ppx_hooks.checkpoints.sharded_packs import ShardedPacks, joined
 from ppx_hooks.checkpoints.staging import Stage
 from ppx_hooks.distributed.launch import host_group
 from ppx_hooks.distributed.topology import Ranks
@@ -98,22 +99,34 @@ class Saver:
         """Prepare to write into a folder that rank 0 has locked. Call it before any update."""
 
         def find_packs() -> None:
+            if home in self._packs:
+                return
+            tensors = live_tensors(manager)
             if not self._packs:
-                self._watcher.look(live_tensors(manager), self._keys.training)
+                self._watcher.look(tensors, self._keys.training)
             folder = home.folder / f"{frozen.FOLDER}{home.suffix}"
-            self._packs[home] = frozen.Packs(folder, self._watcher.seen)
+            packs = ShardedPacks(folder, manager.ranks) if self.is_sharded else frozen.Packs(folder)
+            packs.find(set(self._whole(manager, self._watcher.seen, tensors).values()))
+            self._packs[home] = packs
 
         def share_lock() -> None:
             if not self._is_main and (lock := home.folder.share_lock(home.lock_name)):
                 self._shared_locks.append(lock)
 
-        if not (single_file or self.is_sharded):
-            manager.ranks.on_main(
-                "finding the frozen tensors", lambda: None if home in self._packs else find_packs()
-            )
+        if not single_file:
+            if self.is_sharded:
+                find_packs()
+            else:
+                manager.ranks.on_main("finding the frozen tensors", find_packs)
         if home not in self._homes:
             self._homes.add(home)
             manager.ranks.on_each("sharing the lock", share_lock)
+
+    def _whole(
+        self, manager: ExtensionsManager, own: frozen.Digests, weights: frozen.Weights
+    ) -> frozen.Digests:
+        """Turn the digests of this rank's shards into those of the whole tensors."""
+        return joined(own, weights, manager.ranks) if self.is_sharded else own
 
     def request(self, request: Request) -> None:
         """Have the next `flush` write a file."""
@@ -183,7 +196,8 @@ class Saver:
         self._keys.update(manager)
         state["trained"] = {name: sorted(keys) for name, keys in self._keys.trained.items()}
         unchanged = self._watcher.look(state["models"], self._keys.training) if self._packs else {}
-        files = [self._plan(request, state, unchanged) for request in requests]
+        whole = self._whole(manager, unchanged, state["models"])
+        files = [self._plan(request, state, whole) for request in requests]
         bests = [file for file in files if file.request.as_evaluated]
         if known is not None:
             same = {
@@ -199,7 +213,7 @@ class Saver:
         if must_enter:
             with manager.evaluating():
                 seen = codec.encode({n: states.plain_state(m) for n, m in manager.models.items()})
-                same = self._watcher.confirm(seen, unchanged)
+                same = self._whole(manager, self._watcher.confirm(seen, unchanged), seen)
                 _set_evaluated(bests, self._stage.copy(self._marked(bests, seen, same)))
         return files
 
@@ -250,7 +264,10 @@ class Saver:
     def _write_file(self, file: "_File") -> None:
         path = file.request.path
         for pack, tensors in file.packs.items():
-            archive.write(pack, tensors, self._cancel, _size_of(tensors))
+            if self.is_sharded:
+                sharded.write(pack, tensors, self._ranks)
+            else:
+                archive.write(pack, tensors, self._cancel, _size_of(tensors))
         if self.is_sharded:
             sharded.write(path, file.state, self._ranks)
         else:

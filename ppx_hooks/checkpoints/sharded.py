@@ -21,7 +21,7 @@ from torch import Tensor
 from ppx_hooks._support import codec, layouts, modules
 from ppx_hooks._support.codec import Place
 from ppx_hooks._support.layouts import Box, Layout
-from ppx_hooks.checkpoints import archive, folders, shard_files
+from ppx_hooks.checkpoints import archive, folders, frozen, shard_files
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks
@@ -101,26 +101,55 @@ class _Pieces:
 
 
 @contextlib.contextmanager
-def _opened(path: Location) -> Iterator[tuple[dict[str, Any], Location]]:
+def _missing_is_damage(path: Location) -> Iterator[None]:
     try:
-        top = archive.read(path / folders.STATE)
-        yield top, path / top.get("shards", folders.SHARDS)
+        yield
     except FileNotFoundError as error:
         raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
+
+
+@contextlib.contextmanager
+def _opened(path: Location) -> Iterator[tuple[dict[str, Any], Location]]:
+    with _missing_is_damage(path):
+        top = archive.read(path / folders.STATE)
+        yield top, path / top.get("shards", folders.SHARDS)
 
 
 def _format_1() -> Any:
     return importlib.import_module("ppx_hooks.checkpoints.format_1_shards")  # Slow to import.
 
 
-def verify(path: Location) -> None:
-    """Raise DamagedCheckpointError unless every file is as it was written."""
+def markers_in(pack: Location) -> dict[str, dict[str, Any]]:
+    """Return by digest the markers of the tensors in a pack of frozen ones."""
+    with _opened(pack) as (top, _):
+        return top["state"]  # type: ignore[no-any-return]
+
+
+def _pack_of(path: Location, marker: dict[str, Any]) -> Location:
+    folder, pack = marker["folder"], marker["pack"]
+    for place in frozen.places_of(path, folder, pack):
+        with contextlib.suppress(PermissionError):
+            if place.is_dir():
+                return place
+    raise DamagedCheckpointError(
+        f"{path} keeps frozen tensors in {folder}/{pack}, which is in none of the folders above "
+        f"it. Copy the run's {folder} folder along with it."
+    )
+
+
+def verify(path: Location, rank: int | None = None) -> None:
+    """Raise DamagedCheckpointError unless every file, or that of one rank, is as it was written."""
+    packs: dict[str, dict[str, Any]] = {}
     with _opened(path) as (top, folder):
         if "seals" not in top:
             _format_1().verify(folder, top["files"])
         for name, seal in top.get("seals", {}).items():
-            with (folder / name).open() as file:
-                shard_files.ShardFile(folder / name, file, seal).verify()
+            if rank is None or name == _file_of(rank):
+                with (folder / name).open() as file:
+                    shard_files.ShardFile(folder / name, file, seal).verify()
+    codec.replaced(top["state"], _is_frozen, lambda _, of: packs.setdefault(of["pack"], of))
+    for marker in packs.values():
+        verify(_pack_of(path, marker), rank)
 
 
 def read(path: Location, select: Callable[[Any], Any], targets: Targets, verified: bool) -> Any:
@@ -128,34 +157,64 @@ def read(path: Location, select: Callable[[Any], Any], targets: Targets, verifie
 
     What is read is verified. Format 1 can only be verified whole, which `verified` asks for.
     """
-    markers: dict[str, dict[str, Any]] = {}
-    tensors: dict[str, Tensor] = {}
+    own = _Reading(path, targets)
+    packs: dict[str, _Reading] = {}
 
     def allocate(place: Place, marker: dict[str, Any]) -> Tensor:
-        if (key := marker[_MARKER]) not in tensors:
-            like, dtype = targets.of_sharded(place, _layout_in(marker)), marker["dtype"]
-            markers[key] = marker
-            if like is None:
-                tensors[key] = torch.empty(marker["shape"], dtype=dtype, device="cpu")
-            else:
-                tensors[key] = torch.empty_like(like, dtype=dtype)
-        return tensors[key]
+        if not _is_frozen(marker):
+            return own.allocate(place, marker, marker[_MARKER])
+        if marker["pack"] not in packs:
+            packs[marker["pack"]] = _Reading(_pack_of(path, marker), targets)
+        pack = packs[marker["pack"]]
+        # Tensors that are merely equal have one digest, and may be sharded in different ways.
+        return pack.allocate(place, pack.state[marker[frozen.MARKER]], place)
 
-    with _opened(path) as (top, folder):
-        state = codec.replaced(select(top["state"]), _is_marker, allocate)
-        wanted = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
-        if "seals" in top:
-            _load(folder, top["seals"], [(markers[key], t) for key, t in wanted.items()])
-        else:
+    state = codec.replaced(select(own.state), lambda v: _is_marker(v) or _is_frozen(v), allocate)
+    for reading in (own, *packs.values()):
+        reading.load(verified)
+    return state
+
+
+class _Reading:
+    """The tensors that are wanted of one folder."""
+
+    def __init__(self, path: Location, targets: Targets) -> None:
+        self._path, self._targets = path, targets
+        with _opened(path) as (self._top, self._folder):
+            self.state = self._top["state"]
+        self._wanted: dict[Any, tuple[dict[str, Any], Tensor]] = {}
+
+    def allocate(self, place: Place, marker: dict[str, Any], identity: Any) -> Tensor:
+        if identity not in self._wanted:
+            like, dtype = self._targets.of_sharded(place, _layout_in(marker)), marker["dtype"]
+            if like is None:
+                tensor = torch.empty(marker["shape"], dtype=dtype, device="cpu")
+            else:
+                tensor = torch.empty_like(like, dtype=dtype)
+            self._wanted[identity] = marker, tensor
+        return self._wanted[identity][1]
+
+    def load(self, verified: bool) -> None:
+        top, folder = self._top, self._folder
+        wanted = [
+            (marker, tensor) for marker, tensor in self._wanted.values() if not tensor.is_meta
+        ]
+        with _missing_is_damage(self._path):
+            if "seals" in top:
+                _load(folder, top["seals"], wanted)
+                return
             if verified:
                 _format_1().verify(folder, top["files"])
             if wanted:
-                _format_1().load(folder, wanted)
-    return state
+                _format_1().load(folder, {marker[_MARKER]: tensor for marker, tensor in wanted})
 
 
 def _is_marker(value: Any) -> bool:
     return isinstance(value, dict) and _MARKER in value
+
+
+def _is_frozen(value: Any) -> bool:
+    return isinstance(value, dict) and frozen.MARKER in value
 
 
 def _layout_in(marker: dict[str, Any]) -> Layout:
