@@ -53,17 +53,6 @@ def _source_for(loader: Any, ranks: Ranks) -> Source:
     return source if ranks.size == 1 else SharedStream(source, ranks)
 
 
-class _OwnPart(SharedStream):
-    """A stream that has been divided at its source."""
-
-    def __init__(self, inner: Source, ranks: Ranks) -> None:
-        super().__init__(inner, ranks)
-        self._split = False
-
-    def _decide(self, split: bool | None) -> None:
-        pass
-
-
 class Feed:
     """Gives batches pass after pass, and knows when a pass has ended.
 
@@ -86,7 +75,9 @@ class Feed:
         part, self._whole = division.own_part(self._division, ranks)
         self._parts = 1 if part is None else ranks.size
         source = (
-            _source_for(loader, ranks) if part is None else _OwnPart(stream_source(part), ranks)
+            _source_for(loader, ranks)
+            if part is None
+            else SharedStream(stream_source(part), ranks, is_own_part=True)
         )
         # They differ for the rest of a pass that has begun with another division.
         self._own = self._source = source

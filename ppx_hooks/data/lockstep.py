@@ -184,11 +184,11 @@ class SharedStream(Lockstep):
     alike on all ranks where it must, and so that it can be read ahead.
     """
 
-    def __init__(self, inner: Source, ranks: Ranks) -> None:
+    def __init__(self, inner: Source, ranks: Ranks, is_own_part: bool = False) -> None:
         super().__init__(inner, ranks, votes=True, reads_ahead=True)
         loader = inner.loader
         self.fingerprint = inner.fingerprint = fingerprint = fingerprint_data(loader)
-        self._split = sharding.stated_need(loader, ranks)
+        self._split = False if is_own_part else sharding.stated_need(loader, ranks)
         if self._split is None:
             self._decide(sharding.are_alike(loader, fingerprint, ranks))
         # A script may shuffle all of its data alike on every rank and then take a slice. So what a

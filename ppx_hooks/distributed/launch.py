@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import os
+import resource
 import socket
 import time
 import weakref
@@ -13,6 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+_SPARE_FILES = 900
 # What NCCL leaves out when NCCL_SOCKET_IFNAME is not set.
 _NO_LOCAL_INTERFACE = "^lo,docker,virbr"
 _TIMEOUTS: "weakref.WeakKeyDictionary[Any, datetime.timedelta]" = weakref.WeakKeyDictionary()
@@ -104,6 +106,7 @@ def host_group(
     if timeout is not None:
         _TIMEOUTS[dist.group.WORLD] = timeout
     _choose_interface()
+    _allow_sockets(dist.get_world_size())
     try:
         group: dist.ProcessGroup = dist.new_group(
             ranks, _TIMEOUTS.get(dist.group.WORLD), backend="gloo"
@@ -120,6 +123,16 @@ def host_group(
 def timeout_seconds() -> float:
     """Return how long a rank waits for the others: what `host_group` was given, or torch's own."""
     return _TIMEOUTS.get(dist.group.WORLD, dist.default_pg_timeout).total_seconds()
+
+
+def _allow_sockets(ranks: int) -> None:
+    """A gloo group has a socket for each rank, and many systems begin with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = psutil.Process().num_fds() + ranks + _SPARE_FILES
+    if 0 <= soft < needed:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
+        )
 
 
 def _choose_interface() -> None:

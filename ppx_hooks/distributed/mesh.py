@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.internals.sharded_tensors import set_timeout
 from ppx_hooks._support.optimizers import load_optimizer
 from ppx_hooks.distributed import launch, tensor_parallel, wrapping
 from ppx_hooks.distributed.topology import Ranks
@@ -159,13 +160,18 @@ class Mesh:
         tensor: The axis of tensor parallelism, if it has several ranks.
     """
 
-    def __init__(self, sizes: Sizes, device: torch.device, given: Any = None) -> None:
+    def __init__(
+        self, sizes: Sizes, device: torch.device, timeout: datetime.timedelta, given: Any
+    ) -> None:
         if _is_device_mesh(given) and sizes.tensor == 1 and given.ndim < 3 and sizes.shard > 1:
             self.data, self.tensor = given, None
             return
         # FSDP needs an axis to shard over, though one of a single rank will do.
         axes = {axis: n for axis, n in sizes._asdict().items() if n > 1 or axis == "shard"}
         whole = _device_mesh(device.type, axes)
+        for group in whole.get_all_groups():
+            if group is not torch.distributed.group.WORLD:  # The script may have made that one.
+                set_timeout(group, timeout)
         self.tensor = whole["tensor"] if sizes.tensor > 1 else None
         self.data = whole[tuple(axis for axis in axes if axis != "tensor")]
 

@@ -42,7 +42,7 @@ class Blank:
             _allocate(tensors[name], home if modules.is_sharded(tensors[name]) else device)
         if not modules.sharded_units([model]):  # FSDP has moved what had values already.
             devices.move(model, device)
-        with torch.no_grad(), _shown_whole(model, device):
+        with torch.no_grad(), _shown_whole(model, device, {tensors[n] for n in self._writes}):
             shown = {n: (t, version(t)) for n, t in _named_tensors(model).items()}
             # What the script has given values keeps them, though an initialiser may reach it.
             given = [(t, t.clone()) for n, (t, _) in shown.items() if n not in self._writes]
@@ -139,7 +139,7 @@ def _untied(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _shown_whole(model: nn.Module, device: torch.device) -> Iterator[None]:
+def _shown_whole(model: nn.Module, device: torch.device, unset: set[Tensor]) -> Iterator[None]:
     """Give a model plain, whole parameters for a block, of which few take memory at one time.
 
     So an initialiser need not know of sharding, and draws what it would in a single process.
@@ -150,7 +150,7 @@ def _shown_whole(model: nn.Module, device: torch.device) -> Iterator[None]:
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         if modules.is_sharded(parameter)
     ]
-    pager = _Pager(device)
+    pager = _Pager(device, unset)
     stand_ins = {sharded: pager.add(sharded) for sharded in dict.fromkeys(s[2] for s in slots)}
     try:
         for module, name, sharded in slots:
@@ -168,9 +168,9 @@ def _shown_whole(model: nn.Module, device: torch.device) -> Iterator[None]:
 class _Pager(TorchFunctionMode):
     """Gathers a stand-in's values when a function is about to use it, and shards the others."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, unset: set[Tensor]) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._unset = device, unset
         # By the id of the storage, which views share: it, the whole tensor and the sharded one.
         self._pages: dict[int, tuple[torch.UntypedStorage, Tensor, Any]] = {}
         self._own_page: dict[Tensor, int] = {}
@@ -192,11 +192,14 @@ class _Pager(TorchFunctionMode):
     ) -> Any:
         name = getattr(getattr(func, "__self__", func), "__name__", "")
         if name not in _WITHOUT_VALUES:
-            tensors = (t for t in codec.tensors_in([args, kwargs]) if t.layout == torch.strided)
+            tensors = [t for t in codec.tensors_in([args, kwargs]) if t.layout == torch.strided]
             pages = dict.fromkeys(id(tensor.untyped_storage()) for tensor in tensors)
             needed = [page for page in pages if page in self._pages]
             if not self._resident.issuperset(needed):
                 self.evict(keep=needed)
+                if name in _OVERWRITING and len(tensors) == 1:
+                    _, whole, sharded = self._pages[needed[0]]
+                    self._unset |= {sharded} if tensors[0].numel() == whole.numel() else set()
                 for page in needed:
                     self._bring(page)
         return func(*args, **(kwargs or {}))
@@ -204,9 +207,12 @@ class _Pager(TorchFunctionMode):
     def _bring(self, page: int) -> None:
         if page not in self._resident:
             storage, whole, sharded = self._pages[page]
-            values = sharded.detach().to(self._device).full_tensor()
             storage.resize_(whole.nbytes)
-            whole.copy_(values)
+            if sharded in self._unset:  # There is nothing worth gathering.
+                self._unset.remove(sharded)
+                _unset(whole)
+            else:
+                whole.copy_(modules.joined(sharded.detach()))
             self._resident.add(page)
 
     def evict(self, keep: Any = ()) -> None:
@@ -219,6 +225,7 @@ class _Pager(TorchFunctionMode):
                 self._resident.remove(page)
 
 
+_OVERWRITING = {"normal_", "uniform_", "fill_", "zero_", "constant_"}
 # Functions and properties that loops over all parameters use, and that need no gathering.
 _WITHOUT_VALUES = {
     *("shape", "size", "ndim", "dim", "numel", "dtype", "device", "is_meta", "requires_grad"),

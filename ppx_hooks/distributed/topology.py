@@ -72,7 +72,7 @@ class Ranks:
     def __init__(
         self,
         group: "dist.ProcessGroup | None" = None,
-        shard: bool | None = None,
+        shard: bool | str | None = None,
         data: "Ranks | None" = None,
         peers: "Ranks | None" = None,
     ) -> None:

@@ -71,7 +71,8 @@ class Components:
     def move_to_device(self) -> None:
         """Move the models, and the state that the optimizers have already."""
         for model in self.raw_models.values():
-            if not modules.is_blank(model):  # Distribute gives it memory once it is sharded.
+            # Distribute gives the first kind memory, and FSDP keeps its shards where it was told.
+            if not (modules.is_blank(model) or modules.sharded_units([model])):
                 devices.move(model, self.device)
         for optimizer in self.grouped_optimizers.values():
             # Loading puts each value where its parameter is.

@@ -91,7 +91,7 @@ class ExtensionsManager:
             folder=RunFolder(out_dir, writer),
             registry=Registry(self),
             config=as_config(config),
-            reports=Reports(lambda: self._parts.ranks.data),
+            reports=Reports(lambda: self._parts.ranks),
         )
         self._progress = self._parts.progress
         self._lifecycle = Lifecycle(self._parts)
@@ -416,7 +416,7 @@ class ExtensionsManager:
         """Return the state of the run, which ``torch.load(weights_only=True)`` can read back.
 
         Its tensors are the live ones, as in torch. With `all_ranks`, the ranks call this together,
-        and the state holds each one's random streams, buffers and place in the data.
+        and rank 0's state holds each one's random streams, buffers and place in the data.
         """
         self._lifecycle.preload()
         return self._lifecycle.snapshot.capture(all_ranks)

@@ -1,3 +1,4 @@
+import datetime
 import pickletools
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ppx_hooks._support.internals.sharded_tensors import (
     METADATA_GLOBALS,
     is_strided,
     multiply_all,
+    set_timeout,
     with_shard,
 )
 
@@ -46,3 +48,8 @@ def test_a_strided_placement_is_recognised():
 def test_tensors_are_multiplied_in_place():
     multiply_all(tensors := [torch.ones(1), torch.ones(2).bfloat16()], torch.tensor(0.5))
     assert [tensor.tolist() for tensor in tensors] == [[0.5], [0.5, 0.5]]
+
+
+def test_a_groups_timeout_is_changed(sharded):
+    set_timeout(group := dist.new_group(), timeout := datetime.timedelta(seconds=77))
+    assert group._get_backend(torch.device("cpu")).options._timeout == timeout

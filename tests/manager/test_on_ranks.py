@@ -66,7 +66,8 @@ def seen_with(out_dir, as_peers):
     """Peers compute one model together: each is a data-parallel group of its own."""
 
     def join(manager):
-        manager.ranks = Ranks(dist.new_group(backend="gloo"), data=Ranks() if as_peers else None)
+        groups = {"data": Ranks(), "peers": Ranks(dist.new_group())} if as_peers else {}
+        manager.ranks = Ranks(dist.new_group(backend="gloo"), **groups)
 
     def step(manager, batch):
         seen.append(batch)

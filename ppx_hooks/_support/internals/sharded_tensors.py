@@ -1,5 +1,6 @@
 """The private parts of torch's sharded tensors and distributed checkpoints."""
 
+import datetime
 from typing import Any
 
 import torch
@@ -34,3 +35,8 @@ def is_strided(placement: Any) -> bool:
 def multiply_all(shards: list[Tensor], factor: Tensor) -> None:
     """Scale tensors in place with one kernel. torch's public way to that takes only parameters."""
     torch._foreach_mul_(shards, factor)
+
+
+def set_timeout(group: Any, timeout: datetime.timedelta) -> None:
+    """Change how long a process group waits. A device mesh makes its own with torch's default."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)

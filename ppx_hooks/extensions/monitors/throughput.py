@@ -98,7 +98,7 @@ class Throughput(StockExtension):
     def __call__(self, manager: ExtensionsManager) -> None:
         if self._seconds > 0:
             # Weighted by seconds, the mean over iterations and ranks is one rank's true rate.
-            rate = manager.ranks.size * self._items / self._seconds
+            rate = manager.ranks.data.size * self._items / self._seconds
             manager.observation["throughput"] = (rate, self._seconds)
             if self._peak:
                 manager.observation["mfu"] = self._work / self._seconds / self._peak, self._seconds

@@ -182,7 +182,8 @@ class KeepBest(StockExtension):
     def _just_reported(self, manager: ExtensionsManager) -> float | None:
         now = Summary()
         now.observe(manager.observation, keys=[self.key])
-        return means(manager.ranks.exchange(self.name, now.sums())).get(self.key)
+        own = now.sums() if manager.ranks.peers.is_main else {}  # Tensor peers report alike.
+        return means(manager.ranks.exchange(self.name, own)).get(self.key)
 
     def _offer(self, manager: ExtensionsManager, value: float | None) -> None:
         if value is None:

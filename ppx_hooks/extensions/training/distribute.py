@@ -194,7 +194,7 @@ class Distribute(StockExtension):
         if self._is_sharded:
             if self._mesh is None:
                 sizes = meshes.fitted(self._sizes, manager.ranks.size)
-                self._mesh = meshes.Mesh(sizes, manager.device, self._given_mesh)
+                self._mesh = meshes.Mesh(sizes, manager.device, self._timeout, self._given_mesh)
             self._mesh.shard(model, optimizers, self._split, self._units, self._options)
             meshes.note_data_group(model, manager.ranks.data)
             return model
