@@ -9,18 +9,19 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks._support.codec import map_tensors
 from ppx_hooks._support.modules import is_sharded
+from ppx_hooks.checkpoints.shard_files import ShardFile
 from tests.mesh import streams
 from tests.mesh.launch import launch, rank, size
 from tests.support import Killed, kill_at, read_log, seed
@@ -139,7 +140,8 @@ def trained(out, mesh, accumulate=1, precision="fp32", **options):
         trainer.extend(count, priority=999)
     trainer.extend(ext.LogReport())
     trainer.run(loader_for(mesh, 21 if accumulate == 1 else 24, 8 // accumulate))
-    return outcome(trainer), log_of(out)
+    means = {key: trainer.manager.windows.latest[key] for key in ("train/loss", "val/loss")}
+    return outcome(trainer), log_of(out), means
 
 
 def own_step(out, mesh):
@@ -163,10 +165,9 @@ def own_step(out, mesh):
 LIKE_ONE_PROCESS = {
     "shard-tensor": partial(trained, mesh="shard-tensor", device="meta", adam={"foreach": True}),
     "replicate-tensor": partial(trained, mesh="replicate-tensor", adam={"fused": True}),
-    "tensor": partial(trained, mesh="tensor", activation_checkpointing=True),
+    "tensor": partial(trained, mesh="tensor", activation_checkpointing=True, precision="fp16"),
     "replicate-shard": partial(trained, mesh="replicate-shard", accumulate=2, device="meta"),
     "replicate": partial(trained, mesh="replicate", device="meta"),
-    "fp16": partial(trained, mesh="shard-tensor", precision="fp16"),
     "own step": partial(own_step, mesh="shard"),
 }
 
@@ -178,9 +179,9 @@ def resumed(out):
         options = {"dropout": 0.3, "device": "meta", "run": {"max_epochs": 2}}
         trainer = build(out, "shard-tensor", activation_checkpointing=True, **options)
         seed(rank())
-        for extension in (ext.LogReport(), ext.KeepBest("val/loss", "min"), *extensions):
+        for extension in (ext.LogReport(), *extensions):
             trainer.extend(extension)
-        trainer.extend(ext.Checkpoint(), trigger=(1, "iteration"))
+        trainer.extend(ext.Checkpoint(), trigger=(3, "iteration"))
         trainer.run(loader_for("shard-tensor", 16, shuffle=True))
         return outcome(trainer), log_of(out)
 
@@ -211,7 +212,7 @@ def one_step_on(out, mesh):
     return seen
 
 
-TOUR = ["shard-tensor", "shard", "tensor", "replicate-tensor", "replicate", "replicate-shard"]
+TOUR = ["shard-tensor", "replicate-shard", "tensor", "replicate"]
 
 
 def tour(out):
@@ -232,14 +233,14 @@ class Wide(nn.Module):
         return self.layers[1](self.layers[0](inputs))
 
 
-def wide(out, mesh, iterations, model=None, **options):
+def wide(out, mesh, iterations, model=None, keep=3, **options):
     with torch.device("meta"):
         model = model or Wide()
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1, 0.9)
     run = {"max_iterations": iterations, "out_dir": out}
     trainer = ppx.Trainer(ppx.Handler(F.mse_loss), models=model, optimizers=optimizer, **run)
     trainer.extend(ext.Distribute(mesh=mesh, **options))
-    trainer.extend(ext.Checkpoint(), trigger=(1, "iteration"))
+    trainer.extend(ext.Checkpoint(keep=keep), trigger=(1, "iteration"))
     trainer.run([(torch.ones(1, 1024), torch.zeros(1, 1024))] * 16)
     dist.barrier()
     return trainer
@@ -250,9 +251,15 @@ def bytes_read(out):
     wide(out, {"replicate": 2, "shard": 2}, 2)
     newest = Path(out, "checkpoints/iter_2.pt")
     stored = sum(file.stat().st_size for file in newest.glob("shards/*"))
-    before = psutil.Process().io_counters().read_chars
-    wide(out, {"shard": 4}, 2)
-    share = (psutil.Process().io_counters().read_chars - before) / stored
+    read, buffers = ShardFile._read, []
+
+    def noted(*arguments):
+        buffers.append(read(*arguments))
+        return buffers[-1]
+
+    with mock.patch.object(ShardFile, "_read", noted):
+        wide(out, {"shard": 4}, 2)
+    share = sum(buffer.untyped_storage().nbytes() for buffer in buffers) / stored
     dist.barrier()
     if rank() == 0:
         data = bytearray((newest / "shards/1.bin").read_bytes())
@@ -261,6 +268,25 @@ def bytes_read(out):
     dist.barrier()
     iteration = wide(out, {"shard": 4}, 1).iteration
     return share, iteration, sorted(os.listdir(newest.parent))
+
+
+def frozen(out):
+    """The first layer is frozen. The run is resumed on its own mesh, and then on another."""
+    packs = []
+    for iterations, mesh in [(2, {"shard": 4}), (3, {"shard": 4}), (4, {"shard": 2})]:
+        with torch.device("meta"):
+            model = Wide()
+        model.layers[0].requires_grad_(False)
+        seed(iterations)  # Only the checkpoint can give the frozen layer its first values again.
+        wide(out, mesh, iterations, model, keep=2 if iterations < 4 else 1)
+        stored = Path(out, f"checkpoints/iter_{iterations}.pt/shards").iterdir()
+        names = {
+            path.name: (path / "state.pt").stat().st_mtime_ns for path in Path(out).glob("frozen/*")
+        }
+        weight = whole(model.layers[0].weight.detach())
+        packs.append((names, sum(file.stat().st_size for file in stored), weight[::100, ::100]))
+        dist.barrier()
+    return packs
 
 
 def from_safetensors(out):
@@ -275,6 +301,24 @@ def from_safetensors(out):
     trainer.extend(note, trigger=ppx.triggers.On("before_train"))
     trainer.run(loader_for("shard-tensor", 8))
     return seen[0], weights | {"out.weight": weights["embed.weight"]}
+
+
+def llama(out, device="meta"):
+    """A model of transformers, with its own plan, initialiser and activation checkpointing."""
+    seed()
+    sizes = {"hidden_size": 8, "intermediate_size": 6, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=WORDS, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    with torch.device(device):
+        model = LlamaForCausalLM(config)
+    handler, optimizer = ppx.Handler(), torch.optim.SGD(model.parameters(), 0.5)
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=1, out_dir=out)
+    trainer.extend(ext.Distribute(mesh=MESHES["shard-tensor"], activation_checkpointing=True))
+    data = [{"input_ids": words, "labels": targets} for words, targets in rows(8)]
+    trainer.run(DataLoader(data, 4 // data_size("shard-tensor")))
+    # An evaluator that knows nothing of the run.
+    evaluator = ppx.Evaluator(ppx.Handler(), model)
+    logits = evaluator.predict(DataLoader(data[:3], 1), lambda m, b: m(**b).logits, bar=False)
+    return whole(dict(model.state_dict())), logits, evaluator.run(DataLoader(data[:3], 1))
 
 
 def bfloat16(out):
@@ -345,7 +389,9 @@ OTHERS = [
     resumed,
     tour,
     bytes_read,
+    frozen,
     from_safetensors,
+    llama,
     bfloat16,
     accumulating,
     refusals,

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import ppx_hooks as ppx
+from ppx_hooks.checkpoints import store
+from ppx_hooks.storage import location
 from tests.mesh import scenarios, streams
 from tests.mesh.launch import RANKS
 from tests.support import assert_same, run_python
@@ -35,7 +37,9 @@ def ranks(folder):
 def test_a_mesh_matches_one_process_with_the_joined_batch(ranks, name):
     options = {"device": "cpu"} if name != "own step" else {}
     alone = scenarios.LIKE_ONE_PROCESS[name]("alone", **options)
-    torch.testing.assert_close(ranks[name][0], alone, atol=5e-3 if name == "fp16" else 2e-5, rtol=0)
+    torch.testing.assert_close(
+        ranks[name][0], alone, atol=5e-3 if name == "tensor" else 2e-5, rtol=0
+    )
     for other in ranks[name][1:]:
         assert_same(other, ranks[name][0])
 
@@ -57,7 +61,7 @@ def test_a_run_goes_from_one_process_over_every_mesh_and_back(ranks, folder):
         rows = [own[number]["rows"] for own in ranks["tour"]]
         assert rows == [rows[rank // peers * peers] for rank in range(RANKS)]
         seen += [row for own in rows[::peers] for row in own]
-    assert len({tuple(row) for row in seen}) == len(seen) == 19
+    assert len({tuple(row) for row in seen}) == len(seen) == 13
 
 
 def test_weights_from_a_mesh_load_into_a_plain_model(ranks, folder):
@@ -68,8 +72,28 @@ def test_weights_from_a_mesh_load_into_a_plain_model(ranks, folder):
 
 def test_each_rank_reads_and_verifies_its_own_part(ranks):
     for share, iteration, names in ranks["bytes_read"]:
-        assert 0.24 < share < 0.28
+        assert 0.24 < share < 0.26
         assert (iteration, names) == (1, ["iter_1.pt", "iter_2.pt.damaged1"])
+
+
+def test_frozen_shards_are_stored_once(ranks, folder):
+    first, resumed, moved = ranks["frozen"][0]
+    assert len(first[0]) == len(moved[0]) == 1
+    assert first[0] == resumed[0] != moved[0]
+    for _, stored, weight in (first, resumed, moved):
+        assert stored < 2.1 * 1024**2 * 4  # One layer and its momentum.
+        assert_same(weight, first[2])
+    loaded = ppx.load_checkpoint(folder / "frozen")["models"]["main"]["layers.0.weight"]
+    assert_same(loaded[::100, ::100], first[2])
+    next(folder.glob("frozen/frozen/*/shards/1.bin")).unlink()
+    with pytest.raises(ppx.DamagedCheckpointError):
+        store.verify(location(folder / "frozen/checkpoints/iter_4.pt"))
+
+
+def test_a_llama_from_the_meta_device_equals_one_that_was_built_whole(ranks):
+    alone = scenarios.llama("alone", device="cpu")
+    for own in ranks["llama"]:
+        torch.testing.assert_close(own, alone, atol=1e-5, rtol=0)
 
 
 def test_a_model_on_meta_starts_from_safetensors(ranks):

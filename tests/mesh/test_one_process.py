@@ -1,0 +1,197 @@
+"""A script for a mesh also runs alone: the meta device, checkpointing, and what is refused."""
+
+import contextlib
+import copy
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.distributed import mesh
+from tests.support import ROOT, Killed, assert_same, make_loader, make_model, read_log, seed
+
+
+def train(make, device, *extensions, **options):
+    seed()
+    with torch.device(device):
+        model = make()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    run = {"max_epochs": 1, "extensions": [ext.Distribute(**options), *extensions]}
+    ppx.Trainer(ppx.Handler(F.cross_entropy), models=model, optimizers=optimizer, **run).run(
+        make_loader()
+    )
+    return model
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Sequential(nn.BatchNorm1d(4), make_model())])
+
+    def forward(self, inputs):
+        return self.blocks[0](inputs)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8)
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, inputs):
+        return self.norm(self.layer(inputs))
+
+
+class SetByItsConstructor(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.shift = nn.Parameter(torch.ones(3))
+        self.register_buffer("mask", torch.ones(3, dtype=torch.bool), persistent=False)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.shift * self.mask
+
+
+def set_the_rest(model):
+    model.shift.data = torch.ones(3)
+    model.mask.fill_(True)
+    model.bias.zero_()
+
+
+@pytest.mark.parametrize("make", [Blocks, Attending])
+def test_a_model_from_the_meta_device_trains_as_one_that_was_built_whole(make):
+    options = {"mesh": {"shard": -1}, "mixed_precision": "bf16"}
+    assert_same(train(make, "meta", **options).state_dict(), train(make, "cpu").state_dict())
+
+
+def test_what_only_a_constructor_sets_is_named_and_init_repeats_it():
+    with pytest.raises(ValueError, match=r"could not set bias, shift, mask, .* init="):
+        train(SetByItsConstructor, "meta")
+    found = train(SetByItsConstructor, "meta", init=set_the_rest)
+    assert_same(found.state_dict(), train(SetByItsConstructor, "cpu").state_dict())
+
+
+def test_parts_that_have_values_keep_them():
+    def make():
+        model = make_model()
+        model[3] = nn.Linear(8, 3, device="cpu").requires_grad_(False)
+        model[3].weight.fill_(0.25)
+        return model
+
+    assert train(make, "meta")[3].weight.unique().tolist() == [0.25]
+
+
+def test_weights_come_from_a_folder_of_safetensors():
+    weights, files = make_model().state_dict(), {}
+    Path("pretrained").mkdir()
+    for key, value in weights.items():
+        files[key] = f"{key}.safetensors"
+        safetensors.torch.save_file({key: value}, f"pretrained/{files[key]}")
+    Path("pretrained/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    start = ppx.StartFrom("pretrained", weights_only=True)
+    by_checkpoint = train(make_model, "meta", ext.Checkpoint(resume=start))
+    by_init = train(make_model, "meta", init="pretrained")
+    by_hand = train(lambda: (m := make_model(), m.load_state_dict(weights))[0], "cpu")
+    for model in (by_checkpoint, by_init):
+        assert_same(model.state_dict(), by_hand.state_dict())
+    with torch.device("meta"), pytest.raises(ValueError, match=r"Distribute\(init=path\)"):
+        ppx.load_weights(make_model(), "pretrained")
+
+
+def test_a_loop_that_looks_at_its_manager_early_resumes_a_model_from_the_meta_device():
+    def run(out, kill=None):
+        seed()
+        with torch.device("meta"):
+            model = make_model()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        manager = ppx.ExtensionsManager(model, optimizer, 2, out_dir=out)
+        manager.extend(ext.Distribute())
+        manager.extend(ext.Checkpoint(background=False), trigger=(4, "iteration"))
+        loader, start = manager.resumable(make_loader(shuffle=True)), manager.iteration
+        with contextlib.suppress(Killed):
+            while not manager.stop_trigger:
+                for inputs, target in loader:
+                    with manager.run_iteration(step_optimizers=["main"]):
+                        if manager.iteration == kill:
+                            raise Killed
+                        F.cross_entropy(model(inputs), target).backward()
+        return start, model.state_dict()
+
+    run("killed", kill=5)
+    (start, resumed), (_, straight) = run("killed"), run("straight")
+    assert start == 4
+    assert_same(resumed, straight)
+
+
+def test_activation_checkpointing_keeps_less_and_changes_no_bit():
+    def kept_by(model):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            model(torch.ones(5, 4))
+        return sum(tensor.numel() for tensor in kept)
+
+    plain, checkpointed = (
+        train(Blocks, "cpu", activation_checkpointing=on) for on in (False, True)
+    )
+    assert_same(checkpointed.state_dict(), plain.state_dict())
+    twin = copy.deepcopy(checkpointed)
+    assert kept_by(twin) == 5 * 4 < kept_by(plain)
+    assert twin.blocks[0][0].num_batches_tracked > checkpointed.blocks[0][0].num_batches_tracked
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mesh": {"model": 2}}, "'replicate', 'shard', 'tensor'"),
+        ({"mesh": (2, 2)}, "mesh must be like"),
+        ({"mesh": {"shard": 0}}, "shard"),
+        ({"mesh": {"shard": -1, "tensor": -1}}, "Only one axis"),
+        ({"plan": {"0": "colwise"}}, "needs a tensor axis"),
+        ({"mesh": {"tensor": 2}}, "nothing says how to split"),
+        ({"mesh": {"tensor": 2}, "plan": {"0": "columns"}}, "colwise"),
+        ({"mesh": {"tensor": 2}, "plan": {"layers.*": "colwise"}}, "no model has such"),
+        ({"mixed_precision": "bf16"}, "precision='bf16'"),
+        ({"strategy": "fsdp", "mixed_precision": "fp8"}, "must be 'bf16'"),
+        ({"activation_checkpointing": True}, "units="),
+        ({"init": print}, "meta device"),
+        ({"shard": "files"}, "batches"),
+    ],
+)
+def test_bad_options_are_refused_in_one_process_too(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        train(make_model, "cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "strategy", "sizes"),
+    [
+        (None, "ddp", (8, 1, 1)),
+        (None, "fsdp", (1, 8, 1)),
+        ({"tensor": 2}, "ddp", (4, 1, 2)),
+        ({"tensor": 2}, "fsdp", (1, 4, 2)),
+        ({"shard": 4}, "ddp", (2, 4, 1)),
+        ({"tensor": -1, "replicate": 2}, "fsdp", (2, 1, 4)),
+    ],
+)
+def test_one_axis_takes_the_ranks_that_are_left(given, strategy, sizes):
+    assert mesh.fitted(mesh.checked(given, strategy), 8) == sizes
+
+
+def test_the_llama_example_learns_and_goes_on(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    for steps in ("3", "6"):
+        options = ["--quick", "--tensor", "2", "--recompute", "--out", "run", "--steps", steps]
+        monkeypatch.setattr(sys, "argv", ["llama.py", *options])
+        runpy.run_path(str(ROOT / "examples/llama.py"), run_name="__main__")
+    rows = read_log("run/log.jsonl")
+    assert [row["iteration"] for row in rows] == [1, 2, 3, 4, 5, 6]
+    assert rows[-1]["val/perplexity"] < rows[0]["val/perplexity"]
