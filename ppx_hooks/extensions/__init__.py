@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ppx_hooks.extensions.monitors.statistics import ParameterStatistics
     from ppx_hooks.extensions.monitors.throughput import Throughput
     from ppx_hooks.extensions.monitors.timing import Timing
+    from ppx_hooks.extensions.recovery.recover import Recover
+    from ppx_hooks.extensions.recovery.watchdog import Watchdog
     from ppx_hooks.extensions.saving.checkpoint import Checkpoint
     from ppx_hooks.extensions.saving.keep_best import KeepBest
     from ppx_hooks.extensions.trackers.tracker import MLflow, WandB
@@ -49,12 +51,14 @@ __all__ = [
     "PlotReport",
     "PrintReport",
     "ProgressBar",
+    "Recover",
     "RowWriter",
     "TensorBoard",
     "Throughput",
     "TimelineTrace",
     "Timing",
     "WandB",
+    "Watchdog",
     "observe_lr",
     "observe_value",
 ]

@@ -4,15 +4,19 @@ The public ``get_total_norm`` sorts its tensors by kind in each call, which take
 the norms of a small model do. For copies there is no public form.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
+#: Returns the norm of each tensor in a list.
+norms_of: Callable[[list[Tensor]], Sequence[Tensor]] = torch._foreach_norm
 
-def norms_of(tensors: list[Tensor], widened: bool = False) -> list[Tensor]:
-    """Return the norm of each. `widened` sums tensors of 16 bits, which would overflow, in 32."""
-    if widened and tensors[0].element_size() < 4:
-        return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
-    return torch._foreach_norm(tensors)  # type: ignore[return-value]
+
+def wide_norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the norms of tensors of one type. Those of 16 bits would overflow, and get 32."""
+    dtype = torch.float32 if tensors[0].element_size() < 4 else None
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,0 +1,247 @@
+"""Judges each update between its backward pass and its step, and splits one that does not fit."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ppx_hooks._support.buffers import BufferBackup
+from ppx_hooks.checkpoints.finite import fault_of
+from ppx_hooks.data.batches import known_size, leaves
+from ppx_hooks.data.splitting import CannotSplitError
+from ppx_hooks.extensions.recovery import memory
+from ppx_hooks.extensions.recovery.history import History, Reading
+from ppx_hooks.extensions.recovery.ledger import Finding, Record
+from ppx_hooks.extensions.recovery.readings import Reader, joined
+from ppx_hooks.extensions.training.divergence import LOWEST_SCALE
+from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.step.accumulation import Accumulated, Passes
+from ppx_hooks.step.updater import Accumulate
+
+_LARGEST_NORM = 1e19  # Beyond it a square overflows in float32, which ruins Adam's state.
+_INFINITY = math.inf
+
+
+@dataclasses.dataclass(slots=True)
+class _Update:
+    """One loss with its optimizers, and its passes as they are made on several ranks."""
+
+    name: str
+    optimizers: Sequence[Optimizer]
+    read: Reader
+    on_ranks: Passes | None = None
+
+
+class Gate:
+    """The Handler's `gate` under `Recover`.
+
+    Attributes:
+        batches, sizes: Those of the current iteration.
+        allows_one_graph: Whether a compiled update may step before it has been judged.
+        has_judged: Whether any update of this iteration has been.
+        refused: Why an update of this iteration was not made.
+        regretted: Why one that was made should not have been.
+        drift: If a loss has crept up, since which iteration and how far.
+        undo: What to call after the step, to take back what it did for a refused update.
+    """
+
+    def __init__(
+        self,
+        manager: ExtensionsManager,
+        record: Record,
+        judges_spikes: bool,
+        on_split: Callable[[str, int, list[int]], None],
+    ) -> None:
+        self._manager, self._ranks, self.record = manager, manager.ranks, record
+        self._judges_spikes, self._on_split = judges_spikes, on_split
+        self._handler = manager.trainer.handler
+        self._models = list(manager.raw_models.values())
+        loss = getattr(self._handler, "loss_fn", None)
+        self._buffers = BufferBackup(self._models + ([loss] if isinstance(loss, nn.Module) else []))
+        self._updates: dict[Any, _Update] = {}
+        is_fp16 = getattr(self._handler, "precision", None) == "fp16"
+        self._scaler = manager.scalers["main"] if is_fp16 else None
+        # Where several players have a loss, one rises as another falls.
+        self._judges_drift = judges_spikes and len(manager.optimizers) == 1
+        self.batches: Sequence[Any] = ()
+        self.sizes: Sequence[Any] = ()
+        self.allows_one_graph, self.has_judged = True, False
+        self.refused: Finding | None = None
+        self.regretted: Finding | None = None
+        self.drift: tuple[int, str] | None = None
+        self.undo: list[Callable[[], None]] = []
+
+    def attempt(self, accumulate: Accumulate, passes: Passes, key: Any) -> tuple[Accumulated, bool]:
+        """Make the passes of an update. Return their result, and whether to step."""
+        self.has_judged = True
+        update = self._updates.get(key)
+        if update is None or update.optimizers is not passes.optimizers:  # One may be replaced.
+            update = self._note_update(key, passes.optimizers)
+        self._buffers.take()
+        known = most = self.record.sizes.get("train")
+        short: list[int] = []
+        try:
+            while type(outcome := self._try(accumulate, passes, update, most)) is list:
+                short, most = outcome, self._smaller(most)
+        except CannotSplitError as error:
+            done: Accumulated = torch.tensor(math.nan), 0, 0, {}
+            text = f"memory has run out, and the batch cannot be split: {error}"
+            finding: Finding | None = Finding("out_of_memory", text, self._one_of(short))
+        else:
+            done, own, reading = outcome
+            if most != known:
+                self._on_split("train", most or 1, short)
+            if (finding := self._judge(update, own, reading)) is None:
+                return done, True
+        self._buffers.restore()
+        self.refused = self.refused or finding
+        for entry in self._manager.entries:
+            if isinstance(entry.extension, ScriptSchedulers):
+                self.undo.append(entry.extension.held_still(passes.optimizers))
+        return done, False
+
+    def review(self, key: Any, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
+        """Judge an update whose step has been made already."""
+        self.has_judged = True
+        update = self._updates.get(key)
+        if update is None or update.optimizers != optimizers:
+            update = self._note_update(key, optimizers)
+        own = reading = update.read(loss, count)
+        if self._ranks.size > 1:
+            reading, _ = joined(own, self._ranks, False)
+        finding = self._judge(update, own, reading)
+        self.regretted = self.regretted or finding
+
+    def _note_update(self, key: Any, optimizers: Sequence[Optimizer]) -> "_Update":
+        """Name an update by its optimizers and its loss's line, alike in every process."""
+        known = self._manager.optimizers
+        names = [name for name, optimizer in known.items() if optimizer in optimizers]
+        line = getattr(key and key[-1], "co_firstlineno", 0)
+        self._updates[key] = _Update(f"{'+'.join(names)}:{line}", optimizers, Reader(optimizers))
+        return self._updates[key]
+
+    # Memory.
+
+    def _try(
+        self, accumulate: Accumulate, passes: Passes, update: "_Update", most: int | None
+    ) -> tuple[Accumulated, Reading, Reading] | list[int]:
+        """Return the passes with this rank's reading and the joint one, or who lacks memory."""
+        ranks, pieces = self._ranks, None if most is None else self._pieces(most)
+        if ranks.size > 1:
+            passes = update.on_ranks = update.on_ranks or memory.reaching_others(passes, ranks)
+        try:
+            done = accumulate(passes, pieces)
+        except Exception as error:
+            if not (short := memory.short_ranks(error, ranks, self._models)):
+                raise
+            return short
+        own = update.read(done[0], done[1])
+        if self._scaler is not None:
+            own = own._replace(norm=own.norm / self._scaler.get_scale())
+        if ranks.size == 1:
+            return done, own, own
+        backward = passes.backward
+        has_failed = isinstance(backward, memory.SurvivingBackward) and backward.take_failure()
+        reading, is_short = joined(own, ranks, has_failed)
+        if is_short:
+            everyone = ranks.exchange("the memory", has_failed)
+            return [rank for rank, failed in enumerate(everyone) if failed]
+        return done, own, reading
+
+    def _samples(self) -> list[int]:
+        """Return the samples in each batch. The sizes may be what the Handler's `count` gave."""
+        if not self._handler.counts_given:
+            return list(self.sizes)
+        pairs = zip(self.batches, self.sizes, strict=True)
+        return [(known_size(b) or 1) if isinstance(n, Tensor) or n else 0 for b, n in pairs]
+
+    def _pieces(self, most: int) -> list[tuple[Any, Any]]:
+        pieces = memory.pieces(self.batches, self._samples(), most, self._ranks)
+        if not self._handler.counts_given:
+            return pieces
+        return [(piece, size and self._handler.count(piece)) for piece, size in pieces]
+
+    def _smaller(self, most: int | None) -> int:
+        """Take back a failed attempt, and return the size to try next."""
+        memory.restart_replicas(self._models, self._ranks)
+        self._buffers.restore()
+        for optimizer in self._manager.optimizers.values():
+            optimizer.zero_grad()
+        memory.clean_up(self._models, self._manager.device)
+        own = max(math.ceil(n / math.ceil(n / (most or n))) if n else 0 for n in self._samples())
+        failed = max(self._ranks.exchange("the size of a batch", own))
+        if failed <= 1:
+            raise CannotSplitError("one sample is too large")
+        return math.ceil(failed / 2)
+
+    # Values.
+
+    def _judge(self, update: "_Update", own: Reading, reading: Reading) -> Finding | None:
+        histories = self.record.histories
+        history = histories.get(update.name) or histories.setdefault(update.name, History())
+        loss, items, norm = reading
+        loss_limit, norm_limit = history.limits
+        if not (-_INFINITY < loss < loss_limit and norm < norm_limit and norm < _LARGEST_NORM):
+            if finding := self._finding(history, update.optimizers, own, reading):
+                return finding
+            if not norm < _LARGEST_NORM:  # The scaler will skip this overflow.
+                return None
+        if items and history.add(loss, items, norm):
+            history.close_block(self._manager.iteration + 1, _rate(update.optimizers))
+            if self._judges_drift:
+                self.drift = self.drift or history.drift()
+        return None
+
+    def _finding(
+        self, history: History, optimizers: Sequence[Optimizer], own: Reading, reading: Reading
+    ) -> Finding | None:
+        loss, items, norm = reading
+        scalers = self._manager.scalers.values()
+        # An overflow is how a scaler finds its scale.
+        may_overflow = any(scaler.get_scale() >= LOWEST_SCALE for scaler in scalers)
+        if not math.isfinite(loss):
+            kind, text = "non_finite", f"the loss is {fault_of(float(loss))}"
+        elif not norm < _LARGEST_NORM and not may_overflow:
+            kind, text = "non_finite", f"the gradient is {'NaN' if norm != norm else 'infinite'}"
+        elif not (self._judges_spikes and items):
+            return None
+        else:
+            judged = reading if norm < _LARGEST_NORM else reading._replace(norm=0.0)
+            if (spike := history.spike_in(judged, _rate(optimizers))) is None:
+                return None
+            kind, text = "spike", spike
+        is_in_data = kind == "non_finite" and any(map(_holds_non_finite, self.batches))
+        losses, in_data = zip(
+            *self._ranks.exchange("a bad loss", (own.loss, is_in_data)), strict=True
+        )
+        suspects = [rank for rank, found in enumerate(in_data) if found]
+        if not suspects:
+            limit = history.loss_limit() if kind == "spike" else math.inf
+            suspects = [rank for rank, value in enumerate(losses) if not -math.inf < value < limit]
+        if any(in_data):
+            text += ", and the batch holds a value that is not finite"
+        is_tolerable = kind == "spike" and loss <= history.tolerable_loss
+        values = {"loss": loss, "grad_norm": norm}
+        return Finding(kind, text, self._one_of(suspects), any(in_data), is_tolerable, values)
+
+    def _one_of(self, ranks: list[int]) -> int | None:
+        return 0 if self._ranks.size == 1 else ranks[0] if len(ranks) == 1 else None
+
+
+def _rate(optimizers: Sequence[Optimizer]) -> float:
+    return sum(float(g.get("lr") or 0) for o in optimizers for g in o.param_groups)
+
+
+def _holds_non_finite(batch: Any) -> bool:
+    """A mask may hold minus infinity by design."""
+    tensors = (part for part in leaves(batch) if isinstance(part, Tensor))
+    return any(
+        fault == "NaN" or (fault == "inf" and bool(tensor.isposinf().any()))
+        for tensor in tensors
+        if (fault := fault_of(tensor))
+    )

@@ -1,0 +1,240 @@
+"""Recovery, and steps that one rank skips, on two real ranks. The ranks run this file."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.distributed import parting
+from tests.recovery.runs import SIZE, Model, Run, Samples, events
+from tests.recovery.test_skipping import HANDLERS, Stream, by_hand
+from tests.support import Killed, assert_same, kill_at, make_trainer, seed, torchrun
+
+pytestmark = [pytest.mark.xdist_group("recovery ranks"), pytest.mark.timeout(400)]
+
+RANK = int(os.environ.get("RANK", 0))
+PLAIN = {"norm": False, "dropout": 0}
+# Iteration i has batch 2i - 1 on rank 0, and batch 2i on rank 1.
+FAULTS = {4: "nan", 9: "nan gradient", 13: "corrupt", 14: "corrupt", 38: "spike", 71: "poison"}
+SKIPPED = [2, 5, 7, 19, *range(27, 45)]
+SHORT_OF_MEMORY = [
+    ("ddp", "forward", 1),
+    ("ddp", "backward", 1),
+    ("ddp", "backward", 2),
+    ("ddp with count", "forward", 1),
+    ("fsdp", "forward", 1),
+    ("fsdp", "backward", 1),
+]
+
+
+def on_ranks(out_dir, strategy="ddp", *others, **options):
+    return Run(out_dir, extensions=[ext.Distribute(strategy), *others], **options)
+
+
+def only(numbers, faults=None):
+    rows = [range((n - 1) * SIZE, n * SIZE) for n in numbers]
+    return DataLoader(Samples(100, faults), batch_sampler=list(map(list, rows)))
+
+
+def healed(strategy, handler="default"):
+    name, options = f"{strategy}-{handler}", {"model": PLAIN}
+    loader = only(range(1, 93), FAULTS)
+    run = on_ranks(name, strategy, loader=loader, handler=HANDLERS[handler](), **options).run()
+    kept = only(n for n in range(1, 93) if (n + 1) // 2 not in SKIPPED)
+    options |= {"recover": False, "every": None, "handler": HANDLERS[handler]()}
+    oracle = on_ranks(f"{name}-oracle", strategy, loader=kept, **options).run()
+    return run.learned(), oracle.learned(), run.events(), run.log()
+
+
+def killed_in_the_replay():
+    faults = {**FAULTS, 21: "corrupt"}
+    straight = on_ranks("straight", loader=only(range(1, 93), faults)).run().learned()
+    crash = kill_at(30)
+    after_rollback = lambda m: "log.jsonl.old1" in os.listdir("killed") and crash(m)  # noqa: E731
+    with pytest.raises(Killed):
+        on_ranks("killed", "ddp", after_rollback, loader=only(range(1, 93), faults)).run()
+    torch.distributed.barrier()
+    return straight, on_ranks("killed", loader=only(range(1, 93), faults)).run().learned()
+
+
+def one_corrupt_batch(is_stream):
+    """The other rank's batch is still trained on, as one process would train on it alone."""
+    faults = {2: "corrupt", 5: "corrupt"}
+    loader = only(range(1, 6), faults)
+    if is_stream:
+        batches = Stream(range(5), is_generator=True)
+        samples = Samples(5, faults)
+        collate = lambda n: torch.utils.data.default_collate(  # noqa: E731
+            [samples[n * SIZE + row] for row in range(SIZE)]
+        )
+        loader = DataLoader(batches, None, collate_fn=collate)
+    run = on_ranks(f"corrupt-{is_stream}", loader=loader, model=PLAIN).run()
+    return run.learned(), run.events()
+
+
+def short_of_memory(strategy, where, accumulate):
+    def run(name, **model):
+        count = (lambda batch: len(batch[1])) if "count" in strategy else None
+        handler = ppx.Handler(F.cross_entropy, accumulate=accumulate, count=count)
+        options = {"loader": only(range(1, 8)), "model": PLAIN | model, "handler": handler}
+        name = f"{name}-{strategy}-{where}-{accumulate}"
+        return on_ranks(name, strategy.split()[0], **options).evaluate().run()
+
+    # Under DDP one rank is enough. Under FSDP all must run out at the same place.
+    short = run("short", fits=3 if RANK or strategy == "fsdp" else 8, where=where)
+    whole = run("whole")
+    return short.learned(), whole.learned(), short.events(), short.log(), whole.log()
+
+
+def skips_alone(how):
+    def step(manager, batch):
+        if not (RANK and manager.iteration == 2):
+            return by_hand(manager, batch)
+        if how in ("backward", "step"):
+            loss = F.cross_entropy(manager.models["main"](*batch[0]), batch[1])
+            return None if how == "backward" else loss.backward()
+        return None
+
+    run = on_ranks(f"alone-{how}", handler=step, recover=how == "with Recover", model=PLAIN)
+    with pytest.raises(RuntimeError) as caught:
+        run.run()
+    return str(caught.value), run.manager.iteration
+
+
+def skips_together():
+    def step(manager, batch):
+        is_bad = RANK and manager.iteration == 2
+        return None if manager.ranks.any("skip", is_bad) else by_hand(manager, batch)
+
+    return on_ranks("together", handler=step, recover=False, batches=10).run().manager.iteration
+
+
+def slow_rank():
+    def step(manager, batch):
+        time.sleep(0.05 * RANK)
+
+    def until_named(manager):
+        if manager.ranks.on_main("the events", lambda: events("slow", "slow_rank")):
+            manager.stop()
+
+    trainer = make_trainer(step, max_iterations=2000, out_dir="slow", extensions=[ext.Distribute()])
+    trainer.extend(ext.Watchdog(factor=1e4, at_least=2), trigger=(8, "iteration"))
+    trainer.extend(until_named, trigger=(8, "iteration"))
+    trainer.run(range(100))
+    return events("slow")
+
+
+def deadlock():
+    """Rank 1 waits for the next batch's vote, and rank 0 for rank 1's shards."""
+    parting._PERIOD = 0.1
+    seed()
+    model = Model(**PLAIN)
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    others = [ext.Distribute("fsdp"), ext.Checkpoint()]
+    manager = ppx.ExtensionsManager(model, sgd, 1, extensions=others, out_dir="deadlock")
+    for number, (inputs, target) in enumerate(manager.resumable(only(range(1, 9)))):
+        if not (RANK and number == 1):
+            with manager.run_iteration(step_optimizers=["main"]):
+                F.cross_entropy(model(*inputs), target).backward()
+
+
+def main():
+    results = {case: healed(*case) for case in HEALED}
+    results |= {case: short_of_memory(*case) for case in SHORT_OF_MEMORY}
+    results |= {("corrupt", kind): one_corrupt_batch(kind) for kind in (False, True)}
+    results |= {"killed": killed_in_the_replay(), "together": skips_together(), "slow": slow_rank()}
+    results |= {("alone", how): skips_alone(how) for how in SKIPS}
+    torch.save(results, f"{RANK}.pt")
+    torch.distributed.barrier()
+    deadlock()
+
+
+HEALED = [("ddp", "default"), ("ddp", "plain function"), ("fsdp", "clipped")]
+SKIPS = ["all", "backward", "step", "with Recover"]
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("ranks"))
+        output = torchrun(2, __file__, timeout=380, check=False).stderr
+        assert os.path.exists("1.pt"), output
+        return [torch.load(f"{rank}.pt") for rank in range(2)], output
+
+
+@pytest.fixture
+def ranks(launch):
+    return launch[0]
+
+
+@pytest.mark.parametrize("case", HEALED, ids=str)
+def test_a_fault_on_one_rank_is_healed_on_all(ranks, case):
+    for results in ranks:
+        assert_same(*results[case][:2])
+    _, _, found, log = ranks[0][case]
+    first = [(e["kind"], e["iteration"], e["rank"]) for e in found if e["kind"] != "rollback"][:5]
+    assert first == [
+        ("non_finite", 2, 1),
+        ("non_finite", 5, None),
+        ("loader_error", 7, 0),
+        ("loader_error", 7, 1),
+        ("spike", 19, 1),
+    ]
+    nan = next(event for event in found if event["kind"] == "non_finite")
+    assert nan["batches"] == [{"rank": 1, "pass": 0, "batch": 1, "samples": list(range(24, 32))}]
+    assert (log[-1]["recover/skipped"], log[-1]["recover/rollbacks"]) == (len(SKIPPED), 1)
+
+
+def test_ranks_that_are_killed_in_a_recovery_end_the_same(ranks):
+    for results in ranks:
+        assert_same(*results["killed"])
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_corrupt_batch_costs_no_other_rank_its_own(ranks, is_stream):
+    batches = [list(range(SIZE)), list(range(2 * SIZE, 4 * SIZE))]
+    alone = Run(loader=DataLoader(Samples(5), batch_sampler=batches), model=PLAIN).run()
+    learned, found = ranks[0]["corrupt", is_stream]
+    torch.testing.assert_close(learned, alone.learned())
+    assert [(event["iteration"], event["rank"]) for event in found] == [(1, 1), (3, 0)]
+
+
+@pytest.mark.parametrize("case", SHORT_OF_MEMORY, ids=str)
+def test_all_ranks_split_when_memory_runs_out(ranks, case):
+    for results in ranks:
+        short, whole, found, log, whole_log = results[case]
+        torch.testing.assert_close(short, whole)
+        assert log[-1] == pytest.approx(whole_log[-1] | {"recover/splits": 2})
+        rank = None if case[0] == "fsdp" else 1
+        assert [(event["rank"], event["size"]) for event in found] == [(rank, 2)] * 2
+
+
+@pytest.mark.parametrize("how", SKIPS)
+def test_a_step_that_one_rank_skips_is_an_error_at_once(ranks, how):
+    for results in ranks:
+        error, iteration = results["alone", how]
+        assert "out of step" in error
+        assert "If only some ranks skip a step" in error
+        assert iteration <= 4
+
+
+def test_ranks_can_skip_a_step_together(ranks):
+    assert [results["together"] for results in ranks] == [5, 5]
+
+
+def test_ranks_that_wait_for_each_other_after_a_skip_get_an_error(launch):
+    assert "rank 0 waits inside the model, in a collective that rank 1 has not joined" in launch[1]
+
+
+def test_a_rank_that_is_steadily_slower_is_named(ranks, launch):
+    assert [(event["kind"], event["rank"]) for event in ranks[0]["slow"]] == [("slow_rank", 1)]
+    assert "Rank 1 is steadily slower" in launch[1]
+
+
+if __name__ == "__main__":
+    main()

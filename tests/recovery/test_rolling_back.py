@@ -1,0 +1,220 @@
+"""A run that diverges goes back, and ends the same however often it is killed on the way."""
+
+import math
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.extensions.recovery import anchors, ledger
+from tests.recovery.runs import Run, brief, without
+from tests.recovery.test_skipping import HANDLERS, STEADY
+from tests.support import Killed, assert_same, read_log
+
+EVERYTHING = {7: "nan", 22: "corrupt", 33: "spike", 50: "poison", 70: "nan gradient"}
+
+
+def left_out(run):
+    return [event["skipped"] for event in run.events("rollback") if event["skipped"]]
+
+
+@pytest.mark.parametrize("name", ["default", "fp16", "handler.update", "plain function"])
+def test_a_divergence_is_rolled_back_and_its_batches_are_left_out(name):
+    run = Run("result", {45: "poison"}, batches=60, handler=HANDLERS[name](), model=STEADY).run()
+    assert left_out(run) == [[36, 53]]
+    oracle = without(range(36, 54), batches=60, handler=HANDLERS[name](), model=STEADY)
+    assert_same(run.learned(), oracle.learned())
+    assert [event["iteration"] for event in run.events("left_out")] == list(range(36, 54))
+    assert 44 * 8 in run.events("left_out")[9]["batches"][0]["samples"]
+    last = run.log()[-1]
+    assert (last["recover/rollbacks"], last["recover/skipped"]) == (1, 18)
+
+
+def test_the_end_does_not_depend_on_which_checkpoint_the_run_went_back_to():
+    runs = [Run(str(every), EVERYTHING, every=every).evaluate().run() for every in (4, 25, None)]
+    assert [run.events("rollback")[0]["to"] for run in runs] == [4, 25, 0]
+    for run in runs[1:]:
+        assert_same((run.learned(), run.log()), (runs[0].learned(), runs[0].log()))
+        assert brief(run.events()) == brief(runs[0].events())
+
+
+def test_what_the_abandoned_stretch_wrote_is_set_aside():
+    others = [ext.KeepBest("val/loss", "min", keep=9)]
+    run = Run("result", {45: "poison"}, batches=60, keep=None, extensions=others).evaluate()
+    run.trainer.extend(ext.TensorBoard(), trigger=(10, "iteration"))
+    run.run()
+    assert {"iter_40.pt.old1", "iter_50.pt.old1"} < set(os.listdir("result/checkpoints"))
+    assert "iter_50.pt.old1" in os.listdir(run.manager.get_extension("KeepBest").folder.path)
+    assert os.listdir("result/tensorboard/old1")
+    assert read_log("result/log.jsonl.old1")[-1]["val/loss"] > 1
+    assert [row["iteration"] for row in run.log()] == [10, 20, 30, 40, 50, 60]
+    assert all(row["val/loss"] < 1 for row in run.log()[1:])
+
+
+def test_a_healthy_checkpoint_is_never_rotated_out(monkeypatch):
+    def look(manager):
+        saved = [int(path.stem[5:]) for path in Path("result/checkpoints").glob("iter_*.pt")]
+        has_start = os.path.exists("result/checkpoints/start.pt")
+        furthest = min(len(seen) + 1, 78)
+        seen.append((has_start or min(saved) <= furthest - 20, len(saved)))
+
+    for module in (ledger, anchors):
+        monkeypatch.setattr(module, "REACH", 20)
+    seen = []
+    run = Run("result", {70: "poison"}, every=None, model=STEADY, extensions=[look])
+    run.trainer.extend(ext.Checkpoint(keep=1, background=False), trigger=(2, "iteration"))
+    assert left_out(run.run()) == [[61, 78]]
+    assert all(has_healthy and count <= 3 for has_healthy, count in seen)
+    assert not os.path.exists("result/checkpoints/start.pt")
+    assert_same(run.learned(), without(range(61, 79), model=STEADY).learned())
+
+
+def once(iteration, action):
+    """An extension that acts the first time that the run gets to an iteration."""
+    left = [action]
+    return lambda manager: manager.iteration == iteration and left and left.pop()(manager)
+
+
+def ruin(manager):
+    manager.models["main"].first.weight.detach().fill_(math.nan)
+
+
+@pytest.mark.parametrize("at", [30, 33, 40])
+def test_weights_that_become_nan_are_noticed_at_once_and_never_saved(at):
+    run = Run(batches=40, model=STEADY, extensions=[once(at, ruin)]).run()
+    last = min(at + 1, 40)
+    assert left_out(run) == [[at - 9, last]]
+    assert_same(run.learned(), without(range(at - 9, last + 1), batches=40, model=STEADY).learned())
+
+
+def test_damage_just_before_the_end_is_not_kept():
+    assert left_out(Run("result", {47: "poison"}, batches=50).run()) == [[38, 50]]
+
+
+def test_a_damaged_checkpoint_is_passed_over():
+    def damage(manager):
+        manager.get_extension("Checkpoint").wait(manager)
+        os.truncate("result/checkpoints/iter_30.pt", 100)
+
+    run = Run("result", {45: "poison"}, batches=60, keep=None, extensions=[once(47, damage)]).run()
+    assert run.events("rollback")[0]["to"] == 20
+
+
+def test_a_loss_that_creeps_up_is_a_divergence_too():
+    handler = ppx.Handler(lambda o, t: F.cross_entropy(o, t) + run.model.creep.clone())
+    run = Run(batches=300, every=50, handler=handler)
+    run.model.register_buffer("creep", torch.zeros(()))
+
+    def worsen(manager):
+        if not manager.skipped and (run.model.creep or manager.iteration == 100):
+            run.model.creep += 0.015
+
+    run.trainer.extend(worsen)
+    ((first, last),) = left_out(run.run())
+    assert first <= 100 < last < 250
+    assert run.events("spike") == []
+    assert run.model.creep == 0
+
+
+def test_a_run_that_keeps_diverging_stops_at_its_last_healthy_state():
+    def unstable(manager):
+        if manager.iteration >= 60 and not manager.skipped:
+            manager.models["main"].rest[2].weight.detach().mul_(-300)
+
+    run = Run(batches=150, model=STEADY, recover=ext.Recover(rollbacks=1), extensions=[unstable])
+    with pytest.raises(RuntimeError, match="budget of 1 roll-backs is spent") as caught:
+        run.run()
+    assert "left out iterations 51 to 68" in str(caught.value)
+    assert "iter_50.pt" in str(caught.value)
+    mended = Run(batches=150, model=STEADY).run()
+    assert_same(mended.learned(), without((), batches=150, model=STEADY).learned())
+
+
+def raised_from(iteration, amount):
+    def loss(output, target):
+        return F.cross_entropy(output, target) + amount * (handler.manager.iteration >= iteration)
+
+    handler = ppx.Handler(loss)
+    return handler
+
+
+def test_a_new_level_that_healthy_weights_give_too_is_trained_on():
+    def loss(output, target):
+        return F.cross_entropy(output, target) / 50 + level(handler.manager)
+
+    def level(manager):
+        return 3 if manager.iteration < 16 else 1 if manager.iteration < 70 else 4
+
+    handler = ppx.Handler(loss)
+    run = Run(batches=130, handler=handler).run()
+    assert brief(run.events("rollback", "new_level")) == [("rollback", 78), ("new_level", 111)]
+    assert_same(
+        run.learned(), Run("plain", batches=130, handler=handler, recover=False).run().learned()
+    )
+
+
+@pytest.mark.parametrize("cure", [None, "expect_change", "spikes=False"])
+def test_a_far_higher_level_stops_the_run_unless_it_is_expected(cure):
+    recover = ext.Recover(spikes=cure != "spikes=False")
+    announce = once(40, lambda _: cure == "expect_change" and recover.expect_change())
+    run = Run(batches=90, handler=raised_from(40, 50), recover=recover, extensions=[announce])
+    if cure is None:
+        with pytest.raises(RuntimeError, match=r"(?s)even after a roll-back.*iter_30\.pt"):
+            run.run()
+    else:
+        assert run.run().events() == []
+
+
+class Crash:
+    """Ends the run at the n-th of its iterations and roll-backs, counting replays."""
+
+    def __init__(self, nth, is_notice):
+        self.left, self.is_notice = nth, is_notice
+
+    def __call__(self, manager):
+        self.left -= 1
+        if not self.left and self.is_notice:
+            manager.interrupt(Killed())
+        elif not self.left:
+            raise Killed
+
+    after_rollback = __call__
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("straight"), EVERYTHING, model={"fits": 4}).evaluate().run()
+    return run.learned(), run.log(), brief(run.events())
+
+
+def killed(out_dir, kills):
+    for nth, is_notice in [*kills, (-1, False)]:
+        run = Run(out_dir, EVERYTHING, model={"fits": 4}, extensions=[Crash(nth, is_notice)])
+        try:
+            run.evaluate().run()
+        except Killed:
+            continue
+        return run
+    raise AssertionError
+
+
+# The roll-back is decided in the 58th iteration, and is itself the 59th moment.
+@pytest.mark.parametrize("is_notice", [False, True])
+@pytest.mark.parametrize("nth", [53, 58, 59, 65])
+def test_a_run_that_is_killed_in_a_recovery_ends_the_same(straight, nth, is_notice):
+    run = killed("result", [(nth, is_notice)])
+    assert_same((run.learned(), run.log()), straight[:2])
+    assert brief(run.events()) == straight[2]
+
+
+@settings(max_examples=4)
+@given(kills=st.lists(st.tuples(st.integers(2, 45), st.booleans()), min_size=3, max_size=5))
+def test_a_run_that_is_killed_anywhere_ends_the_same(straight, tmp_path_factory, kills):
+    run = killed(tmp_path_factory.mktemp("killed"), kills)
+    assert_same((run.learned(), run.log()), straight[:2])

@@ -1,0 +1,299 @@
+"""Bad updates and bad batches are skipped, and leave no trace."""
+
+import math
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from tests.recovery.runs import SIZE, Run, Samples, brief, events, without
+from tests.support import assert_same, make_loader, make_trainer, seed
+
+STEADY = {"dropout": 0}
+KINDS = {"nan": "non_finite", "nan gradient": "non_finite", "spike": "spike"}
+KINDS["corrupt"] = "loader_error"
+
+
+def with_update(manager, batch):
+    model = manager.raw_models["main"]
+    loss = manager.trainer.handler.update("main", lambda b: F.cross_entropy(model(*b[0]), b[1]))
+    return {"loss": loss.item()}
+
+
+def by_hand(manager, batch):
+    optimizer = manager.optimizers["main"]
+    optimizer.zero_grad()
+    loss = F.cross_entropy(manager.models["main"](*batch[0]), batch[1])
+    loss.backward()
+    optimizer.step()
+    return {"loss": loss}
+
+
+HANDLERS = {
+    "default": lambda: ppx.Handler(F.cross_entropy),
+    "clipped": lambda: ppx.Handler(F.cross_entropy, clip_norm=1),
+    "fp16": lambda: ppx.Handler(F.cross_entropy, precision="fp16"),
+    "handler.update": lambda: ppx.Handler(step=with_update),
+    "plain function": lambda: by_hand,
+}
+
+
+@pytest.mark.parametrize("name", HANDLERS)
+def test_a_run_with_bad_batches_equals_one_without_them(name, capsys):
+    faults = {1: "nan", 25: "nan gradient", 26: "corrupt", 40: "spike", 50: "corrupt"}
+    if name == "fp16":  # There a gradient that is not finite is the scaler's to skip.
+        del faults[25]
+    options = {"batches": 50, "model": STEADY}
+    run = Run("result", faults, handler=HANDLERS[name](), **options).run()
+    assert_same(run.learned(), without(faults, handler=HANDLERS[name](), **options).learned())
+    skips = run.events(*KINDS.values())
+    assert brief(skips) == [(KINDS[fault], at) for at, fault in faults.items()]
+    printed = capsys.readouterr().err
+    for event in skips:
+        start = (event["iteration"] - 1) * SIZE
+        assert event["rank"] == 0
+        assert event["batches"][0]["samples"] == list(range(start, start + SIZE))
+        assert printed.count(event["message"]) == 1
+    log = run.log()
+    assert all(row["train/loss"] < 1.5 for row in log)
+    assert (log[-1]["recover/skipped"], log[-1]["recover/bad_batches"]) == (len(faults), 2)
+    assert "recover/rollbacks" not in log[-1]
+
+
+@pytest.mark.parametrize("name", HANDLERS)
+def test_a_healthy_run_is_the_same_with_and_without_it(name, capsys):
+    runs = [
+        Run(str(recover), batches=40, recover=recover, handler=HANDLERS[name]()).evaluate().run()
+        for recover in (True, False)
+    ]
+    assert_same(*[(run.learned(), run.log()) for run in runs])
+    assert not os.path.exists("True/events.jsonl")
+    assert capsys.readouterr().err == ""
+
+
+def test_with_accumulation_a_nan_costs_the_update_and_a_corrupt_file_only_its_batch():
+    handler = ppx.Handler(F.cross_entropy, accumulate=2)
+    run = Run("result", {3: "nan", 10: "corrupt"}, batches=10, handler=handler, model=STEADY).run()
+    handler = ppx.Handler(F.cross_entropy, accumulate=2)
+    assert_same(
+        run.learned(), without({3, 4, 10}, batches=10, handler=handler, model=STEADY).learned()
+    )
+    nan, corrupt = run.events()
+    assert [batch["batch"] for batch in nan["batches"]] == [2, 3]
+    assert (corrupt["iteration"], corrupt["batches"][0]["at_fault"]) == (5, [74])
+
+
+def test_a_stretch_of_nan_data_is_not_taken_for_a_divergence():
+    faults = dict.fromkeys(range(20, 40), "nan")
+    run = Run("result", faults, batches=45, model=STEADY).run()
+    assert_same(run.learned(), without(faults, batches=45, model=STEADY).learned())
+
+
+def test_other_extensions_go_on_working_and_see_no_nan():
+    def reads_the_loss(manager):
+        seen.append(manager.observation["train/loss"].item())
+
+    seen, metrics = [], ext.BatchMetrics({"mean": lambda output, _: output.mean()})
+    others = [reads_the_loss, metrics, ext.NonFiniteGuard(), ext.Throughput(), ext.Timing()]
+    run = Run("result", {3: "nan", 5: "corrupt"}, batches=10, extensions=others).run()
+    assert [at for at, loss in enumerate(seen, 1) if math.isnan(loss)] == [3, 5]
+    assert all(map(math.isfinite, run.log()[0].values()))
+
+
+def test_a_scheduler_that_the_step_function_steps_waits_too():
+    def step(manager, batch):
+        values = with_update(manager, batch)
+        scheduler.step()
+        return values
+
+    run = Run(faults={4: "nan"}, batches=8, handler=ppx.Handler(step=step))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
+    run.run()
+    assert scheduler.last_epoch == 7
+    assert run.optimizer.param_groups[0]["lr"] == pytest.approx(0.02 * (0.5 * 0.99) ** 7)
+
+
+def test_each_update_of_a_step_function_is_judged_on_its_own():
+    def step(manager, batch):
+        update, factor = manager.trainer.handler.update, math.nan if manager.iteration == 2 else 1
+        first = update("a", lambda b: models["a"](b[0]).square().mean() * factor)
+        return {"a_loss": first, "b_loss": update("b", lambda b: models["b"](b[0]).square().mean())}
+
+    models = {name: nn.Linear(4, 2) for name in "ab"}
+    adams = {name: torch.optim.Adam(model.parameters()) for name, model in models.items()}
+    trainer = ppx.Trainer(ppx.Handler(step=step), models=models, optimizers=adams, max_epochs=1)
+    trainer.extend(ext.Recover())
+    trainer.run(make_loader())
+    assert [adams[name].state[models[name].bias]["step"] for name in "ab"] == [5, 6]
+
+
+def test_a_gradient_whose_square_would_ruin_adam_is_skipped():
+    trainer = make_trainer(ppx.Handler(lambda o, t: (o * t).mean()), max_epochs=1)
+    trainer.extend(ext.Recover())
+    trainer.run([(torch.ones(2, 4), torch.full((2, 3), scale)) for scale in (1, 1e24, 1)])
+    assert brief(events("result")) == [("non_finite", 2)]
+
+
+def test_a_batch_without_targets_is_no_fault():
+    batches = list(make_loader())
+    batches[2][1].fill_(-100)
+    make_trainer(max_epochs=1, extensions=[ext.Recover()]).run(batches)
+    assert events("result") == []
+
+
+def test_buffers_that_are_replaced_or_written_through_data_come_back():
+    class Counting(nn.Linear):
+        def forward(self, inputs):
+            self.written.data.add_(inputs.sum())
+            self.replaced = torch.cat([self.replaced, inputs.sum()[None]])
+            return super().forward(inputs)
+
+    model = Counting(1, 1)
+    model.register_buffer("written", torch.zeros(()))
+    model.register_buffer("replaced", torch.zeros(0))
+    sgd = torch.optim.SGD(model.parameters(), 0.01)
+    trainer = ppx.Trainer(ppx.Handler(F.mse_loss), models=model, optimizers=sgd, max_epochs=1)
+    trainer.extend(ext.Recover())
+    trainer.run([(torch.full((1, 1), x), torch.ones(1, 1)) for x in (1.0, math.nan, 2.0)])
+    assert (model.written, model.replaced.tolist()) == (3, [1, 2])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_error_names_the_sample_in_every_epoch(workers, capsys):
+    loader = DataLoader(Samples(4, {2: "corrupt"}), SIZE, shuffle=True, num_workers=workers)
+    run = Run(loader=loader, max_epochs=2).run()
+    assert run.manager.iteration == 8
+    assert len(run.events()) == 2
+    for event in run.events():
+        (batch,) = event["batches"]
+        assert batch["at_fault"] == [10]
+        assert 10 in batch["samples"]
+        assert "raise OSError" in event["traceback"]
+    assert "at sample 10, with OSError: cannot identify image file" in capsys.readouterr().err
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples, is_generator=False):
+        self.samples, self.is_generator = samples, is_generator
+
+    def __iter__(self):
+        numbers = range(len(self.samples))
+        if self.is_generator:
+            return (self.samples[number] for number in numbers)
+        return map(self.samples.__getitem__, numbers)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_goes_on_after_an_error_and_shows_its_bad_batch(workers):
+    loader = DataLoader(Stream(Samples(6, {2: "corrupt", 5: "nan"})), SIZE, num_workers=workers)
+    corrupt, nan = Run(loader=loader).run().events()
+    assert corrupt["batches"][0]["batch"] == 1
+    assert any(row[0] == "NaN" for row in nan["batches"][0]["preview"][0][0])
+
+
+def test_an_error_of_the_collate_function_costs_one_batch_even_the_last():
+    def collate(numbers):
+        return default_collate([samples[number] for number in numbers])
+
+    samples = Samples(4, {4: "corrupt"})
+    loader = DataLoader(Stream(range(len(samples)), is_generator=True), SIZE, collate_fn=collate)
+    assert brief(Run(loader=loader).run().events()) == [("loader_error", 4)]
+
+
+def test_a_generator_that_has_died_is_not_taken_for_the_end_of_the_epoch():
+    run = Run(loader=DataLoader(Stream(Samples(6, {3: "corrupt"}), is_generator=True), SIZE))
+    with pytest.raises(RuntimeError, match="cannot go on after an error"):
+        run.run()
+    assert (run.out_dir / "checkpoints/iter_2.pt").exists()
+
+
+@pytest.mark.parametrize("bug", [TypeError, NameError, AttributeError, KeyError, AssertionError])
+def test_a_bug_in_the_dataset_is_raised(bug):
+    with pytest.raises(bug, match="a mistake"):
+        Run(faults={3: bug}, batches=5).run()
+
+
+def test_the_errors_to_skip_can_be_chosen():
+    recover = ext.Recover(data_errors=KeyError)
+    run = Run(faults={2: KeyError, 4: "corrupt"}, batches=5, recover=recover)
+    with pytest.raises(OSError, match="cannot identify"):
+        run.run()
+    assert brief(run.events()) == [("loader_error", 2)]
+
+
+@pytest.mark.parametrize("place", ["loss", "sampler", "extension"])
+def test_a_bug_anywhere_else_is_raised(place):
+    def fail(here):
+        if here == place and run.manager.iteration == 2:
+            raise ValueError("a mistake")
+
+    class Sampler:
+        def __iter__(self):
+            return (fail("sampler") or number for number in range(40))
+
+    handler = ppx.Handler(lambda *pair: fail("loss") or F.cross_entropy(*pair))
+    loader = DataLoader(Samples(5), SIZE, sampler=Sampler())
+    run = Run(handler=handler, loader=loader, extensions=[lambda _: fail("extension")])
+    with pytest.raises(ValueError, match="a mistake"):
+        run.run()
+
+
+@pytest.mark.parametrize("batches", [3, 60])
+def test_a_loader_that_always_fails_ends_the_run_with_its_error(batches):
+    run = Run(faults=dict.fromkeys(range(99), ValueError), batches=batches)
+    with pytest.raises(RuntimeError, match="in a row had trouble") as caught:
+        run.run()
+    assert 'raise fault("a mistake' in str(caught.value.__cause__)
+
+
+def test_a_spent_budget_saves_the_run_and_tells_the_story():
+    faults = {2: "nan", 5: "corrupt", 7: "nan"}
+    options = {"faults": faults, "batches": 12, "model": STEADY}
+    with pytest.raises(RuntimeError, match="3 of the last 7 iterations") as caught:
+        Run(recover=ext.Recover(skips=2), **options).run()
+    for part in (
+        "Iteration 2: the loss is NaN",
+        "sample 34",
+        "skips=",
+        "iter_7.pt",
+        "events.jsonl",
+    ):
+        assert part in str(caught.value)
+    assert events("result")[-1]["kind"] == "gave_up"
+    assert_same(Run(**options).run().learned(), without(faults, batches=12, model=STEADY).learned())
+
+
+def test_the_events_of_an_earlier_run_are_set_aside():
+    for _ in range(2):
+        Run(
+            faults={2: "nan"}, batches=3, every=None, extensions=[ext.Checkpoint(resume="fresh")]
+        ).run()
+    assert len(events("result")) == 1
+    assert os.path.exists("result/events.jsonl.old1")
+
+
+def test_lazy_layers_and_sparse_gradients_work():
+    seed()
+    model = nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.LazyLinear(1))
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    trainer = ppx.Trainer(ppx.Handler(F.mse_loss), models=model, optimizers=sgd, max_epochs=1)
+    trainer.extend(ext.Recover())
+    trainer.run([(torch.tensor([1, 1]), torch.full((2, 1), y)) for y in (1.0, math.nan, 2.0)])
+    assert brief(events("result")) == [("non_finite", 2)]
+    assert ppx.load_checkpoint("result/checkpoints/start.pt")["iteration"] == 1
+
+
+def test_what_cannot_work_is_refused_early():
+    with pytest.raises(TypeError, match="classes of errors"):
+        ext.Recover(data_errors="OSError")
+    with pytest.raises(ValueError, match="one Recover"):
+        Run(extensions=[ext.Recover()]).run()
+    manager = ppx.ExtensionsManager(nn.Linear(1, 1), None, 1, iters_per_epoch=1)
+    manager.extend(ext.Recover())
+    with pytest.raises(ValueError, match="needs a Trainer"):
+        manager.start()

@@ -1,0 +1,230 @@
+"""A hang ends the process with its rank, its phase and the stacks. Slow work does not."""
+
+import ctypes
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import ppx_hooks as ppx
+from ppx_hooks import extensions as ext
+from ppx_hooks.extensions.recovery.stalls import Heart, Phase, Status, Stopwatch, verdict_on
+from ppx_hooks.extensions.recovery.stragglers import lag_shares
+from tests.recovery.runs import events
+from tests.support import assert_same, make_loader, make_trainer, weights
+
+STEP, EVALUATION = Phase("step"), Phase("evaluation", "val")
+
+
+def wait_for_ever():
+    threading.Event().wait()
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(600)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def job(place, how=wait_for_ever, on_rank=0):
+    """Trains for 8 iterations, saves after the 4th, and hangs at `place` after the 5th or 6th."""
+
+    def pass_by(here):
+        manager = trainer.manager
+        if here == place and manager.iteration >= 5 and manager.ranks.rank == on_rank:
+            how()
+
+    def loss(output, target):
+        pass_by("step" if torch.is_grad_enabled() else "evaluation")
+        return F.cross_entropy(output, target)
+
+    class Batches:
+        def __iter__(self):
+            return (pass_by("data") or batch for batch in batches)
+
+    def upload(manager):
+        pass_by("upload")
+
+    batches = list(make_loader(64))
+    trainer = make_trainer(ppx.Handler(loss), evaluate=(2, "iteration"), max_iterations=8)
+    trainer.extend(ext.Distribute())
+    trainer.extend(upload)
+    saves = ppx.triggers.ManualScheduleTrigger([4], "iteration")
+    trainer.extend(ext.Checkpoint(background=False), trigger=saves)
+    trainer.extend(ext.Watchdog(at_least=1, factor=2) if place else ext.Watchdog())
+    trainer.run(Batches())
+    return trainer
+
+
+def in_processes(function, count=1):
+    """Run forked ranks, which need not import torch again. Return their exit codes."""
+
+    def main(rank):
+        gc.disable()  # On a loaded machine, a collection would pass for a hang.
+        if count > 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group(
+                "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=count
+            )
+        function()
+
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=main, args=[rank]) for rank in range(count)]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(100)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("place", ["data", "step", "evaluation", "upload"])
+def test_a_hang_is_named_and_a_restart_goes_on(place, capfd):
+    assert in_processes(lambda: job(place)) == [124]
+    printed = capfd.readouterr().err
+    assert f"rank 0 has stood still in phase '{place}'" in printed
+    assert "in wait_for_ever" in printed
+    resumed = job(None)
+    assert "Resuming from result/checkpoints/iter_4.pt" in capfd.readouterr().err
+    assert [(event["kind"], event["phase"]) for event in events("result")] == [("hang", place)]
+    os.rename("result", "hung")
+    assert_same(weights(resumed), weights(job(None)))
+
+
+def test_a_hang_that_holds_the_gil_is_ended_from_outside(capfd):
+    assert in_processes(lambda: job("step", lambda: time.sleep(0.5) or hold_the_gil())) == [-9]
+    printed = capfd.readouterr().err
+    assert "rank 0 has run no Python code" in printed
+    assert "in hold_the_gil" in printed
+
+
+@pytest.mark.parametrize("place", ["data", "step"])
+def test_the_rank_that_the_others_wait_for_is_named(place, capfd):
+    assert 124 in in_processes(lambda: job(place, on_rank=1), 2)
+    printed = capfd.readouterr().err
+    assert printed.count(f"rank 1 has stood still in phase '{place}'") == 1
+    assert "Rank 0, in phase 'collective'" in printed
+    assert f"Rank 1, in phase '{place}'" in printed
+    assert [(event["rank"], event["phase"]) for event in events("result")] == [(1, place)]
+
+
+def test_a_rank_that_is_frozen_is_named_and_ended(capfd):
+    assert in_processes(lambda: job("step", lambda: time.sleep(0.5) or freeze(), 1), 2) == [124, -9]
+    assert "rank 1 has given no sign of life" in capfd.readouterr().err
+
+
+def test_a_first_slow_evaluation_and_a_script_that_has_left_its_loop_are_no_hang():
+    def patient():
+        waits = iter([1.5])
+        trainer = make_trainer(evaluate=(2, "iteration"), max_iterations=2)
+        trainer.extend(lambda _: time.sleep(next(waits, 0)), trigger=ppx.triggers.On("before_test"))
+        trainer.extend(ext.Watchdog(at_least=1))
+        trainer.run(make_loader())
+        manager = ppx.ExtensionsManager(torch.nn.Linear(1, 1), None, 1, iters_per_epoch=9)
+        manager.extend(ext.Watchdog(at_least=1))
+        for _ in range(5):
+            with manager.run_iteration():
+                pass
+        time.sleep(1.5)
+
+    assert in_processes(patient) == [0]
+
+
+def test_it_leaves_no_thread_behind():
+    before = set(threading.enumerate())
+    job(None)
+    assert [t.name for t in set(threading.enumerate()) - before if "ppx_hooks" in t.name] == []
+
+
+class Clock:
+    """Drives a stopwatch by hand, a second at a time."""
+
+    def __init__(self):
+        self.heart = Heart(STEP)
+        self.stopwatch = Stopwatch(self.heart, factor=10, at_least=60, at_first=1800)
+
+    def spend(self, phase, seconds, frames=(None,)):
+        """Return the seconds after which the phase was overdue, or None."""
+        self.heart.enter(phase)
+        for frame in itertools.islice(itertools.cycle(frames), seconds + 1):
+            if (status := self.stopwatch.look(1, frame, 0, False)).is_overdue:
+                return status.seconds
+        return None
+
+
+def frame_in(file, function="work", line=0):
+    names = {"sys": sys}
+    source = "\n" * line + f"def {function}(): return sys._getframe()"
+    exec(compile(source, file, "exec"), names)
+    return names[function]()
+
+
+def test_each_phase_gets_a_limit_of_its_own():
+    clock = Clock()
+    assert clock.spend(STEP, 900) is None  # The first step compiles, and teaches nothing.
+    assert [clock.spend(STEP, 1) for _ in range(5)] == [None] * 5
+    assert [clock.spend(EVALUATION, seconds) for seconds in (1700, 19, 19)] == [None] * 3
+    assert clock.spend(STEP, 5000) == 61
+    assert clock.spend(EVALUATION, 20000) == 17011
+    assert clock.spend(Phase("save", "first"), 5000) == 1801
+
+
+@pytest.mark.parametrize(
+    ("frames", "overdue"),
+    [
+        (lambda: [frame_in("model.py")], 61),
+        (lambda: [frame_in("model.py", line=n) for n in range(3)], 63),
+        (lambda: [frame_in("model.py", line=n) for n in range(100)], 160),
+        (lambda: [frame_in("/lib/torch/_dynamo/convert_frame.py", "_compile")], 1801),
+        (lambda: [frame_in("/lib/torch/_dynamo/eval_frame.py", "compile_wrapper")], 61),
+        (lambda: [frame_in("/lib/python/bdb.py")], None),
+    ],
+    ids=["blocked", "polling", "moving", "compiling", "compiled", "debugging"],
+)
+def test_the_stack_tells_slow_work_from_a_hang(frames, overdue):
+    clock = Clock()
+    for _ in range(3):
+        clock.spend(STEP, 0)
+    assert clock.spend(STEP, 1900, frames()) == overdue
+
+
+def test_a_real_compile_shows_on_the_stack():
+    def backend(graph, inputs):
+        overdue.append(clock.spend(STEP, 100, [sys._getframe()]))
+        return graph.forward
+
+    clock, overdue = Clock(), []
+    for _ in range(3):
+        clock.spend(STEP, 0)
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert overdue == [None]
+
+
+def test_nobody_hangs_while_the_awaited_rank_is_within_its_limit():
+    waiting = Status("step", 7, seconds=90, limit=60, messages=5)
+    assert verdict_on([Status("save", 7, 90, 1800, messages=4), waiting]) is None
+    assert verdict_on([Status("save", 7, 90, 60, messages=4), waiting])[:2] == (0, "save")
+    stuck = Status("step", 7, 90, 60, messages=5, is_in_message=True)
+    assert verdict_on([stuck, stuck])[:2] == (None, "collective")
+
+
+def test_ranks_that_take_turns_at_being_last_have_equal_shares():
+    ahead = {slot: slot + slot % 2 for slot in range(40)}
+    behind = {slot: slot + 1 - slot % 2 for slot in range(40)}
+    assert lag_shares([ahead, behind]) == [0.5, 0.5]
+    assert lag_shares([ahead, ahead, {slot: slot for slot in ahead}]) == [0, 0, 0.5]
+    assert lag_shares([{1: 1}, {1: 0}]) is None
