@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ppx_hooks._support import arguments, modules
 from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.console import say
+from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.data.batches import batch_size
@@ -84,7 +85,8 @@ class Handler:
         self._updater: Updater | None = None
         self.compiled: Compiled | None = None
         if arguments.flag("compile", compile):
-            from ppx_hooks.step.compiled import forms  # The compiler takes seconds to import.
+            with collecting_rarely():  # The compiler takes seconds to import.
+                from ppx_hooks.step.compiled import forms
 
             self.compiled = forms.Compiled(say)
         self._default_loss: Computation | None = None

@@ -85,3 +85,25 @@ def test_inductor_is_told_to_replay_and_which_inputs_are_static(monkeypatch):
         assert len(compiler.written_in_place(graph)) == 2
         compiler.compile_graph(graph, fakes, static=[1, 2])
     assert seen == [(True, [1, 2], [2])], "Inductor's settings, or the order of inputs, changed."
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="Only Inductor's own cache is on there.")
+def test_graphs_that_differ_in_a_constant_do_not_share_a_cache_entry(monkeypatch):
+    from torch._functorch._aot_autograd import autograd_cache
+
+    class Found(BaseException):
+        pass
+
+    def find(*args, **kwargs):
+        raise Found(key_of(*args, **kwargs)[0])
+
+    def key(constant):
+        with compiler.faking() as fake, pytest.raises(Found) as found:
+            fakes = [fake(torch.ones(2))]
+            graph = compiler.trace(lambda given: [given[0] * torch.tensor([1, constant])], fakes)
+            compiler.compile_graph(graph, fakes)
+        return found.value.args
+
+    key_of = autograd_cache.autograd_cache_key
+    monkeypatch.setattr(autograd_cache, "autograd_cache_key", find)
+    assert key(2.0) == key(2.0) != key(3.0)

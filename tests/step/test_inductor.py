@@ -18,7 +18,9 @@ def test_a_killed_run_ends_bit_for_bit_as_the_straight_one_and_agrees_with_eager
     straight = killed_job.run(True, "straight")
     assert capsys.readouterr().err.count("Compiled the update") == 2
     assert run_python(killed_job.__file__, "killed", 9, check=False, timeout=400).returncode == -9
-    resumed = run_python(killed_job.__file__, "killed", timeout=400)
+    logs = {"TORCH_LOGS": "torch._functorch._aot_autograd.autograd_cache"}
+    resumed = run_python(killed_job.__file__, "killed", timeout=400, **logs)
+    assert "cache hit" in resumed.stderr and "cache miss" not in resumed.stderr
     assert "Resuming" in resumed.stderr and "The update" not in resumed.stderr
     assert_same(torch.load("made.pt"), straight)
     torch.testing.assert_close(straight, killed_job.run(False, "eager"), rtol=1e-3, atol=1e-4)

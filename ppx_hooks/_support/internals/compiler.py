@@ -28,6 +28,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 
+from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals.kernels import REPLACEMENTS
 
 #: What is raised for code that cannot be traced or compiled.
@@ -111,7 +112,7 @@ class Guarded:
 
     def compiling(self, *args: Any) -> Any:
         """Call the function, and compile whatever has no graph yet."""
-        with torch._dynamo.config.patch(_DYNAMO):
+        with torch._dynamo.config.patch(_DYNAMO), collecting_rarely():
             return self._compiled(*args)
 
 
@@ -178,6 +179,12 @@ def trace(function: Callable[[list[Any]], list[Any]], fakes: list[Any]) -> fx.Gr
     return graph
 
 
+def constants_of(graph: fx.GraphModule) -> list[str]:
+    """Return the values of the tensors that a graph holds, as text."""
+    held = (getattr(graph, str(n.target), None) for n in graph.graph.find_nodes(op="get_attr"))
+    return [repr(tensor.tolist()) for tensor in held if type(tensor) is Tensor]
+
+
 def written_in_place(graph: fx.GraphModule) -> set[fx.Node]:
     """Return the nodes of a traced graph whose memory some operation writes to."""
     values = {node: node.meta.get("val") for node in graph.graph.nodes}
@@ -199,6 +206,11 @@ def compile_graph(
     options = _OPTIONS | {"size_asserts": False} | (_ON_HOST if on_host else {})
     for node in graph.graph.find_nodes(op="placeholder"):
         node.meta.pop("val", None)  # With cpp_wrapper these would replace the fakes, without sizes.
+
+    # The key of the cache is made of the graph's attributes. make_fx leaves one that differs in
+    # each process, and a constant counts there only by its shape.
+    vars(graph).pop("shape_env", None)
+    vars(graph)["constants"] = constants_of(graph)
 
     def lower(functional: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         # Inductor learns of static inputs only from Dynamo, which has not seen this graph.

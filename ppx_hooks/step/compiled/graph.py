@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals import compiler
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.reporting.summaries import NO_COUNTS
@@ -213,7 +214,7 @@ def _compile(
     kept: set[int] | None = None,
 ) -> Any:
     """Trace and compile. `kept` is for a whole update: see `compile_update`."""
-    with compiler.faking() as fake:
+    with compiler.faking() as fake, collecting_rarely():
         fakes = list(map(fake, inputs))
         graph = compiler.trace(lambda given: function(given), fakes)
         digest = digest_of(graph, fakes)
@@ -227,8 +228,5 @@ def digest_of(graph: fx.GraphModule, inputs: Sequence[Any]) -> str:
     parts = [str(described(value)) for value in inputs]
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
-            held = (
-                getattr(module, str(n.target), None) for n in module.graph.find_nodes(op="get_attr")
-            )
-            parts += [module.code, *(repr(t.tolist()) for t in held if type(t) is Tensor)]
+            parts += [module.code, *compiler.constants_of(module)]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
