@@ -30,7 +30,7 @@ def train(args, trial, model, optimizer):
     def prune(manager):
         trial.report(manager.observation["val/loss"], manager.epoch)
         if trial.should_prune():
-            raise optuna.TrialPruned
+            manager.stop("Optuna pruned it")
 
     handler = ppx.Handler(F.cross_entropy)
     trainer = ppx.Trainer(
@@ -46,6 +46,8 @@ def train(args, trial, model, optimizer):
     )
     trainer.extend(prune, trigger=(1, "epoch"))
     trainer.run(*digits_loaders())
+    if trainer.manager.stop_reason:
+        raise optuna.TrialPruned
     return trainer.manager.observation["val/loss"]
 
 
@@ -57,7 +59,7 @@ def main():
         study_name="digits",
         storage=optuna.storages.JournalStorage(journal),
         load_if_exists=True,
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=args.trials // 3),
     )
     # With one seed, a study that goes on would try its first values again.
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))

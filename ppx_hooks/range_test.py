@@ -122,6 +122,7 @@ def find_lr(
     rates = np.geomspace(low, high, arguments.whole("iterations", iterations, least=2)).tolist()
     _check(trainer, loader)
     sweep = _Sweep(rates, key, trainer.manager)
+    is_blank = any(map(modules.is_blank, trainer.models.values()))
     with _outside_kept(trainer, loader), temporary_folder() as folder:
         trial = _trial(trainer, sweep, str(folder))
         try:
@@ -129,6 +130,8 @@ def find_lr(
         finally:
             if sweep.saved is not None:
                 trial.manager.load_state_dict(sweep.saved, consume=True)
+    if is_blank:  # The run would have drawn the first weights, which the trial has done for it.
+        GlobalGenerators(device=trial.manager.device).restore(sweep.first_random)
     found = _judged(rates[: len(sweep.losses)], sweep.losses, _SMOOTHING * len(rates))
     trial.manager.say(
         f"The loss rose from the first rate on. Try a start below {low:g}."
@@ -210,6 +213,7 @@ class _Sweep:
 
     Attributes:
         saved: The state from before the first update, on the host.
+        first_random: Rank 0's random state at that moment.
     """
 
     name = "find_lr"
@@ -219,15 +223,19 @@ class _Sweep:
         self.rates, self._key = rates, key
         self.losses: list[float] = []
         self.saved: dict[str, Any] | None = None
+        self.first_random: dict[str, Any] = {}
         self._lowest = math.inf
-        self._buffers = contextlib.ExitStack()
+        self._kept = contextlib.ExitStack()
         starts = (getattr(entry.extension, "resume", None) for entry in run.entries)
         is_new = run.stage == "new" and not run.resumed
         self._starts = [start for start in starts if is_new and isinstance(start, StartFrom)]
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self.saved = codec.map_tensors(manager.state_dict(), _aside)
-        self._buffers.enter_context(modes.buffers_kept(manager.raw_models.values()))
+        generators = GlobalGenerators(device=manager.device)  # Only now is the device chosen.
+        self.first_random = manager.ranks.from_main("the random state", generators.capture())
+        self._kept.enter_context(generators.preserved())
+        self._kept.enter_context(modes.buffers_kept(manager.raw_models.values()))
         for start in self._starts:
             start.load_weights(manager, start.find(store.verify)[0])
         self._window = manager.window("find_lr", [self._key])
@@ -261,7 +269,7 @@ class _Sweep:
             self._set_rate(self.rates[len(self.losses)])
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        self._buffers.close()
+        self._kept.close()
 
 
 def _aside(tensor: Tensor) -> Tensor:

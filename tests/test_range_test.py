@@ -128,6 +128,24 @@ def test_it_starts_from_the_weights_that_the_run_will(weights_only):
     assert losses[0] == losses[1]
 
 
+def test_a_model_on_the_meta_device_gets_the_same_weights():
+    def init(module):
+        for parameter in module.parameters(recurse=False):
+            nn.init.normal_(parameter, std=0.1)
+
+    def run(tries):
+        seed()
+        with torch.device("meta"):
+            model = make_model()
+        trainer = trainer_of(model, extensions=[ext.Distribute(init=init)])
+        if tries:
+            ppx.find_lr(trainer, make_loader(), iterations=5)
+        trainer.run(make_loader(shuffle=True))
+        return weights(trainer)
+
+    assert_same(run(True), run(False))
+
+
 def test_an_error_leaves_no_trace_either():
     def failing(output, target):
         if trainer.optimizers["main"].param_groups[0]["lr"] > 0.5:

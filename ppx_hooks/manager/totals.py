@@ -1,6 +1,6 @@
 """The samples and the tokens that a run has trained on, summed over its ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,13 @@ class Totals:
         self._ranks, self._progress, self.limits = ranks, progress, limits
         self.units: list[str] = []
         self.is_shared = False
-        self.load_state_dict(None)
+        self._sums: dict[str, int] = dict.fromkeys(AMOUNTS, 0)
+        self._before: dict[str, int] = {}
+        self._summed_at = dict.fromkeys(AMOUNTS, 0)
+        # What has been added since the last sum.
+        self._samples: float = 0
+        self._tokens: int | Tensor = 0
+        self._on_device: list[Tensor] = []
 
     def use(self, unit: str) -> None:
         """Keep a unit, "sample" or "token", summed after every update. All ranks call this."""
@@ -89,7 +95,7 @@ class Totals:
         """Sum all that has been counted, together with the other ranks."""
         self._settle(AMOUNTS)
 
-    def _settle(self, units: Any) -> None:
+    def _settle(self, units: Sequence[str]) -> None:
         own = [self._take(unit) for unit in units]
         if (ranks := self._ranks()).size > 1 and not self.is_shared:
             own = list(map(round, ranks.tally("the samples and tokens", own).result()))
@@ -117,10 +123,7 @@ class Totals:
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Go back to what `state_dict` gave. A checkpoint of format 1 has none, and starts at 0."""
         state = state or {"sums": dict.fromkeys(AMOUNTS, 0), "before": {}, "own": [0, 0]}
-        self._sums: dict[str, int] = dict(state["sums"])
-        self._before: dict[str, int] = dict(state["before"])
-        self._samples: float = state["own"][0]
-        self._tokens: int | Tensor = state["own"][1]
-        self._on_device: list[Tensor] = []
+        self._sums, self._before = dict(state["sums"]), dict(state["before"])
+        (self._samples, self._tokens), self._on_device = state["own"], []
         summed = () if any(state["own"]) else AMOUNTS
         self._summed_at = dict.fromkeys(summed, self._progress.iteration)

@@ -99,6 +99,7 @@ class Distribute(StockExtension):
         self._mesh: meshes.Mesh | None = None
         self._blanks: dict[str, meta.Blank] = {}
         self._timeout = datetime.timedelta(seconds=float(arguments.exact("timeout", timeout)))
+        self._filled: set[str] = set()  # find_lr fills the models first, with a copy of this.
         self._detours = contextlib.ExitStack()
         self._own_buffers = contextlib.ExitStack()
 
@@ -138,7 +139,8 @@ class Distribute(StockExtension):
             recomputation.enable(models.values(), self._units)
         if manager.device.type != "meta":
             self._blanks = {n: meta.Blank(m) for n, m in models.items() if modules.is_blank(m)}
-        if self._init is not None and not self._blanks:
+        self._filled.update(self._blanks)
+        if self._init is not None and not self._filled:
             raise ValueError(
                 "init is for a model on the meta device, and this run has none. Build the model "
                 "under `with torch.device('meta'):`, or initialise it yourself."
