@@ -20,8 +20,8 @@ pytestmark = [pytest.mark.xdist_group("recovery ranks"), pytest.mark.timeout(400
 RANK = int(os.environ.get("RANK", 0))
 PLAIN = {"norm": False, "dropout": 0}
 # Iteration i has batch 2i - 1 on rank 0, and batch 2i on rank 1.
-FAULTS = {4: "nan", 9: "nan gradient", 13: "corrupt", 14: "corrupt", 38: "spike", 71: "poison"}
-SKIPPED = [2, 5, 7, 19, *range(27, 45)]
+FAULTS = {4: "nan", 9: "nan gradient", 13: "corrupt", 14: "corrupt", 46: "spike", 71: "poison"}
+SKIPPED = [2, 5, 7, 23, *range(27, 45)]
 SHORT_OF_MEMORY = [
     ("ddp", "forward", 1),
     ("ddp", "backward", 1),
@@ -183,7 +183,7 @@ def test_a_fault_on_one_rank_is_healed_on_all(ranks, case):
         ("non_finite", 5, None),
         ("loader_error", 7, 0),
         ("loader_error", 7, 1),
-        ("spike", 19, 1),
+        ("spike", 23, 1),
     ]
     nan = next(event for event in found if event["kind"] == "non_finite")
     assert nan["batches"] == [{"rank": 1, "pass": 0, "batch": 1, "samples": list(range(24, 32))}]

@@ -170,8 +170,6 @@ class Gate:
         """Take back a failed attempt, and return the size to try next."""
         memory.restart_replicas(self._models, self._ranks)
         self._buffers.restore()
-        for optimizer in self._manager.optimizers.values():
-            optimizer.zero_grad()
         memory.clean_up(self._models, self._manager.device)
         own = max(math.ceil(n / math.ceil(n / (most or n))) if n else 0 for n in self._samples())
         failed = max(self._ranks.exchange("the size of a batch", own))

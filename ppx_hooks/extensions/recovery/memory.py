@@ -77,6 +77,10 @@ def clean_up(models: Sequence[nn.Module], device: torch.device) -> None:
     """Free what a failed pass has left, and have FSDP expect a new one."""
     for model in models:
         for root in modules.sharded_units([model])[:1]:
+            # FSDP leaves what it had not yet sent on its gathered parameters, and would add to it.
+            for parameter in root.parameters():
+                if not modules.is_sharded(parameter):
+                    parameter.grad = None
             getattr(root, "reset_iter_state", root.reshard)()  # Older torch has no reset.
     gc.collect()
     if empty := getattr(torch.get_device_module(device), "empty_cache", None):

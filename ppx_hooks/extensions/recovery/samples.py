@@ -58,11 +58,13 @@ def in_words(batches: Batches, world_size: int) -> str:
     own = [batch for batch in batches if batch["rank"] == first["rank"]]
     is_one_rank = len(own) == len(batches)
     if not is_one_rank:
-        return "the batches of several ranks"
+        return f"batch {first['batch']} of pass {first['pass']} on all ranks"
     on_rank = f" on rank {first['rank']}" if world_size > 1 else ""
     if first["samples"] is None:
         numbers = ", ".join(str(batch["batch"]) for batch in own)
-        return f"batch {numbers} of pass {first['pass']}{on_rank}"
+        return (
+            f"{'batches' if len(own) > 1 else 'batch'} {numbers} of pass {first['pass']}{on_rank}"
+        )
     chosen = [batch.get("at_fault") or batch["samples"] for batch in own]
     samples = [s for part in chosen for s in (part if isinstance(part, list) else [part])]
     rest = len(samples) - _PRINTED_SAMPLES
