@@ -109,6 +109,7 @@ class Director:
         self._end(manager, None if self._trace["updates"] else early)
 
     def _end(self, manager: ExtensionsManager, problem: str | None = None) -> NoReturn:
+        self._note_variables(manager, "at_end")
         self._trace |= {"problem": problem, "saved_at": self._save_at, "ended_at": self._end_at}
         (self._notes / f"rank_{manager.ranks.rank}.json").write_text(json.dumps(self._trace))
         manager.ranks.exchange("the end of a rehearsal", None)

@@ -78,7 +78,9 @@ def suspects(straight: Trace, resumed: Trace, only_reset: bool) -> list[dict[str
         # A variable of the loop's body has no value yet when the run starts.
         if restored.get(name) != value and (name in restored or "." in name)
     ]
-    found = [item for item in found if item["reset"] or not only_reset]
+    if only_reset:  # One that agrees again in the end is computed anew in each update.
+        old, new = straight["at_end"], resumed["at_end"]
+        found = [i for i in found if i["reset"] and old.get(i["name"]) != new.get(i["name"])]
     return sorted(found, key=lambda item: not item["reset"])[:_MOST_SUSPECTS]
 
 
