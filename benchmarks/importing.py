@@ -1,9 +1,10 @@
 """The CPU time of a new process that imports a trainer and its usual extensions, beside Ignite."""
 
 import resource
-import statistics
 import subprocess
 import sys
+
+from measure import Row, interleave, millis, ratios, table
 
 OURS = (
     "from ppx_hooks import Evaluator, Handler, Trainer, metrics, triggers\n"
@@ -13,12 +14,6 @@ OURS = (
 IGNITE = "import ignite.engine, ignite.handlers, ignite.metrics\n"
 # The first optimizer makes torch import its compiler, which Ignite has done by then.
 OPTIMIZER = "import torch; torch.optim.SGD(torch.nn.Linear(1, 1).parameters())\n"
-PROGRAMS = {
-    "ppx_hooks": OURS,
-    "Ignite": IGNITE,
-    "ppx_hooks, and an optimizer": OURS + OPTIMIZER,
-    "Ignite, and an optimizer": IGNITE + OPTIMIZER,
-}
 
 
 def cpu_seconds(program):
@@ -28,16 +23,13 @@ def cpu_seconds(program):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def main(rounds=5):
-    times = {name: [] for name in PROGRAMS}
-    for _ in range(rounds):
-        for name, program in PROGRAMS.items():
-            times[name].append(cpu_seconds(program))
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-    for name, seconds in medians.items():
-        ratio = seconds / medians[name.replace("ppx_hooks", "Ignite")]
-        print(f"{name:30} {seconds:5.2f} s  {ratio:4.2f} of Ignite's")
+def rows(rounds):
+    for work, more in [("Import", ""), ("Import, and a first optimizer", OPTIMIZER)]:
+        sides = {code: lambda _, code=code + more: cpu_seconds(code) for code in (OURS, IGNITE)}
+        ours, theirs = interleave(sides, rounds).values()
+        detail = f"{millis(ours)} and {millis(theirs)}"
+        yield Row(f"{work}: ppx_hooks / Ignite", ratios(ours, theirs), detail, at_most=1.1)
 
 
 if __name__ == "__main__":
-    main()
+    print(table(list(rows(5))))
