@@ -33,7 +33,9 @@ def read(folder: Location, name: str) -> Document | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except IsADirectoryError:
-        content = b""
+        content = b"a folder"
+    if not content.strip(b"\0"):  # That is what a power cut leaves of a file that was not synced.
+        return None
     with contextlib.suppress(ValueError):
         found = json.loads(content)
         if isinstance(found, dict) and found.get("format") == FORMAT:
@@ -42,9 +44,11 @@ def read(folder: Location, name: str) -> Document | None:
     raise UnreadableError(f"{folder / name} is damaged, or is not this release's.")
 
 
-def write(folder: Location, name: str, document: Document) -> None:
-    """Commit `RUN` or `STATUS`."""
-    (folder / name).write_text(json.dumps({"format": FORMAT} | document, indent=1) + "\n")
+def write(folder: Location, name: str, document: Document, synced: bool = True) -> None:
+    """Write `RUN` or `STATUS`. Unless it is `synced`, a power cut may leave it empty."""
+    indent = 1 if name != STATUS else None  # People read the one, and the other is written often.
+    content = json.dumps({"format": FORMAT} | document, indent=indent).encode() + b"\n"
+    ((folder / name).write_bytes if synced else (folder / name).publish)(content)
 
 
 def with_latest_life(run: Document, status: Document | None) -> Document:

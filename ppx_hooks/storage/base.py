@@ -177,6 +177,10 @@ class Location(abc.ABC):
         with self.commit(len(data)) as file:
             file.write(data)
 
+    def publish(self, data: bytes) -> None:
+        """Replace a file in one step, but wait for no disk. A power cut may leave it empty."""
+        self.write_bytes(data)
+
     def write_text(self, text: str, encoding: str = "utf-8") -> None:
         """Commit a file with this text."""
         self.write_bytes(text.encode(encoding))

@@ -50,16 +50,18 @@ def make_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, temporary: Path) -> Iterator[BinaryIO]:
-    """Write to `temporary`, and rename that to `path` once all of it is on the disk."""
+def replacing(path: Path, temporary: Path, synced: bool = True) -> Iterator[BinaryIO]:
+    """Write to `temporary`, and rename that to `path` at the end. `synced` waits for the disk."""
     make_folder(path.parent)
     try:
         with temporary.open("wb") as file:
             yield file
             file.flush()
-            sync(file.fileno())
+            if synced:
+                sync(file.fileno())
         temporary.replace(path)
-        sync_path(path.parent)
+        if synced:
+            sync_path(path.parent)
     except OSError as error:
         if error.errno is not None:
             error.filename = str(path)

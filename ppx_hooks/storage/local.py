@@ -74,6 +74,11 @@ class LocalLocation(Location):
             yield file
             confirm_leases(self)
 
+    def publish(self, data: bytes) -> None:
+        confirm_leases(self)
+        with disk.replacing(self.path, Path(str(self.unfinished)), synced=False) as file:
+            file.write(data)
+
     def journal(self) -> Journal:
         return _LocalJournal(self)
 

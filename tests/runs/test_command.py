@@ -51,6 +51,17 @@ def test_the_time_left_of_a_budget_of_samples(monkeypatch):
     assert "iteration 4, 16 of 40 samples (40%)" in seen[1]
 
 
+def test_the_status_tells_of_recoveries():
+    batches = list(make_loader())
+    batches[3] = batches[3][0] * float("nan"), batches[3][1]
+    make_trainer(max_epochs=2, extensions=[ext.Recover()]).run(batches)
+    status = answer("status", "result")
+    assert status["recoveries"] == {"non_finite": 2}
+    seconds = status["goodput"]["seconds"]
+    assert seconds["skipped"] == pytest.approx(seconds["updates"] * 2 / 10)
+    assert "last: Iteration 10:" in command("status", "result")[1]
+
+
 def test_a_run_whose_process_is_gone_or_silent_is_not_called_running():
     def state_with(**process):
         Path("copy/status.json").write_text(json.dumps(beat | {"process": own | process}))

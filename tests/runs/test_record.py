@@ -124,6 +124,14 @@ def test_another_file_of_that_name_is_kept(content):
     assert ppx.run_status("result")["state"] == "finished"
 
 
+def test_a_status_that_a_power_cut_has_emptied_costs_no_earlier_life():
+    train(epochs=1)
+    Path("result/status.json").write_bytes(b"")
+    assert ppx.run_status("result")["iteration"] == 6
+    train()
+    assert (len(record()["lives"]), list(Path("result").glob("*.old*"))) == (2, [])
+
+
 def test_a_record_that_cannot_be_written_does_not_end_the_run(capsys):
     Path("result/.status.json.partial").mkdir(parents=True)
     assert train().iteration == 12

@@ -51,7 +51,7 @@ class Life:
         self._id, self._masker = uuid.uuid4().hex[:12], Masker()
         self._requests: list[Request] = []
         self._answers: dict[str, str] = {}
-        self._has_failed = False
+        self._has_failed = self._has_beaten = False
         self._writing, self._ended = threading.Lock(), threading.Event()
         self._setup = setup.describe(manager.config, manager.ranks.size, self._masker)
         self._earlier, self._earlier_status = self._find_earlier(manager, can_resume)
@@ -90,7 +90,9 @@ class Life:
         with self._tolerating_failure():
             if not self._folder.is_remote:  # A read from a store would wait out an outage.
                 self._read(name)
-            files.write(self._folder, name, document)
+            # The disk is waited for only where a power cut would cost more than a moment's record.
+            has_history = self._earlier is not None or self._has_beaten
+            files.write(self._folder, name, document, synced=name == files.RUN and has_history)
 
     def _is_second_try(self, run: Document) -> bool:
         """A run that was cut short before its first checkpoint starts from 0, and is that run."""
@@ -140,7 +142,7 @@ class Life:
             with contextlib.suppress(OSError):
                 self._look_for_requests()
         if time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._period
+            self._due, self._has_beaten = time.monotonic() + self._period, True
             with self._writing, self._tolerating_failure():
                 # A folder that the user has deleted is not brought back.
                 if not self._ended.is_set() and (self._folder.is_remote or self._folder.is_dir()):
