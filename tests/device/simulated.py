@@ -10,6 +10,7 @@ It is as strict as CUDA where a program can go wrong:
 - Autocast lowers matrix products, so fp16 can overflow.
 
 It does not reach code that asks for CUDA by name, and it has no compiler and no sparse tensors.
+An error in a backward pass aborts the process, since torch then calls Python while it unwinds.
 `install` cannot be undone, and makes this torch's accelerator. So it needs a process of its own.
 """
 
