@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu versions oldest newest
+.PHONY: docs demo test lint bench gpu versions oldest newest
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
@@ -40,6 +40,10 @@ oldest:
 
 newest:
 	$(call PYTEST_WITH,3.15,2.16.0) $(CORE) $(RECENT)
+
+docs: .venv/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "Open build/site/index.html"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
