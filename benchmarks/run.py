@@ -10,7 +10,19 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from measure import figure, table
 
-BENCHMARKS = ["overhead", "mlp", "predicting", "saving", "loading", "long_run", "two_ranks", "gpu"]
+BENCHMARKS = [
+    "overhead",
+    "mlp",
+    "sweep",
+    "importing",
+    "command",
+    "predicting",
+    "saving",
+    "loading",
+    "long_run",
+    "two_ranks",
+    "gpu",
+]
 
 
 def rows_of(name, rounds):
