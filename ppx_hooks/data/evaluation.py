@@ -9,6 +9,7 @@ from typing import Any
 from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
 from ppx_hooks.data import dealing, loaders, sharding
+from ppx_hooks.data.failures import Tolerance
 from ppx_hooks.data.fingerprints import fingerprint_data
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import Briefing
@@ -53,16 +54,17 @@ def _known(loader: Any) -> _Known:
 
 
 def evaluation_share(
-    loader: Any, ranks: Ranks, limit: int | None
+    loader: Any, ranks: Ranks, limit: int | None, tolerance: Tolerance | None = None
 ) -> Iterator[tuple[Any, int | None]]:
     """Return this rank's batches, so that each sample is met once over all ranks.
 
     Each comes with its number of samples, if the loader tells it. `limit` counts the batches of
     the undivided loader. All ranks call this together, and the caller restores the random state.
+    An error that the `tolerance` covers gives a `Failure` in place of its batch.
     """
     known = _known(loader)
     if ranks.size == 1:
-        return _read(loader, known, None, limit)
+        return _read(loader, known, None, limit, tolerance)
     divide = sharding.stated_need(loader, ranks)
     if divide is None:
         if ranks.size not in known.needs_dividing:
@@ -72,8 +74,10 @@ def evaluation_share(
     generators = GlobalGenerators(owned_generators(loader) if divide else None)
     generators.restore(ranks.from_main("the validation order", generators.snapshot()))
     if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
-        return _read(loader, known, _own_indices(loader, ranks, bool(divide), limit), None)
-    batches = _read(loader, known, None, limit)
+        return _read(
+            loader, known, _own_indices(loader, ranks, bool(divide), limit), None, tolerance
+        )
+    batches = _read(loader, known, None, limit, tolerance)
     if divide is not False and not loaders.is_ready_made(loader):
         batches = _drawing_apart(batches, GlobalGenerators().snapshot())
     if divide is None:
@@ -133,12 +137,20 @@ def _refuse_repeats(loader: Any, own: list[Any], ranks: Ranks) -> None:
 
 
 def _read(
-    loader: Any, known: _Known, indices: Iterable[Any] | None, limit: int | None
+    loader: Any,
+    known: _Known,
+    indices: Iterable[Any] | None,
+    limit: int | None,
+    tolerance: Tolerance | None = None,
 ) -> Iterator[Any]:
     reader = known.readers.pop(indices is None, None)
+    if reader is not None and reader.tolerance != tolerance:  # Its workers were told otherwise.
+        reader.close()
+        reader = None
     if reader is None:
         options = {} if indices is None else {loaders.sampler_attribute(loader): known.indices}
         reader = Reader(loader)
+        reader.tolerance = tolerance
         # What persistent workers draw must not depend on the evaluations that they have seen.
         reader.restart(Briefing(repeat=True), None, **options)
     known.indices.current = () if indices is None else indices

@@ -34,7 +34,8 @@ from ppx_hooks.reporting.summaries import Last
 from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.storage import PathOrUrl
 
-Divide = Callable[[Iterable[Sized]], Iterator[Sized]]
+#: Gives this rank's batches of a loader, up to a limit.
+Share = Callable[[Any, Ranks, int | None], Iterator[Sized]]
 
 
 class Evaluator(Extension):
@@ -56,7 +57,7 @@ class Evaluator(Extension):
     Attributes:
         length: The batches that this rank expects in the evaluation under way, if known.
         supervisor: If set, it makes each evaluation of a run, by calling the function that it is
-            given with one that splits the batches. `extensions.Recover` sets it.
+            given with one that gives the batches. `extensions.Recover` sets it.
     """
 
     trigger = (1, "epoch")
@@ -89,8 +90,8 @@ class Evaluator(Extension):
         self.length: int | None = None
         self._manager: ExtensionsManager | None = None
         self._evaluation: Evaluation | None = None
-        self.supervisor: Callable[[Callable[[Divide], None]], None] | None = None
-        self._divide: Divide = iter
+        self.supervisor: Callable[[Callable[[Share], None]], None] | None = None
+        self._share: Share = evaluation_share
         self._switched: Sequence[nn.Module] = ()
         self._measured_at: int | None = None
         self._run: ExtensionsManager | None = None
@@ -137,18 +138,18 @@ class Evaluator(Extension):
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""
         if self.supervisor is None:
-            self._evaluate(manager, iter)
+            self._evaluate(manager, evaluation_share)
         else:
             self.supervisor(functools.partial(self._evaluate, manager))
 
-    def _evaluate(self, manager: Any, divide: Divide) -> None:
+    def _evaluate(self, manager: Any, share: Share) -> None:
         with manager.evaluating(training=self.mode == "train"), manager.evaluation(self) as own:
-            self._manager, self._evaluation, self._divide = manager, own, divide
+            self._manager, self._evaluation, self._share = manager, own, share
             self._switched = list(manager.raw_models.values())
             try:
                 self.run(eval_len=self._given[1])
             finally:
-                self._manager, self._evaluation, self._divide = None, None, iter
+                self._manager, self._evaluation, self._share = None, None, evaluation_share
                 self._switched = ()
         self._measured_at = manager.iteration
 
@@ -202,7 +203,7 @@ class Evaluator(Extension):
         with self._prepared(loader, ranks, weights):
             emit("before_test")
             emit("before_test_epoch")
-            batches = self._divide(evaluation_share(loader, ranks, limit))
+            batches = self._share(loader, ranks, limit)
             measurement = self._measure(
                 own.interruptible(batches) if own else batches, device, ranks
             )

@@ -124,8 +124,8 @@ class Run:
         for extension in extensions:
             trainer.extend(extension)
 
-    def evaluate(self, every=10):
-        loader = DataLoader(Samples(3), SIZE)
+    def evaluate(self, every=10, faults=None):
+        loader = DataLoader(Samples(3, faults), SIZE)
         metrics = {"accuracy": ppx.metrics.accuracy}
         handler = ppx.Handler(F.cross_entropy)
         evaluator = ppx.Evaluator(handler, self.model, loader=loader, metrics=metrics)

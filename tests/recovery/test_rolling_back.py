@@ -136,6 +136,13 @@ def test_a_run_that_keeps_diverging_stops_at_its_last_healthy_state():
     assert_same(mended.learned(), without((), batches=150, model=STEADY).learned())
 
 
+def test_data_that_cannot_be_read_again_goes_on_from_where_it_is():
+    batches = iter(Run("unused", {45: "poison"}, batches=100).loader)
+    run = Run(loader=(batch for batch in batches), max_iterations=60).run()
+    assert left_out(run) == [[36, 53]]
+    assert run.log()[-1]["train/loss"] < 1
+
+
 def raised_from(iteration, amount):
     def loss(output, target):
         return F.cross_entropy(output, target) + amount * (handler.manager.iteration >= iteration)

@@ -177,6 +177,49 @@ def test_a_loader_error_names_the_sample_in_every_epoch(workers, capsys):
     assert "at sample 10, with OSError: cannot identify image file" in capsys.readouterr().err
 
 
+def test_a_corrupt_validation_batch_is_left_out_of_the_score(capsys):
+    run = Run(batches=4).evaluate(4, {3: "corrupt"}).run()
+    rest = ppx.Evaluator(ppx.Handler(F.cross_entropy), run.model)
+    with run.manager.evaluating():
+        assert run.log()[0]["val/loss"] == rest.run(DataLoader(Samples(2), SIZE))["val/loss"]
+    assert "the loader of Evaluator has failed at sample 18" in capsys.readouterr().err
+
+
+def test_a_validation_set_that_is_mostly_corrupt_saves_the_run_and_stops_it():
+    with pytest.raises(RuntimeError, match="2 of 3 batches of Evaluator have failed"):
+        Run(batches=6).evaluate(4, {1: "corrupt", 3: "corrupt"}).run()
+    assert os.path.exists("result/checkpoints/iter_4.pt")
+
+
+def test_a_step_with_a_scaler_of_its_own_may_overflow():
+    def step(manager, batch):
+        optimizer = manager.optimizers["main"]
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(manager.models["main"](*batch[0]), batch[1])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return {"loss": loss}
+
+    scaler = torch.amp.GradScaler("cpu", 2.0**24)
+    assert Run(batches=12, handler=step).run().events() == []
+    assert scaler.get_scale() < 2**22
+
+
+def test_an_optimizer_with_a_closure_is_taken_back_after_a_nan():
+    def train(out_dir, scales):
+        seed()
+        model = nn.Linear(1, 1)
+        lbfgs = torch.optim.LBFGS(model.parameters(), max_iter=2)
+        options = {"max_epochs": 1, "out_dir": out_dir, "extensions": [ext.Recover()]}
+        trainer = ppx.Trainer(ppx.Handler(F.mse_loss), models=model, optimizers=lbfgs, **options)
+        trainer.run([(torch.ones(2, 1), torch.full((2, 1), scale)) for scale in scales])
+        return model.state_dict()
+
+    assert_same(train("nan", [1.0, math.nan, 2.0]), train("clean", [1.0, 2.0]))
+
+
 class Stream(IterableDataset):
     def __init__(self, samples, is_generator=False):
         self.samples, self.is_generator = samples, is_generator

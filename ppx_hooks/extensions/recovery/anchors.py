@@ -106,7 +106,7 @@ class Anchors:
         """Return the newest checkpoint that is known to be healthy, and the next that will be."""
         plan = self._plan()
         horizon = plan.horizon(self._manager.iteration)
-        own = [iteration for iteration in saved if iteration >= plan.floor]
+        own = [iteration for iteration in saved if iteration > plan.floor]
         # Until this save is committed, a resume would begin at the one before it.
         if self._may_have_start and len(own) > 2 and own[0] <= own[-2] - REACH:
             self._may_have_start = False

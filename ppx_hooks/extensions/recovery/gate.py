@@ -105,8 +105,19 @@ class Gate:
                 self.undo.append(entry.extension.held_still(passes.optimizers))
         return done, False
 
-    def review(self, key: Any, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
-        """Judge an update whose step has been made already."""
+    def review(
+        self,
+        key: Any,
+        optimizers: Sequence[Optimizer],
+        loss: Any,
+        count: Any,
+        is_unharmed: Callable[[], bool] | None = None,
+    ) -> None:
+        """Judge an update whose step has been made already.
+
+        `is_unharmed` is for a step of the script's own. Its gradients may be scaled, or left from
+        an update that it skipped, so they count only if the weights show the same.
+        """
         self.has_judged = True
         update = self._updates.get(key)
         if update is None or update.optimizers != optimizers:
@@ -114,6 +125,8 @@ class Gate:
         own = reading = update.read(loss, count)
         if self._ranks.size > 1:
             reading, _ = joined(own, self._ranks, False)
+        if is_unharmed is not None and (reading.norm < _LARGEST_NORM or is_unharmed()):
+            reading = reading._replace(norm=1.0)
         finding = self._judge(update, own, reading)
         self.regretted = self.regretted or finding
 
@@ -199,9 +212,8 @@ class Gate:
         self, history: History, optimizers: Sequence[Optimizer], own: Reading, reading: Reading
     ) -> Finding | None:
         loss, items, norm = reading
-        scalers = self._manager.scalers.values()
         # An overflow is how a scaler finds its scale.
-        may_overflow = any(scaler.get_scale() >= LOWEST_SCALE for scaler in scalers)
+        may_overflow = self._scaler is not None and self._scaler.get_scale() >= LOWEST_SCALE
         if not math.isfinite(loss):
             kind, text = "non_finite", f"the loss is {fault_of(float(loss))}"
         elif not norm < _LARGEST_NORM and not may_overflow:

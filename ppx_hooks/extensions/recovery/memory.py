@@ -4,7 +4,7 @@ import gc
 import math
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,9 @@ from ppx_hooks._support.internals.process_groups import (
 )
 from ppx_hooks._support.internals.tensors import version
 from ppx_hooks.data.batches import known_size
-from ppx_hooks.data.splitting import CannotSplitError, split
+from ppx_hooks.data.splitting import split
 from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import AlarmError, Ranks
-from ppx_hooks.evaluation.evaluator import Divide
-from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Passes
 
@@ -108,60 +106,6 @@ def pieces(
         parts = split(batch, whole, min(whole, own if size else math.ceil(whole / most)))
         found += (parts if size else []) + [(parts[0][0], 0)] * (count - own + (not size))
     return found
-
-
-def evaluate_in_pieces(
-    evaluate: Callable[[Divide], None], most: int | None, manager: ExtensionsManager
-) -> tuple[int | None, list[int]]:
-    """Repeat an evaluation with smaller batches, for as long as memory runs out.
-
-    Returns:
-        The size that worked, and the ranks that last ran out of memory.
-    """
-    ranks, models = manager.ranks.data, list(manager.raw_models.values())
-    divide, short = _EvaluationPieces(most), list[int]()
-    while True:
-        try:
-            evaluate(divide)
-            return divide.most, short
-        except BaseException as error:
-            if not (short := short_ranks(error, ranks, models)):
-                raise
-            sizes = ranks.exchange("the size of a batch", divide.latest or 1)
-            if (failed := max(sizes[rank] for rank in short)) <= 1:
-                manager.say("Recover gives up: an evaluation's batch cannot be made any smaller.")
-                raise
-        clean_up(models, manager.device)
-        divide.most = math.ceil(failed / 2)
-
-
-class _EvaluationPieces:
-    """Splits the batches of an evaluation to at most `most` samples.
-
-    Attributes:
-        latest: The samples of the batch that was given last, if they are known.
-    """
-
-    def __init__(self, most: int | None) -> None:
-        self.most = most
-        self.latest: int | None = None
-
-    def __call__(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        for batch, size in batches:
-            self.latest = samples = known_size(batch) if size is None else size
-            if self.most is None or samples is None or samples <= self.most:
-                yield batch, size
-                continue
-            try:
-                parts = split(batch, samples, math.ceil(samples / self.most))
-            except CannotSplitError as error:
-                raise RuntimeError(
-                    f"An evaluation lacks memory, and its batch cannot be split: {error}. Give its "
-                    "loader a smaller batch size."
-                ) from None
-            for piece in parts:
-                self.latest = piece[1]
-                yield piece
 
 
 def reaching_others(passes: Passes, ranks: Ranks) -> Passes:

@@ -3,20 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ppx_hooks._support import arguments, modules
-from ppx_hooks.data.failures import Failure, Origin
-from ppx_hooks.evaluation.evaluator import Divide, Evaluator
+from ppx_hooks.data.failures import Tolerance
+from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.recovery import memory, samples
+from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.anchors import Anchors
+from ppx_hooks.extensions.recovery.evaluations import Supervisor
 from ppx_hooks.extensions.recovery.events import Events
 from ppx_hooks.extensions.recovery.gate import Gate
 from ppx_hooks.extensions.recovery.ledger import WINDOW, Finding, Plan, Record
+from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.recovery.policy import Budgets, Policy
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
@@ -28,7 +30,6 @@ from ppx_hooks.reporting.summaries import weigh
 from ppx_hooks.step.handler import Handler
 
 Errors = type[Exception] | Sequence[type[Exception]]
-_STORY_LINES = 5
 
 
 class Recover(StockExtension):
@@ -48,7 +49,7 @@ class Recover(StockExtension):
         in_a_row: The most such iterations in a row.
         rollbacks: The most roll-backs in any 1,000 iterations.
         spikes: Whether to act on spikes and on a rising loss, and not only on NaN and infinity.
-        data_errors: The errors of the training loader that cost only their batch. By default, all
+        data_errors: The errors of a loader that cost only their batch. By default, all
             but those that are typical of bugs, such as TypeError, KeyError and AssertionError.
     """
 
@@ -73,7 +74,6 @@ class Recover(StockExtension):
         self._data_errors = None if data_errors is None else _checked(data_errors)
         self._record, self._plan = Record(), Plan()
         self._has_state = self._is_going_back = self._awaits_weights = False
-        self._last_trace = ""
 
     def expect_change(self) -> None:
         """Take the next losses as usual. Call it on all ranks when the objective changes."""
@@ -100,17 +100,20 @@ class Recover(StockExtension):
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._origins = manager.tolerate(self._data_errors)
+        self._narrator = narrator = Narrator(manager, self._events, self._record, self._origins)
         manager.windows.gauges.append(self._totals)
         for entry in manager.entries:
             if isinstance(entry.extension, Evaluator) and entry.owns_extension:
-                entry.extension.supervisor = functools.partial(self._evaluate, entry.name)
+                parts = self._record, narrator, Tolerance(self._data_errors)
+                entry.extension.supervisor = Supervisor(manager, entry.name, *parts)
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        self._gate = Gate(manager, self._record, self._spikes, self._note_split)
+        self._gate = Gate(manager, self._record, self._spikes, self._narrator.split)
         handler = manager.trainer.handler
         self._is_compiled = getattr(handler, "compiled", None) is not None
         if isinstance(handler, Handler):
             handler.gate = self._gate
+        self._is_going_back = False
         self._anchors = anchors = Anchors(manager, lambda: self._plan)
         is_own = self._has_state and manager.resumed_in_place
         if not (is_own and anchors.reach(self._plan.horizon(manager.iteration))):
@@ -184,7 +187,7 @@ class Recover(StockExtension):
         count = next((count for _, _, count in weighed), 1)
         stepped = [o for o in manager.optimizers.values() if modules.parameters_of(o)]
         if not (result and result.skipped):  # Otherwise its own scaler has seen to it.
-            self._gate.review(None, stepped, total, count)
+            self._gate.review(None, stepped, total, count, self._anchors.are_weights_finite)
 
     def _iterate_with_care(
         self, run: RunStep, batches: Sequence[Any], sizes: Sequence[Any], now: int
@@ -198,13 +201,12 @@ class Recover(StockExtension):
         if now in plan.new_levels:
             self.expect_change()
         if plan.leaves_out(now):
-            found = samples.describe(self._origins, batches, manager.ranks, None)
-            text = f"Iteration {now} is left out after a roll-back."
-            self._events.write("left_out", now, None, text, batches=found)
-            self._record.count("skipped")
+            self._narrator.left_out(batches, now)
             self._act_at_cut(now)
             return self._uncounted(None)
-        failed = [self._note_failures(origin, now) for origin in self._origins]
+        for origin in self._origins:
+            self._narrator.failures(origin, now)
+        failed = [len(origin.failures) for origin in self._origins]
         if all(count == manager.ranks.data.size for count in failed):
             self._policy(now).after_trouble(None, self._anchors.are_weights_finite)
             self._record.count("skipped")
@@ -232,7 +234,7 @@ class Recover(StockExtension):
             result = self._uncounted(None)
         elif refused:
             record.refused_at = now
-            self._note_skip(refused, batches, now)
+            self._narrator.skip(refused, batches, now)
             policy.after_trouble(refused, self._anchors.are_weights_finite)
             result = self._uncounted(result)
         else:
@@ -264,68 +266,11 @@ class Recover(StockExtension):
     def _policy(self, now: int) -> Policy:
         return Policy(self._budgets, self._record, self._plan, now)
 
-    # Events.
-
-    def _tell(self, kind: str, now: int, rank: int | None, text: str, **details: Any) -> None:
-        message = f"Iteration {now}: {text}."
-        self._record.story = [*self._record.story[1 - _STORY_LINES :], message]
-        self._events.add(kind, now, rank, message, **details)
-
-    def _note_skip(self, finding: Finding, batches: Sequence[Any], now: int) -> None:
-        ranks = self._manager.ranks
-        found = samples.describe(self._origins, batches, ranks, finding.rank)
-        text = f"{finding.text}. Skipping the update of {samples.in_words(found, ranks.size)}"
-        self._record.count("skipped")
-        self._tell(finding.kind, now, finding.rank, text, batches=found, **finding.values)
-
-    def _note_failures(self, origin: Origin, now: int) -> int:
-        """Tell of the ranks that have failed to load a batch, and return how many lack one."""
-        for rank, failure in origin.failures.items():
-            if failure is not None:
-                self._note_failure(origin, rank, failure, now)
-        return len(origin.failures)
-
-    def _note_failure(self, origin: Origin, rank: int, failure: Failure, now: int) -> None:
-        found = [samples.describe_failure(origin, rank, failure)]
-        where = samples.in_words(found, self._manager.ranks.size)
-        text = f"the loader has failed at {where}, with {failure.error}. Skipping the batch"
-        self._record.count("bad_batches")
-        self._last_trace = failure.trace
-        details = {"batches": found, "traceback": failure.trace, "number": origin.position}
-        self._tell("loader_error", now, rank, text, **details)
-
-    def _note_split(self, name: str, size: int, short: list[int]) -> None:
-        manager, is_training = self._manager, name == "train"
-        rank = short[0] if len(short) == 1 else None
-        details: dict[str, Any] = {"size": size, "number": f"{name} {size}"}
-        if is_training:
-            batches = [None] * (len(self._origins) - len(self._gate.batches)) + [
-                *self._gate.batches
-            ]
-            details["batches"] = samples.describe(self._origins, batches, manager.ranks, rank)
-        where = f" on rank {rank}" if rank is not None and manager.ranks.size > 1 else ""
-        which = "training batches" if is_training else f"the batches of {name}"
-        text = f"memory has run out{where}. From now on, {which} are split into pieces of {size}"
-        models = manager.raw_models.values()
-        parts = (part for model in models for part in model.modules())
-        if is_training and any(p.training and hasattr(p, "track_running_stats") for p in parts):
-            text += ", and BatchNorm takes its statistics from each piece alone"
-        self._record.sizes[name] = size
-        self._record.count("splits")
-        self._tell("out_of_memory", manager.iteration + is_training, rank, text, **details)
-
     def _totals(self) -> dict[str, float]:
         """Give the logs the counts so far. Those of a healthy run get none."""
         done = sum(each.first <= self._manager.iteration for each in self._plan.rollbacks)
         totals = self._record.totals | {"rollbacks": done}
         return {f"recover/{name}": count for name, count in sorted(totals.items()) if count}
-
-    def _evaluate(self, name: str, evaluate: Callable[[Divide], None]) -> None:
-        size, short = memory.evaluate_in_pieces(
-            evaluate, self._record.sizes.get(name), self._manager
-        )
-        if short and size:
-            self._note_split(name, size, short)
 
     # The cut.
 
@@ -367,8 +312,8 @@ class Recover(StockExtension):
         # A run that has learned nothing would only tie its folder to the faulty data.
         saved = f"The run is saved in {self._anchors.save_now()}. " if self._record.kept_at else ""
         error = RuntimeError(f"{story}\n{saved}All events are in {self._events.path}.")
-        if self._last_trace and "the loader has failed" in story:
-            raise error from RuntimeError(f"The loader's last error:\n{self._last_trace}")
+        if (trace := self._narrator.last_trace) and "the loader has failed" in story:
+            raise error from RuntimeError(f"The loader's last error:\n{trace}")
         raise error
 
     def state_dict(self) -> dict[str, Any]:

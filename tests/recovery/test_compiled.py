@@ -1,0 +1,49 @@
+"""A compiled update stays one graph while all is well, and is taken back when it was not."""
+
+import pytest
+import torch
+
+from ppx_hooks import extensions as ext
+from ppx_hooks._support.internals import compiler
+from tests.recovery.runs import brief, events, run_out_of_memory
+from tests.step.compiling import BATCHES, only_tracing, train
+from tests.support import assert_same
+
+pytestmark = pytest.mark.xdist_group("compiled")
+
+
+@pytest.fixture(autouse=True)
+def graphs():
+    with only_tracing() as traced:
+        yield traced
+
+
+def recovering(trainer):
+    trainer.extend(ext.Recover())
+
+
+def test_a_healthy_run_has_the_same_graph_and_the_same_bits(graphs):
+    with_it = train(True, add=recovering, out_dir="with")
+    assert_same(with_it, train(True, out_dir="without"))
+    assert len({graph.code for graph in graphs}) == 1
+
+
+def test_only_the_first_nan_costs_a_replay():
+    nan = BATCHES[0][0] * torch.nan, BATCHES[0][1]
+    healed = train(True, add=recovering, batches=[*BATCHES[:3], nan, *BATCHES[3:], nan])
+    expected = train(False)
+    torch.testing.assert_close(*[(run["weights"], run["state"]) for run in (healed, expected)])
+    assert brief(events("compiled-True")) == [("rollback", 4), ("non_finite", 4), ("non_finite", 8)]
+
+
+def test_a_graph_that_runs_out_of_memory_is_taken_back_and_split(monkeypatch):
+    def limited(graph, fakes):
+        run = compile_graph(graph, fakes)
+        is_large = any(tuple(getattr(fake, "shape", ())) == (4, 4) for fake in fakes)
+        return lambda *inputs: (run(*inputs), is_large and run_out_of_memory())[0]
+
+    compile_graph = compiler.compile_graph
+    monkeypatch.setattr(compiler, "compile_graph", limited)
+    healed, expected = train(True, add=recovering), train(False)
+    torch.testing.assert_close(*[(run["weights"], run["state"]) for run in (healed, expected)])
+    assert brief(events("compiled-True")) == [("rollback", 2), ("out_of_memory", 2)]
