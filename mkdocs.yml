@@ -6,6 +6,7 @@ validation:
   omitted_files: warn
   anchors: warn
 exclude_docs: "*.py"
+extra_css: [site.css]
 hooks: [docs/site_hooks.py]
 watch: [README.md, ppx_hooks]
 
@@ -31,16 +32,18 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
             extensions: [docs/site_hooks.py]
-            filters: ["!^_"]
+            filters:  # These members are for the toolkit's own layers.
+              - "!^_"
+              - "!^(take_data|shorten|best_so_far|sync_files|set_aside_after|write_to|counted)$"
             heading_level: 2
+            line_length: 100
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_labels: false
             show_root_full_path: false
-            show_root_heading: false
-            show_root_toc_entry: false
+            show_root_heading: true
             show_source: false
 
 nav:

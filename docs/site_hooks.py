@@ -24,6 +24,7 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, **_):
     """Point the links that leave `docs` at the pages that `on_files` has added."""
+    markdown = markdown.replace(r"\|", "|")  # Only GitHub needs that escape in a table's code.
     markdown = re.sub(r"\]\(((?:\.\./)*)\.\./(examples/\w+)\.py\)", r"](\1\2.md)", markdown)
     markdown = re.sub(r"\]\((examples/\w+)\.py\)", r"](\1.md)", markdown)
     markdown = re.sub(r"\]\(((?:\.\./)*)\.\./CHANGELOG\.md", r"](\1CHANGELOG.md", markdown)
@@ -35,7 +36,9 @@ class Docstrings(griffe.Extension):
 
     def on_instance(self, obj, **_):
         if obj.docstring is not None:
-            obj.docstring.value = re.sub(r"::\n\n((?:    .*\n*)+)", _fenced, obj.docstring.value)
+            text = re.sub(r"::\n\n((?:    .*\n*)+)", _fenced, obj.docstring.value)
+            # Arguments that share a description would be read as one name and its type.
+            obj.docstring.value = re.sub(r"^    \w+(, \w+)+:", _joined, text, flags=re.M)
 
     def on_attribute_instance(self, attr, agent, **_):
         is_view = isinstance(attr.value, griffe.ExprCall) and str(attr.value.function) == "view"
@@ -45,6 +48,10 @@ class Docstrings(griffe.Extension):
         elif above and above[0].lstrip().startswith("#: "):
             attr.docstring = griffe.Docstring(above[0].lstrip()[3:], parent=attr)
         attr.value = None if attr.docstring else attr.value
+
+
+def _joined(match):
+    return match[0].replace(", ", ",\N{NO-BREAK SPACE}")
 
 
 def _fenced(match):

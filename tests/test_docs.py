@@ -103,3 +103,9 @@ def test_every_page_can_be_found():
     pages = [str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]]
     assert [page for page in pages if f"- {page}\n" not in site] == []
     assert [p for p in pages if f"(docs/{p})" not in readme and not p.startswith("api/")] == []
+
+
+def test_the_api_reference_has_every_top_level_name():
+    page = (ROOT / "docs/api/index.md").read_text()
+    listed = set(re.findall(r"(?:::: ppx_hooks\.|`)(\w+)", page))
+    assert set(ppx.__all__) - listed <= {path.stem for path in (ROOT / "docs/api").glob("*.md")}
