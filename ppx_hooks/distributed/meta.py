@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ppx_hooks._support import codec, devices, layouts, modules
 from ppx_hooks._support.internals.tensors import version
+from ppx_hooks.distributed import adapters
 
 # The methods by which modules set their tensors: torch's, and that of transformers and timm.
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
@@ -46,15 +47,16 @@ class Blank:
             shown = {n: (t, version(t)) for n, t in _named_tensors(model).items()}
             # What the script has given values keeps them, though an initialiser may reach it.
             given = [(t, t.clone()) for n, (t, _) in shown.items() if n not in self._writes]
-            with _untied(model):
-                for module in _children_first(model, set()):
+            with adapters.taken_out(model) as base, _untied(base):
+                for module in _children_first(base, set()):
                     _initialise(module)
+            adapted = adapters.initialise(model)
             for tensor, value in given:
                 tensor.copy_(value)
             if init is not None:
                 init(model)
             for name, now in _named_tensors(model).items():
-                if name in self._writes:
+                if name in self._writes and now not in adapted:
                     before, start = shown[name]
                     self._judge(name, now, version(now) - start if now is before else None, init)
 

@@ -107,6 +107,24 @@ def test_weights_come_from_a_folder_of_safetensors():
         ppx.load_weights(make_model(), "pretrained")
 
 
+def test_lora_on_the_meta_device_starts_as_its_pretrained_base():
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 6, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=11, num_hidden_layers=1, **sizes)
+    (base := LlamaForCausalLM(config)).save_pretrained("base")
+    with torch.device("meta"):
+        lora = peft.LoraConfig(target_modules=["q_proj"])
+        model = peft.get_peft_model(LlamaForCausalLM(config), lora)
+    optimizer, words = torch.optim.SGD(model.parameters(), 0.0), torch.arange(6)[None]
+    trainer = ppx.Trainer(ppx.Handler(), models=model, optimizers=optimizer, max_epochs=1)
+    trainer.extend(ext.Distribute("fsdp", init="base"))
+    trainer.run([{"input_ids": words, "labels": words}])
+    assert_same(model(words).logits, base(words).logits)
+    assert all(p.any() == ("lora_B" not in name) for name, p in model.named_parameters())
+
+
 def test_a_loop_that_looks_at_its_manager_early_resumes_a_model_from_the_meta_device():
     def run(out, kill=None):
         seed()

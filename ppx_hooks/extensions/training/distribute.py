@@ -12,12 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ppx_hooks import storage
 from ppx_hooks._support import arguments, devices, modes, modules
 from ppx_hooks._support.generators import GlobalGenerators, reseed
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
+from ppx_hooks.checkpoints import pretrained
 from ppx_hooks.checkpoints.weights import load_weights
 from ppx_hooks.data.batches import batch_size
-from ppx_hooks.distributed import launch, meta, recomputation, tensor_parallel, wrapping
+from ppx_hooks.distributed import adapters, launch, meta, recomputation, tensor_parallel, wrapping
 from ppx_hooks.distributed import mesh as meshes
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
@@ -175,8 +177,10 @@ class Distribute(StockExtension):
         for name, blank in self._blanks.items():
             blank.fill(manager.device, home, self._init if callable(self._init) else None)
             if self._init is not None and not callable(self._init):
-                saved_as = name if len(self._blanks) > 1 else None
-                load_weights(manager.raw_models[name], self._init, name=saved_as)
+                model = modules.unwrap(manager.raw_models[name])
+                is_base = pretrained.files_of(storage.location(self._init))
+                with adapters.taken_out(model) if is_base else contextlib.nullcontext(model) as own:
+                    load_weights(own, self._init, name=name if len(self._blanks) > 1 else None)
 
     def _check_values(self, manager: ExtensionsManager) -> None:
         blanks, self._blanks = self._blanks, {}
