@@ -1,23 +1,26 @@
-"""Recovery, and steps that one rank skips, on two real ranks. The ranks run this file."""
+"""Recovery, and steps that one rank skips, on two real ranks."""
 
 import os
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.distributed import parting
+from tests.recovery.forks import in_processes
 from tests.recovery.runs import SIZE, Model, Run, Samples, events
 from tests.recovery.test_skipping import HANDLERS, Stream, by_hand
-from tests.support import Killed, assert_same, kill_at, make_trainer, seed, torchrun
+from tests.support import Killed, assert_same, kill_at, make_trainer, seed
 
 pytestmark = [pytest.mark.xdist_group("recovery ranks"), pytest.mark.timeout(400)]
 
-RANK = int(os.environ.get("RANK", 0))
 PLAIN = {"norm": False, "dropout": 0}
 # Iteration i has batch 2i - 1 on rank 0, and batch 2i on rank 1.
 FAULTS = {4: "nan", 9: "nan gradient", 13: "corrupt", 14: "corrupt", 46: "spike", 71: "poison"}
@@ -58,7 +61,7 @@ def killed_in_the_replay():
     after_rollback = lambda m: "log.jsonl.old1" in os.listdir("killed") and crash(m)  # noqa: E731
     with pytest.raises(Killed):
         on_ranks("killed", "ddp", after_rollback, loader=only(range(1, 93), faults)).run()
-    torch.distributed.barrier()
+    dist.barrier()
     return straight, on_ranks("killed", loader=only(range(1, 93), faults)).run().learned()
 
 
@@ -86,14 +89,14 @@ def short_of_memory(strategy, where, accumulate):
         return on_ranks(name, strategy.split()[0], **options).evaluate().run()
 
     # Under DDP one rank is enough. Under FSDP all must run out at the same place.
-    short = run("short", fits=3 if RANK or strategy == "fsdp" else 8, where=where)
+    short = run("short", fits=3 if dist.get_rank() or strategy == "fsdp" else 8, where=where)
     whole = run("whole")
     return short.learned(), whole.learned(), short.events(), short.log(), whole.log()
 
 
 def skips_alone(how):
     def step(manager, batch):
-        if not (RANK and manager.iteration == 2):
+        if not (dist.get_rank() and manager.iteration == 2):
             return by_hand(manager, batch)
         if how in ("backward", "step"):
             loss = F.cross_entropy(manager.models["main"](*batch[0]), batch[1])
@@ -108,7 +111,7 @@ def skips_alone(how):
 
 def skips_together():
     def step(manager, batch):
-        is_bad = RANK and manager.iteration == 2
+        is_bad = dist.get_rank() and manager.iteration == 2
         return None if manager.ranks.any("skip", is_bad) else by_hand(manager, batch)
 
     return on_ranks("together", handler=step, recover=False, batches=10).run().manager.iteration
@@ -116,7 +119,7 @@ def skips_together():
 
 def slow_rank():
     def step(manager, batch):
-        time.sleep(0.05 * RANK)
+        time.sleep(0.05 * dist.get_rank())
 
     def until_named(manager):
         if manager.ranks.on_main("the events", lambda: events("slow", "slow_rank")):
@@ -138,19 +141,20 @@ def deadlock():
     others = [ext.Distribute("fsdp"), ext.Checkpoint()]
     manager = ppx.ExtensionsManager(model, sgd, 1, extensions=others, out_dir="deadlock")
     for number, (inputs, target) in enumerate(manager.resumable(only(range(1, 9)))):
-        if not (RANK and number == 1):
+        if not (dist.get_rank() and number == 1):
             with manager.run_iteration(step_optimizers=["main"]):
                 F.cross_entropy(model(*inputs), target).backward()
 
 
 def main():
+    sys.stderr = Path("output").open("a", buffering=1)  # noqa: SIM115
     results = {case: healed(*case) for case in HEALED}
     results |= {case: short_of_memory(*case) for case in SHORT_OF_MEMORY}
     results |= {("corrupt", kind): one_corrupt_batch(kind) for kind in (False, True)}
     results |= {"killed": killed_in_the_replay(), "together": skips_together(), "slow": slow_rank()}
     results |= {("alone", how): skips_alone(how) for how in SKIPS}
-    torch.save(results, f"{RANK}.pt")
-    torch.distributed.barrier()
+    torch.save(results, f"{dist.get_rank()}.pt")
+    dist.barrier()
     deadlock()
 
 
@@ -162,7 +166,8 @@ SKIPS = ["all", "backward", "step", "with Recover"]
 def launch(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("ranks"))
-        output = torchrun(2, __file__, timeout=380, check=False).stderr
+        in_processes(main, 2, timeout=380)
+        output = Path("output").read_text()
         assert os.path.exists("1.pt"), output
         return [torch.load(f"{rank}.pt") for rank in range(2)], output
 
@@ -234,7 +239,3 @@ def test_ranks_that_wait_for_each_other_after_a_skip_get_an_error(launch):
 def test_a_rank_that_is_steadily_slower_is_named(ranks, launch):
     assert [(event["kind"], event["rank"]) for event in ranks[0]["slow"]] == [("slow_rank", 1)]
     assert "Rank 1 is steadily slower" in launch[1]
-
-
-if __name__ == "__main__":
-    main()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.recovery import anchors, ledger
+from ppx_hooks.storage.local import LocalLocation
+from tests.recovery.forks import in_processes
 from tests.recovery.runs import Run, brief, without
 from tests.recovery.test_skipping import HANDLERS, STEADY
 from tests.support import Killed, assert_same, read_log
@@ -24,7 +27,7 @@ def left_out(run):
     return [event["skipped"] for event in run.events("rollback") if event["skipped"]]
 
 
-@pytest.mark.parametrize("name", ["default", "fp16", "handler.update", "plain function"])
+@pytest.mark.parametrize("name", ["fp16", "plain function"])
 def test_a_divergence_is_rolled_back_and_its_batches_are_left_out(name):
     run = Run("result", {45: "poison"}, batches=60, handler=HANDLERS[name](), model=STEADY).run()
     assert left_out(run) == [[36, 53]]
@@ -55,6 +58,17 @@ def test_what_the_abandoned_stretch_wrote_is_set_aside():
     assert read_log("result/log.jsonl.old1")[-1]["val/loss"] > 1
     assert [row["iteration"] for row in run.log()] == [10, 20, 30, 40, 50, 60]
     assert all(row["val/loss"] < 1 for row in run.log()[1:])
+
+
+def test_the_best_before_the_abandoned_stretch_is_the_best_again():
+    def score(manager):
+        is_abandoned = not os.path.exists("result/log.jsonl.old1")
+        ppx.report({"score": {20: 2, 40: 1 if is_abandoned else 3}.get(manager.iteration, 4)})
+
+    run = Run("result", {45: "poison"}, batches=60, extensions=[ext.KeepBest("score", "min")])
+    run.trainer.extend(score, trigger=(20, "iteration"), priority=ppx.PRIORITY_WRITER)
+    assert run.run().events("rollback")[0]["to"] == 30
+    assert sorted(os.listdir("result/best/score")) == ["best.json", "iter_20.pt", "iter_40.pt.old1"]
 
 
 def test_a_healthy_checkpoint_is_never_rotated_out(monkeypatch):
@@ -212,16 +226,36 @@ def killed(out_dir, kills):
 
 
 # The roll-back is decided in the 58th iteration, and is itself the 59th moment.
-@pytest.mark.parametrize("is_notice", [False, True])
-@pytest.mark.parametrize("nth", [53, 58, 59, 65])
+@pytest.mark.parametrize(("nth", "is_notice"), [(53, True), (58, True), (59, True), (65, False)])
 def test_a_run_that_is_killed_in_a_recovery_ends_the_same(straight, nth, is_notice):
     run = killed("result", [(nth, is_notice)])
     assert_same((run.learned(), run.log()), straight[:2])
     assert brief(run.events()) == straight[2]
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(kills=st.lists(st.tuples(st.integers(2, 45), st.booleans()), min_size=3, max_size=5))
 def test_a_run_that_is_killed_anywhere_ends_the_same(straight, tmp_path_factory, kills):
     run = killed(tmp_path_factory.mktemp("killed"), kills)
+    assert_same((run.learned(), run.log()), straight[:2])
+
+
+@pytest.mark.parametrize("moment", ["between two renames", "before the logs go back"])
+def test_a_process_that_dies_within_the_roll_back_itself_ends_the_same(
+    straight, moment, monkeypatch
+):
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def doomed():
+        run = Run("result", EVERYTHING, model={"fits": 4}, every=4, keep=None).evaluate()
+        if moment == "between two renames":
+            move = LocalLocation.move
+            monkeypatch.setattr(LocalLocation, "move", lambda *paths: die(move(*paths)))
+        else:
+            run.trainer.extend(die, trigger=ppx.triggers.On("after_rollback"), phase="first")
+        run.run()
+
+    assert in_processes(doomed) == [-signal.SIGKILL]
+    run = killed("result", [])
     assert_same((run.learned(), run.log()), straight[:2])

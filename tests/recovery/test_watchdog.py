@@ -1,9 +1,7 @@
 """A hang ends the process with its rank, its phase and the stacks. Slow work does not."""
 
 import ctypes
-import gc
 import itertools
-import multiprocessing
 import os
 import signal
 import sys
@@ -12,13 +10,13 @@ import time
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.recovery.stalls import Heart, Phase, Status, Stopwatch, verdict_on
 from ppx_hooks.extensions.recovery.stragglers import lag_shares
+from tests.recovery.forks import in_processes
 from tests.recovery.runs import events
 from tests.support import assert_same, make_loader, make_trainer, weights
 
@@ -65,31 +63,6 @@ def job(place, how=wait_for_ever, on_rank=0):
     trainer.extend(ext.Watchdog(at_least=1, factor=2) if place else ext.Watchdog())
     trainer.run(Batches())
     return trainer
-
-
-def in_processes(function, count=1):
-    """Run forked ranks, which need not import torch again. Return their exit codes."""
-
-    def main(rank):
-        gc.disable()  # On a loaded machine, a collection would pass for a hang.
-        if count > 1:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            dist.init_process_group(
-                "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=count
-            )
-        function()
-
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=main, args=[rank]) for rank in range(count)]
-    try:
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join(100)
-        return [process.exitcode for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 @pytest.mark.parametrize("place", ["data", "step", "evaluation", "upload"])

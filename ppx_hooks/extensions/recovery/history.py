@@ -100,7 +100,8 @@ class History:
         # Near a loss of zero, one hard sample is many times the usual and still does no harm.
         return max(level + rise * self._caution * math.sqrt(smaller), self.start / 4 * smaller)
 
-    def _norm_limit(self, smaller: float) -> float:
+    def norm_limit(self, smaller: float = 1) -> float:
+        """Return the highest ordinary gradient norm, likewise."""
         if not self.top_norm:  # After gradients of zero, any other would be infinitely larger.
             return math.inf
         noise = min(_median(self.norm_spreads), 1e6) ** _DEVIATIONS
@@ -123,7 +124,7 @@ class History:
         (loss, items, norm), level = reading, self.levels[-1]
         # A batch of fewer items, such as the last of an epoch, is noisier.
         smaller = max(self.usual_items / items, 1)
-        loss_limit, norm_limit = self.loss_limit(smaller), self._norm_limit(smaller)
+        loss_limit, norm_limit = self.loss_limit(smaller), self.norm_limit(smaller)
         if rate > 2 * min(self.rates[-_SETTLED:]):  # A warm restart is meant to unsettle.
             loss_limit = max(loss_limit, self.tolerable_loss)
             norm_limit = max(norm_limit, 10 * self.top_norm)

@@ -22,6 +22,7 @@ from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.recovery.policy import Budgets, Policy
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
+from ppx_hooks.extensions.saving.keep_best import KeepBest
 from ppx_hooks.extensions.training.divergence import DivergenceCheck
 from ppx_hooks.extensions.training.guard import is_loss
 from ppx_hooks.manager import ExtensionsManager, StepResult
@@ -103,6 +104,8 @@ class Recover(StockExtension):
         self._narrator = narrator = Narrator(manager, self._events, self._record, self._origins)
         manager.windows.gauges.append(self._totals)
         for entry in manager.entries:
+            if isinstance(entry.extension, KeepBest):
+                entry.extension.spares = 1
             if isinstance(entry.extension, Evaluator) and entry.owns_extension:
                 parts = self._record, narrator, Tolerance(self._data_errors)
                 entry.extension.supervisor = Supervisor(manager, entry.name, *parts)

@@ -35,6 +35,8 @@ class KeepBest(StockExtension):
 
     Attributes:
         kept: Value, iteration, epoch and file of each checkpoint, the best first.
+        spares: How many more to hold until the run ends. After a roll-back they take the place of
+            those that it sets aside. `Recover` sets it.
     """
 
     # Before Checkpoint, so that no run resumes past a best that was never written.
@@ -48,6 +50,8 @@ class KeepBest(StockExtension):
         self._keep = arguments.whole("keep", keep)
         self._single_file = arguments.flag("single_file", single_file)
         self.kept: Kept = []
+        self.spares = 0
+        self._spare: Kept = []
         self._basis: Basis = {}
         self._saver: Saver | None = None
         self._here: str | None = None
@@ -87,22 +91,23 @@ class KeepBest(StockExtension):
         self._reload(manager, is_own=True, is_rollback=True)
 
     def _reload(self, manager: ExtensionsManager, is_own: bool, is_rollback: bool) -> None:
-        def read() -> tuple[Kept, Basis]:
+        def read() -> tuple[Kept, Kept, Basis]:
             manager.claim_out_dir()
             record = self._own_record(manager, is_own)
             if record is None:
-                return [], {}
+                return [], [], {}
             self._basis = {"basis": record["basis"]} if "basis" in record else {}
             store.remove_debris(self.folder)
             for iteration in record["replaced"]:
                 store.remove(self._path(iteration))
             stays = self._is_in_the_past if is_rollback else self._is_sound
-            kept = [item for item in record["kept"] if stays(manager, item["iteration"])]
-            if kept != record["kept"]:
-                self._write_record(self._record(kept, []))
-            return kept, self._basis
+            listed, count = [*record["kept"], *record.get("spare", [])], len(record["kept"])
+            left = [item for item in listed if stays(manager, item["iteration"])]
+            if left != listed:
+                self._write_record(self._record(left[:count], left[count:], []))
+            return left[:count], left[count:], self._basis
 
-        self.kept, self._basis = manager.ranks.on_main("reading the best so far", read)
+        self.kept, self._spare, self._basis = manager.ranks.on_main("reading the best so far", read)
 
     def _own_record(self, manager: ExtensionsManager, is_own: bool) -> dict[str, Any] | None:
         try:
@@ -142,11 +147,11 @@ class KeepBest(StockExtension):
             )
         return iteration <= manager.iteration
 
-    def _record(self, kept: Kept, replaced: list[int]) -> dict[str, Any] | None:
+    def _record(self, kept: Kept, spare: Kept, replaced: list[int]) -> dict[str, Any] | None:
         if not kept:
             return None
         record = {"key": self.key, "mode": self.mode, **self._basis, **kept[0]}
-        return record | {"kept": kept, "replaced": replaced}
+        return record | {"kept": kept, "replaced": replaced} | ({"spare": spare} if spare else {})
 
     def _write_record(self, record: dict[str, Any] | None) -> None:
         if record is None:
@@ -202,7 +207,7 @@ class KeepBest(StockExtension):
         self._wait(manager)
         aside = manager.ranks.on_main("setting the best aside", self.folder.set_aside)
         manager.say(f"{self.folder} was scored on other validation data: renamed {aside.name}.")
-        self.kept = []
+        self.kept, self._spare = [], []
 
     def _path(self, iteration: int) -> Location:
         return self.folder / store.name_of(iteration)
@@ -215,12 +220,15 @@ class KeepBest(StockExtension):
             "epoch": manager.epoch,
             "file": path.name,
         }
-        others = [item for item in self.kept if item["iteration"] != manager.iteration]
+        others = [
+            item for item in self.kept + self._spare if item["iteration"] != manager.iteration
+        ]
         sign = 1 if self.mode == "min" else -1
         ranked = sorted([*others, new], key=lambda item: (sign * item["value"], item["iteration"]))
-        self.kept = ranked[: self._keep]
-        replaced = [item["iteration"] for item in ranked[self._keep :]]
-        record = self._record(self.kept, replaced)
+        held = self._keep + self.spares
+        self.kept, self._spare = ranked[: self._keep], ranked[self._keep : held]
+        replaced = [item["iteration"] for item in ranked[held:]]
+        record = self._record(self.kept, self._spare, replaced)
 
         def note_and_remove() -> None:
             self._write_record(record)
@@ -238,6 +246,11 @@ class KeepBest(StockExtension):
     def _finish(self, manager: ExtensionsManager) -> None:
         saver_of(manager).flush(manager)
         self._wait(manager)
+        replaced, self._spare = [item["iteration"] for item in self._spare], []
+        if replaced and manager.ranks.is_main:
+            self._write_record(self._record(self.kept, [], replaced))
+            for iteration in replaced:
+                store.remove(self._path(iteration))
 
     def _wait(self, manager: ExtensionsManager) -> None:
         manager.ranks.on_each("writing the best checkpoint", saver_of(manager).wait)
