@@ -56,6 +56,7 @@ def main():
         evaluator=evaluator,
         max_epochs=args.epochs,
         out_dir=args.out,
+        config=args,
     )
     trainer.extend(ext.LRScheduler(scheduler))
     trainer.extend(ext.LogReport())

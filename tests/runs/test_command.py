@@ -143,7 +143,7 @@ def test_a_users_text_cannot_drive_the_terminal():
         (["status", "nowhere"], "There is no folder nowhere"),
         (["status", "."], "The runs in it are result"),
         (["status", "result/run.json"], "Give a run's out_dir"),
-        (["status", "http://host/run"], "not supported"),
+        (["status", "http://127.0.0.1/run"], "not supported"),
         (["compare", "result", "--min", "val/los"], "Did you mean 'val/loss'?"),
         (["compare", "result", "--plot", "a.gif"], "'png'"),
         (["verify", "nowhere"], "no checkpoint"),

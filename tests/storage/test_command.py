@@ -2,6 +2,7 @@
 
 import pytest
 
+from ppx_hooks import storage
 from tests.runs.parts import answer, at, train
 from tests.runs.test_requests import asking
 
@@ -20,3 +21,11 @@ def test_each_subcommand_takes_a_url(s3, monkeypatch):
     assert len(answer("verify", s3.run)["checkpoints"]) == 3
     answer("export", s3.run, f"{s3.run}/w.safetensors")
     assert s3.sizes()["w.safetensors"] > 0
+
+
+def test_a_rehearsal_leaves_the_store_alone(s3, monkeypatch, tmp_path):
+    monkeypatch.setenv("PPX_REHEARSAL", str(tmp_path))
+    place = storage.output("checkpoints/iter_1.pt", storage.output(s3.run))
+    place.write_bytes(b"weights")
+    assert str(place) == f"{tmp_path}/files/s3/{s3.name}/run/checkpoints/iter_1.pt"
+    assert list(s3.proxy.requests) == []
