@@ -1,13 +1,17 @@
-"""`Evaluator.predict` beside a hand-written loop, and beside Lightning's."""
+"""`Evaluator.predict` beside a hand-written loop, and beside Lightning's.
 
+Under ``torchrun``, it times the ranks together.
+"""
+
+import os
 import time
 from functools import partial
 
-import lightning
 import torch
+import torch.distributed as dist
 from measure import Row, interleave, micros, quiet, ratios, table
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ppx_hooks as ppx
 
@@ -39,6 +43,8 @@ def write_ours(model, loader, folder):
 
 
 def with_lightning(model, loader, folder):
+    import lightning
+
     class Module(lightning.LightningModule):
         def predict_step(self, batch):
             return model(batch[0])
@@ -77,5 +83,36 @@ def rows(rounds):
         yield Row(f"{work} / by hand", ratios(above, below), detail, at_most=target)
 
 
-if __name__ == "__main__":
+def gather_by_hand(model, loader, folder):
+    sampler = DistributedSampler(loader.dataset, shuffle=False)
+    own = by_hand(model, DataLoader(loader.dataset, loader.batch_size, sampler=sampler), folder)
+    dist.all_gather(parts := [torch.empty_like(own) for _ in range(sampler.num_replicas)], own)
+    return torch.stack(parts, 1).flatten(0, 1)[: len(loader.dataset)]
+
+
+def row_on_ranks(rounds):
+    def timed_together(contender, folder):
+        dist.barrier()
+        start = time.perf_counter()
+        contender(model, loader, folder)
+        return (time.perf_counter() - start) / len(loader) * dist.get_world_size()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    loader = DataLoader(TensorDataset(torch.randn(64_000, 64), torch.zeros(64_000)), 32)
+    torch.testing.assert_close(ours(model, loader, None), gather_by_hand(model, loader, None))
+    with quiet():
+        runs = {run: partial(timed_together, run) for run in (ours, gather_by_hand)}
+        above, below = interleave(runs, 2 * rounds).values()
+    work = f"{dist.get_world_size()} ranks, MLP, a DataLoader: predict / by hand"
+    return Row(work, ratios(above, below), f"{micros(above)} and {micros(below)} a batch", 1.1)
+
+
+if __name__ == "__main__" and "RANK" in os.environ:
+    dist.init_process_group("gloo")
+    row = row_on_ranks(5)
+    if dist.get_rank() == 0:
+        print(table([row]))
+    dist.destroy_process_group()
+elif __name__ == "__main__":
     print(table(rows(5)))

@@ -34,7 +34,7 @@ def predict_all(
 
     With `drop_others`, the parts of an output that cannot be cut into samples are left out.
     """
-    relay = Relay(ranks, collector.receive)
+    relay = Relay(ranks, collector.receive, collector.is_writing)
     send, by_sample = relay.send, outputs.by_sample
 
     def visit(batch: Any, size: int | None) -> None:
@@ -64,7 +64,7 @@ class Collector:
     ) -> None:
         self._indices, self._write = indices, write if is_main else None
         self._kept: list[tuple[int, Any]] = []
-        self._samples = 0
+        self._samples, self.is_writing = 0, write is not None
         self.receive = self._kept.append if write is None else self._pass_on
 
     def _pass_on(self, item: tuple[int, Any]) -> None:

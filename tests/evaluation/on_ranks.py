@@ -51,6 +51,16 @@ def every_loader_gives_each_sample_once():
         assert_same(identity.predict(padded, share=False), data)
 
 
+def any_output_travels():
+    def fn(model, x):
+        wide = x[:, None].expand(-1, 3).T.contiguous().T
+        ragged = [torch.ones(int(n), dtype=torch.bfloat16) for n in x]
+        return {"wide": wide, "flags": x > 4, "ragged": ragged, "scalars": list(x), "loss": x.sum()}
+
+    loader = DataLoader(numbers(41), 2)
+    assert_same(identity.predict(loader, fn), identity.predict(loader, fn, share=False))
+
+
 class Drawing(IterableDataset):
     """Shuffles as it goes, with the generator that the model draws from too."""
 
@@ -208,6 +218,7 @@ def samples_and_tokens_are_those_of_all_ranks():
 
 every_loader_gives_each_sample_once()
 samples_and_tokens_are_those_of_all_ranks()
+any_output_travels()
 sampling_does_not_reach_a_stream()
 an_error_reaches_every_rank()
 a_trained_model_gives_what_one_process_would("ddp")
