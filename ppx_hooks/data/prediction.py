@@ -37,7 +37,7 @@ class Share(NamedTuple):
         batches: Its batches, each with its number of samples if the loader tells that.
         length: How many they are, if that is known.
         indices: The dataset's indices in each batch of all ranks, as the ranks take turns.
-            None if the data has no indices, and its samples count in the order that they come.
+            None if the samples come in the dataset's order, or if the data has no indices.
     """
 
     batches: Iterator[tuple[Any, int | None]]
@@ -60,7 +60,7 @@ def prediction_share(loader: Any, ranks: Ranks) -> Share:
     if _is_one_dataset(loader, ranks):
         is_whole = isinstance(every[0], _Cut)
         whole: Any = every[0] if is_whole else _once_each(itertools.chain(*every))
-        turns, indices = whole[ranks.rank :: ranks.size], iter(whole)
+        turns, indices = whole[ranks.rank :: ranks.size], None if is_whole else iter(whole)
     else:
         turns, lengths = every[ranks.rank], ranks.exchange("the shards", len(loader.dataset))
         starts = itertools.accumulate(lengths, initial=0)
