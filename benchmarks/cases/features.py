@@ -50,6 +50,15 @@ def guard(scale):
     )
 
 
+@case("recover", "`Recover` and `Watchdog`, over a loop that checks its loss and gradients", 1.1)
+def recover(scale):
+    def check(model, batch, loss):
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+        return math.isfinite(loss.item()) and math.isfinite(norm.item())
+
+    return beside(scale, lambda: [(ext.Recover(), None), (ext.Watchdog(), None)], check)
+
+
 @case("monitors", "`Timing`, `Throughput` and `Memory`, with a log", 1.1)
 def monitors(scale):
     def extensions():
