@@ -126,9 +126,9 @@ def with_lightning(data, folder, model, optimizer, scheduler, device="cpu"):
 
 def train(contender, data, folder):
     built = parts()
-    start = time.perf_counter()
+    start = time.process_time()
     contender(data, folder, *built)
-    return (time.perf_counter() - start) / (len(data) * EPOCHS)
+    return (time.process_time() - start) / (len(data) * EPOCHS)
 
 
 def evaluate_by_hand(model, data):
@@ -150,9 +150,9 @@ def evaluate_ours(model, data):
 
 
 def evaluate(contender, model, data, folder):
-    start = time.perf_counter()
+    start = time.process_time()
     contender(model, data)
-    return (time.perf_counter() - start) / len(data)
+    return (time.process_time() - start) / len(data)
 
 
 def rows(rounds):

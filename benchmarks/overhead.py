@@ -27,7 +27,7 @@ class Stopwatch(list):
         return itertools.chain([0], self.note(), middle, self.note(), [0])
 
     def note(self):
-        self.times.append(time.perf_counter())
+        self.times.append(time.process_time())
         yield from ()
 
     def per_step(self):

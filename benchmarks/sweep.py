@@ -18,7 +18,7 @@ import sys
 import time
 
 import cases
-from measure import Row, interleave, micros, quiet, ratios, table
+from measure import Row, interleave, micros, millis, quiet, ratios, table
 
 SECONDS, MOST_ROUNDS = 3, 40
 
@@ -41,7 +41,8 @@ def measure_case(case, least_rounds, scale, seconds):
         fitting = int(seconds / (time.process_time() - start))
         own, other = interleave(sides, max(least_rounds, min(fitting, MOST_ROUNDS))).values()
     gc.unfreeze()
-    detail = " and ".join(map(megabytes if case.in_bytes else micros, (own, other)))
+    unit = megabytes if case.in_bytes else millis if min(other) > 0.01 else micros
+    detail = f"{unit(own)} and {unit(other)}"
     return Row(f"`{case.name}`: {case.work}", ratios(own, other), detail, at_most=case.at_most)
 
 

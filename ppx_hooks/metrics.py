@@ -86,10 +86,12 @@ class TopK:
     def _hits(self, scores: Any, target: Any) -> tuple[Any, Any]:
         if self._k == 1 and type(scores) is type(target) is Tensor and scores.is_cpu:
             shape = scores.shape
-            is_usual = scores.dtype is torch.float32 and target.dtype is torch.int64
+            is_usual = (
+                scores.dtype is torch.float32 and target.dtype is torch.int64 and target.is_cpu
+            )
             if is_usual and len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
                 # On the host, numpy does this in half of torch's time.
-                rows, classes = scores.numpy(force=True), target.numpy(force=True)
+                rows, classes = scores.numpy(force=scores.requires_grad), target.numpy()
                 hits = int(np.count_nonzero(rows.argmax(1) == classes))
                 return hits, int(np.count_nonzero(classes != IGNORED))
         scores, target, axis, validity = _aligned(scores, target)

@@ -121,11 +121,11 @@ class Measurement:
             observation.pop("loss", None)
             self._has_several_terms |= len(terms) > 1
             for key, (value, count, kind, _, _) in terms.items():
-                self._terms.observe({key: value}, 1 if count is None else count)
+                self._terms.add_one(key, value, 1 if count is None else count)
                 if kind is not Kind.MEAN:
                     refuse_unjoinable(measured, batch)
-        if observation:
-            self.values.observe(observation, items, counts)
+        for key, value in observation.items():
+            self.values.add_one(key, value, counts.get(key, items))
 
     def results(self, ranks: Ranks, topic: str) -> dict[str, Any]:
         """Join the sums of all ranks, and return each key's value."""

@@ -30,6 +30,7 @@ class Backlog:
             return False
         if tuple(counts) != keys[: len(counts)]:
             return False
+        numbers: list[Any]
         numbers = [*observation.values(), *counts.values(), *[1] * (len(keys) - len(counts))]
         if not _NUMBERS.issuperset(map(type, numbers)):
             numbers = [n.item() if _is_host_scalar(n) else n for n in numbers]

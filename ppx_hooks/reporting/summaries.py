@@ -141,10 +141,13 @@ class Summary:
                 pair[0] += value * weight
                 pair[1] += weight
             else:
-                self._add_any(key, value, count)
+                self.add_one(key, value, count)
 
-    def _add_any(self, key: str, value: Any, count: Any) -> None:
-        if type(value) is tuple and len(value) == 2 and type(value[0]) is float:
+    def add_one(self, key: str, value: Any, count: Any) -> None:
+        """Add one value of any kind that may be reported."""
+        if type(value) is Tensor and value.is_cpu and not value.ndim:
+            value = value.item()
+        elif type(value) is tuple and len(value) == 2 and type(value[0]) is float:
             if type(value[1]) is int or type(value[1]) is float:
                 value, count = value
         if type(value) is float and (type(count) is int or type(count) is float):

@@ -95,16 +95,22 @@ def numpy_state(raw: bytes) -> dict[str, Any]:
     return {"bit_generator": "MT19937", "state": state, "has_gauss": has_spare, "gauss": spare}
 
 
+def _address(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+
 @functools.cache
 def _torch_engine_offset() -> int:
     """Find where a CPU generator keeps its engine, which begins with the seed, by planting one."""
     generator = torch.Generator().manual_seed(0x0123456789ABCDEF)
-    return bytes(_memory(generator._cdata, WORD_BYTES)).index(struct.pack("=Q", 0x0123456789ABCDEF))
+    return bytes(_memory(_address(generator), WORD_BYTES)).index(
+        struct.pack("=Q", 0x0123456789ABCDEF)
+    )
 
 
 def torch_reader(generator: torch.Generator) -> Callable[[], bytes]:
     """Return a function that gives ``get_state`` as bytes, and calls it only after a change."""
-    live = _memory(generator._cdata + _torch_engine_offset(), _TORCH_ENGINE_BYTES)
+    live = _memory(_address(generator) + _torch_engine_offset(), _TORCH_ENGINE_BYTES)
     latest = b"", b""
 
     def read() -> bytes:

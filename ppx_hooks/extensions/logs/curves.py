@@ -84,7 +84,7 @@ def figure_of(curves: Mapping[str, Curve], x_label: str) -> Any:
         figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
     for number, (title, lines) in enumerate(itertools.islice(panels.items(), count), 1):
         axes = figure.add_subplot(rows, columns, number)
-        style = {"fontweight": "bold", "size": 9 if is_crowded else 11, "parse_math": False}
+        style: Any = {"fontweight": "bold", "size": 9 if is_crowded else 11, "parse_math": False}
         axes.set_title(printable(title), loc="left", y=1 if is_crowded else None, **style)
         _draw(axes, lines, is_crowded)
         if is_crowded:
