@@ -46,7 +46,8 @@ class _NotebookBar(_Bar):
 
     def __init__(self, *args: Any, panel: Panel, **options: Any) -> None:
         self._panel = panel
-        super().__init__(*args, **options | {"file": io.StringIO(), "dynamic_ncols": False})
+        options.update(file=io.StringIO(), dynamic_ncols=False)
+        super().__init__(*args, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg == "":  # The bar is closed, and leaves nothing.

@@ -155,6 +155,18 @@ def test_a_budget_counts_what_was_trained_before_it_was_set():
     assert (second.iteration, second.manager.samples) == (6, 22)
 
 
+def test_an_update_that_is_given_up_spends_none_of_the_budget():
+    def spoiled(output, target):
+        return loss_fn(output, target) * (torch.nan if trainer.iteration == 3 else 1)
+
+    trainer = build(ppx.Handler(spoiled), stop_trigger=(sum(LENGTHS), "token"))
+    trainer.extend(ext.Recover())
+    trainer.run(DataLoader(rows()))
+    # The fourth row is made up for by the first two of the next epoch.
+    assert trainer.manager.tokens == sum(LENGTHS) - LENGTHS[3] + sum(LENGTHS[:2])
+    assert (trainer.iteration, trainer.manager.samples) == (13, 12)
+
+
 def test_the_bar_and_the_throughput_count_the_unit_of_the_limit(monkeypatch):
     from ppx_hooks.extensions.monitors import throughput
 
