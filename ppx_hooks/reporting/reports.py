@@ -117,7 +117,7 @@ def _joined(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_joined, value))
     is_scalar = modules.is_sharded(value) and value.numel() == 1
-    return modules.joined(value.detach()) if is_scalar else value
+    return modules.joined(value).detach() if is_scalar else value
 
 
 class _Reporter(reporting.Reporter):
@@ -129,8 +129,12 @@ class _Reporter(reporting.Reporter):
         if self.observation is not self._reports.observation:
             super().report(values, observer)  # A micro-batch, say, has an observation of its own.
         elif observer is None:
+            # Detaching a sharded sum may join it where it lies, so only a graph is cut off.
             self._reports.add(
-                {k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()}
+                {
+                    k: v.detach() if isinstance(v, Tensor) and v.requires_grad else v
+                    for k, v in values.items()
+                }
             )
         else:
             with self.scope(named := {}):  # type: ignore[var-annotated]

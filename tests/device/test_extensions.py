@@ -1,5 +1,6 @@
 """Every stock extension on an accelerator."""
 
+import importlib.util
 import io
 import math
 
@@ -25,6 +26,9 @@ from tests.support import (
 
 @pytest.mark.parametrize("name", ROWS)
 def test_each_waits_for_nothing_within_an_epoch_and_resumes_exactly(name):
+    if name in ("MLflow", "WandB") and not importlib.util.find_spec(name.lower()):
+        pytest.skip("Its client is not installed.")
+
     def make(out_dir):
         handler = ppx.Handler(F.cross_entropy, clip_norm=1)
         trainer = make_trainer(handler, evaluate=True, device=DEVICE, out_dir=out_dir)
