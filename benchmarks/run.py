@@ -20,6 +20,7 @@ BENCHMARKS = [
     "saving",
     "loading",
     "long_run",
+    "recovery",
     "two_ranks",
     "gpu",
 ]

@@ -90,6 +90,7 @@ class BufferBackup:
         self._tables: list[_Table] = []
         self._live: list[Tensor] = []
         self._targets: list[Tensor] = []
+        self._sources: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._taken = 0
 

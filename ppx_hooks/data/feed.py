@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ppx_hooks._support.console import say, warn_inexact
 from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks.data import division, format_1, leftovers, loaders, peers
-from ppx_hooks.data.failures import FailedRound, Failure, Origin, Tolerance
+from ppx_hooks.data.failures import FailedRound, Failure, Failures, Origin, Tolerance
 from ppx_hooks.data.fingerprints import difference, fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
 from ppx_hooks.data.lockstep import Lockstep, SharedStream, indexed_on_ranks
@@ -131,7 +131,8 @@ class Feed:
         returned always holds the origins of the last `kept` batches.
         """
         origins: collections.deque[Origin] = collections.deque(maxlen=kept)
-        take, reader, none = self.take, self._innermost.reader, {}  # type: ignore[var-annotated]
+        take, reader = self.take, self._innermost.reader
+        none: Failures = {}
         last = None
         if reader is not None:
             reader.tolerance = tolerance

@@ -86,7 +86,7 @@ class Gate:
         known = most = self.record.sizes.get("train")
         short: list[int] = []
         try:
-            while type(outcome := self._try(accumulate, passes, update, most)) is list:
+            while isinstance(outcome := self._try(accumulate, passes, update, most), list):
                 short, most = outcome, self._smaller(most)
         except CannotSplitError as error:
             done: Accumulated = torch.tensor(math.nan), 0, 0, {}

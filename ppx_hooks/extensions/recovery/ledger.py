@@ -71,7 +71,7 @@ class Record:
     def from_state(cls, state: dict[str, Any]) -> "Record":
         """Undo ``dataclasses.asdict``."""
         histories = {name: History(**fields) for name, fields in state["histories"].items()}
-        return cls(**state | {"histories": histories})
+        return dataclasses.replace(cls(**state), histories=histories)
 
 
 @dataclasses.dataclass
@@ -127,4 +127,4 @@ class Plan:
         """Undo ``dataclasses.asdict``."""
         rollbacks = [Rollback(**fields) for fields in state["rollbacks"]]
         undone = {at: Finding(**fields) for at, fields in state["undone"].items()}
-        return cls(**state | {"rollbacks": rollbacks, "undone": undone})
+        return dataclasses.replace(cls(**state), rollbacks=rollbacks, undone=undone)

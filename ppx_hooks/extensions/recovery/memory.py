@@ -162,7 +162,7 @@ class SurvivingBackward:
         self._has_failed = True
         pairs = zip(self._parameters, before, strict=True)
         if rest := [p for p, mark in pairs if p.requires_grad and _mark(p) == mark]:
-            torch.stack([p.reshape(-1)[:0].sum().float() for p in rest]).sum().backward()  # type: ignore[no-untyped-call]
+            torch.stack([p.reshape(-1)[:0].sum().float() for p in rest]).sum().backward()
         return None
 
 

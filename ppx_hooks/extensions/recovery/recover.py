@@ -147,9 +147,10 @@ class Recover(StockExtension):
         """Make the iteration's update, unless there is a reason not to."""
         gate, record = self._gate, self._record
         now = self._manager.iteration + 1
-        is_unusual = now <= self._plan.furthest or record.in_a_row
+        is_unusual = now <= self._plan.furthest or record.in_a_row > 0
         for origin in self._origins:
-            is_unusual = is_unusual or origin.failures
+            if origin.failures:
+                is_unusual = True
         if is_unusual:
             return self._iterate_with_care(run, batches, sizes, now)
         gate.batches, gate.sizes, gate.has_judged = batches, sizes, False
