@@ -136,6 +136,40 @@ def test_a_loss_that_creeps_up_is_a_divergence_too():
     assert run.model.creep == 0
 
 
+def with_levels(level):
+    """Return a handler whose loss falls from 6 to a quiet 5, with `level(manager)` added."""
+
+    def loss(output, target):
+        first = handler.manager.iteration < 16
+        return F.cross_entropy(output, target) / 50 + 5 + first + level(handler.manager)
+
+    handler = ppx.Handler(loss)
+    return handler
+
+
+@pytest.mark.parametrize("batches", [90, 130])
+def test_damage_that_is_too_mild_for_a_spike_is_rolled_back(batches):
+    def damage(manager):
+        if manager.iteration == 81 and not manager.skipped:
+            run.model.damage += 0.9
+
+    run = Run(batches=batches, handler=with_levels(lambda _: run.model.damage), extensions=[damage])
+    run.model.register_buffer("damage", torch.zeros(()))
+    assert left_out(run.run()) == [[62, min(batches, 96)]]
+    assert run.model.damage == 0
+
+
+def test_the_same_mild_rise_in_the_data_ends_as_without_recover():
+    handler = with_levels(lambda manager: 0.9 * (manager.iteration > 80))
+    run = Run(batches=150, handler=handler).run()
+    assert [event["kind"] for event in run.events("rollback", "new_level")] == [
+        "rollback",
+        "new_level",
+    ]
+    plain = Run("plain", batches=150, handler=handler, recover=False).run()
+    assert_same(run.learned(), plain.learned())
+
+
 def test_a_run_that_keeps_diverging_stops_at_its_last_healthy_state():
     def unstable(manager):
         if manager.iteration >= 60 and not manager.skipped:

@@ -14,7 +14,7 @@ from ppx_hooks.checkpoints.finite import fault_of
 from ppx_hooks.data.batches import known_size, leaves
 from ppx_hooks.data.splitting import CannotSplitError
 from ppx_hooks.extensions.recovery import memory
-from ppx_hooks.extensions.recovery.history import History, Reading
+from ppx_hooks.extensions.recovery.history import Drift, History, Reading
 from ppx_hooks.extensions.recovery.ledger import Finding, Record
 from ppx_hooks.extensions.recovery.readings import Reader, joined
 from ppx_hooks.extensions.training.divergence import LOWEST_SCALE
@@ -46,7 +46,8 @@ class Gate:
         has_judged: Whether any update of this iteration has been.
         refused: Why an update of this iteration was not made.
         regretted: Why one that was made should not have been.
-        drift: If a loss has crept up, since which iteration and how far.
+        drift: How a loss has risen, if one has.
+        judges_drift: Whether that is looked for.
         undo: What to call after the step, to take back what it did for a refused update.
     """
 
@@ -67,13 +68,13 @@ class Gate:
         is_fp16 = getattr(self._handler, "precision", None) == "fp16"
         self._scaler = manager.scalers["main"] if is_fp16 else None
         # Where several players have a loss, one rises as another falls.
-        self._judges_drift = judges_spikes and len(manager.optimizers) == 1
+        self.judges_drift = judges_spikes and len(manager.optimizers) == 1
         self.batches: Sequence[Any] = ()
         self.sizes: Sequence[Any] = ()
         self.allows_one_graph, self.has_judged = True, False
         self.refused: Finding | None = None
         self.regretted: Finding | None = None
-        self.drift: tuple[int, str] | None = None
+        self.drift: Drift | None = None
         self.undo: list[Callable[[], None]] = []
 
     def attempt(self, accumulate: Accumulate, passes: Passes, key: Any) -> tuple[Accumulated, bool]:
@@ -204,7 +205,7 @@ class Gate:
                 return None
         if items and history.add(loss, items, norm):
             history.close_block(self._manager.iteration + 1, _rate(update.optimizers))
-            if self._judges_drift:
+            if self.judges_drift:
                 self.drift = self.drift or history.drift()
         return None
 

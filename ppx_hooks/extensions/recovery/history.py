@@ -12,6 +12,7 @@ _DRIFT = 16  # In blocks: how far back a drift is looked for.
 _SETTLED = 4  # In blocks: until then the noise is little known, and the margins are doubled.
 _DEVIATIONS = 8 / 1.349  # Eight standard deviations, as a multiple of the interquartile range.
 _LOW, _MIDDLE, _HIGH = BLOCK // 4 - 1, BLOCK // 2, 3 * BLOCK // 4 - 1
+_UNLEARNED = 0.75  # A loss that gives up this share of its fall since the start has diverged.
 _TINY = 1e-30
 
 
@@ -21,6 +22,14 @@ class Reading(NamedTuple):
     loss: float
     items: float
     norm: float
+
+
+class Drift(NamedTuple):
+    """A loss that has risen from iteration `since` on. Harder data could explain a mild one."""
+
+    since: int
+    text: str
+    is_mild: bool
 
 
 @dataclass
@@ -35,6 +44,7 @@ class History:
             their median, and that of its norms as a factor.
         peaks, norm_peaks: How far its highest loss, and as a factor its highest norm, stood out.
         usual_norm, usual_items: The median norm and the mean count in the last block.
+        latest: The median loss of its later half.
         start: The loss of the first updates, which gives the scale of the problem.
         top_norm: The highest that `usual_norm` has been.
         limits: A loss and a norm below which there is no need to ask `spike_in`.
@@ -53,6 +63,7 @@ class History:
     norm_peaks: list[float] = field(default_factory=list)
     usual_norm: float = 0.0
     usual_items: float = 0.0
+    latest: float = 0.0
     start: float = 0.0
     top_norm: float = 0.0
     limits: tuple[float, float] = math.inf, math.inf
@@ -84,6 +95,7 @@ class History:
         del self.shares[:-_RECENT], self.norm_spreads[:-_RECENT]
         del self.peaks[:-_MEMORY], self.norm_peaks[:-_MEMORY]
         self.usual_norm, self.usual_items = norm, self.items / BLOCK
+        self.latest = _median(self.losses[BLOCK // 2 :])
         self.top_norm = max(self.top_norm, norm)
         self.losses, self.norms, self.items = [], [], 0.0
         # These are parts of the true limits, which take longer to work out and are rarely needed.
@@ -95,7 +107,7 @@ class History:
         level, noise = self.levels[-1], _DEVIATIONS * _median(self.spreads[-_RECENT:])
         rise = max(noise, abs(level) / 4, 2 * max(self.peaks), (self.start - level) / 20)
         if level > 0:  # The noise of a positive loss is a factor, with a long tail upwards.
-            by_factor = level * math.exp(min(_DEVIATIONS * _median(self.shares), 50))
+            by_factor = level * self._noise_factor(_DEVIATIONS)
             rise = max(rise, min(by_factor, self.tolerable_loss) - level)
         # Near a loss of zero, one hard sample is many times the usual and still does no harm.
         return max(level + rise * self._caution * math.sqrt(smaller), self.start / 4 * smaller)
@@ -107,6 +119,9 @@ class History:
         noise = min(_median(self.norm_spreads), 1e6) ** _DEVIATIONS
         factor = max(noise, 3 * max(self.norm_peaks), 10) * self._caution * math.sqrt(smaller)
         return max(self.usual_norm * factor, 2 * self.top_norm * smaller)
+
+    def _noise_factor(self, ranges: float) -> float:
+        return math.exp(min(ranges * _median(self.shares), 50))
 
     @property
     def _caution(self) -> int:
@@ -136,24 +151,33 @@ class History:
             return f"the gradient norm is {norm:.4g}, where {self.usual_norm:.4g} is usual"
         return None
 
-    def drift(self) -> tuple[int, str] | None:
-        """If the loss has crept up without a spike, return since which iteration, and how far."""
+    def drift(self) -> Drift | None:
+        """Return how the loss has risen and stayed high, if it has, without passing for a spike."""
         levels, rates = self.levels, self.rates
-        now = min(levels[-2:])
-        if now <= 2 * min(levels):
+        if len(levels) < 3:
+            return None
+        is_fresh = len(self.losses) >= BLOCK // 2
+        latest = _median(self.losses[-BLOCK // 2 :]) if is_fresh else self.latest
+        lasting, lowest = min(levels[-2:]), min(levels)
+        if lasting <= 2 * lowest and latest <= lowest + _UNLEARNED * (self.start - lowest):
             return None
         # A loss may well rise with the learning rate.
-        comparable = [n for n, rate in enumerate(rates[:-2]) if 2 * rate >= rates[-1]]
+        comparable = [n for n, rate in enumerate(rates[:-1]) if 2 * rate >= rates[-1]]
         if not comparable:
             return None
-        lowest = min(comparable, key=levels.__getitem__)
-        low, noise = levels[lowest], _DEVIATIONS * _median(self.spreads)
-        rise = max(abs(low), (self.start - low) / 2, noise / 2)
-        if now <= low + rise:
+        at = min(comparable, key=levels.__getitem__)
+        low, noise = levels[at], _DEVIATIONS / 2 * _median(self.spreads)
+        learned, tail = self.start - low, low * (self._noise_factor(_DEVIATIONS / 2) - 1)
+        if lasting > low + (rise := max(abs(low), learned / 2, noise)):
+            now, is_mild = lasting, False
+        elif learned > noise and latest > low + (rise := max(_UNLEARNED * learned, noise, tail)):
+            now, is_mild = latest, True
+        else:
             return None
-        last_good = max(n for n in range(lowest, len(levels)) if levels[n] <= low + rise / 8)
+        last_good = max(n for n in range(at, len(levels)) if levels[n] <= low + rise / 8)
         # Its later half may have been rising already, without moving its median.
-        return int(self.ends[last_good]) - BLOCK, f"the loss has risen from {low:.4g} to {now:.4g}"
+        since = int(self.ends[last_good]) - BLOCK // 2
+        return Drift(since, f"the loss has risen from {low:.4g} to {now:.4g}", is_mild)
 
     def restarted(self) -> "History":
         """Return a history that knows no recent update, and will take the next ones as usual."""

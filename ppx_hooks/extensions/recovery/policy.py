@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from ppx_hooks.extensions.recovery.history import Drift
 from ppx_hooks.extensions.recovery.ledger import WINDOW, Finding, Plan, Record, Rollback
 
 #: So many suspect updates in a row mean that the weights are at fault, and not the batches.
@@ -54,7 +55,7 @@ class Policy:
             self._stop_here(why, _BAD_DATA.format("skips"))
         return None
 
-    def at_the_end(self, are_finite: bool) -> None:
+    def at_the_end(self, are_finite: bool, drift: Drift | None) -> None:
         """The run is about to end, so a trouble that is still open cannot be waited out."""
         record = self._record
         if not are_finite:
@@ -63,6 +64,15 @@ class Policy:
             self.diverged(record.suspects[0], f"the last {len(record.suspects)} updates were bad")
         elif record.in_a_row >= PATIENCE or (record.in_a_row and not record.kept_at):
             self._too_many_in_a_row()
+        elif drift is not None:
+            self.drifted(drift)
+
+    def drifted(self, drift: Drift) -> None:
+        """Roll back, unless that has just failed to help against a mild rise."""
+        if drift.is_mild and (earlier := self._same_trouble(drift.since)):
+            self._accept(earlier)
+        else:
+            self.diverged(drift.since, drift.text)
 
     def _may_be_damaged(self) -> bool:
         """Return whether any update has been kept since the run was last in a healthy state."""
@@ -112,13 +122,14 @@ class Policy:
         elif not record.are_tolerable:
             self._stop_before(earlier, record.suspects[0], f"{why}, even after a roll-back")
         else:
-            # Healthy weights give this loss too, so the data or the objective has changed.
-            first = self._withdraw(earlier, earlier[0].first)
-            self._plan.new_levels.append(since := max(earlier[0].since, first))
-            text = (
-                f"the loss has had a new level since iteration {since}. Going back to train on it"
-            )
-            self._go_back(first, text, None, "new_level")
+            self._accept(earlier)
+
+    def _accept(self, earlier: list[Rollback]) -> None:
+        """Healthy weights give this loss too, so the data or the objective has changed."""
+        first = self._withdraw(earlier, earlier[0].first)
+        self._plan.new_levels.append(since := max(earlier[0].since, first))
+        text = f"the loss has had a new level since iteration {since}. Going back to train on it"
+        self._go_back(first, text, None, "new_level")
 
     def _withdraw(self, rollbacks: list[Rollback], first: int) -> int:
         """Take back the latest roll-backs. Return the first iteration that this changes."""

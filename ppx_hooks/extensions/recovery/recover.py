@@ -244,7 +244,7 @@ class Recover(StockExtension):
         else:
             record.kept_at, record.suspects, record.are_tolerable = now, [], True
             if drift:
-                policy.diverged(drift[0] + 1, drift[1])
+                policy.drifted(drift)
             elif has_failures:
                 policy.after_trouble(None, self._anchors.are_weights_finite)
             else:
@@ -287,7 +287,9 @@ class Recover(StockExtension):
 
     def _check_the_end(self, manager: ExtensionsManager) -> None:
         if self._plan.going_back is None and self._plan.halt is None:
-            self._policy(manager.iteration).at_the_end(self._anchors.are_weights_finite())
+            histories = self._record.histories.values() if self._gate.judges_drift else ()
+            drift = next(filter(None, (history.drift() for history in histories)), None)
+            self._policy(manager.iteration).at_the_end(self._anchors.are_weights_finite(), drift)
             self._act_at_cut(manager.iteration)
 
     def _go_back(self, manager: ExtensionsManager) -> None:
