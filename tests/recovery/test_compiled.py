@@ -1,5 +1,7 @@
 """A compiled update stays one graph while all is well, and is taken back when it was not."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -36,14 +38,14 @@ def test_only_the_first_nan_costs_a_replay():
     assert brief(events("compiled-True")) == [("rollback", 4), ("non_finite", 4), ("non_finite", 8)]
 
 
-def test_a_graph_that_runs_out_of_memory_is_taken_back_and_split(monkeypatch):
+def test_a_graph_that_runs_out_of_memory_is_taken_back_and_split():
     def limited(graph, fakes):
         run = compile_graph(graph, fakes)
         is_large = any(tuple(getattr(fake, "shape", ())) == (4, 4) for fake in fakes)
         return lambda *inputs: (run(*inputs), is_large and run_out_of_memory())[0]
 
     compile_graph = compiler.compile_graph
-    monkeypatch.setattr(compiler, "compile_graph", limited)
-    healed, expected = train(True, add=recovering), train(False)
+    with mock.patch.object(compiler, "compile_graph", limited):
+        healed, expected = train(True, add=recovering), train(False)
     torch.testing.assert_close(*[(run["weights"], run["state"]) for run in (healed, expected)])
     assert brief(events("compiled-True")) == [("rollback", 2), ("out_of_memory", 2)]
