@@ -28,23 +28,38 @@ def test_an_output_that_nothing_reads_is_gone_before_the_backward_pass():
 
     trainer = make_trainer(ppx.Handler(loss_fn), max_iterations=3)
     trainer.extend(ext.LogReport())
+    trainer.extend(ext.PrintReport(), trigger=ppx.triggers.MinValueTrigger("train/loss"))
+    trainer.extend(ext.LineReport(), trigger=ppx.triggers.Reported("train/loss"))
+    trainer.extend(ext.Checkpoint())
     weight = trainer.models["main"][0].weight
     weight.register_hook(lambda _: alive.append(sum(ref() is not None for ref in outputs)))
     trainer.run(make_loader())
     assert alive == [0, 0, 0]
 
 
-@pytest.mark.parametrize("reader", ["extension", "predicate"])
+@pytest.mark.parametrize("reader", ["extension", "predicate", "trigger", "log"])
 def test_an_output_is_kept_for_what_may_read_it_until_the_next_update(reader):
     trainer, shapes, stale = make_trainer(max_iterations=3), [], []
 
     def read(manager):
         shapes.append(manager.outputs.output.shape)
 
+    class OwnTrigger(ppx.triggers.Trigger):
+        def fires(self, manager):
+            return read(manager)
+
+    class OwnLog(ext.RowWriter):
+        def write(self, manager, row):
+            read(manager)
+
     if reader == "extension":
         trainer.extend(read)
-    else:
+    elif reader == "predicate":
         trainer.extend(ext.LogReport(), trigger=read)
+    elif reader == "trigger":
+        trainer.extend(ext.LogReport(), trigger=OwnTrigger())
+    else:
+        trainer.extend(OwnLog(), trigger=(1, "iteration"))
     model = trainer.models["main"]
     model.register_forward_pre_hook(lambda *_: stale.append(trainer.manager.outputs))
     trainer.run(make_loader())

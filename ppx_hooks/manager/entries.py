@@ -13,7 +13,6 @@ from ppx_hooks._support.console import printable
 from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks._support.internals.ppe_core import PRIORITY_READER, Extension, ExtensionEntry
 from ppx_hooks.triggers import Trigger, get_trigger
-from ppx_hooks.triggers.base import Predicate
 
 Call = Callable[[Any], Any]
 
@@ -132,7 +131,7 @@ class Entry:
         return (
             self._declares("reads_update", True)
             or not events.isdisjoint(("before_train_iter", "after_train_iter"))
-            or any(isinstance(leaf, Predicate) for leaf in self.trigger.leaves())
+            or any(leaf.reads_update for leaf in self.trigger.leaves())
         )
 
     def optional(self, method: str, *args: Any) -> Any:

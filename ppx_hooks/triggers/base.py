@@ -73,6 +73,8 @@ class Trigger(ppe_core.Trigger):
     pure = False
     #: Whether ranks that have made the same iterations always get the same answer.
     agreed = False
+    #: Whether `fires` may look at the batch, the outputs or the gradients.
+    reads_update = True
 
     def fires(self, manager: Any) -> bool:
         """Return whether the condition holds now."""

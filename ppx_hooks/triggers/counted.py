@@ -67,6 +67,7 @@ class _Points(Trigger):
     """Fires at the first iteration at or past each of some points."""
 
     pure = agreed = True
+    reads_update = False
     unit: str
     _fractional: bool
 
@@ -163,6 +164,7 @@ class On(Trigger):
     """Fires at an event of the loop, such as ``"before_train_epoch"``, or at every n-th one."""
 
     agreed = True
+    reads_update = False
 
     def __init__(self, event: str, every: int = 1) -> None:
         self.event = arguments.one_of("The event", event, EVENTS)

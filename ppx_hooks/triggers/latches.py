@@ -16,6 +16,8 @@ class Latch(Trigger):
         wakers: Functions that have the manager ask this trigger at the next tick.
     """
 
+    reads_update = False
+
     def __init__(self) -> None:
         self.shared = self.granted = False
         self.wakers: list[Callable[[], None]] = []

@@ -31,6 +31,7 @@ class Reported(Trigger):
     """Fires in each iteration in which `key` is reported. A key that never is, is an error."""
 
     pure = agreed = True
+    reads_update = False
 
     def __init__(self, key: str) -> None:
         self.key = check_key(key)
@@ -53,6 +54,7 @@ class Reported(Trigger):
 
 class _BestValue(Trigger):
     agreed = True
+    reads_update = False
     mode: str
 
     def __init__(self, key: str, trigger: TriggerLike | None = None) -> None:

@@ -39,6 +39,7 @@ class LineReport(RowWriter):
     """
 
     same_on_all_ranks = True
+    reads_update = False
 
     def __init__(
         self, logger: logging.Logger | None = None, *, keys: str | Iterable[str] | None = None

@@ -20,6 +20,7 @@ class LogReport(RowWriter):
     """
 
     same_on_all_ranks = True
+    reads_update = False
     _keeps_abandoned_rows = True
 
     def __init__(

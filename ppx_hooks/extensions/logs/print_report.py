@@ -33,6 +33,7 @@ class PrintReport(RowWriter):
     """
 
     same_on_all_ranks = True
+    reads_update = False
 
     def __init__(
         self, entries: str | Iterable[str] | None = None, *, out: TextIO | None = None

@@ -23,6 +23,7 @@ class RowWriter(StockExtension):
 
     trigger = (1, "epoch")
     needs_all_ranks = True
+    reads_update = True  # The `write` of a script's own log may look at the manager.
 
     def __init__(self, keys: str | Iterable[str] | None = None) -> None:
         self.keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
