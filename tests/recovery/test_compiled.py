@@ -38,6 +38,12 @@ def test_only_the_first_nan_costs_a_replay():
     assert brief(events("compiled-True")) == [("rollback", 4), ("non_finite", 4), ("non_finite", 8)]
 
 
+def test_one_graph_is_judged_by_the_norm_from_before_its_clipping():
+    nan = BATCHES[0][0] * torch.nan, BATCHES[0][1]
+    train(True, add=recovering, batches=[*BATCHES * 3, nan, *BATCHES[:2]], clip_norm=1e-4)
+    assert brief(events("compiled-True")) == [("rollback", 19), ("non_finite", 19)]
+
+
 def test_a_graph_that_runs_out_of_memory_is_taken_back_and_split():
     def limited(graph, fakes):
         run = compile_graph(graph, fakes)

@@ -56,6 +56,12 @@ def test_batch_norm_sees_the_pieces_and_nothing_of_the_failed_attempt(capsys):
     assert "BatchNorm takes its statistics from each piece" in capsys.readouterr().err
 
 
+def test_a_piece_that_is_too_small_for_batch_norm_saves_the_run_and_stops_it():
+    run = Run(batches=3, model={"fits": 1})
+    with pytest.raises(RuntimeError, match="BatchNorm refuses a piece of one sample"):
+        run.run()
+
+
 def test_the_size_is_remembered_over_a_resume():
     Run(max_iterations=2, model={"fits": 4}).run()
     assert Run(max_iterations=3, model={"fits": 4}).run().model.seen == [4, 4]

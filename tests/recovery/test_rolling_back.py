@@ -184,6 +184,11 @@ def test_a_run_that_keeps_diverging_stops_at_its_last_healthy_state():
     assert_same(mended.learned(), without((), batches=150, model=STEADY).learned())
 
 
+def test_a_run_whose_updates_are_all_left_out_does_not_pass_for_finished():
+    with pytest.raises(RuntimeError, match="left out every update"):
+        Run(batches=5, extensions=[once(5, ruin)]).run()
+
+
 def test_data_that_cannot_be_read_again_goes_on_from_where_it_is():
     batches = iter(Run("unused", {45: "poison"}, batches=100).loader)
     run = Run(loader=(batch for batch in batches), max_iterations=60).run()

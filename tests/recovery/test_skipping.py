@@ -88,6 +88,105 @@ def test_with_accumulation_a_nan_costs_the_update_and_a_corrupt_file_only_its_ba
     assert (corrupt["iteration"], corrupt["batches"][0]["at_fault"]) == (5, [74])
 
 
+@pytest.mark.parametrize("faults", [{5: "nan"}, {5: "corrupt"}, {4: "corrupt"}], ids=str)
+def test_the_short_last_update_of_an_epoch_names_only_its_own_batch(faults):
+    def options():
+        handler = ppx.Handler(F.cross_entropy, accumulate=2)
+        return {"batches": 5, "model": STEADY, "handler": handler}
+
+    run = Run("result", faults, **options()).run()
+    assert [batch["batch"] + 1 for event in run.events() for batch in event["batches"]] == [*faults]
+    if 5 in faults:
+        assert_same(run.learned(), without(faults, **options()).learned())
+
+
+def test_bad_data_at_the_very_end_has_the_same_budget_as_elsewhere():
+    faults = dict.fromkeys(range(3, 13), "nan")
+    assert len(Run("result", faults, batches=12).run().events()) == 10
+
+
+class Centred(nn.Module):
+    """Keeps a running mean in a parameter, as some codebooks do."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre = nn.Parameter(torch.zeros(4), requires_grad=False)
+
+    def forward(self, inputs):
+        return inputs - self.centre.data.lerp_(inputs.mean(0), 0.1)
+
+
+def scripted(name, batches, recover):
+    """Return all state after a run whose step function does more than one ``update``."""
+
+    def loss_of(batch):
+        return F.cross_entropy(model(centre(batch[0])), batch[1])
+
+    def step(manager, batch):
+        if name == "clears its gradients":
+            (loss := loss_of(batch)).backward()
+            adams["main"].step()
+            adams["main"].zero_grad()
+            return {"nll": loss}
+        if name == "fp16 in pieces":
+            adams["main"].zero_grad()
+            handler.backward(loss := loss_of(batch))
+            handler.step("main")
+            return {"loss": loss}
+        if name == "runs models outside":
+            probe(batch[0])
+        loss = handler.update("main", loss_of)
+        scheduler.step()
+        if name == "runs models outside":
+            model(batch[0])
+        if name == "steps another by hand":
+            adams["probe"].zero_grad()
+            probe(batch[0]).sum().mul(math.nan if batch[2] else 1).backward()
+            adams["probe"].step()
+        return {"loss": loss}
+
+    seed()
+    model, probe = (nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)) for _ in range(2))
+    centre = Centred() if name == "writes a parameter" else nn.BatchNorm1d(4, affine=False)
+    models = {"main": model, "probe": probe}
+    adams = {key: torch.optim.Adam(each.parameters()) for key, each in models.items()}
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(adams["main"], 0.9)
+    handler = ppx.Handler(step=step, precision="fp16" if "fp16" in name else "fp32")
+    options = {"max_epochs": 1, "out_dir": str(recover), "extensions": [ext.Recover()] * recover}
+    options["state_objects"] = {} if name == "writes a parameter" else {"centre": centre}
+    models |= {"centre": centre} if name == "writes a parameter" else {}
+    ppx.Trainer(handler, models=models, optimizers=adams, **options).run(batches)
+    return [each.state_dict() for each in (model, probe, centre, scheduler, *adams.values())]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "runs models outside",
+        "clears its gradients",
+        "fp16 in pieces",
+        "steps another by hand",
+        "writes a parameter",
+    ],
+)
+def test_a_bad_batch_leaves_no_trace_whatever_the_step_function_does(name):
+    good = [(*batch, False) for batch in make_loader()]
+    factor = 1 if name == "steps another by hand" else math.nan
+    bad = good[0][0] * factor, good[0][1], True
+    found = scripted(name, [bad, bad, *good[:3], bad, *good[3:]], True)
+    assert_same(found, scripted(name, good, False))
+    assert [event["iteration"] for event in events("True", "non_finite")] == [1, 2, 6]
+    assert bool(events("True", "rollback")) == (name != "runs models outside")
+
+
+def test_what_a_step_reports_beside_its_loss_is_no_loss():
+    def step(manager, batch):
+        return by_hand(manager, batch) | {"loss_scale": 1e4 if manager.iteration > 20 else 1}
+
+    assert Run(batches=24, handler=step).run().events() == []
+
+
 def test_a_stretch_of_nan_data_is_not_taken_for_a_divergence():
     faults = dict.fromkeys(range(20, 40), "nan")
     run = Run("result", faults, batches=45, model=STEADY).run()

@@ -11,6 +11,8 @@ from torch import Tensor
 
 #: Returns the norm of each tensor in a list.
 norms_of: Callable[[list[Tensor]], Sequence[Tensor]] = torch._foreach_norm
+#: Returns all their elements as one vector.
+flattened: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 
 
 def wide_norms_of(tensors: list[Tensor]) -> list[Tensor]:

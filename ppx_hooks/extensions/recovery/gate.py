@@ -16,15 +16,17 @@ from ppx_hooks.data.splitting import CannotSplitError
 from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.history import Drift, History, Reading
 from ppx_hooks.extensions.recovery.ledger import Finding, Record
-from ppx_hooks.extensions.recovery.readings import Reader, joined
+from ppx_hooks.extensions.recovery.readings import Reader, joined, reading_of
 from ppx_hooks.extensions.training.divergence import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager.update import RunStep
 from ppx_hooks.step.accumulation import Accumulated, Passes
 from ppx_hooks.step.updater import Accumulate
 
 _LARGEST_NORM = 1e19  # Beyond it a square overflows in float32, which ruins Adam's state.
 _INFINITY = math.inf
+_BY_HAND = ("by hand",)  # The key of the steps that a script makes without ``handler.update``.
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,8 +34,9 @@ class _Update:
     """One loss with its optimizers, and its passes as they are made on several ranks."""
 
     name: str
+    norm_key: str
     optimizers: Sequence[Optimizer]
-    read: Reader
+    reader: Reader
     on_ranks: Passes | None = None
 
 
@@ -42,6 +45,7 @@ class Gate:
 
     Attributes:
         batches, sizes: Those of the current iteration.
+        unloaded: How many more it would have had, if the loader had not failed.
         allows_one_graph: Whether a compiled update may step before it has been judged.
         has_judged: Whether any update of this iteration has been.
         refused: Why an update of this iteration was not made.
@@ -56,14 +60,19 @@ class Gate:
         manager: ExtensionsManager,
         record: Record,
         judges_spikes: bool,
-        on_split: Callable[[str, int, list[int]], None],
+        on_split: Callable[[str, int, list[int], int], None],
+        is_unharmed: Callable[[], bool],
     ) -> None:
         self._manager, self._ranks, self.record = manager, manager.ranks, record
         self._judges_spikes, self._on_split = judges_spikes, on_split
-        self._handler = manager.trainer.handler
+        self._handler, self._is_unharmed = manager.trainer.handler, is_unharmed
         self._models = list(manager.raw_models.values())
         loss = getattr(self._handler, "loss_fn", None)
-        self._buffers = BufferBackup(self._models + ([loss] if isinstance(loss, nn.Module) else []))
+        held = (loss, *manager.state_objects.values())
+        holders = self._models + [each for each in held if isinstance(each, nn.Module)]
+        self._buffers, self._earlier_buffers = BufferBackup(holders), BufferBackup(holders)
+        self._clips = getattr(self._handler, "clip_norm", None) is not None
+        self._is_alone, self._passed = self._ranks.size == 1, 0
         self._updates: dict[Any, _Update] = {}
         is_fp16 = getattr(self._handler, "precision", None) == "fp16"
         self._scaler = manager.scalers["main"] if is_fp16 else None
@@ -71,11 +80,26 @@ class Gate:
         self.judges_drift = judges_spikes and len(manager.optimizers) == 1
         self.batches: Sequence[Any] = ()
         self.sizes: Sequence[Any] = ()
+        self.unloaded = 0
         self.allows_one_graph, self.has_judged = True, False
         self.refused: Finding | None = None
         self.regretted: Finding | None = None
         self.drift: Drift | None = None
         self.undo: list[Callable[[], None]] = []
+
+    def around_script(self, run: RunStep, batches: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        """Call a step function, which may run its models outside of its updates too."""
+        self._earlier_buffers.take()
+        passed = self._passed
+        result = run(batches, sizes)
+        if self.refused and self._passed == passed:
+            self._earlier_buffers.restore()
+        if self.has_judged:
+            known = [update.optimizers for key, update in self._updates.items() if key != _BY_HAND]
+            optimizers = self._manager.optimizers.values()
+            if by_hand := [o for o in optimizers if not any(o in each for each in known)]:
+                self.review_script(by_hand, 0.0, 0)
+        return result
 
     def attempt(self, accumulate: Accumulate, passes: Passes, key: Any) -> tuple[Accumulated, bool]:
         """Make the passes of an update. Return their result, and whether to step."""
@@ -96,47 +120,59 @@ class Gate:
         else:
             done, own, reading = outcome
             if most != known:
-                self._on_split("train", most or 1, short)
+                self._on_split("train", most or 1, short, len(self.batches) + self.unloaded)
             if (finding := self._judge(update, own, reading)) is None:
+                self._passed += 1
                 return done, True
         self._buffers.restore()
         self.refused = self.refused or finding
+        made = self._manager.iteration - self.record.totals.get("skipped", 0)
         for entry in self._manager.entries:
             if isinstance(entry.extension, ScriptSchedulers):
-                self.undo.append(entry.extension.held_still(passes.optimizers))
+                self.undo.append(entry.extension.held_still(passes.optimizers, made))
         return done, False
 
-    def review(
-        self,
-        key: Any,
-        optimizers: Sequence[Optimizer],
-        loss: Any,
-        count: Any,
-        is_unharmed: Callable[[], bool] | None = None,
-    ) -> None:
-        """Judge an update whose step has been made already.
-
-        `is_unharmed` is for a step of the script's own. Its gradients may be scaled, or left from
-        an update that it skipped, so they count only if the weights show the same.
-        """
+    def review(self, key: Any, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
+        """Judge an update whose step the Handler has made already."""
         self.has_judged = True
+        self._passed += 1
         update = self._updates.get(key)
         if update is None or update.optimizers != optimizers:
             update = self._note_update(key, optimizers)
-        own = reading = update.read(loss, count)
-        if self._ranks.size > 1:
-            reading, _ = joined(own, self._ranks, False)
-        if is_unharmed is not None and (reading.norm < _LARGEST_NORM or is_unharmed()):
+        # Gradients that have been clipped no longer show their norm, but the Handler reports it.
+        if self._clips and (norm := self._manager.observation.get(update.norm_key)) is not None:
+            own = reading_of(loss, count, [norm])
+        else:
+            own = update.reader.read(loss, count)
+        reading = own if self._is_alone else joined(own, self._ranks, False)[0]
+        if finding := self._judge(update, own, reading):
+            self.regretted = self.regretted or finding
+
+    def review_script(self, optimizers: Sequence[Optimizer], loss: float, count: Any) -> None:
+        """Judge the steps that a script has made itself.
+
+        Their gradients may be scaled, or left from an update that the script has skipped, so they
+        count only if the weights show the same.
+        """
+        update = self._updates.get(_BY_HAND)
+        if update is None or update.optimizers != optimizers:
+            update = self._note_update(_BY_HAND, optimizers)
+        own = update.reader.read(loss, count)
+        if not own.norm:  # The script has cleared them.
+            own = own._replace(norm=update.reader.norm_of_weights())
+        reading = own if self._is_alone else joined(own, self._ranks, False)[0]
+        if reading.norm < _LARGEST_NORM or self._is_unharmed():
             reading = reading._replace(norm=1.0)
-        finding = self._judge(update, own, reading)
-        self.regretted = self.regretted or finding
+        if finding := self._judge(update, own, reading):
+            self.regretted = self.regretted or finding
 
     def _note_update(self, key: Any, optimizers: Sequence[Optimizer]) -> "_Update":
         """Name an update by its optimizers and its loss's line, alike in every process."""
         known = self._manager.optimizers
         names = [name for name, optimizer in known.items() if optimizer in optimizers]
+        norm_key = "train/grad_norm" + (f"/{'+'.join(names)}" if len(names) < len(known) else "")
         line = getattr(key and key[-1], "co_firstlineno", 0)
-        self._updates[key] = _Update(f"{'+'.join(names)}:{line}", optimizers, Reader(optimizers))
+        self._updates[key] = _Update(f"{'+'.join(names)}:{line}", norm_key, optimizers, Reader(optimizers))
         return self._updates[key]
 
     # Memory.
@@ -146,18 +182,20 @@ class Gate:
     ) -> tuple[Accumulated, Reading, Reading] | list[int]:
         """Return the passes with this rank's reading and the joint one, or who lacks memory."""
         ranks, pieces = self._ranks, None if most is None else self._pieces(most)
-        if ranks.size > 1:
+        if not self._is_alone:
             passes = update.on_ranks = update.on_ranks or memory.reaching_others(passes, ranks)
         try:
             done = accumulate(passes, pieces)
         except Exception as error:
+            if pieces and self._is_alone and memory.is_lone_sample(error, pieces, self.sizes):
+                raise CannotSplitError("BatchNorm refuses a piece of one sample") from error
             if not (short := memory.short_ranks(error, ranks, self._models)):
                 raise
             return short
-        own = update.read(done[0], done[1])
+        own = update.reader.read(done[0], done[1])
         if self._scaler is not None:
             own = own._replace(norm=own.norm / self._scaler.get_scale())
-        if ranks.size == 1:
+        if self._is_alone:
             return done, own, own
         backward = passes.backward
         has_failed = isinstance(backward, memory.SurvivingBackward) and backward.take_failure()
@@ -199,7 +237,7 @@ class Gate:
         loss, items, norm = reading
         loss_limit, norm_limit = history.limits
         if not (-_INFINITY < loss < loss_limit and norm < norm_limit and norm < _LARGEST_NORM):
-            if finding := self._finding(history, update.optimizers, own, reading):
+            if finding := self._finding(history, update, own, reading):
                 return finding
             if not norm < _LARGEST_NORM:  # The scaler will skip this overflow.
                 return None
@@ -210,11 +248,12 @@ class Gate:
         return None
 
     def _finding(
-        self, history: History, optimizers: Sequence[Optimizer], own: Reading, reading: Reading
+        self, history: History, update: _Update, own: Reading, reading: Reading
     ) -> Finding | None:
         loss, items, norm = reading
         # An overflow is how a scaler finds its scale.
-        may_overflow = self._scaler is not None and self._scaler.get_scale() >= LOWEST_SCALE
+        scaler = None if update is self._updates.get(_BY_HAND) else self._scaler
+        may_overflow = scaler is not None and scaler.get_scale() >= LOWEST_SCALE
         if not math.isfinite(loss):
             kind, text = "non_finite", f"the loss is {fault_of(float(loss))}"
         elif not norm < _LARGEST_NORM and not may_overflow:
@@ -223,7 +262,7 @@ class Gate:
             return None
         else:
             judged = reading if norm < _LARGEST_NORM else reading._replace(norm=0.0)
-            if (spike := history.spike_in(judged, _rate(optimizers))) is None:
+            if (spike := history.spike_in(judged, _rate(update.optimizers))) is None:
                 return None
             kind, text = "spike", spike
         is_in_data = kind == "non_finite" and any(map(_holds_non_finite, self.batches))

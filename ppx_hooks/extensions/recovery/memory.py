@@ -44,6 +44,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _SIGNS.search(str(error)) is not None
 
 
+def is_lone_sample(error: Exception, pieces: Sequence[tuple[Any, Any]], sizes: Any) -> bool:
+    """Return whether BatchNorm has refused a piece of one sample, which the split has made."""
+    return len(pieces) > len(sizes) and "more than 1 value per channel" in str(error)
+
+
 def short_ranks(error: BaseException, ranks: Ranks, models: Sequence[nn.Module]) -> list[int]:
     """List the ranks whose lack of memory has caused `error`. If any has, all ranks get here."""
     is_short = is_out_of_memory(error)

@@ -25,6 +25,10 @@ class Narrator:
         self._manager, self._events, self._record, self._origins = manager, events, record, origins
         self.last_trace = ""
 
+    def origins(self, batches: int) -> list[Origin]:
+        """Return those of an iteration with so many batches. The last of an epoch may be short."""
+        return list(self._origins)[-batches:]
+
     def _tell(self, kind: str, now: int, rank: int | None, text: str, **details: Any) -> None:
         message = f"Iteration {now}: {text}."
         self._record.story = [*self._record.story[1 - _STORY_LINES :], message]
@@ -33,14 +37,14 @@ class Narrator:
     def skip(self, finding: Finding, batches: Sequence[Any], now: int) -> None:
         """Tell of an update that is not made."""
         ranks = self._manager.ranks
-        found = samples.describe(self._origins, batches, ranks, finding.rank)
+        found = samples.describe(self.origins(len(batches)), batches, ranks, finding.rank)
         text = f"{finding.text}. Skipping the update of {samples.in_words(found, ranks.size)}"
         self._record.count("skipped")
         self._tell(finding.kind, now, finding.rank, text, batches=found, **finding.values)
 
     def left_out(self, batches: Sequence[Any], now: int) -> None:
         """Note the samples of an iteration that a roll-back has given up. That has been printed."""
-        found = samples.describe(self._origins, batches, self._manager.ranks, None)
+        found = samples.describe(self.origins(len(batches)), batches, self._manager.ranks, None)
         self._record.count("skipped")
         text = f"Iteration {now} is left out after a roll-back."
         self._events.write("left_out", now, None, text, batches=found)
@@ -60,14 +64,17 @@ class Narrator:
         details = {"batches": found, "traceback": failure.trace}
         self._tell("loader_error", now, rank, text, number=f"{loader} {origin.position}", **details)
 
-    def split(self, name: str, size: int, short: list[int]) -> None:
-        """Tell of the size that fits, for "train" or for an evaluator, and remember it."""
+    def split(self, name: str, size: int, short: list[int], batches: int = 0) -> None:
+        """Tell of the size that fits, for "train" or for an evaluator, and remember it.
+
+        `batches` is the number of those that the training iteration has.
+        """
         manager, is_training = self._manager, name == "train"
         rank = short[0] if len(short) == 1 else None
         details: dict[str, Any] = {"size": size, "number": f"{name} {size}"}
         if is_training:
-            unseen = [None] * len(self._origins)  # Nothing is wrong with their values.
-            details["batches"] = samples.describe(self._origins, unseen, manager.ranks, rank)
+            unseen = [None] * batches  # Nothing is wrong with their values.
+            details["batches"] = samples.describe(self.origins(batches), unseen, manager.ranks, rank)
         where = f" on rank {rank}" if rank is not None and manager.ranks.size > 1 else ""
         which = "training batches" if is_training else f"the batches of {name}"
         text = f"memory has run out{where}. From now on, {which} are split into pieces of {size}"

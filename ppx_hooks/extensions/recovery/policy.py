@@ -62,8 +62,10 @@ class Policy:
             self.diverged(self._now + 1, "the weights are no longer finite")
         elif len(record.suspects) > 1 and self._may_be_damaged():
             self.diverged(record.suspects[0], f"the last {len(record.suspects)} updates were bad")
-        elif record.in_a_row >= PATIENCE or (record.in_a_row and not record.kept_at):
+        elif len(record.suspects) >= PATIENCE or (record.in_a_row and not record.kept_at):
             self._too_many_in_a_row()
+        elif self._plan.leaves_out(self._now) and not record.kept_at:
+            self._stop_here("roll-backs have left out every update", _DIVERGES)
         elif drift is not None:
             self.drifted(drift)
 

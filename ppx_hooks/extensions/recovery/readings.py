@@ -2,19 +2,21 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ppx_hooks._support import modules
-from ppx_hooks._support.internals.tensor_lists import norms_of, wide_norms_of
+from ppx_hooks._support.internals.tensor_lists import flattened, norms_of, wide_norms_of
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.recovery.history import Reading
 
 _ORDINARY = torch.float32, torch.float64
+_FEW = 1 << 15  # So many elements are copied into one vector faster than each tensor is measured.
 
 
 class Reader:
@@ -22,9 +24,9 @@ class Reader:
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
-        self._count, self._are_ordinary = -1, False
+        self._count, self._are_ordinary, self._are_few = -1, False, False
 
-    def __call__(self, loss: Any, items: Any) -> Reading:
+    def read(self, loss: Any, items: Any) -> Reading:
         """Return this rank's reading. A mean over nothing is NaN, and reads as 0."""
         gradients = []
         for optimizer in self._optimizers:
@@ -35,13 +37,28 @@ class Reader:
         if len(gradients) != self._count:  # On a small model, a look at each would show.
             self._count = len(gradients)
             self._are_ordinary = bool(gradients) and all(map(_is_ordinary, gradients))
-        norms: Iterable[float]
-        if self._are_ordinary:
-            norms = map(Tensor.item, norms_of(gradients))
-            loss = loss.item() if type(loss) is Tensor else float(loss)
+            self._are_few = self._are_ordinary and sum(map(Tensor.numel, gradients)) <= _FEW
+        if self._are_few:
+            whole = flattened(gradients)
+            norm = math.sqrt(whole.dot(whole).item())
+        elif self._are_ordinary:
+            norm = math.hypot(*map(Tensor.item, norms_of(gradients)))
         else:
-            loss, items, *norms = _on_host([loss, items, *_norms_by_kind(gradients)])
-        return tuple.__new__(Reading, (loss if items else 0.0, float(items), math.hypot(*norms)))
+            return reading_of(loss, items, _norms_by_kind(gradients))
+        loss = loss.item() if type(loss) is Tensor else float(loss)
+        return tuple.__new__(Reading, (loss if items else 0.0, float(items), norm))
+
+    def norm_of_weights(self) -> float:
+        """Return the norm of the weights that are trained, on this rank."""
+        held = (p for optimizer in self._optimizers for p in modules.parameters_of(optimizer))
+        weights = [p.detach() for p in held if p.requires_grad and not is_lazy(p)]
+        return reading_of(0.0, 0.0, _norms_by_kind(weights)).norm
+
+
+def reading_of(loss: Any, items: Any, norms: Sequence[Any]) -> Reading:
+    """Return the reading of an update whose gradient has parts with these norms."""
+    loss, items, *parts = _on_host([loss, items, *norms])
+    return Reading(loss if items else 0.0, items, math.hypot(*parts))
 
 
 def _is_ordinary(gradient: Tensor) -> bool:

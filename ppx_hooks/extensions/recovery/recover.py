@@ -111,13 +111,14 @@ class Recover(StockExtension):
                 entry.extension.supervisor = Supervisor(manager, entry.name, *parts)
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        self._gate = Gate(manager, self._record, self._spikes, self._narrator.split)
+        self._anchors = anchors = Anchors(manager, lambda: self._plan)
+        split, is_unharmed = self._narrator.split, anchors.are_weights_finite
+        self._gate = Gate(manager, self._record, self._spikes, split, is_unharmed)
         handler = manager.trainer.handler
         self._is_compiled = getattr(handler, "compiled", None) is not None
         if isinstance(handler, Handler):
             handler.gate = self._gate
         self._is_going_back = False
-        self._anchors = anchors = Anchors(manager, lambda: self._plan)
         is_own = self._has_state and manager.resumed_in_place
         if not (is_own and anchors.reach(self._plan.horizon(manager.iteration))):
             self._plan.floor, self._plan.going_back = manager.iteration, None
@@ -161,6 +162,8 @@ class Recover(StockExtension):
         return result
 
     def _wrap(self, run: RunStep) -> RunStep:
+        if getattr(self._manager.trainer.handler, "has_own_step", False):
+            run = functools.partial(self._gate.around_script, run)
         if self._is_compiled:
             run = functools.partial(self._run_compiled, run)
         return functools.partial(self._iterate, run)
@@ -184,14 +187,15 @@ class Recover(StockExtension):
         """Judge a step that has not used ``handler.update``, by the losses that it has reported."""
         manager = self._manager
         values = {**manager.observation, **(result.values if result else {})}
-        losses = {key: value for key, value in values.items() if is_loss(key)}
+        # Beside the loss itself, another such key may be a part of it, its weight or its scale.
+        keys = ["train/loss"] if "train/loss" in values else filter(is_loss, values)
+        losses = {key: values[key] for key in keys}
         size = self._gate.sizes[0]
         weighed = weigh(losses, result.counts if result else {}, 1 if size is None else size)
         total = sum(float(value) for _, value, count in weighed if count)
         count = next((count for _, _, count in weighed), 1)
         stepped = [o for o in manager.optimizers.values() if modules.parameters_of(o)]
-        if not (result and result.skipped):  # Otherwise its own scaler has seen to it.
-            self._gate.review(None, stepped, total, count, self._anchors.are_weights_finite)
+        self._gate.review_script(stepped, total, count)
 
     def _iterate_with_care(
         self, run: RunStep, batches: Sequence[Any], sizes: Sequence[Any], now: int
@@ -208,9 +212,10 @@ class Recover(StockExtension):
             self._narrator.left_out(batches, now)
             self._act_at_cut(now)
             return self._uncounted(None)
-        for origin in self._origins:
+        origins = self._narrator.origins(len(batches))
+        for origin in origins:
             self._narrator.failures(origin, now)
-        failed = [len(origin.failures) for origin in self._origins]
+        failed = [len(origin.failures) for origin in origins]
         if all(count == manager.ranks.data.size for count in failed):
             self._policy(now).after_trouble(None, self._anchors.are_weights_finite)
             self._record.count("skipped")
@@ -221,8 +226,9 @@ class Recover(StockExtension):
             return self._conclude(self._uncounted(None), batches, now, any(failed))
         loaded = [n for n, count in enumerate(failed) if count < manager.ranks.data.size]
         gate.batches, gate.sizes = [batches[n] for n in loaded], [sizes[n] for n in loaded]
-        gate.has_judged = False
-        return self._conclude(run(gate.batches, gate.sizes), batches, now, any(failed))
+        gate.has_judged, gate.unloaded = False, len(batches) - len(loaded)
+        result, gate.unloaded = run(gate.batches, gate.sizes), 0
+        return self._conclude(result, batches, now, any(failed))
 
     def _conclude(self, result: Any, batches: Sequence[Any], now: int, has_failures: bool) -> Any:
         """Act on what the gate has found in this iteration."""
@@ -233,6 +239,9 @@ class Recover(StockExtension):
         gate.refused = gate.regretted = gate.drift = None
         while gate.undo:
             gate.undo.pop()()
+        if refused and refused.is_in_data and not (regretted or now in self._plan.undone):
+            # A forward pass may have written the batch's NaN into more than the buffers.
+            regretted = None if self._anchors.are_weights_finite() else refused
         if regretted:
             policy.redo(regretted, self._is_compiled and gate.allows_one_graph)
             result = self._uncounted(None)

@@ -83,16 +83,16 @@ class ScriptSchedulers(StockExtension):
 
     after_train_epoch = __call__
 
-    def held_still(self, optimizers: Collection[Any]) -> Callable[[], None]:
+    def held_still(self, optimizers: Collection[Any], updates: int) -> Callable[[], None]:
         """Return what takes back the coming step of these optimizers' schedulers.
 
-        One that has stepped far less often than the run counts epochs, and must not lose a step.
+        One with far fewer steps than the run has made `updates` counts epochs, and loses no step.
         """
         schedulers = [
             (scheduler, copy.deepcopy(members.state_of(scheduler)))
             for scheduler, _ in self._found.values()
             if scheduler.optimizer in optimizers
-            and 2 * getattr(scheduler, "last_epoch", 0) >= self._manager.iteration
+            and 2 * getattr(scheduler, "last_epoch", 0) >= updates
         ]
         groups = [
             (group, {key: copy.deepcopy(v) for key, v in group.items() if key != "params"})
