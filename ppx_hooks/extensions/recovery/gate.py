@@ -15,7 +15,7 @@ from ppx_hooks.data.batches import known_size, leaves
 from ppx_hooks.data.splitting import CannotSplitError
 from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.history import Drift, History, Reading
-from ppx_hooks.extensions.recovery.ledger import Finding, Record
+from ppx_hooks.extensions.recovery.ledger import Excuse, Finding, Record
 from ppx_hooks.extensions.recovery.readings import Reader, joined, reading_of
 from ppx_hooks.extensions.training.divergence import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
@@ -47,6 +47,8 @@ class Gate:
         batches, sizes: Those of the current iteration.
         unloaded: How many more it would have had, if the loader had not failed.
         allows_one_graph: Whether a compiled update may step before it has been judged.
+        excuse: What lets a spike pass in this iteration.
+        loss: That of the latest update that was judged.
         has_judged: Whether any update of this iteration has been.
         refused: Why an update of this iteration was not made.
         regretted: Why one that was made should not have been.
@@ -82,6 +84,8 @@ class Gate:
         self.sizes: Sequence[Any] = ()
         self.unloaded = 0
         self.allows_one_graph, self.has_judged = True, False
+        self.excuse: Excuse | None = None
+        self.loss = math.nan
         self.refused: Finding | None = None
         self.regretted: Finding | None = None
         self.drift: Drift | None = None
@@ -172,7 +176,9 @@ class Gate:
         names = [name for name, optimizer in known.items() if optimizer in optimizers]
         norm_key = "train/grad_norm" + (f"/{'+'.join(names)}" if len(names) < len(known) else "")
         line = getattr(key and key[-1], "co_firstlineno", 0)
-        self._updates[key] = _Update(f"{'+'.join(names)}:{line}", norm_key, optimizers, Reader(optimizers))
+        self._updates[key] = _Update(
+            f"{'+'.join(names)}:{line}", norm_key, optimizers, Reader(optimizers)
+        )
         return self._updates[key]
 
     # Memory.
@@ -235,6 +241,7 @@ class Gate:
         histories = self.record.histories
         history = histories.get(update.name) or histories.setdefault(update.name, History())
         loss, items, norm = reading
+        self.loss = loss
         loss_limit, norm_limit = history.limits
         if not (-_INFINITY < loss < loss_limit and norm < norm_limit and norm < _LARGEST_NORM):
             if finding := self._finding(history, update, own, reading):
@@ -263,6 +270,8 @@ class Gate:
         else:
             judged = reading if norm < _LARGEST_NORM else reading._replace(norm=0.0)
             if (spike := history.spike_in(judged, _rate(update.optimizers))) is None:
+                return None
+            if self.excuse and loss <= self.excuse.loss and not judged.norm > self.excuse.norm:
                 return None
             kind, text = "spike", spike
         is_in_data = kind == "non_finite" and any(map(_holds_non_finite, self.batches))

@@ -25,11 +25,15 @@ class Reading(NamedTuple):
 
 
 class Drift(NamedTuple):
-    """A loss that has risen from iteration `since` on. Harder data could explain a mild one."""
+    """A loss that has risen from iteration `since` on. Harder data could explain a mild one.
+
+    `halfway` is between the loss before the rise and after it.
+    """
 
     since: int
     text: str
     is_mild: bool
+    halfway: float
 
 
 @dataclass
@@ -44,7 +48,7 @@ class History:
             their median, and that of its norms as a factor.
         peaks, norm_peaks: How far its highest loss, and as a factor its highest norm, stood out.
         usual_norm, usual_items: The median norm and the mean count in the last block.
-        latest: The median loss of its later half.
+        latest, low: The median loss of its later half, and the lower quartile of all its losses.
         start: The loss of the first updates, which gives the scale of the problem.
         top_norm: The highest that `usual_norm` has been.
         limits: A loss and a norm below which there is no need to ask `spike_in`.
@@ -64,7 +68,8 @@ class History:
     usual_norm: float = 0.0
     usual_items: float = 0.0
     latest: float = 0.0
-    start: float = 0.0
+    low: float = 0.0
+    start: float = -math.inf
     top_norm: float = 0.0
     limits: tuple[float, float] = math.inf, math.inf
 
@@ -83,7 +88,7 @@ class History:
             self.peaks.append(losses[-1] - max(level, self.levels[-1]))
             self.norm_peaks.append(norms[-1] / (max(norm, self.usual_norm) + _TINY))
         else:
-            self.start = max(level, _median(self.losses[:3]))
+            self.start = max(self.start, level, _median(self.losses[:3]))
             self.peaks, self.norm_peaks = [0.0], [1.0]
         self.ends.append(iteration)
         self.rates.append(rate)
@@ -95,7 +100,7 @@ class History:
         del self.shares[:-_RECENT], self.norm_spreads[:-_RECENT]
         del self.peaks[:-_MEMORY], self.norm_peaks[:-_MEMORY]
         self.usual_norm, self.usual_items = norm, self.items / BLOCK
-        self.latest = _median(self.losses[BLOCK // 2 :])
+        self.latest, self.low = _median(self.losses[BLOCK // 2 :]), losses[_LOW]
         self.top_norm = max(self.top_norm, norm)
         self.losses, self.norms, self.items = [], [], 0.0
         # These are parts of the true limits, which take longer to work out and are rarely needed.
@@ -131,6 +136,19 @@ class History:
     def tolerable_loss(self) -> float:
         """The loss above which the model is clearly worse than it was at the start."""
         return self.start + abs(self.start)
+
+    @property
+    def easy_loss(self) -> float:
+        """The lower quartile of the latest losses, which frequent spikes do not move."""
+        losses = self.losses
+        if len(losses) >= BLOCK // 2 or (losses and not self.levels):
+            return sorted(losses)[len(losses) // 4]
+        return self.low
+
+    def harmless_loss(self) -> float:
+        """Return the highest `easy_loss` of a model that is not clearly worse than this one."""
+        low, noise = self.easy_loss, 2 * _median(self.spreads)
+        return low + max(noise, (self.start - low) / 4)
 
     def spike_in(self, reading: Reading, rate: float) -> str | None:
         """Say what is far too high in an update, if anything is."""
@@ -177,11 +195,12 @@ class History:
         last_good = max(n for n in range(at, len(levels)) if levels[n] <= low + rise / 8)
         # Its later half may have been rising already, without moving its median.
         since = int(self.ends[last_good]) - BLOCK // 2
-        return Drift(since, f"the loss has risen from {low:.4g} to {now:.4g}", is_mild)
+        text = f"the loss has risen from {low:.4g} to {now:.4g}"
+        return Drift(since, text, is_mild, (low + now) / 2)
 
-    def restarted(self) -> "History":
+    def restarted(self, keeps_scale: bool) -> "History":
         """Return a history that knows no recent update, and will take the next ones as usual."""
-        return History(top_norm=self.top_norm)
+        return History(top_norm=self.top_norm, start=self.start if keeps_scale else -math.inf)
 
 
 def _median(values: list[float]) -> float:

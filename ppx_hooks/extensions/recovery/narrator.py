@@ -74,7 +74,9 @@ class Narrator:
         details: dict[str, Any] = {"size": size, "number": f"{name} {size}"}
         if is_training:
             unseen = [None] * batches  # Nothing is wrong with their values.
-            details["batches"] = samples.describe(self.origins(batches), unseen, manager.ranks, rank)
+            details["batches"] = samples.describe(
+                self.origins(batches), unseen, manager.ranks, rank
+            )
         where = f" on rank {rank}" if rank is not None and manager.ranks.size > 1 else ""
         which = "training batches" if is_training else f"the batches of {name}"
         text = f"memory has run out{where}. From now on, {which} are split into pieces of {size}"

@@ -19,7 +19,7 @@ from ppx_hooks.extensions.recovery.events import Events
 from ppx_hooks.extensions.recovery.gate import Gate
 from ppx_hooks.extensions.recovery.ledger import WINDOW, Finding, Plan, Record
 from ppx_hooks.extensions.recovery.narrator import Narrator
-from ppx_hooks.extensions.recovery.policy import Budgets, Policy
+from ppx_hooks.extensions.recovery.policy import PATIENCE, Budgets, Policy
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.extensions.saving.keep_best import KeepBest
@@ -78,8 +78,11 @@ class Recover(StockExtension):
 
     def expect_change(self) -> None:
         """Take the next losses as usual. Call it on all ranks when the objective changes."""
+        self._restart_histories(keeps_scale=False)
+
+    def _restart_histories(self, keeps_scale: bool) -> None:
         histories = self._record.histories
-        histories.update({name: history.restarted() for name, history in histories.items()})
+        histories.update({name: each.restarted(keeps_scale) for name, each in histories.items()})
 
     # Joining the run.
 
@@ -148,12 +151,12 @@ class Recover(StockExtension):
         """Make the iteration's update, unless there is a reason not to."""
         gate, record = self._gate, self._record
         now = self._manager.iteration + 1
-        is_unusual = now <= self._plan.furthest or record.in_a_row > 0
+        is_unusual = now <= self._plan.furthest + PATIENCE or record.in_a_row > 0
         for origin in self._origins:
             if origin.failures:
                 is_unusual = True
         if is_unusual:
-            return self._iterate_with_care(run, batches, sizes, now)
+            return self._follow_plan(run, batches, sizes, now)
         gate.batches, gate.sizes, gate.has_judged = batches, sizes, False
         result = run(batches, sizes)
         if not gate.has_judged or gate.refused or gate.regretted or gate.drift:
@@ -197,6 +200,21 @@ class Recover(StockExtension):
         stepped = [o for o in manager.optimizers.values() if modules.parameters_of(o)]
         self._gate.review_script(stepped, total, count)
 
+    def _follow_plan(
+        self, run: RunStep, batches: Sequence[Any], sizes: Sequence[Any], now: int
+    ) -> Any:
+        """Make an iteration that may be part of a trial, or follow a roll-back."""
+        plan, gate = self._plan, self._gate
+        gate.excuse, gate.loss = plan.excuse(now), math.nan
+        result, gate.excuse = self._iterate_with_care(run, batches, sizes, now), None
+        if plan.going_back is None and plan.halt is None:
+            if plan.trial is not None and now >= plan.trial.last:
+                self._policy(now).end_trial()
+            elif len(self._record.histories) == 1 and math.isfinite(gate.loss):
+                self._policy(now).note_loss(gate.loss)
+            self._act_at_cut(now)
+        return result
+
     def _iterate_with_care(
         self, run: RunStep, batches: Sequence[Any], sizes: Sequence[Any], now: int
     ) -> Any:
@@ -207,9 +225,10 @@ class Recover(StockExtension):
         elif now == plan.furthest:  # A crash from here on need not repeat the roll-back.
             self._anchors.save_soon()
         if now in plan.new_levels:
-            self.expect_change()
+            self._restart_histories(keeps_scale=True)
         if plan.leaves_out(now):
             self._narrator.left_out(batches, now)
+            self._record.first_losses = []
             self._act_at_cut(now)
             return self._uncounted(None)
         origins = self._narrator.origins(len(batches))
@@ -251,7 +270,8 @@ class Recover(StockExtension):
             policy.after_trouble(refused, self._anchors.are_weights_finite)
             result = self._uncounted(result)
         else:
-            record.kept_at, record.suspects, record.are_tolerable = now, [], True
+            record.kept_at, record.suspects = now, []
+            record.are_spikes = record.are_tolerable = True
             if drift:
                 policy.drifted(drift)
             elif has_failures:
