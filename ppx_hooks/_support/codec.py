@@ -26,6 +26,8 @@ TAG = "__ppx__"
 #: The keys and indices that lead to a value in nested containers.
 Place = tuple[Any, ...]
 _AS_IS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
+_ALWAYS_AS_IS = _AS_IS - {int}  # torch does not load a very large integer.
+_DICTS = dict, collections.OrderedDict
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 _BASES: dict[str, Any] = {
     kind.__name__: kind
@@ -235,6 +237,8 @@ def _torch_loads(tensor: torch.Tensor) -> bool:
 
 
 def _kind_of(value: Any) -> str:
+    if type(value) in (bytes, np.ndarray):  # Random states are these, and the search is slow.
+        return type(value).__name__
     if isinstance(value, torch.Tensor):
         return "tensor" if _torch_loads(value) or is_thin_subclass(value) else "wrapper"
     name, base = next((n, base) for n, (base, _, _) in _KINDS.items() if isinstance(value, base))
@@ -255,21 +259,23 @@ def encode(value: Any, where: str = "state", holders: tuple[int, ...] = ()) -> A
     kind = type(value)
     if kind in _AS_IS and (kind is not int or value.bit_length() < 2000):
         return value
-    if isinstance(value, torch.Tensor) and _torch_loads(value):
-        if not (value.requires_grad and value.is_leaf and kind is torch.Tensor):
-            return value.detach() if value.requires_grad else value
     if kind is list or kind is tuple:
         if set(map(type, value)) == {int} and max(map(abs, value)).bit_length() < 2000:
             return kind(value)  # A sampler's indices may be millions.
-        return kind(encode(item, f"{where}[{n}]", holders) for n, item in enumerate(value))
-    if (
-        kind in (dict, collections.OrderedDict)
-        and TAG not in value
-        and all(type(key) in _AS_IS for key in value)
-    ):
-        return rebuild(
-            value, ((k, encode(v, f"{where}[{k!r}]", holders)) for k, v in value.items())
-        )
+        items = [
+            item if type(item) in _ALWAYS_AS_IS else encode(item, f"{where}[{n}]", holders)
+            for n, item in enumerate(value)
+        ]
+        return items if kind is list else tuple(items)
+    if kind in _DICTS and TAG not in value and _AS_IS.issuperset(map(type, value)):
+        encoded = {
+            key: item if type(item) in _ALWAYS_AS_IS else encode(item, f"{where}[{key!r}]", holders)
+            for key, item in value.items()
+        }
+        return encoded if kind is dict else rebuild(value, encoded)
+    if isinstance(value, torch.Tensor) and _torch_loads(value):
+        if not (value.requires_grad and value.is_leaf and kind is torch.Tensor):
+            return value.detach() if value.requires_grad else value
     if id(value) in holders:
         raise TypeError(f"{where} holds itself, which a checkpoint cannot. Leave that link out.")
     name = _kind_of(value)
@@ -288,7 +294,7 @@ def decode(value: Any) -> Any:
     kind = type(value)
     if kind is list or kind is tuple:
         return kind(map(decode, value))
-    if kind not in (dict, collections.OrderedDict):
+    if kind not in _DICTS:
         return value
     if TAG in value:
         return _KINDS[value[TAG]][2](decode(value["value"]))
@@ -297,13 +303,13 @@ def decode(value: Any) -> Any:
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """Copy the containers of encoded data, with `change` applied to each tensor."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in _AS_IS else map_tensors(item, change) for item in value])
     if isinstance(value, dict):
-        return rebuild(value, [(key, map_tensors(item, change)) for key, item in value.items()])
-    if type(value) in (list, tuple):
-        return type(value)([map_tensors(item, change) for item in value])
-    return value
+        changed = {k: v if type(v) in _AS_IS else map_tensors(v, change) for k, v in value.items()}
+        return changed if kind is dict else rebuild(value, changed)
+    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def replaced(
@@ -326,12 +332,14 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, torch.Tensor):
-            found.append(item)
+        if (kind := type(item)) in _AS_IS:
+            continue
+        if kind is list or kind is tuple:
+            pending += reversed(item)
         elif isinstance(item, dict):
             pending += reversed(item.values())
-        elif type(item) in (list, tuple):
-            pending += reversed(item)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
     return found
 
 
