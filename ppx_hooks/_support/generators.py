@@ -1,6 +1,7 @@
 """Capture and restore random number generators."""
 
 import contextlib
+import functools
 import random
 import struct
 import zlib
@@ -39,18 +40,26 @@ def _get(generator: Generator) -> Any:
 
 def _set(generator: Generator, state: Any) -> None:
     """Put back a state from `_get`, or the bytes that a `_reader` gave."""
-    is_raw = isinstance(state, bytes)
-    if isinstance(generator, torch.Generator):
-        array = np.frombuffer(state, np.uint8).copy() if is_raw else state
-        generator.set_state(torch.from_numpy(array))
+    if isinstance(state, bytes):
+        _writer(generator, state)()
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(memory.numpy_state(state) if is_raw else state)
-    elif is_raw:
-        generator.setstate(memory.python_state(state))
+        generator.set_state(state)
     else:
         generator.setstate((state[0], _WORDS.unpack(state[1]), state[2]))
+
+
+def _writer(generator: Any, raw: bytes) -> Callable[[], Any]:
+    """Return a function that gives a generator the state that a `_reader` gave as bytes."""
+    if isinstance(generator, torch.Generator):
+        tensor = torch.frombuffer(bytearray(raw), dtype=torch.uint8)
+        return functools.partial(generator.set_state, tensor)
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.set_state, memory.numpy_state(raw))
+    return functools.partial(generator.setstate, memory.python_state(raw))
 
 
 def _reader(generator: Generator) -> Callable[[], Any]:
@@ -67,8 +76,17 @@ def _reader(generator: Generator) -> Callable[[], Any]:
     return lambda: _get(generator)
 
 
-# numpy's is left out, since a script may give it another algorithm.
-_GLOBAL_READERS = {id(GLOBAL[name]): _reader(GLOBAL[name]) for name in ("torch", "python")}
+_read_torch, _read_python = _reader(GLOBAL["torch"]), _reader(GLOBAL["python"])
+_numpy_reader = functools.lru_cache(maxsize=1)(lambda bits: _reader(GLOBAL["numpy"]))
+
+
+def _read_globals() -> State:
+    read_numpy = _numpy_reader(memory.global_numpy_bits())
+    return {"torch": _read_torch(), "python": _read_python(), "numpy": read_numpy()}
+
+
+#: Gives a snapshot of the global generators. Until one of them changes, it is the same object.
+global_snapshot = memory.global_watcher(_read_globals)
 
 
 def _seed(generator: Generator, seed: int) -> None:
@@ -94,13 +112,8 @@ class Generators:
 
     def __init__(self, generators: Mapping[str, Generator]) -> None:
         self._generators = dict(generators)
-        self._readers = [
-            (name, _GLOBAL_READERS.get(id(generator)) or _reader(generator))
-            for name, generator in generators.items()
-        ]
-
-    def __len__(self) -> int:
-        return len(self._generators)
+        self.names = self._generators.keys()
+        self._readers = [(name, _reader(generator)) for name, generator in generators.items()]
 
     def capture(self) -> State:
         """Return the state of every generator."""
@@ -143,14 +156,16 @@ class GlobalGenerators(Generators):
     def __init__(
         self, owned: Mapping[str, Generator] | None = None, device: torch.device | None = None
     ) -> None:
-        super().__init__({**GLOBAL, **(owned or {})})
+        super().__init__(owned or {})
+        self._generators = GLOBAL | self._generators
+        self.names = self._generators.keys()
         self._devices = {} if device is None else _devices_around(device)
 
     def capture(self) -> State:
         return super().capture() | self._of_devices()
 
     def snapshot(self) -> State:
-        state = {name: read() for name, read in self._readers}
+        state = global_snapshot() | super().snapshot() if self._readers else global_snapshot()
         return state | self._of_devices() if self._devices else state
 
     def _of_devices(self) -> State:
@@ -165,6 +180,41 @@ class GlobalGenerators(Generators):
             # Checkpoints of format 1 name a device by its index.
             if (saved := state.get(name, state.get(str(device)))) is not None:
                 torch.get_device_module(device).set_rng_state(torch.from_numpy(saved), device)
+
+
+class Apart:
+    """A state of the global generators that only the blocks of this context manager draw from.
+
+    Attributes:
+        state: A snapshot, which each block begins with and replaces.
+    """
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._outer: State = {}
+        # For each side, by generator, the state that was last written and what writes it.
+        self._inward: dict[str, tuple[Any, Callable[[], Any]]] = {}
+        self._outward: dict[str, tuple[Any, Callable[[], Any]]] = {}
+
+    def __enter__(self) -> None:
+        self._outer = global_snapshot()
+        _write(self.state, self._inward)
+
+    def __exit__(self, error: type[BaseException] | None, *details: Any) -> None:
+        if error is None:
+            self.state = global_snapshot()
+        _write(self._outer, self._outward)
+
+
+def _write(state: State, writers: dict[str, tuple[Any, Callable[[], Any]]]) -> None:
+    for name, generator in GLOBAL.items():
+        new, known = state.get(name), writers.get(name)
+        if type(new) is bytes:
+            if known is None or known[0] != new:
+                known = writers[name] = new, _writer(generator, new)
+            known[1]()
+        elif new is not None:
+            _set(generator, new)
 
 
 def _devices_around(device: torch.device) -> dict[str, torch.device]:

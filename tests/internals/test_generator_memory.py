@@ -1,12 +1,13 @@
 """The layout of the generators' memory, which `generator_memory` reads."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from ppx_hooks._support.generators import GLOBAL, Generators, GlobalGenerators
+from ppx_hooks._support.generators import GLOBAL, Generators, GlobalGenerators, global_snapshot
 from ppx_hooks.data.draws import DrawLog, read_log, words_drawn
 
 CHANGED = "The memory of this generator has changed. Adapt _support/internals/generator_memory.py."
@@ -75,6 +76,30 @@ def test_the_global_generators_are_those_of_the_modules():
     random.seed(1), np.random.seed(1)
     assert GLOBAL["python"].random() == random.Random(1).random(), CHANGED
     assert GLOBAL["numpy"].rand() == np.random.RandomState(1).rand(), CHANGED
+
+
+def test_a_snapshot_is_the_same_object_until_a_global_generator_changes():
+    changes = [*DRAWS.values(), *ONE_WORD.values(), lambda: torch.randn((), dtype=torch.float64)]
+    for number in range(700):  # A seed leaves the index where another seed has left it.
+        seeds = [partial(seed, number) for seed in (torch.manual_seed, random.seed, np.random.seed)]
+        for change in seeds if number < 3 else changes:
+            before = global_snapshot()
+            assert global_snapshot() is before, CHANGED
+            change()
+            assert global_snapshot() == Generators(GLOBAL).snapshot(), CHANGED
+
+
+@pytest.mark.parametrize("algorithm", [np.random.MT19937, np.random.PCG64])
+def test_a_snapshot_follows_a_new_global_bit_generator(algorithm):
+    generators, first = GlobalGenerators(), np.random.get_bit_generator()
+    np.random.set_bit_generator(algorithm(1))
+    try:
+        for _ in range(2):
+            with generators.preserved():
+                expected = np.random.rand()
+            assert np.random.rand() == expected, CHANGED
+    finally:
+        np.random.set_bit_generator(first)
 
 
 def test_another_algorithm_is_read_through_its_public_state():

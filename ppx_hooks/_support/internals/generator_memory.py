@@ -13,11 +13,12 @@ import functools
 import random
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+T = TypeVar("T")
 WORDS = 624
 WORD_BYTES = 4 * WORDS
 _INDEX = struct.Struct("=i")
@@ -27,6 +28,7 @@ _NO_SPARE = _SPARE.pack(0, 0.0)
 _TORCH_WORDS = slice(24, 24 + 8 * WORDS)
 #: In memory it has the seed, three counters, its words, padding, and two optional spare normals.
 _TORCH_ENGINE_BYTES = 8 + 3 * 4 + WORD_BYTES + 4 + 8 + 16
+_TELLING = 24  # These many bytes hold an index and several words.
 
 
 def _memory(address: int, size: int) -> memoryview:
@@ -41,6 +43,11 @@ def global_python() -> random.Random:
 def global_numpy() -> np.random.RandomState:
     """Return the generator behind the functions of `numpy.random`."""
     return np.random.get_state.__self__  # type: ignore[attr-defined, no-any-return]
+
+
+def global_numpy_bits() -> Any:
+    """Return the bit generator of `global_numpy`, which a script may replace."""
+    return global_numpy()._bit_generator
 
 
 def python_reader(generator: random.Random) -> Callable[[], bytes]:
@@ -91,7 +98,8 @@ def numpy_state(raw: bytes) -> dict[str, Any]:
     """Turn a raw state into what ``set_state`` takes."""
     has_spare, spare = _SPARE.unpack(raw[-_SPARE.size :])
     (index,) = _INDEX.unpack_from(raw, WORD_BYTES)
-    state = {"key": np.frombuffer(raw, np.uint32, WORDS).copy(), "pos": index}
+    # numpy reads the words one by one, which is several times as slow from an array.
+    state = {"key": struct.unpack_from(f"={WORDS}I", raw), "pos": index}
     return {"bit_generator": "MT19937", "state": state, "has_gauss": has_spare, "gauss": spare}
 
 
@@ -121,6 +129,51 @@ def torch_reader(generator: torch.Generator) -> Callable[[], bytes]:
         return state
 
     return read
+
+
+def _telltales(
+    of_torch: torch.Generator, of_python: random.Random, of_numpy: np.random.RandomState
+) -> tuple[Any, tuple[memoryview, ...]]:
+    """Return numpy's bit generator, and live views of the few bytes that every change shows in.
+
+    A draw moves the index or takes a spare number, and a refill or a seed changes all the words.
+    Python's spare number is an attribute, and is not among them. The bit generator is None if it
+    is no Mersenne Twister.
+    """
+    engine = _memory(_address(of_torch) + _torch_engine_offset(), _TORCH_ENGINE_BYTES)
+    bits: Any = of_numpy._bit_generator
+    if type(bits) is not np.random.MT19937:
+        return None, ()
+    return bits, (
+        engine[:_TELLING],
+        engine[-2 * _TELLING :],
+        _memory(id(of_python) + object.__basicsize__, _TELLING),
+        _memory(bits.ctypes.state_address, WORD_BYTES + _INDEX.size)[-_TELLING:],
+        _memory(id(of_numpy) + _numpy_spare_offset() - 8, 16),
+    )
+
+
+def global_watcher(read: Callable[[], T]) -> Callable[[], T]:
+    """Return a function that gives what `read` gave, until a global generator changes."""
+    generators = torch.default_generator, global_python(), global_numpy()
+    of_python: Any = generators[1]
+    of_numpy, join = generators[2], b"".join
+    bits, views = _telltales(*generators)
+    latest: tuple[bytes, Any, Any] = b"", None, None
+
+    def watched() -> T:
+        nonlocal bits, views, latest
+        if of_numpy._bit_generator is not bits:
+            bits, views = _telltales(*generators)
+            latest = b"", None, None
+            if bits is None:
+                return read()
+        seen, spare, result = latest
+        if (now := join(views)) != seen or of_python.gauss_next is not spare:
+            _, _, result = latest = now, of_python.gauss_next, read()
+        return result  # type: ignore[no-any-return]
+
+    return watched
 
 
 def split(name: str, raw: bytes) -> tuple[bytes, bytes]:
