@@ -40,12 +40,13 @@ def reachable(
             for key, part in members(holder):
                 if not isinstance(part, _LEAVES) and id(part) not in seen:
                     seen.add(id(part))
-                    if not _is_foreign(part) and enter(part):
+                    if not is_foreign(part) and enter(part):
                         below.append((f"{path}.{key}", part))
         level = below[:_WIDTH] + [pair for pair in below[_WIDTH:] if isinstance(pair[1], _PARTS)]
 
 
-def _is_foreign(part: object) -> bool:
+def is_foreign(part: object) -> bool:
+    """Return whether `part` is no part of the data, although a loader refers to it."""
     # A dataset may hold the trainer, through which everything else could be reached.
     return isinstance(part, _FOREIGN) or str(type(part).__module__).startswith("ppx_hooks.")
 

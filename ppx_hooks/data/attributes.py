@@ -5,9 +5,11 @@ an undo in memory lets a look at the data, or a replay that failed, leave no tra
 """
 
 import collections
+import contextlib
 import copy
 import io
 import itertools
+import os
 import queue
 import zlib
 from collections.abc import Collection, Iterator
@@ -18,15 +20,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from ppx_hooks._support.generators import Generator
+from ppx_hooks._support.generators import Generator, owned_generators
 from ppx_hooks._support.reachable import (
     SCALARS,
     SHORT,
     attributes_of,
+    is_foreign,
     members,
     reachable,
     slots_of,
 )
+
+#: Copies of lists, by the id of each list.
+Copies = dict[int, list[Any]]
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _CHANNELS = (queue.Queue, queue.SimpleQueue, queues.Queue, connection.Connection)
@@ -84,12 +90,23 @@ def _summary(value: Any, depth: int = 2) -> Any:
         middle = tuple(size // 2 for size in value.shape[1:])
         return value[(slice(None, None, len(value) // 16 + 1), *middle)].tolist()
     if isinstance(value, list | tuple) and depth:
-        items = value[:: len(value) // 16 + 1]
-        # A folder's name may differ from one machine to the next, so only a text's end counts.
-        return len(value), [i[-8:] if isinstance(i, str) else _summary(i, depth - 1) for i in items]
+        return len(value), [_of_item(item, depth - 1) for item in value[:: len(value) // 16 + 1]]
     if isinstance(value, dict) and depth and len(value) <= SHORT:
         return [_summary(item, depth - 1) for item in value.values()]
     return len(value) if isinstance(value, _CONTAINERS) else None
+
+
+def _of_item(item: Any, depth: int) -> Any:
+    """Describe a list's item well enough to show that the list has been shuffled."""
+    if isinstance(item, os.PathLike):
+        item = os.fspath(item)
+    if isinstance(item, str | bytes):
+        # A folder's name may differ from one machine to the next, so only a text's end counts.
+        return item[-8:] if os.path.isabs(item) else item[-256:]
+    summary = None if isinstance(item, dict) else _summary(item, depth)
+    if summary is None and depth and not (is_foreign(item) or isinstance(item, nn.Module)):
+        return [_of_item(field, depth - 1) for _, field in members(item)[:16]]
+    return summary
 
 
 class Undo:
@@ -97,22 +114,30 @@ class Undo:
 
     Args:
         long: Whether to copy long lists and arrays too, which a stream may shuffle in place.
+        shared: Whether to copy arrays that another process may write to.
+        copies: Those of long lists. One that an earlier undo has left there is used if it holds.
     """
 
-    def __init__(self, root: Any, skip: Collection[Any] = (), long: bool = True) -> None:
+    def __init__(
+        self,
+        root: Any,
+        skip: Collection[Any] = (),
+        long: bool = True,
+        shared: bool = True,
+        copies: Copies | None = None,
+    ) -> None:
         self._containers: list[tuple[Any, Any]] = []
         self._slots: list[tuple[Any, dict[str, Any]]] = []
         self._arrays: dict[int, tuple[Any, Any, str]] = {}
         for _, part in parts_of(root, skip):
-            if attributes := attributes_of(part):
-                self._containers.append((attributes, dict(attributes)))
+            attributes = attributes_of(part)  # There may be none yet, if the class has defaults.
+            self._containers.append((attributes, dict(attributes)))
             if isinstance(part, _CONTAINERS) and (long or len(part) <= SHORT):
-                self._containers.append(
-                    (part, dict(part) if isinstance(part, dict) else tuple(part))
-                )
+                self._containers.append((part, _items_of(part, copies)))
             self._slots.append((part, slots_of(part)))
             for _, value in members(part):
-                if _may_be_shuffled(value, _LARGEST_ARRAY if long else 8 * SHORT):
+                is_copied = _may_be_shuffled(value, _LARGEST_ARRAY if long else 8 * SHORT)
+                if is_copied and (shared or not _may_be_shared(value)):
                     saved = value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
                     self._arrays[id(value)] = value, saved, ascii(_summary(value))
 
@@ -129,6 +154,40 @@ class Undo:
         for array, saved, summary in self._arrays.values():
             if array.shape == saved.shape and ascii(_summary(array)) != summary:
                 array[...] = saved
+
+
+class NewGenerators:
+    """Takes back the attributes of a dataset that has made itself a generator since now.
+
+    An evaluation puts generators back, and one that it has made has no state to go back to.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._known = dataset, owned_generators(dataset).keys()
+        self._undo = Undo(dataset, long=False, shared=False)
+
+    def __call__(self) -> bool:
+        """Return whether there was anything to take back."""
+        if has_new := not owned_generators(self._dataset).keys() <= self._known:
+            self._undo()
+        return has_new
+
+
+def _items_of(container: Any, copies: Copies | None) -> Any:
+    if isinstance(container, dict):
+        return dict(container)
+    if copies is None or type(container) is not list or len(container) <= _COMPARED:
+        return tuple(container)
+    # Comparing takes a twentieth of the time of copying, as long as the items are the same objects.
+    with contextlib.suppress(Exception):  # Other items may not compare, as arrays do not.
+        if copies[id(container)] == container:
+            return copies[id(container)]
+    copies[id(container)] = items = container.copy()
+    return items
+
+
+def _may_be_shared(array: Any) -> bool:
+    return array.is_shared() if isinstance(array, torch.Tensor) else array.base is not None
 
 
 def _may_be_shuffled(value: Any, largest: int) -> bool:

@@ -1,16 +1,18 @@
 """A rank's share of the validation data."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
+from ppx_hooks._support.generators import Apart, GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
-from ppx_hooks.data import dealing, loaders, sharding
+from ppx_hooks.data import attributes, dealing, loaders, sharding
 from ppx_hooks.data.failures import Tolerance
-from ppx_hooks.data.fingerprints import fingerprint_data
+from ppx_hooks.data.fingerprints import Fingerprint, fingerprint_data
+from ppx_hooks.data.history import History
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import Briefing
 from ppx_hooks.distributed.topology import Ranks
@@ -41,6 +43,8 @@ class _Known:
 
 
 _KNOWN: dict[int, _Known] = {}
+# A history holds its loader, and lasts as long as the evaluators that save it.
+_HISTORIES: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
 
 
 def _known(loader: Any) -> _Known:
@@ -51,6 +55,17 @@ def _known(loader: Any) -> _Known:
             return _Known()
         _KNOWN[id(loader)] = _Known()
     return _KNOWN[id(loader)]
+
+
+def history_of(loader: Any, fingerprint: Fingerprint, run: object) -> History | None:
+    """Have a run's passes over a loader recorded, whoever makes them. A list needs no record."""
+    if loaders.is_ready_made(loader):
+        return None
+    history = _HISTORIES.get(id(loader))
+    if history is None or history.owner is not run:
+        read = functools.partial(_batches, loader, _known(loader), None)
+        history = _HISTORIES[id(loader)] = History(loader, read, fingerprint, run)
+    return history
 
 
 def evaluation_share(
@@ -85,7 +100,10 @@ def evaluation_share(
         ranks.on_each("a first batch", lambda: first.extend(itertools.islice(batches, 1)))
         divide = sharding.begin_alike([batch for batch, _ in first], ranks)
         batches = itertools.chain(first, batches)
-    return itertools.islice(batches, ranks.rank, None, ranks.size) if divide else batches
+    if not divide:
+        return batches
+    sharding.refuse_unequal_batches(loader, ranks)
+    return itertools.islice(batches, ranks.rank, None, ranks.size)
 
 
 def read_indices(loader: Any, indices: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
@@ -98,30 +116,35 @@ def _drawing_apart(batches: Iterator[Any], state: State) -> Iterator[Any]:
 
     A model that samples draws more numbers on one rank than on another.
     """
-    generators = GlobalGenerators()
+    apart = Apart(state)
     while True:
-        with generators.preserved():
-            generators.restore(state)
+        with apart:
             fetched = list(itertools.islice(batches, 1))
-            state = generators.snapshot()
         if not fetched:
             return
         yield fetched[0]
 
 
 def _own_indices(loader: Any, ranks: Ranks, divide: bool, limit: int | None) -> list[Any]:
-    sampler = loaders.index_sampler(loader)
-    if (whole := dealing.undivided(loader)) is not None:
-        return list(itertools.islice(whole, ranks.rank, limit, ranks.size))
-    if divide:
-        draw_worker_seed(loader)  # One process would draw this first, and then the order.
-        order = list(itertools.islice(sampler, limit))
-        if not loaders.is_torch_sampler(sampler):  # It may be unseeded.
+    whole = dealing.undivided(loader)
+    if whole is not None or divide:
+        if whole is None:
+            draw_worker_seed(loader)  # One process would draw this first, and then the order.
+        order = list(_order(loader, limit) if whole is None else itertools.islice(whole, limit))
+        may_be_unseeded = not loaders.is_torch_sampler(loaders.index_sampler(loader))
+        if sharding.batch_sizes_differ(loader, ranks) or may_be_unseeded:
             order = ranks.from_main("the validation order", order)
         return order[ranks.rank :: ranks.size]
-    own = dealing.without_padding(loader, list(sampler))
+    own = dealing.without_padding(loader, list(_order(loader, None)))
     _refuse_repeats(loader, own, ranks)
     return own[:limit]
+
+
+def _order(loader: Any, limit: int | None) -> Iterator[Any]:
+    history = _HISTORIES.get(id(loader))
+    if history is not None and history.has_indices:
+        return history.items(limit)
+    return itertools.islice(loaders.index_sampler(loader), limit)
 
 
 def _refuse_repeats(loader: Any, own: list[Any], ranks: Ranks) -> None:
@@ -143,6 +166,21 @@ def _read(
     limit: int | None,
     tolerance: Tolerance | None = None,
 ) -> Iterator[Any]:
+    history = _HISTORIES.get(id(loader)) if indices is None else None
+    if history is not None and history.has_batches:
+        return history.items(limit, tolerance)
+    if history is not None and history.has_indices:
+        indices, limit = history.items(limit), None
+    return _batches(loader, known, indices, limit, tolerance)
+
+
+def _batches(
+    loader: Any,
+    known: _Known,
+    indices: Iterable[Any] | None,
+    limit: int | None,
+    tolerance: Tolerance | None,
+) -> Iterator[Any]:
     reader = known.readers.pop(indices is None, None)
     if reader is not None and reader.tolerance != tolerance:  # Its workers were told otherwise.
         reader.close()
@@ -158,7 +196,15 @@ def _read(
         stack.callback(reader.close)
         for batch in itertools.islice(reader.start(), limit):
             yield batch, reader.size
-        if reader.is_persistent and not loaders.has_state(loader):
+        known.indices.current = ()  # They may refer to the loader, which must not be kept alive.
+        if reader.is_persistent and _workers_can_repeat(loader):
             reader.detach()
             known.readers[indices is None] = reader
             stack.pop_all()
+
+
+def _workers_can_repeat(loader: Any) -> bool:
+    """Return whether workers that have made a pass can begin the next one as new ones would."""
+    if loaders.has_state(loader):
+        return False
+    return loaders.is_map_style(loader) or not attributes.one_shots(loader.dataset)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console import say, warn_inexact
-from ppx_hooks._support.generators import GlobalGenerators, State
+from ppx_hooks._support.generators import GlobalGenerators, State, global_snapshot
 from ppx_hooks.data import division, format_1, leftovers, loaders, peers
 from ppx_hooks.data.failures import FailedRound, Failure, Failures, Origin, Tolerance
-from ppx_hooks.data.fingerprints import difference, fingerprint_data
+from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource
 from ppx_hooks.data.lockstep import Lockstep, SharedStream, indexed_on_ranks
 from ppx_hooks.data.sources import END, ListSource, PlaceNotFound, Source
@@ -17,6 +17,7 @@ from ppx_hooks.data.stateful import StatefulSource, stream_source
 from ppx_hooks.data.streams import UNSEEDED_ORDER, StreamSource
 from ppx_hooks.distributed.topology import Ranks
 
+_new = tuple.__new__  # It makes a named tuple without a Python call, in every step.
 _SPENT: Iterator[Any] = iter(())
 _OTHER_WAYS = (
     "Or pass changed='adopt' to Checkpoint to start the current epoch again on this data, or "
@@ -33,14 +34,9 @@ class _Lookahead(NamedTuple):
     random: State
 
 
-class _Cursor(NamedTuple):
-    passes: int
-    position: int
-    midway: bool
-    end_unclaimed: bool
-    place: Any
-    ahead: _Lookahead | None
-    source: Source
+#: The passes and the position, whether a pass is open, whether the end of one is unclaimed, the
+#: source's place, the batch that follows it, and the source.
+_Cursor = tuple[int, int, bool, bool, Any, _Lookahead | None, Source]
 
 
 def _source_for(loader: Any, ranks: Ranks) -> Source:
@@ -90,6 +86,7 @@ class Feed:
         self.ahead: _Lookahead | None = None
         self._end_unclaimed = self._expects_resume = False
         self._mark: tuple[_Cursor, State] | None = None
+        self._marks_next = False
         self._frozen: _Cursor | None = None
         self.length = source.length()
         if self.length == 0:
@@ -103,10 +100,8 @@ class Feed:
     def settings(self) -> dict[str, Any]:
         """Describe the loader, so that a resumed run can tell whether it has changed."""
         loader = self._loader
-        holders = loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
-        sizes = (getattr(holder, "batch_size", None) for holder in holders)
         return {
-            "batch size": next((size for size in sizes if isinstance(size, int)), None),
+            "batch size": loaders.batch_size_of(loader),
             "data length": loaders.length_of(getattr(loader, "dataset", loader)),
             "kind of loader": self._own.kind,
         }
@@ -115,6 +110,8 @@ class Feed:
 
     def take(self) -> Any:
         """Return the next batch. A pass that has ended is followed by a new one."""
+        if self._marks_next:
+            self._mark, self._marks_next = (self._cursor(), global_snapshot()), False
         if self.ahead is None:
             batch = next(self._iterator, END)
             if batch is END:
@@ -146,9 +143,7 @@ class Feed:
                 batch, failures, self.size = None, {0: batch}, 0
             last = batch = last if failures and batch is None else batch
             samples = None if reader is None else [] if self.size == 0 else reader.samples_of(batch)
-            origins.append(
-                tuple.__new__(Origin, (self._passes, self.position - 1, samples, failures))
-            )
+            origins.append(_new(Origin, (self._passes, self.position - 1, samples, failures)))
             return batch
 
         self.take = take_or_fill_in  # type: ignore[method-assign]
@@ -163,14 +158,17 @@ class Feed:
             return False
         if self._iterator is _SPENT:
             return True
-        place, random = self._source.place(self.position, will_save), self._globals.snapshot()
-        size = self.size
+        source, position, size = self._source, self.position, self.size
+        place, random = source.place(position, will_save), global_snapshot()
+        if self._marks_next:
+            cursor = self._passes, position, True, self._end_unclaimed, place, None, source
+            self._mark, self._marks_next = (cursor, random), False
         batch = next(self._iterator, END)
         if batch is END:
             self._end_pass()
             self._end_unclaimed = True
         else:
-            self.ahead = _Lookahead(batch, self.size, place, random)
+            self.ahead = _new(_Lookahead, (batch, self.size, place, random))
         self.size = size
         return batch is END
 
@@ -244,50 +242,53 @@ class Feed:
         """
         self._expects_resume = True
         source = self._own
-        source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
+        source.fingerprint = source.fingerprint or self._look()
         is_replayed = isinstance(self._innermost, StreamSource) or self.length is None
         has_state = isinstance(self._innermost, StatefulSource) and self._innermost.is_complete
         if is_replayed and not has_state and not source.fingerprint["repeatable"]:
             cause, cure = UNSEEDED_ORDER
             warn_inexact(f"{cause}, so it can only resume at the end of an epoch", cure)
 
-    def _cursor(self, will_save: bool = False) -> _Cursor:
-        ahead, midway = self.ahead, self._iterator is not _SPENT
-        place = self._source.place(self.position, will_save) if ahead is None else ahead.place
-        counters = self._passes, self.position, midway, self._end_unclaimed
-        return _Cursor(*counters, place, ahead, self._source)
+    def _look(self) -> Fingerprint:
+        return fingerprint_data(self._loader, self._innermost.copies)
+
+    def _cursor(self) -> _Cursor:
+        ahead, source, midway = self.ahead, self._source, self._iterator is not _SPENT
+        place = source.place(self.position) if ahead is None else ahead.place
+        return self._passes, self.position, midway, self._end_unclaimed, place, ahead, source
 
     def mark(self) -> None:
-        """Note the place and the global random state, in a few microseconds.
+        """Have the next fetch note the place and the global random state that it begins with.
 
         From now on, a fetch that fails on one rank raises on all of them.
         """
+        self._marks_next = True
         if self._mark is None and isinstance(self._source, Lockstep):
             self._source.votes = True
-        self._mark = self._cursor(), self._globals.snapshot()
 
     def back_to_mark(self) -> None:
         """After a failed fetch, restore the marked random state and let `state_dict` give the mark.
 
         No batch may be taken until a state has been loaded.
         """
+        if self._marks_next:  # A signal has come before the fetch.
+            self._mark, self._marks_next = (self._cursor(), global_snapshot()), False
         assert self._mark is not None
         self._frozen, random = self._mark
         self._globals.restore(random)
 
     def state_dict(self) -> State:
         """Return the place in the data."""
-        source, cursor = self._own, self._frozen or self._cursor()
-        ahead = cursor.ahead
+        passes, position, midway, unclaimed, place, ahead, source = self._frozen or self._cursor()
         return {
-            "passes": cursor.passes,
-            "position": cursor.position,
-            "midway": cursor.midway,
-            "end_unclaimed": cursor.end_unclaimed,
-            "source": cursor.source.state(cursor.place, END if ahead is None else ahead.batch),
+            "passes": passes,
+            "position": position,
+            "midway": midway,
+            "end_unclaimed": unclaimed,
+            "source": source.state(place, END if ahead is None else ahead.batch),
             "before_next": ahead and ahead.random,
-            "fingerprint": source.fingerprint,
-            "sees_all": source.sees_all(),
+            "fingerprint": self._own.fingerprint,
+            "sees_all": self._own.sees_all(),
             "parts": self._parts,
         }
 
@@ -302,7 +303,7 @@ class Feed:
             if saved is not None and state["sees_all"] and self._whole is not None:
                 found = difference(saved, self._whole)
         elif saved is not None and (not is_resized or (state["sees_all"] and source.sees_all())):
-            source.fingerprint = source.fingerprint or fingerprint_data(self._loader)
+            source.fingerprint = source.fingerprint or self._look()
             found = difference(saved, source.fingerprint)
         found = next(filter(None, self._world.exchange("the data of the checkpoint", found)), None)
         if found is not None and changed != "adopt":
@@ -352,7 +353,7 @@ class Feed:
         self._leave_leftovers()
         self._iterator, self.ahead, self._frozen = _SPENT, None, None
         self.position = self.guaranteed = 0
-        self._end_unclaimed = self._is_midway = False
+        self._end_unclaimed = self._is_midway = self._marks_next = False
 
     def _seek(
         self, state: State, ranks_before: int, same_data: bool, every: Sequence[State]

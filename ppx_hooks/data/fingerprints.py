@@ -46,8 +46,11 @@ _NOTHING_KNOWN: Fingerprint = {
 }
 
 
-def fingerprint_data(loader: Any) -> Fingerprint:
-    """Describe the data of `loader` as this process sees it. Take it before the first pass."""
+def fingerprint_data(loader: Any, copies: attributes.Copies | None = None) -> Fingerprint:
+    """Describe the data of `loader` as this process sees it. Take it before the first pass.
+
+    The copies of long lists, with which the look is undone, are left in `copies`.
+    """
     is_data_loader = loaders.is_data_loader(loader)
     found = _NOTHING_KNOWN | {
         "length": loaders.length_of(loader.dataset if is_data_loader else loader)
@@ -56,17 +59,20 @@ def fingerprint_data(loader: Any) -> Fingerprint:
         return found | {"items": [digest(loader[n]) for n in _spread(len(loader))]}
     if loaders.is_map_style(loader):
         found |= {"setup_draws": [] if loader.num_workers else ["torch"]}
-        return found | _beside_dataset(loader, _look_at_samples) | _look_at_order(loader)
+        return found | _beside_dataset(loader, _look_at_samples) | _look_at_order(loader, copies)
     if attributes.one_shots(loader):
         return found
     if is_data_loader:
         batched = loader.batch_sampler is not None
         found["in_worker"] = loader.num_workers > 0
-        return found | _beside_dataset(loader, functools.partial(_look_at_stream, batched=batched))
+        look = functools.partial(
+            _look_at_stream, batched=batched, copies=None if loader.num_workers else copies
+        )
+        return found | _beside_dataset(loader, look)
     hidden = shield.HiddenLoaders(Briefing(), most_workers=1)
     hidden.watch()
     try:
-        return found | _look_at_stream(loader, None, batched=False)
+        return found | _look_at_stream(loader, None, False, copies)
     finally:
         hidden.stop()
 
@@ -180,7 +186,7 @@ def _checksum_of_some(lists: list[Any]) -> int:
     return zlib.crc32(ascii([some, list(map(len, lists))]).encode())
 
 
-def _look_at_order(loader: DataLoader[Any]) -> Fingerprint:
+def _look_at_order(loader: DataLoader[Any], copies: attributes.Copies | None) -> Fingerprint:
     sampler = loaders.index_sampler(loader)
     inner = loaders.unbatched(sampler)
     if loaders.is_ready_made(inner) or isinstance(inner, SubsetRandomSampler):
@@ -190,7 +196,7 @@ def _look_at_order(loader: DataLoader[Any]) -> Fingerprint:
     skip = [loader.dataset]
     if attributes.one_shots(inner, skip):
         return {}
-    undo = attributes.Undo(inner, skip)
+    undo = attributes.Undo(inner, skip, copies=copies)
 
     def draw(count: int | None) -> list[str]:
         with _trial(inner, undo, skip=loader.dataset), _closing(inner) as drawn:
@@ -217,8 +223,10 @@ def _closing(iterable: Any) -> Iterator[Iterator[Any]]:
         yield iterator
 
 
-def _look_at_stream(stream: Any, collate: Any, batched: bool) -> Fingerprint:
-    undo, generators = attributes.Undo(stream), GlobalGenerators()
+def _look_at_stream(
+    stream: Any, collate: Any, batched: bool, copies: attributes.Copies | None
+) -> Fingerprint:
+    undo, generators = attributes.Undo(stream, copies=copies), GlobalGenerators()
     snapshots: list[dict[str, Any]] = []
     collated: list[Digest] = []
 

@@ -52,7 +52,7 @@ class IndexedSource(Source):
         super().__init__(loader)
         self._ranks, self.divide = ranks, divide
         self._order, self._reader = Order(loader), Reader(loader)
-        self.reader = self._reader
+        self.reader, self.copies = self._reader, self._order.copies
         self._pass, self._read = _Pass(), 0
         self._prepared: Iterator[Any] | None = None
         self._rounds: int | None = None
@@ -199,8 +199,14 @@ class IndexedSource(Source):
     # Places.
 
     def place(self, position: int, will_save: bool = False) -> Any:
-        order, dataset = self._order.place(will_save), self._dataset.note(will_save)
-        return order, self._pass, self._read, self._reader.worker_random, dataset
+        dataset = self._dataset.note(will_save) if self._dataset.parts else None
+        return (
+            self._order.place(will_save),
+            self._pass,
+            self._read,
+            self._reader.worker_random,
+            dataset,
+        )
 
     def state(self, place: Any, next_batch: Any = END) -> State:
         order, fixed, read, worker_random, dataset = place

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ppx_hooks._support.generators import GlobalGenerators, State
+from ppx_hooks._support.generators import Apart, GlobalGenerators, State
 from ppx_hooks.data.division import Division
 from ppx_hooks.data.sources import END, Source
 from ppx_hooks.data.stateful import stream_source
@@ -28,7 +28,9 @@ def state_from(places: Sequence[State]) -> State | None:
     if is_state(first["source"]):
         parts = {n: p for own in places for n, p in own["source"]["leftovers"].items()}
         return {"leftovers": parts, "of": first["source"]["of"], "turn": 0}
-    if (count := first.get("parts", 1)) == 1 and not first["sees_all"]:
+    # Format 1 has no `sees_all`, but the state of its stream tells the same.
+    sees_all = first["sees_all"] or first["source"].get("split", len(places) == 1)
+    if (count := first.get("parts", 1)) == 1 and not sees_all:
         return None
     parts = {
         index: {"source": own["source"], "fingerprint": own["fingerprint"]}
@@ -43,7 +45,7 @@ class _Part:
     """One part of the stream, with the global random state that it draws from."""
 
     source: StreamSource
-    random: State
+    random: Apart
     batches: Iterator[Any]
 
 
@@ -88,7 +90,7 @@ class Leftovers(Source):
                 self._globals.seed(index)
                 source.seek(saved["source"], midway=True)
                 random = saved["source"].get("private") or self._globals.snapshot()
-                self._parts[index] = _Part(source, random, source.rest_of_pass())
+                self._parts[index] = _Part(source, Apart(random), source.rest_of_pass())
 
     def rest_of_pass(self) -> Iterator[Any]:
         width, own = self._ranks.size // self._groups, self._ranks.rank // self._groups
@@ -100,10 +102,8 @@ class Leftovers(Source):
         while self._parts:
             index = next((n for n in self._parts if n >= self._turn), next(iter(self._parts)))
             part, self._turn = self._parts[index], index + 1
-            with self._globals.preserved():
-                self._globals.restore(part.random)
+            with part.random:
                 batch = next(part.batches, END)
-                part.random = self._globals.snapshot()
             if batch is END:
                 self._parts.pop(index).source.close()
             else:
@@ -111,7 +111,7 @@ class Leftovers(Source):
 
     def place(self, position: int, will_save: bool = False) -> Any:
         parts = self._parts.items()
-        return self._turn, [(n, p.source, p.source.place(0), p.random) for n, p in parts]
+        return self._turn, [(n, p.source, p.source.place(0), p.random.state) for n, p in parts]
 
     def state(self, place: Any, next_batch: Any = END) -> State:
         parts = {

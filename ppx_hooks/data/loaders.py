@@ -30,11 +30,11 @@ _TORCH_ORDERS = {
 }
 
 
-def check_loader(name: str, loader: Any) -> None:
+def check_loader(name: str, loader: Any, may_be_empty: bool = False) -> None:
     """Refuse what cannot give batches."""
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise TypeError(f"{name} must be an iterable of batches, not a {type(loader).__name__}.")
-    if length_of(loader) == 0:
+    if not may_be_empty and length_of(loader) == 0:
         raise ValueError(
             f"{name} is empty. Check the dataset, and that drop_last leaves a whole batch."
         )
@@ -46,6 +46,13 @@ def length_of(loader: Any) -> int | None:
         return len(loader)
     except (TypeError, NotImplementedError):
         return None
+
+
+def batch_size_of(loader: Any) -> int | None:
+    """Return the batch size that a loader or its sampler states."""
+    holders = loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    sizes = (getattr(holder, "batch_size", None) for holder in holders)
+    return next((size for size in sizes if isinstance(size, int)), None)
 
 
 def iterates_as(thing: Any, kind: Any) -> bool:
@@ -103,6 +110,11 @@ def is_torch_sampler(sampler: Any) -> bool:
     return getattr(type(unbatched(sampler)), "__iter__", None) in _TORCH_ORDERS
 
 
+def is_predictable(sampler: Any) -> bool:
+    """Return whether a sampler is torch's, or a list of indices."""
+    return is_torch_sampler(sampler) or is_ready_made(unbatched(sampler))
+
+
 def samplers_of(loader: Any) -> list[Any]:
     """List a loader's batch sampler and sampler, and all that they hold except the dataset."""
     dataset = getattr(loader, "dataset", None)
@@ -122,10 +134,29 @@ def set_epoch(
 
     Holders come last, so one that tells its parts another epoch has the last word.
     """
-    parts = list(
-        reachable(root, enter=lambda part: part is not skip and not isinstance(part, nn.Module))
-    )
-    for path, part in reversed(parts):
-        is_defined = hasattr(type(part), "set_epoch") or "set_epoch" in attributes_of(part)
-        if is_defined and only(path) and callable(part.set_epoch):
+    for path, part in _told_parts(root, skip):
+        if only(path):
             part.set_epoch(epoch)
+
+
+def _told_parts(root: Any, skip: Any = None) -> list[tuple[str, Any]]:
+    parts = reachable(root, enter=lambda part: part is not skip and not isinstance(part, nn.Module))
+    return [
+        (path, part)
+        for path, part in reversed(list(parts))
+        if hasattr(type(part), "set_epoch") or "set_epoch" in attributes_of(part)
+        if callable(part.set_epoch)
+    ]
+
+
+def epochs_of(root: Any) -> dict[str, int]:
+    """Return, by path, the ``epoch`` that each part with ``set_epoch`` shows."""
+    epochs = ((path, getattr(part, "epoch", None)) for path, part in _told_parts(root))
+    return {path: epoch for path, epoch in epochs if type(epoch) is int}
+
+
+def restore_epochs(root: Any, epochs: dict[str, int]) -> None:
+    """Call ``set_epoch`` on the parts that no longer show what `epochs_of` gave."""
+    for path, part in _told_parts(root) if epochs else ():
+        if path in epochs and getattr(part, "epoch", None) != epochs[path]:
+            part.set_epoch(epochs[path])

@@ -12,6 +12,7 @@ import torch
 
 from ppx_hooks._support.generators import (
     GLOBAL,
+    Apart,
     Generators,
     GlobalGenerators,
     State,
@@ -187,7 +188,7 @@ class SharedStream(Lockstep):
     def __init__(self, inner: Source, ranks: Ranks, is_own_part: bool = False) -> None:
         super().__init__(inner, ranks, votes=True, reads_ahead=True)
         loader = inner.loader
-        self.fingerprint = inner.fingerprint = fingerprint = fingerprint_data(loader)
+        self.fingerprint = inner.fingerprint = fingerprint = fingerprint_data(loader, inner.copies)
         self._split = False if is_own_part else sharding.stated_need(loader, ranks)
         if self._split is None:
             self._decide(sharding.are_alike(loader, fingerprint, ranks))
@@ -196,7 +197,8 @@ class SharedStream(Lockstep):
         setup, later = fingerprint["setup_draws"], fingerprint["later_draws"]
         self._shared = list(setup), [name for name in setup if name not in later]
         self._globals = GlobalGenerators()
-        self._private: State = {}
+        self._random = Apart({})
+        self._own_random = contextlib.nullcontext() if is_ready_made(loader) else self._random
         self._read = self._seed = 0
         self._filler: Any = END
         self._last_place: Any = None
@@ -220,16 +222,6 @@ class SharedStream(Lockstep):
     def sees_all(self) -> bool:
         return bool(self._split)
 
-    @contextlib.contextmanager
-    def _own_random(self) -> Iterator[None]:
-        if is_ready_made(self.loader):
-            yield
-            return
-        with self._globals.preserved():
-            self._globals.restore(self._private)
-            yield
-            self._private = self._globals.snapshot()
-
     def _reseed(self) -> None:
         ranks = self._ranks
         self._seed = ranks.from_main("a stream's seed", int(torch.randint(2**62, ())))
@@ -243,7 +235,7 @@ class SharedStream(Lockstep):
             self._globals.seed(self._seed)
             if rank and not self._has_own_workers:
                 diverge((self._seed, rank), self._shared[0])
-            self._private = self._globals.snapshot()
+            self._random.state = self._globals.snapshot()
 
     @property
     def _has_own_workers(self) -> bool:
@@ -252,11 +244,12 @@ class SharedStream(Lockstep):
     def open(self, epoch: int) -> Iterator[Any]:
         self._reseed()
         if self._split:
+            sharding.refuse_unequal_batches(self.loader, self._ranks)
             owned = Generators(owned_generators(self.loader))
             owned.restore(self._ranks.from_main("a stream's generators", owned.snapshot()))
         self._read, self._filler, self._last_place = 0, END, None
         self._is_ahead = False
-        with self._own_random():
+        with self._own_random:
             batches = self.inner.open(epoch)
         if self._split is None:
             batches = self._decide_by_first(batches)
@@ -265,20 +258,20 @@ class SharedStream(Lockstep):
     def _decide_by_first(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Compare the first batch itself, for data that cannot be read twice."""
         first: list[Any] = []
-        with self._own_random():
+        with self._own_random:
             self._ranks.on_each("a first batch", lambda: first.extend(itertools.islice(batches, 1)))
         self._decide(sharding.begin_alike(first, self._ranks))
         return itertools.chain(first, batches)
 
     def _fetch(self, batches: Iterator[Any]) -> tuple[Any, int | None]:
         width, own = (self._ranks.size, self._ranks.rank) if self._split else (1, 0)
-        with self._own_random():
+        with self._own_random:
             fetched = [(batch, self.inner.size) for batch in itertools.islice(batches, width)]
             if not (self._read or self._split or self._ranks.is_main):
                 diverge((self._seed, self._ranks.rank, 1), self._shared[1])
         self._read += len(fetched)
         if len(fetched) == width:
-            self._last_place = self.inner.place(self._read), self._private
+            self._last_place = self.inner.place(self._read), self._random.state
         elif self._split:
             self._last_place, self._filler = None, END
         if len(fetched) > own:
@@ -292,12 +285,12 @@ class SharedStream(Lockstep):
         # While a rank gives fillers, its place stays at the last batch, of which they are copies.
         if self._last_place is not None:
             return (*self._last_place, False)
-        return self.inner.place(self._read), self._private, True
+        return self.inner.place(self._read), self._random.state, True
 
     def place(self, position: int, will_save: bool = False) -> Any:
         if self._is_ahead:
             return self._place
-        return self.inner.place(self._read), self._private, True
+        return self.inner.place(self._read), self._random.state, True
 
     def state(self, place: Any, next_batch: Any = END) -> State:
         inner, private, is_spent = place
@@ -309,18 +302,18 @@ class SharedStream(Lockstep):
         super().seek(state, midway and not self._is_spent)
         self._read, self._filler, self._last_place = 0, END, None
         if state is not None:
-            self._read, self._private = state["read"], state.get("private", {})
+            self._read, self._random.state = state["read"], state.get("private", {})
             if state.get("split") is not None:
                 self._split = state["split"]
 
     def rest_of_pass(self) -> Iterator[Any]:
-        if not self._private:  # One process began this pass.
+        if not self._random.state:  # One process began this pass.
             self._reseed()
         if self._split is None:
             self._split = True
         batches = iter(()) if self._is_spent else self.inner.rest_of_pass()
         if not self._is_spent:
-            self._last_place = self.inner.place(self._read), self._private
+            self._last_place = self.inner.place(self._read), self._random.state
             self._filler = END if self._split else self.inner.last
         self._place, self._is_ahead = self._inner_place(), True
         return self._agreed(lambda: self._fetch(batches))

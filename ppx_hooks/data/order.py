@@ -7,13 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ppx_hooks.data.declared import adjustable_arguments
-from ppx_hooks.data.loaders import (
-    index_sampler,
-    is_ready_made,
-    is_torch_sampler,
-    set_epoch,
-    unbatched,
-)
+from ppx_hooks.data.loaders import index_sampler, is_predictable, set_epoch
 from ppx_hooks.data.replay import Replayer
 
 
@@ -24,9 +18,11 @@ class Order(Replayer):
         is_predictable: Whether the sampler is sure to give as many items as it claims.
     """
 
+    observes_every_item = True
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         sampler = index_sampler(loader)
-        self.is_predictable = is_torch_sampler(sampler) or is_ready_made(unbatched(sampler))
+        self.is_predictable = is_predictable(sampler)
         self.logs_every_fetch = self.has_memory = not self.is_predictable
         self._adjustable = adjustable_arguments(loader)
         super().__init__(loader, sampler, skip=[loader.dataset])

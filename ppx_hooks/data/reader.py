@@ -47,6 +47,7 @@ class Reader:
         self._is_data_loader = is_data_loader(loader)
         self.hidden = shield.HiddenLoaders(Briefing())
         self._running: Any = None
+        self._fetcher: Any = None  # One that forgives refers to itself, and so is collected late.
         self._with_workers: Iterator[Any] | None = None
         self._counter: CountingCollate | _CountingSampler | None = None
         self.size: int | None = None
@@ -98,7 +99,8 @@ class Reader:
             return self._unpacked(batches)
         if self.tolerance is not None:
             is_stream = not is_map_style(loader)
-            forgiving = forgive(data_loader.fetcher_of(batches), self.tolerance, is_stream)
+            self._fetcher = data_loader.fetcher_of(batches)
+            forgiving = forgive(self._fetcher, self.tolerance, is_stream)
             batches = batches if is_stream else self._with_samples(batches, forgiving)
         return batches if self._counter is None else self._counted(batches, self._counter)
 
@@ -157,5 +159,7 @@ class Reader:
         if self._running is not None and self.num_workers:
             data_loader.drop_workers(self._running)
         data_loader.end_workers(self._with_workers)
-        self._running = self._with_workers = None
+        if self._fetcher is not None:
+            data_loader.end_stream(self._fetcher)
+        self._running = self._with_workers = self._fetcher = None
         self.is_started = False

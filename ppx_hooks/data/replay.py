@@ -15,12 +15,14 @@ from ppx_hooks._support.generators import (
     Generators,
     GlobalGenerators,
     State,
+    global_snapshot,
     owned_generators,
     same_state,
 )
 from ppx_hooks._support.notebook import new_bar
 from ppx_hooks.data import attributes, format_1
 from ppx_hooks.data.declared import Declared, parts_with_state
+from ppx_hooks.data.digests import digest
 from ppx_hooks.data.draws import DrawLog, read_log
 from ppx_hooks.data.loaders import set_epoch
 from ppx_hooks.data.sources import END, PlaceNotFound
@@ -39,7 +41,7 @@ class Tape:
         head, tail: The checksum of the attributes after the first item, and after the last.
         carries: Whether the pass has left something behind that later passes may depend on.
         hidden: Whether that lies where no checksum sees it, so that only a whole replay will do.
-        workers: For a stream, how its workers were set up.
+        workers: How the pass was set up: for a stream, its workers.
     """
 
     epoch: int
@@ -85,11 +87,14 @@ class Replayer:
     Attributes:
         owned: The generators that the loader holds.
         declared: The parts of `root` that save their own state.
+        copies: Copies of long lists that have been made before the first pass, for its undo.
         evidence: What identifies the items of this pass so far. It is replaced, never changed.
     """
 
     #: Whether every fetch may draw from the global generators, and not only the first.
     logs_every_fetch = True
+    #: Whether every item goes into the evidence, and not only numbers 1, 2, 4, 8 and so on.
+    observes_every_item = False
     #: Whether attributes may carry something from one pass to the next.
     has_memory = True
 
@@ -98,6 +103,7 @@ class Replayer:
         self.owned = Generators(owned_generators(loader, "loader"))
         self._globals = GlobalGenerators()
         self.declared = Declared()
+        self.copies: attributes.Copies = {}
         self._undo: attributes.Undo | None = None
         self._inherited: Any = None
         self._earlier: tuple[State, ...] = ()
@@ -115,7 +121,7 @@ class Replayer:
 
     def _observe(self, item: Any) -> None:
         """Add item number `read`, counted from 1, to `evidence`."""
-        raise NotImplementedError
+        self.evidence = (*(self.evidence or ())[: self.read.bit_length() - 1], digest(item))
 
     def _agrees(self, saved: Any) -> bool:
         """Return whether `evidence` is the saved evidence."""
@@ -123,6 +129,10 @@ class Replayer:
 
     def _prepare(self, tapes: list[State], number: int, target: State) -> None:
         """Get ready to replay ``tapes[number]``. The last of them holds the place `target`."""
+
+    def _tell(self, epoch: int, saved: State | None) -> None:
+        """Tell the loader's parts the epoch of a new pass, or of a `saved` one."""
+        set_epoch(self.loader, epoch, only=format_1.epoch_holders(saved or {}))
 
     def _find_declared(self) -> dict[str, Any]:
         """Return, by path, the parts that can save their own state."""
@@ -137,7 +147,9 @@ class Replayer:
         """Note the object as it is before its first pass, unless that has been done."""
         if self._undo is None:
             self.declared = Declared(self._find_declared())
-            self._undo = attributes.Undo(self.root if self.can_undo else None, self._skip)
+            root = self.root if self.can_undo else None
+            self._undo = attributes.Undo(root, self._skip, copies=self.copies)
+            self.copies.clear()
 
     @property
     def can_undo(self) -> bool:
@@ -159,7 +171,7 @@ class Replayer:
         for generators in (self.owned, self._globals):
             generators.restore(saved["told"] if saved else {})
         before = self._globals.snapshot() | self.owned.snapshot()
-        set_epoch(self.loader, epoch, only=format_1.epoch_holders(saved or {}))
+        self._tell(epoch, saved)
         after = self._globals.snapshot() | self.owned.snapshot()
         told = {name: state for name, state in before.items() if not same_state(state, after[name])}
         self.owned = Generators(owned_generators(self.loader, "loader"))
@@ -182,29 +194,35 @@ class Replayer:
 
     def fetch(self, iterator: Iterator[Any]) -> Any:
         """Return the next item, or `END`."""
-        tape = self.tape
+        tape, read = self.tape, self.read
         assert tape is not None
-        if self.logs_every_fetch or not self.read:
-            item = self._logged(tape, next, iterator, END)
-        else:
+        if read and not self.logs_every_fetch:
             item = next(iterator, END)
+        elif self.owned.names:
+            item = self._logged(tape, next, iterator, END)
+        else:  # This is `_logged` for the usual case, without a call in every step.
+            before = global_snapshot()
+            item = next(iterator, END)
+            if (after := global_snapshot()) is not before:
+                self._log(tape, before, after)
         if item is END:
             self._finish(tape)
             return END
-        self.read += 1
-        self._observe(item)
-        if self.read == 1 and self.has_memory:
+        self.read = read + 1
+        if self.observes_every_item or not read & (read + 1):
+            self._observe(item)
+        if not read and self.has_memory:
             tape.head = self._checksum()
             tape.carries |= tape.head != self._at_begin
             self.owned = Generators(owned_generators(self.loader, "loader"))
         return item
 
     def _logged(self, tape: Tape, call: Callable[..., Any], *arguments: Any) -> Any:
-        before, owned = self._globals.snapshot(), self.owned.snapshot() if self.owned else {}
+        before, owned = global_snapshot(), self.owned.snapshot()
         result = call(*arguments)
-        if (drawn := self._globals.snapshot()) != before:
+        if (drawn := global_snapshot()) is not before:
             self._log(tape, before, drawn)
-        for name, after in self.owned.snapshot().items() if owned else ():
+        for name, after in self.owned.snapshot().items():
             if not same_state(owned[name], after):
                 if not same_state(owned[name], self._owned_after.get(name)):
                     tape.moved.setdefault(tape.opens + self.read, {})[name] = owned[name]
@@ -224,7 +242,7 @@ class Replayer:
 
     def place(self, will_save: bool) -> Place:
         """Note the present place."""
-        owned = self.owned.snapshot() if self.owned else {}
+        owned = self.owned.snapshot() if self.owned.names else {}
         declared = self.declared.note(will_save) if self.declared.parts else None
         fields = self._earlier, self.tape, self.read, self.ended, self.evidence, owned, declared
         return tuple.__new__(Place, fields)  # It spares a Python call in every fetch.
@@ -348,20 +366,25 @@ class Replayer:
         assert self.tape is not None
         return saved["tape"]["head"] in (None, self.tape.head)
 
+    def _ways(self, saved: State) -> list[str]:
+        """List what may be enough to make up for the passes before the saved one."""
+        earlier, tape = saved["earlier"], saved["tape"]
+        if tape["declared"] and not self.has_memory:
+            return ["declared"]
+        if any(past["hidden"] for past in earlier):
+            return ["whole"]
+        return ["declared"] * bool(tape["declared"]) + ["none"] + ["heads", "whole"] * bool(earlier)
+
     def _attempts(self, saved: State) -> Iterator[bool]:
         """Prepare for the saved pass in ever more thorough ways. Yield true for the last."""
-        earlier, tape = saved["earlier"], saved["tape"]
-        ways = ["declared"] * bool(tape["declared"]) + ["none"] + ["heads", "whole"] * bool(earlier)
-        if any(past["hidden"] for past in earlier):
-            ways = ["whole"]
-        if tape["declared"] and not self.has_memory:
-            ways = ["declared"]
+        earlier, tape, ways = saved["earlier"], saved["tape"], self._ways(saved)
         self.reset()
         self.inherit(saved)
         self.note_beginning()
         assert self._undo is not None
         for number, way in enumerate(ways):
             if number:
+                self._hand_over()  # The ``finally`` blocks of a replay must run before the undo.
                 self._undo()
             # The pass that started persistent workers has given them their seeds and their data.
             needed = [t for t in earlier if way in ("heads", "whole") or t["workers"].get("starts")]
@@ -369,6 +392,7 @@ class Replayer:
             for index, past in enumerate(needed):
                 self._prepare(tapes, index, saved)
                 _consume(self._replay(past), past["read"] + 1 if way == "whole" else 1)
+                self._hand_over()
             if way == "declared":
                 self.declared.restore(tape["declared"])
             self._prepare(tapes, len(needed), saved)

@@ -5,7 +5,7 @@ from typing import Any
 from ppx_hooks._support.console import say
 from ppx_hooks.data import digests
 from ppx_hooks.data.fingerprints import Fingerprint, difference
-from ppx_hooks.data.loaders import distributed_sampler, is_map_style
+from ppx_hooks.data.loaders import batch_size_of, distributed_sampler, is_map_style
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -40,6 +40,23 @@ def begin_alike(first: Any, ranks: Ranks) -> bool:
     return not any(
         len(other) != len(every[0]) or digests.differing_fields(every[0], other) for other in every
     )
+
+
+def batch_sizes_differ(loader: Any, ranks: Ranks) -> bool:
+    """Return whether the ranks' loaders state different batch sizes."""
+    size = batch_size_of(loader) or 0
+    total, squares = ranks.tally("the batch size", [size, size**2]).result()
+    return total**2 != ranks.size * squares
+
+
+def refuse_unequal_batches(loader: Any, ranks: Ranks) -> None:
+    """Refuse data whose batches go round the ranks, if each rank would cut it differently."""
+    if batch_sizes_differ(loader, ranks):
+        raise ValueError(
+            "The ranks read the same stream with different batch sizes, so taking turns would "
+            "repeat some samples and leave out others. Give every rank the same batch size, or "
+            "a shard of its own."
+        )
 
 
 def say_left_alone(ranks: Ranks) -> None:

@@ -33,7 +33,8 @@ def start(loader: DataLoader[Any], briefing: Briefing, make_iterator: Callable[[
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()
     if method != "fork":
         resource_tracker.ensure_running()  # Started further down, it would undo the signal mask.
-    init = _Tether(dataclasses.replace(briefing, init=loader.worker_init_fn))
+    repeat = briefing.repeat and loader.persistent_workers
+    init = _Tether(dataclasses.replace(briefing, init=loader.worker_init_fn, repeat=repeat))
     others = multiprocessing.active_children()
     with contextlib.ExitStack() as stack:
         # Workers inherit the mask, which protects them from their first instruction on.
@@ -43,7 +44,7 @@ def start(loader: DataLoader[Any], briefing: Briefing, make_iterator: Callable[[
         stack.enter_context(data_loader.swapped(loader, worker_init_fn=init))
         if method == "forkserver":
             stack.enter_context(processes.separate_fork_server())
-        if briefing.repeat and loader.persistent_workers:
+        if repeat:
             # Only the first pass of a process draws a seed, which must not depend on when that is.
             seed = (loader.generator or torch.default_generator).initial_seed()
             seeds = torch.Generator().manual_seed(seed)

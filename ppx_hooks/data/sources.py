@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ppx_hooks._support.generators import GlobalGenerators, State
+from ppx_hooks.data.attributes import Copies
 from ppx_hooks.data.fingerprints import Fingerprint
 from ppx_hooks.data.loaders import is_ready_made, length_of
 from ppx_hooks.data.reader import Reader
@@ -27,6 +28,7 @@ class Source:
         last: After `seek` in a list or a stream, the batch before the place.
         fetching: Whether the loader is running, so that an exception may be raised into it.
         fingerprint: That of the data, if one has been taken.
+        copies: What the fingerprint has copied of the data, which the first pass needs too.
         reader: What runs the loader, unless that is a list.
         caution: Something that the script should change for the sake of resuming.
     """
@@ -36,6 +38,7 @@ class Source:
     last: Any = END
     fetching = False
     fingerprint: Fingerprint | None = None
+    copies: Copies | None = None
     reader: Reader | None = None
     caution: tuple[str, str] | None = None
 

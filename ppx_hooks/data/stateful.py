@@ -3,7 +3,7 @@
 import collections
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.generators import GlobalGenerators, State
@@ -155,13 +155,16 @@ class StatefulSource(StreamSource):
             passes.read, own, passes.owned.snapshot(), passes.reader.worker_random, DrawLog()
         )
 
-    def _fetch(self) -> Any:
+    def _fetcher(self) -> Callable[[Iterator[Any]], Any]:
+        return self._fetch
+
+    def _fetch(self, iterator: Iterator[Any]) -> Any:
         passes, began = self.passes, time.perf_counter()
-        is_due = passes.read > 0 and began >= self._next_anchor and passes.has_its_state
+        is_due = began >= self._next_anchor and passes.read > 0 and passes.has_its_state
         if is_due:
             passes.anchor = anchor = self._new_anchor()
-        cost = time.perf_counter() - began
-        batch = super()._fetch()
+            cost = time.perf_counter() - began
+        batch = passes.fetch(iterator)
         if batch is END and passes.has_its_state:
             assert passes.tape is not None
             own, tape = self._new_anchor().own, passes.tape
@@ -174,11 +177,10 @@ class StatefulSource(StreamSource):
         return batch
 
     def place(self, position: int, will_save: bool = False) -> Any:
-        is_open = self._iterator is not None and self._end is None and self._held is END
-        is_open &= self.passes.has_its_state
         exact = None
-        if will_save and is_open and not self._is_false_alarm():
-            exact = self._new_anchor(), self._globals.snapshot()
+        if will_save and self._iterator is not None and self._end is None and self._held is END:
+            if not self._is_false_alarm() and self.passes.has_its_state:
+                exact = self._new_anchor(), self._globals.snapshot()
         return *super().place(position), self._anchor, exact, self._before, self._end
 
     def _is_false_alarm(self) -> bool:

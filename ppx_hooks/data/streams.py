@@ -79,13 +79,6 @@ class Passes(Replayer):
         self.reader.worker_checksum = None
         return self.reader.start()
 
-    def _logged(self, tape: Tape, call: Callable[..., Any], *arguments: Any) -> Any:
-        self.reader.hidden.is_reading = True
-        try:
-            return super()._logged(tape, call, *arguments)
-        finally:
-            self.reader.hidden.is_reading = False
-
     def _checksum(self) -> Any:
         own = super()._checksum()
         in_worker = self.reader.worker_checksum if self.has_memory else None
@@ -103,11 +96,6 @@ class Passes(Replayer):
     def _finish(self, tape: Tape) -> None:
         tape.hidden |= self.reader.hidden.saw_persistent
         super()._finish(tape)
-
-    def _observe(self, item: Any) -> None:
-        if not self.read & (self.read - 1):
-            before = (self.evidence or ())[: self.read.bit_length() - 1]
-            self.evidence = (*before, digest(item))
 
     def _agrees(self, saved: Any) -> bool:
         return saved is None or self.are_same(saved, self.evidence or ())
@@ -131,7 +119,7 @@ class StreamSource(Source):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self.passes = self._passes_type(loader)
-        self.reader = self.passes.reader
+        self.reader, self.copies = self.passes.reader, self.passes.copies
         self._iterator: Iterator[Any] | None = None
         self._held: Any = END
 
@@ -144,25 +132,27 @@ class StreamSource(Source):
         return self.rest_of_pass()
 
     def rest_of_pass(self) -> Iterator[Any]:
+        reader, fetch = self.passes.reader, self._fetcher()
+        hidden = reader.hidden
         while True:
             batch, self._held = self._held, END
             if batch is END:
-                self.fetching = True
+                self.fetching = hidden.is_reading = True
                 try:
-                    batch = self._fetch()
+                    if self._iterator is None:
+                        self._iterator = self.passes.open()
+                    batch = fetch(self._iterator)
                 finally:
-                    self.fetching = False
+                    self.fetching = hidden.is_reading = False
             if batch is END:
-                if self.passes.reader.hidden.saw_persistent:
+                if hidden.saw_persistent:
                     self.caution = _HIDDEN_WORKERS
                 return
-            self.size, self.last = self.passes.reader.size, batch
+            self.size, self.last = reader.size, batch
             yield batch
 
-    def _fetch(self) -> Any:
-        if self._iterator is None:
-            self._iterator = self.passes.open()
-        return self.passes.fetch(self._iterator)
+    def _fetcher(self) -> Callable[[Iterator[Any]], Any]:
+        return self.passes.fetch
 
     def place(self, position: int, will_save: bool = False) -> Any:
         if self._held is not END:
@@ -193,10 +183,11 @@ class StreamSource(Source):
             passes.reader.close()
             passes.reset()
             return
-        if midway:
-            self._seek_midway(state)
-        else:
-            self._seek_end(state)
+        passes.reader.hidden.is_reading = True
+        try:
+            self._seek_midway(state) if midway else self._seek_end(state)
+        finally:
+            passes.reader.hidden.is_reading = False
         if self._held is END:
             passes.owned.restore(state["owned"])
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
-from ppx_hooks._support.internals.data_loader import wrap_fetchers
+from ppx_hooks._support.internals.data_loader import end_stream, wrap_fetchers
 from ppx_hooks.data import attributes
 from ppx_hooks.data.failures import Tolerance, forgive
-from ppx_hooks.data.loaders import length_of
+from ppx_hooks.data.loaders import has_state, length_of
 
 
 class Parcel(NamedTuple):
@@ -55,7 +55,7 @@ class Briefing:
         rank: Not 0 if other ranks' workers have the same seeds, from which these must differ.
         shared: The generators that must stay alike on all ranks up to a stream's first batch, and
             those that must stay alike throughout.
-        repeat: Whether every pass begins with the random state of the first.
+        repeat: Whether every pass begins as the first did, like that of a new worker.
         task: A function of the dataset and ``collate_fn``, whose result replaces the batches.
         tolerance: If given, such errors give a `Failure`, and parcels name their samples.
         init: The loader's own ``worker_init_fn``.
@@ -100,13 +100,17 @@ class _Worker:
         if not self._pass:
             self._generators = GlobalGenerators(owned_generators([self._dataset, collate]))
             self._at_first = self._generators.snapshot()
-        if briefing.repeat:
+            self._undo = self._new_undo() if briefing.repeat else None
+        elif self._undo is not None:
+            end_stream(self._fetcher)
+            self._undo()
             self._generators.restore(self._at_first)
         self._generators.restore(briefing.random.get(self._pass, {}).get(self._number, {}))
         self._skip = self._number < briefing.skips.get(self._pass, 0)
         self._batches, self._ended = 0, False
         # torchdata reads the fetcher's attributes, so the fetcher stays and its method is replaced.
-        fetcher = make_fetcher()
+        self._fetcher: Any = make_fetcher()
+        fetcher = self._fetcher
         self._counter = CountingCollate(collate)
         if self.is_stream and fetcher.auto_collation:
             fetcher.collate_fn = self._counter
@@ -115,6 +119,12 @@ class _Worker:
         self._fetch, fetcher.fetch = fetcher.fetch, self._next
         self._is_batched = fetcher.auto_collation
         return fetcher
+
+    def _new_undo(self) -> Callable[[], Any]:
+        # A map-style dataset may fill a cache, which is a reason to have workers that persist.
+        if self.is_stream or has_state(self._dataset):
+            return attributes.Undo(self._dataset, shared=False)
+        return attributes.NewGenerators(self._dataset)
 
     def _next(self, index: Any) -> Any:
         briefing = self._briefing

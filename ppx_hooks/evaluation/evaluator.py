@@ -15,8 +15,9 @@ from ppx_hooks._support import arguments, devices, modes, modules
 from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
-from ppx_hooks.data.evaluation import evaluation_share
+from ppx_hooks.data.evaluation import evaluation_share, history_of
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
+from ppx_hooks.data.history import History
 from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
 from ppx_hooks.data.prediction import prediction_share
 from ppx_hooks.distributed import mesh, wrapping
@@ -64,7 +65,7 @@ class Evaluator(Extension):
     priority = PRIORITY_WRITER
     needs_all_ranks = repeatable = True
     reads_update = False
-    same_on_all_ranks = replicated = True
+    same_on_all_ranks = True
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class Evaluator(Extension):
         self._measured_at: int | None = None
         self._run: ExtensionsManager | None = None
         self._data: Fingerprint = {}
+        self._history: History | None = None
 
     def take_data(self, loader: Any, eval_len: int | None) -> None:
         """Take the Trainer's `val_loader`, for want of its own, and its `eval_len`."""
@@ -127,6 +129,7 @@ class Evaluator(Extension):
             self._run, self._measured_at = manager, None
             look = functools.partial(fingerprint_data, self._loader)
             self._set_data(manager.ranks.on_main("the validation data", look))
+        self._history = history_of(self._loader, self._data, manager)
 
     def _set_data(self, fingerprint: Fingerprint) -> None:
         """Tell the run what the scores are measured on, so that only like ones are compared."""
@@ -147,7 +150,8 @@ class Evaluator(Extension):
             self._manager, self._evaluation, self._share = manager, own, share
             self._switched = list(manager.raw_models.values())
             try:
-                self.run(eval_len=self._given[1])
+                with self._history.evaluation() if self._history else contextlib.nullcontext():
+                    self.run(eval_len=self._given[1])
             finally:
                 self._manager, self._evaluation, self._share = None, None, evaluation_share
                 self._switched = ()
@@ -160,8 +164,9 @@ class Evaluator(Extension):
             self(manager)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return when it last evaluated, and a fingerprint of its data."""
-        return {"measured_at": self._measured_at, "data": self._data}
+        """Return when it last evaluated, a fingerprint of its data, and its loader's state."""
+        loader = self._history and self._history.state_dict()
+        return {"measured_at": self._measured_at, "data": self._data, "loader": loader}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         """Continue from what `state_dict` gave. Checkpoints of format 1 hold nothing."""
@@ -170,6 +175,8 @@ class Evaluator(Extension):
             return
         if (how := difference(to_load["data"], self._data)) is None:
             self._set_data(to_load["data"])  # Augmentation may give the same data another one.
+            if self._history is not None and to_load.get("loader"):
+                self._history.load_state_dict(to_load["loader"])
         elif self._run.changed != "adopt":
             raise ValueError(
                 f"The data of evaluator {self.prefix!r} is not the checkpoint's: {how}. If a "
@@ -270,7 +277,10 @@ class Evaluator(Extension):
         loader = self._loader if loader is None else loader
         if loader is None:
             raise ValueError(f"There is no data. Give {method}() or the Evaluator a loader.")
-        check_loader("The validation loader" if method == "run" else "The loader", loader)
+        # One rank's shard may be empty. An evaluation finds out together whether all are.
+        may_be_empty = method == "run" and dist.is_initialized()
+        name = "The validation loader" if method == "run" else "The loader"
+        check_loader(name, loader, may_be_empty)
         return loader
 
     @property

@@ -67,6 +67,7 @@ IN_PROCESS = {
     },
     "chain": lambda: DataLoader(chained(), 4),
     "late counter": lambda: DataLoader(CountsPasses(late=True), 2),
+    "cursor": lambda: DataLoader(parts.GoesOn(), 2),
     "closure": closure,
     "lazy loading": lambda: DataLoader(parts.LoadsLazily(), 4),
     "webdataset": lambda: DataLoader(parts.web_dataset(), 4),

@@ -161,6 +161,17 @@ class CountsPasses(IterableDataset):
         self.passes += self.late
 
 
+class GoesOn(IterableDataset):
+    """Each pass begins where the one before it stopped. At first, only its class has a place."""
+
+    at = 0
+
+    def __iter__(self):
+        for _ in range(12):
+            self.at += 1
+            yield self.at
+
+
 class InOrder(IterableDataset):
     def __iter__(self):
         return map(sample, own_share(range(12)))

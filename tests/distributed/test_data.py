@@ -1,6 +1,8 @@
 """How data is divided, on two real ranks. The ranks run this file."""
 
 import collections
+import io
+import lzma
 import os
 import random
 import warnings
@@ -12,11 +14,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import ppx_hooks as ppx
+from ppx_hooks._support import codec
 from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.distributed.topology import Ranks
 from tests.data import parts
 from tests.data.kinds import Run, listed
 from tests.data.parts import Samples, sample
+from tests.data.test_format_1 import FIXTURE
 from tests.support import torchrun
 
 pytestmark = [pytest.mark.xdist_group("data ranks"), pytest.mark.timeout(300)]
@@ -159,6 +164,40 @@ def failure(make, ranks):
         return len(seen), seen + run.steps(7 - len(seen)) == expected
 
 
+def unequal_batches(ranks):
+    """Return the samples of evaluations whose batch size differs by rank, and a stream's errors."""
+    data, size, errors = parts.Samples(13), 2 + ranks.rank, []
+    loaders = DataLoader(data, size), DataLoader(data, size, sampler=DistributedSampler(data))
+    shares = [evaluation_share(loader, ranks, None) for loader in loaders]
+    stream = DataLoader(parts.InOrder(), size)
+    for use in (
+        lambda: evaluation_share(stream, ranks, None),
+        Run(lambda: stream, ranks).feed.take,
+    ):
+        with pytest.raises(ValueError) as error:
+            use()
+        errors.append(str(error.value))
+    return [[(listed(batch)[0], n) for batch, n in share] for share in shares], errors
+
+
+class Divisible(parts.CountsPasses):
+    def split_by_rank(self, rank, size):
+        part = Divisible(late=True)
+        part.numbers = range(12 * rank, 12 * rank + 12)
+        return part
+
+
+def rest_of_format_1(ranks):
+    """Finish a pass that the first release began, which did not divide streams at their source."""
+    state = torch.load(io.BytesIO(lzma.decompress(FIXTURE.read_bytes())))["counter 9"]
+    place, batches = codec.decode(state)["feed"], []
+    with Run(lambda: DataLoader(Divisible(late=True), 2), ranks) as run:
+        run.feed.load_state_dict(place, 1, True, every=[place])
+        while not run.feed.has_ended():
+            batches.append((listed(run.feed.take())[0], run.feed.size))
+    return batches
+
+
 def main():
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
@@ -174,6 +213,12 @@ def main():
         failure(lambda: DataLoader(Corrupt(40), 4, shuffle=True), ranks),
         failure(lambda: DataLoader(CorruptStream(), 2), ranks),
     ]
+    results["unequal batches"] = unequal_batches(ranks)
+    evaluator = ppx.Evaluator(
+        lambda _, batch: {"mean": batch.float().mean()}, torch.nn.Linear(1, 1)
+    )
+    results["empty shard"] = evaluator.run(DataLoader(range(5 * ranks.rank), 2), share=True)
+    results["format 1"] = rest_of_format_1(ranks)
     torch.save(results, f"{RANK}.pt")
     dist.destroy_process_group()
 
@@ -203,6 +248,22 @@ def test_an_epoch_has_every_sample_once(ranks, name):
 def test_an_evaluation_has_every_sample_once(ranks, name):
     own, other = ranks[name, "evaluation"]
     assert sorted(indices_in(own + other)) == list(range(LENGTHS.get(name, 24)))
+
+
+def test_batch_sizes_that_differ_by_rank_give_every_sample_once_or_are_refused(ranks):
+    (own, errors), (other, other_errors) = ranks["unequal batches"]
+    for first, second in zip(own, other, strict=True):
+        assert sorted(indices_in(first + second)) == list(range(13))
+    assert all("different batch sizes" in error for error in errors + other_errors)
+
+
+def test_an_evaluation_goes_on_with_an_empty_shard(ranks):
+    assert ranks["empty shard"] == [{"val/mean": 2.0}] * 2
+
+
+def test_a_pass_of_format_1_ends_as_it_began_although_the_stream_is_now_divided(ranks):
+    own, other = ranks["format 1"]
+    assert sorted(indices_in(own + other)) == sorted(random.Random(1).sample(range(12), 12)[6:])
 
 
 def test_every_place_resumes_exactly(ranks):

@@ -70,6 +70,11 @@ def fetcher_of(iterator: Any) -> Any:
     return iterator._dataset_fetcher
 
 
+def end_stream(fetcher: Any) -> None:
+    """Let go of the iterator of a fetcher's stream now, so that its ``finally`` blocks run."""
+    vars(fetcher).pop("dataset_iter", None)
+
+
 def intercept_new_iterators(
     start: Callable[[DataLoader[Any], Callable[[], Any]], Any],
 ) -> Callable[[], None]:
