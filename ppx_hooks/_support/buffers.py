@@ -65,7 +65,7 @@ def values_kept(kept: Iterable[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def buffers_kept(models: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
     """Yield the models' buffers. Afterwards, undo whatever the block has done to them."""
-    parts = {part: None for model in models for part in model.modules()}
+    parts = modules.parts_of(models)
     tables = [_Table(part) for part in parts if not modules.is_lazy(part)]
     buffers = list({buffer: None for table in tables for buffer in table.versions})
     # An embedding with `max_norm` rewrites the rows that it looks up, in eval mode too.
@@ -98,7 +98,7 @@ class BufferBackup:
         """Note the buffers as they are now."""
         self._taken = taken = self._taken + 1
         if taken < 3 or not taken % 1000:  # A module may get its first buffer in a forward pass.
-            parts = {part: None for model in self._models for part in model.modules()}
+            parts = modules.parts_of(self._models)
             self._holders = [p for p in parts if buffer_slots(p) and not modules.is_lazy(p)]
         if not self._holders:
             return
@@ -130,6 +130,8 @@ class _Table:
 
     def restore(self) -> None:
         slots, attributes = buffer_slots(self._module), vars(self._module)
+        if not slots and not self._slots:
+            return
         replaced = len(slots) != len(self._slots) or any(
             slots.get(name) is not buffer for name, buffer in self._slots.items()
         )

@@ -170,7 +170,7 @@ def evaluating(
 def in_mode(models: Iterable[nn.Module], training: bool) -> Iterator[None]:
     """Put models in train or eval mode, and give each submodule its own mode back afterwards."""
     models = list(models)
-    modes = [(module, module.training) for model in models for module in model.modules()]
+    modes = [(module, module.training) for module in modules.parts_of(models)]
     try:
         for model in models:
             model.train(training)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ppx_hooks._support import layouts
 from ppx_hooks._support.internals import ppe_core
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
+from ppx_hooks._support.internals.modules import parts_of as parts_of
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.
@@ -55,8 +56,8 @@ def plain_name(model: nn.Module, name: str) -> str:
 
 def replicas(models: Iterable[nn.Module]) -> list[nn.parallel.DistributedDataParallel]:
     """List torch's DDP wrappers in the models."""
-    parts = (part for model in models for part in model.modules())
-    return [part for part in parts if isinstance(part, nn.parallel.DistributedDataParallel)]
+    kind = nn.parallel.DistributedDataParallel
+    return [part for part in parts_of(models) if isinstance(part, kind)]
 
 
 @contextlib.contextmanager
@@ -106,9 +107,10 @@ def laid_out_like(target: Any, value: Any) -> Any:
 
 
 def sharded_units(models: Iterable[nn.Module]) -> list[Any]:
-    """List the modules that FSDP shards."""
+    """List the modules that FSDP shards, in the order in which they were registered."""
+    models = list(models)
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import, and rarely needed.
-    if fsdp is None:
+    if fsdp is None or not any(isinstance(part, fsdp.FSDPModule) for part in parts_of(models)):
         return []
     return [
         part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule)

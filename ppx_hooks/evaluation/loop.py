@@ -14,6 +14,7 @@ from ppx_hooks._support.generators import Generators, GlobalGenerators, owned_ge
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data import peers
 from ppx_hooks.data.batches import mover
+from ppx_hooks.data.loaders import is_ready_made
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
 from ppx_hooks.evaluation.sharded import Sized, in_step
@@ -35,7 +36,7 @@ def leaving_no_trace(
     With `may_draw`, the global streams go on, and only the loader's own are put back.
     `switched` has the models for which the caller does all that already.
     """
-    owned = owned_generators(loader)
+    owned = {} if is_ready_made(loader) else owned_generators(loader)
     streams = Generators(owned) if may_draw else GlobalGenerators(owned, modules.device_of(models))
     rest = [model for model in models if model not in switched]
     with streams.preserved(), modes.evaluating(rest, (), training) if rest else _AS_THEY_ARE:

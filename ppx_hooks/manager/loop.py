@@ -50,7 +50,7 @@ class Loop:
         self._next_limit_check: float = 0
         self._deadline = 0.0
         self._totals = parts.totals
-        self._earlier_samples = 0  # Those of the update's micro-batches before the last.
+        self._earlier: list[tuple[Any, int | None]] = []  # The micro-batches before the last.
         self._given_count: float | None = None
         self._drops_outputs = False
 
@@ -81,8 +81,7 @@ class Loop:
             self._note_failed_fetch(error, Unfinished("fetch"))
             raise
         if data.accumulate > 1:
-            pairs = zip(batches[:-1], sizes, strict=False)
-            self._earlier_samples = sum(batch_size(b) if n is None else n for b, n in pairs)
+            self._earlier = list(zip(batches[:-1], sizes, strict=False))
         return batches, sizes
 
     def begin_iteration(self, batch: Any, size: int | None, count: float | None = None) -> None:
@@ -107,7 +106,7 @@ class Loop:
         if result is None and update.count is None and not totals.units:
             if update.batch is not None:  # There is nothing to count but its samples.
                 update.count = size = batch_size(update.batch)
-                totals.add(self._earlier_samples + size, None)
+                totals.add(self._with_earlier(size) if self._earlier else size, None)
         else:
             self._count(result)
         if result is not None or reports.observation:
@@ -149,12 +148,15 @@ class Loop:
                 tokens = counts.get("train/loss", tokens)
         if samples is None and (update.size is not None or update.batch is not None):
             size = batch_size(update.batch) if update.size is None else update.size
-            samples = self._earlier_samples + size
+            samples = self._with_earlier(size) if self._earlier else size
             if update.count is None:  # This spares a second look at the batch.
                 update.count = size
         totals.add(samples, tokens)
         if totals.units:
             self._follow_units(samples, 0 if samples == 0 else tokens)
+
+    def _with_earlier(self, size: int) -> int:
+        return size + sum(batch_size(batch) if n is None else n for batch, n in self._earlier)
 
     def _follow_units(self, samples: Any, tokens: Any) -> None:
         totals = self._totals

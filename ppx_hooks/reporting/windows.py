@@ -9,12 +9,13 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.backlog import Backlog
 from ppx_hooks.reporting.summaries import Summary, Sums, means, weigh
 
-_MANY_SUMS = 48  # For fewer keys times windows, a backlog saves no time.
+_MANY_SUMS = 12  # For fewer keys times windows, a backlog saves no time.
 
 
 class _Current(Protocol):
     observation: dict[str, Any]
     counts: Mapping[str, Any]
+    common_count: Any
     kinds: dict[str, str]
 
 
@@ -41,6 +42,7 @@ class Window:
         owner.catch_up()
         self.add_unread(self.summary)
         self.read, self.taken_from = (observation, len(observation)), observation
+        owner.last_read = observation
         sums, self.summary = self.summary.sums(), Summary()
         ranks = owner.ranks()  # Tensor peers report the same batch, so only the first one counts.
         row = means(ranks.exchange(self.name, sums if ranks.peers.is_main else {}))
@@ -64,6 +66,8 @@ class Windows:
     Attributes:
         latest: By key, the last mean that any window gave.
         gauges: Functions that give values which hold at the moment a row is written.
+        recorded: The latest observation that all windows have been given.
+        last_read: The latest observation that any window has read before it was finished.
     """
 
     def __init__(self, current: _Current, ranks: Callable[[], Ranks]) -> None:
@@ -71,6 +75,7 @@ class Windows:
         self.latest: dict[str, float] = {}
         self.gauges: list[Callable[[], Mapping[str, float]]] = []
         self.recorded: Mapping[str, Any] | None = None
+        self.last_read: Mapping[str, Any] | None = None
         self._open: dict[str, Window] = {}
         self._saved: dict[str, Sums] = {}
         self._late: set[str] = set()
@@ -89,8 +94,8 @@ class Windows:
         current = self.current
         observation = current.observation
         if len(observation) * len(self._open) >= _MANY_SUMS and not current.kinds:
-            is_unread = all(window.read[0] is not observation for window in self._open.values())
-            if is_unread and self._backlog.add(observation, current.counts):
+            is_unread = self.last_read is not observation
+            if is_unread and self._backlog.add(observation, current.counts, current.common_count):
                 self.recorded = observation
                 return
         if self._backlog.packed:
@@ -119,6 +124,7 @@ class Windows:
 
     def skip_current(self) -> None:
         """Note that every window holds what the current observation has so far."""
+        self.last_read = self.current.observation
         for window in self._open.values():
             window.read = self.current.observation, len(self.current.observation)
 

@@ -71,7 +71,7 @@ def _one_batch_on_ranks(passes: Passes) -> Accumulated:
     own, loss = Counts(), MeanLoss()
     own.add(terms, passes.sizes[0])
     joined = own.over(passes.ranks, passes.device)
-    backward_of_terms(passes.backward, joined.weighted(terms, passes.ranks.size), terms)
+    joined.backward(passes.backward, terms, passes.ranks.size)
     loss.add(terms)
     passes.note_joined(joined)
     return *loss.result(own, joined), items, counts
@@ -92,6 +92,7 @@ class _Sweep:
     def __init__(self, passes: Passes, totals: Counts | None) -> None:
         self._passes, self._last = passes, len(passes.sizes) - 1
         self._own, self._loss, self._reports = Counts(), MeanLoss(), Summary()
+        self._reporter = reporting.get_current_reporter()
         self._observation: dict[str, Any] = {}
         self._items: Any = 0.0
         self._only_counting = self._has_failed = False
@@ -128,10 +129,10 @@ class _Sweep:
         return not self._has_failed
 
     def _micro_batch(self, index: int) -> None:
-        reporter = reporting.get_current_reporter()
+        passes, reporter = self._passes, self._reporter
         outer, reporter.observation = reporter.observation, {}
         try:
-            _, _, terms, items, _, counts = self._passes.forward(index)
+            _, _, terms, items, _, counts = passes.forward(index)
         finally:
             observation, reporter.observation = reporter.observation, outer
         if observation:
@@ -139,11 +140,11 @@ class _Sweep:
             self._reports.observe(observation, items, counts)
         self._items = self._items + items
         self._loss.add(terms)
-        self._own.add(terms, 1 if self._passes.counts_given else self._passes.sizes[index])
-        self._update_totals(index, terms)
+        self._own.add(terms, 1 if passes.counts_given else passes.sizes[index])
+        if not 0 < index < self._last:
+            self._update_totals(index, terms)
         if not self._only_counting:
-            share = self.joined.weighted(terms, self._passes.ranks.size)
-            backward_of_terms(self._passes.backward, share, terms)
+            self.joined.backward(passes.backward, terms, passes.ranks.size)
 
     def _fill_in(self, index: int) -> None:
         """Take part in the ranks' messages, and add nothing to gradients, reports or buffers."""

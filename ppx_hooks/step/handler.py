@@ -310,6 +310,7 @@ class Handler:
 
 def _is_from_torch(loss_fn: Any) -> bool:
     inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
+    inner = modules.unwrap(inner) if isinstance(inner, nn.Module) else inner
     return getattr(inner, "__module__", "").startswith("torch.")
 
 

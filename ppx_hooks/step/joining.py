@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting.terms import SUMS, Count, Term
 
 _ONLY = "only"
-_NUMBERS = {int, float}
 _ARITHMETIC = ("Add", "Div", "Mul", "Neg", "Sub", "ToCopy")
 
 
@@ -33,13 +33,16 @@ class Counts:
     def add(self, terms: Mapping[str, Term], samples: float, scaled_to: float = 0) -> None:
         """Add a micro-batch, or an estimate from it for as many samples as `scaled_to` says."""
         self.samples += scaled_to or samples
-        self.several |= len(terms) > 1
-        self.has_sums |= SUMS in terms
-        for key, term in terms.items():
-            if key != SUMS:
-                count = term.count * scaled_to / samples if scaled_to else term.count
-                self.by_key[key] = self.by_key.get(key, 0) + count
-                self.padded |= isinstance(term.count, Tensor) or bool(term.count % samples)
+        if len(terms) > 1:
+            self.several = True
+        for key, (_, count, _, _, _) in terms.items():
+            if key == SUMS:
+                self.has_sums = True
+                continue
+            if (type(count) is not float and isinstance(count, Tensor)) or count % samples:
+                self.padded = True
+            count = count * scaled_to / samples if scaled_to else count
+            self.by_key[key] = self.by_key.get(key, 0) + count
 
     def of(self, key: str) -> Any:
         """Return the count of a term."""
@@ -94,16 +97,20 @@ class Counts:
         count, spare = self.of(key), self.samples or 1
         return count.where(count != 0, spare) if isinstance(count, Tensor) else count or spare
 
-    def weighted(self, terms: Mapping[str, Term], ranks: int) -> Any:
-        """Return one micro-batch's share of the joined loss.
+    def backward(
+        self, backward: Callable[[Tensor], None], terms: Mapping[str, Term], ranks: int
+    ) -> None:
+        """Call `backward` with one micro-batch's share of the joined loss.
 
         DDP and FSDP divide the gradient by the number of `ranks`, so the share is that much larger.
         """
-        if len(terms) == 1 and not self.several and len(self.by_key) == 1:  # The usual loss.
-            ((key, term),), (total,) = terms.items(), self.by_key.values()
-            if key != SUMS and {type(total), type(term.count)} <= _NUMBERS and total and term.count:
-                divisor = total / ranks / term.count
-                return term.value if divisor == 1 else term.value / divisor
+        if backward is backward_quickly and len(terms) == len(self.by_key) == 1:  # The usual loss.
+            ((value, count, _, _, _),), (total,) = terms.values(), self.by_key.values()
+            if type(total) is type(count) is float and total and count and not self.several:
+                return backward_quickly(value, total / ranks / count)
+        return backward_of_terms(backward, self._share(terms, ranks), terms)
+
+    def _share(self, terms: Mapping[str, Term], ranks: int) -> Any:
         shares = []
         for key, (value, count, *_) in terms.items():
             if key == SUMS:

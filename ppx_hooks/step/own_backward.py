@@ -74,8 +74,10 @@ class WeightedBackward(Trace):
             terms = Expression(self, self._samples, self._loops, self._models).terms_of(loss)
             own.add(terms, self._samples)
         joined = own.over(self._ranks, loss.device)
-        share = joined.weighted(terms, self._ranks.size) if terms else loss
-        backward_of_terms(backward, share, terms)
+        if terms:
+            joined.backward(backward, terms, self._ranks.size)
+        else:
+            backward_of_terms(backward, loss, terms)
 
 
 def _differentiated(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

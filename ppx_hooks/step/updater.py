@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import gradients
@@ -266,7 +267,9 @@ class Updater:
         forward = functools.partial(self._forward, observer)
         if "token" in self.manager.totals.units:
             forward = functools.partial(_with_tokens, forward)
-        how = forward, handler.backward, self._sizes, handler.counts_given
+        is_usual = self._precision.scaler is None and not handler.overrides("backward")
+        backward = backward_quickly if is_usual else handler.backward
+        how = forward, backward, self._sizes, handler.counts_given
         passes = Passes(
             *how, self._models, optimizers, self._ranks, self._device, self._note_joined
         )
@@ -309,7 +312,9 @@ class Updater:
         else:
             measured = observer.measure(self._computation, batch, size or 1)
             if len(self._batches) > 1 or self._ranks.size > 1:
-                self._check_joinable(measured, batch)
+                for term in measured.terms.values():
+                    if term.kind is not Kind.MEAN:
+                        self._check_joinable(measured, batch, term.kind)
         self._show(measured, index, shown_before)
         return measured
 
@@ -329,10 +334,9 @@ class Updater:
             for listener in handler.listeners:
                 listener(MicroBatch(index, batch, outputs, items, measured.scored))
 
-    def _check_joinable(self, measured: Measured, batch: Any) -> None:
+    def _check_joinable(self, measured: Measured, batch: Any, kind: Kind) -> None:
         refuse_unjoinable(measured, batch)
-        kinds = (term.kind for term in measured.terms.values())
-        if not self._has_named_nonlinear and Kind.NONLINEAR in kinds:
+        if kind is Kind.NONLINEAR and not self._has_named_nonlinear:
             self._has_named_nonlinear = True
             self.manager.say(
                 "Part of the loss is a function of the whole batch, such as the root of a mean. "

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ppx_hooks._support.internals.autograd import denominator_of
+from ppx_hooks._support.internals.autograd import denominator_of, ignored_class_of
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="Each loss is traced there.")
 TARGET = torch.tensor([0, 2, -100, 1])
@@ -32,3 +32,10 @@ TARGET = torch.tensor([0, 2, -100, 1])
 def test_a_node_shows_its_denominator(loss_of, count):
     found = denominator_of(loss_of(torch.rand(4, 3, requires_grad=True)))
     assert found == count, "torch has changed the name of an autograd node or of a saved field."
+
+
+@pytest.mark.parametrize("ignored", [-100, -1, 2])
+def test_a_node_shows_the_class_that_was_left_out(ignored):
+    scores, target = torch.rand(4, 3, requires_grad=True), TARGET.abs() % 3
+    assert ignored_class_of(F.cross_entropy(scores, target, ignore_index=ignored)) == ignored
+    assert ignored_class_of(scores.mean()) is None

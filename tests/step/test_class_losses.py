@@ -190,3 +190,28 @@ def test_hugging_face_models_are_weighted_by_the_tokens_that_they_predict(kind):
     gradient = torch.autograd.grad(whole.loss, embedding)[0]
     train(ppx.Handler(accumulate=2), model, batches)
     torch.testing.assert_close(embedding.grad, gradient)
+
+
+def test_batch_metrics_follow_the_class_that_a_loss_leaves_out_now():
+    model, batches = padded([(6, 6)] * 4, -100, dense=False)
+    loss, hits = nn.CrossEntropyLoss(ignore_index=1), []
+
+    def switch(manager):
+        loss.ignore_index = 3 - loss.ignore_index
+
+    for ignored, (inputs, target) in zip([1, 2, 1, 2], batches, strict=True):
+        hits += (model(inputs).argmax(1) == target)[target != ignored].tolist()
+    row = train(ppx.Handler(loss), model, batches, ext.BatchMetrics(METRICS), switch)
+    assert row["train/accuracy"] == pytest.approx(sum(hits) / len(hits))
+
+
+def test_a_compiled_loss_of_ones_own_is_not_taken_for_one_of_torchs():
+    class Shifted(nn.Module):
+        def forward(self, output, target):
+            return F.cross_entropy(output[..., :-1], target[..., 1:])
+
+    model, batches = padded([(2, 10), (2, 3), (2, 7)], -100, dense=True)
+    inputs, target = map(torch.cat, zip(*batches, strict=True))
+    handler = ppx.Handler(torch.compile(Shifted(), backend="eager"))
+    found = ppx.Evaluator(handler, model).run(batches)["val/loss"]
+    assert found == pytest.approx(Shifted()(model(inputs), target).item())

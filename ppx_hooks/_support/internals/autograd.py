@@ -24,6 +24,15 @@ def denominator_of(loss: Tensor) -> Tensor | float | None:
     return _denominator(loss.grad_fn)
 
 
+def ignored_class_of(loss: Tensor) -> int | None:
+    """Return the class that `loss` has left out, or None unless it is a loss over class numbers."""
+    node: Any = loss.grad_fn
+    if type(node).__name__ not in _OVER_TARGETS:
+        return None
+    ignored: int = node._saved_ignore_index
+    return ignored - 2**64 if ignored >= 2**63 else ignored  # torch shows it without its sign.
+
+
 def _denominator(node: Any) -> Tensor | float | None:
     kind = type(node).__name__
     if kind in _OVER_TARGETS:

@@ -11,6 +11,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Return the `version` of each, several times as fast."""
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:  # A tensor that was made in inference mode has none.
+        return list(map(version, tensors))
+
+
 def can_copy_on_write(tensor: Tensor) -> bool:
     """Return whether `copy_on_write` is safe for a tensor.
 

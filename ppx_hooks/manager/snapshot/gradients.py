@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import modules
-from ppx_hooks._support.internals.tensors import version
+from ppx_hooks._support.internals.tensors import versions
 
 
 class CarriedGradients:
@@ -44,7 +43,7 @@ class CarriedGradients:
             earlier = self._last_step[name][0]
             lasted = earlier is not None and first is not None and earlier() is first
             self.reusing[name] = self.reusing.get(name, False) or lasted
-        self._last_step[name] = None if first is None else weakref.ref(first), _marks(gradients)
+        self._last_step[name] = None if first is None else weakref.ref(first), versions(gradients)
 
     def are_needed(self, name: str, optimizer: Optimizer) -> bool:
         """Return whether a resumed run may need the optimizer's gradients."""
@@ -52,7 +51,7 @@ class CarriedGradients:
             return True
         (first, marks), gradients = self._last_step[name], _gradients(optimizer)
         is_same = bool(gradients) and first is not None and first() is gradients[0]
-        return not is_same or marks != _marks(gradients)
+        return not is_same or marks != versions(gradients)
 
     def close(self) -> None:
         """Stop observing."""
@@ -69,8 +68,9 @@ class _StepHook:
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [grad for p in modules.parameters_of(optimizer) if (grad := p.grad) is not None]
-
-
-def _marks(gradients: list[Tensor]) -> list[int]:
-    return list(map(version, gradients))
+    return [
+        gradient
+        for group in getattr(optimizer, "param_groups", ())
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None
+    ]

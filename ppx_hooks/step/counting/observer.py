@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ppx_hooks._support import modes, modules
 from ppx_hooks._support.internals import flops
-from ppx_hooks._support.internals.autograd import denominator_of
+from ppx_hooks._support.internals.autograd import denominator_of, ignored_class_of
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.data.batches import leaves
 from ppx_hooks.reporting.summaries import NO_COUNTS
@@ -91,7 +91,7 @@ class Observer:
         self._model_makes_terms, self.keep_scores, self._compiles = compiles, keep_scores, compiles
         self.sees_every_batch = keep_scores or compiles
         # Every rank takes part in the forward pass of a sharded model, so none can repeat it alone.
-        self._may_skip_trace = not self.sees_every_batch and not modules.sharded_units(models)
+        self._may_skip_trace = not compiles and not modules.sharded_units(models)
         self._untraced_key: str | None = None
         self._class_options: tuple[Tensor | None, int] | None = None
         self._missed_reports = False
@@ -104,7 +104,7 @@ class Observer:
             result = output, target, loss = computation.compute(batch)
             weight, ignored = self._class_options
             count = on_host(scored_weight(loss, target, weight, ignored))
-            scored = (_make(Scored, (logits_of(output), target, ignored)),)
+            scored: Sequence[Scored] = (_make(Scored, (logits_of(output), target, ignored)),)
             terms = {key: _make(Term, (loss, count, Kind.MEAN, None, ()))}
             return _make(Measured, (result, loss, terms, samples, scored, NO_COUNTS))
         if key is None and (self._model_makes_terms or not computation.has_loss_fn):
@@ -128,7 +128,8 @@ class Observer:
                 found = denominator_of(loss)
             if found is not None:
                 terms = {key: _make(Term, (loss, on_host(found), Kind.MEAN, None, ()))}
-                return _make(Measured, (result, loss, terms, samples, (), NO_COUNTS))
+                scored = _scored_by_node(result) if self.keep_scores else ()
+                return _make(Measured, (result, loss, terms, samples, scored, NO_COUNTS))
             self._may_skip_trace = False
         self._untraced_key, self._model_makes_terms = None, key is None or self._model_makes_terms
         with repeating(self._models, self._device, random):
@@ -158,6 +159,8 @@ class Observer:
                 scalars = (v for v in beside.values() if isinstance(v, Tensor) and not v.ndim)
                 self._missed_reports = any(expression.made_as(v) is None for v in scalars)
                 needs_trace = True
+        # Only torch's own losses are known to score the output and the target as they are.
+        needs_trace |= self.keep_scores and not computation.is_torch_loss
         if self._may_skip_trace and len(terms) == 1 and not needs_trace:
             ((key, term),) = terms.items()
             node_tells = not expression.recounts and _node_agrees(term)
@@ -167,7 +170,7 @@ class Observer:
         if (
             computation.is_torch_loss
             and expression.class_options
-            and not (beside or torch.is_grad_enabled())
+            and not (beside or trace.compiled or torch.is_grad_enabled())
         ):
             (self._untraced_key,), self._class_options = terms, expression.class_options
         items = samples if declared is None else on_host(declared)
@@ -186,6 +189,13 @@ def as_given(measured: Measured, count: Count) -> Measured:
     """Return a loss as one mean over `count`, whatever was observed of it."""
     terms = {"given": Term(measured.loss, count)}
     return Measured(measured.result, measured.loss, terms, count, measured.scored)
+
+
+def _scored_by_node(outputs: Outputs) -> Sequence[Scored]:
+    """Return what one of torch's own losses has compared, without a trace."""
+    output, target, loss = outputs
+    ignored = None if loss is None else ignored_class_of(loss)
+    return () if ignored is None else (_make(Scored, (logits_of(output), target, ignored)),)
 
 
 def _ends_with_classes(batch: Any) -> bool:
