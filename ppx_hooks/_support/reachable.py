@@ -25,7 +25,7 @@ _FOREIGN = (type, types.ModuleType, logging.Logger, threading.Thread, torch.opti
 
 
 def reachable(
-    root: object, name: str = "", enter: Callable[[Any], bool] = lambda _: True
+    root: object, name: str = "", enter: Callable[[Any], bool] = lambda _: True, depth: int = _DEPTH
 ) -> Iterator[tuple[str, Any]]:
     """Yield `root` and the objects below it, the nearest first, each with a path that names it.
 
@@ -33,7 +33,9 @@ def reachable(
     with all that only it holds.
     """
     level, seen = [(name, root)], {id(root)}
-    for _ in range(_DEPTH):
+    for _ in range(depth):
+        if not level:
+            return
         yield from level
         below = []
         for path, holder in level:

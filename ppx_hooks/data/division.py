@@ -2,13 +2,14 @@
 
 import copy
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console import say
 from ppx_hooks._support.internals.data_loader import copy_with
-from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.reachable import attributes_of, reachable
 from ppx_hooks.data import loaders, sharding
 from ppx_hooks.data.digests import digest
 from ppx_hooks.data.fingerprints import Fingerprint, fingerprint_data
@@ -66,12 +67,17 @@ def _declared_part(stream: Any, index: int, count: int) -> Any:
 
 
 def _of_datasets(stream: Any, library: Any) -> Division | None:
-    # A part of such a stream takes or skips a share of the number, and so other samples. Those
-    # that a script has held out would then be trained on.
+    # Steps that go by a sample's place would count within each part. Samples that a script has
+    # held out would then be trained on, and an added column would go to other rows.
     steps = library.iterable_dataset
-    counting = steps.SkipExamplesIterable, steps.TakeExamplesIterable
-    if any(isinstance(step, counting) for _, step in reachable(stream)):
-        return None
+    counting = (
+        steps.SkipExamplesIterable,
+        steps.TakeExamplesIterable,
+        steps.HorizontallyConcatenatedMultiSourcesExamplesIterable,
+    )
+    for _, step in reachable(stream, enter=_is_of_datasets, depth=sys.getrecursionlimit()):
+        if isinstance(step, counting) or attributes_of(step).get("with_indices"):
+            return None
     files = stream.num_shards
     return Division(
         lambda index, count: stream.shard(count, index, contiguous=False) if count > 1 else stream,
@@ -79,9 +85,15 @@ def _of_datasets(stream: Any, library: Any) -> Division | None:
     )
 
 
+def _is_of_datasets(part: Any) -> bool:
+    kinds = type(part).__mro__
+    return list in kinds or any(kind.__module__ == "datasets.iterable_dataset" for kind in kinds)
+
+
 def _of_webdataset(stream: Any, library: Any, workers: int) -> Division | None:
     first, *stages = stream.pipeline
-    if library.split_by_node in stages:
+    is_sliced = any(getattr(stage, "f", None) is itertools.islice for stage in stages)
+    if is_sliced or library.split_by_node in stages:
         return None
     refuses_ranks = library.single_node_only in stages
 
@@ -98,7 +110,10 @@ def _of_webdataset(stream: Any, library: Any, workers: int) -> Division | None:
     def own_files(index: int, count: int) -> Any:
         own = copy.copy(first)
         own.urls = first.urls[index::count]
-        return with_source(own)
+        part = with_source(own)
+        if len(own.urls) < workers <= len(first.urls):  # Only the division leaves workers idle.
+            part.pipeline = [s for s in part.pipeline if s is not library.compat.check_empty]
+        return part
 
     def fits(count: int) -> bool:
         files = len(first.urls)
