@@ -86,6 +86,8 @@ class _Converter:
     def _unless_secret(self, name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [self._unless_secret(name, item) for item in value]
+        if isinstance(value, dict):  # Its name speaks for its parts, as in api_keys.openai.
+            value = {key: self._unless_secret(name, item) for key, item in value.items()}
         return MASK if self._masker.note(name, value) else value
 
     def _value(self, value: Any, holders: tuple[int, ...]) -> Any:
@@ -111,6 +113,8 @@ class _Converter:
             return _shortened(self.mapping(fields, holders))
         if isinstance(value, Sequence | Set) and not isinstance(value, range):
             items = [self._value(item, holders) for item in value]
+            if all(isinstance(item, str) and len(item) <= _LONGEST_TEXT for item in items):
+                items = self._masker.command(items)  # They may be another program's arguments.
             return _shortened(sorted(items, key=str) if isinstance(value, Set) else items)
         return self._text(_described(value))
 

@@ -2,14 +2,18 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 MASK = "***"
 
-_ALWAYS = re.compile(r"(password|passwd|passphrase|secret|credential|apikey|authorization)s?|pwd")
+_ALWAYS = re.compile(
+    r"[a-z]*(password|passwd|passphrase|secret|credential|apikey|authorization)s?(key)?|pwd"
+)
 # In machine learning most tokens and keys are no secrets: eos_token, max_tokens, label_key.
-_QUALIFIERS = {"api", "access", "account", "auth", "bearer", "private", "hf", "hub", "wandb"}
+_PERHAPS = re.compile(r"[a-z]*(token|key|auth)s?|pass|pw")
+_QUALIFIERS = {"api", "access", "account", "auth", "bearer", "private", "hf", "hub", "wandb", "db"}
 _RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.IGNORECASE)
 _BY_FORM = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -20,14 +24,21 @@ _BY_FORM = re.compile(
     )
     | -----BEGIN[ A-Z]{0,20}PRIVATE[ ]KEY-----[\s\S]*
     | (?<=Bearer[ ])\S+
-    | (?<=://)[^/\s]{1,512}(?=@)
+    | (?<=Basic[ ]|Token[ ])(?=[A-Za-z+/]{0,64}\d)[A-Za-z0-9+/=]{16,}
+    | (?<=://)(?:[^/\s]{1,512}|[^/\s:]{1,128}:(?!\d+/)[^\s@]{1,512})(?=@)
     | (?<=hooks\.slack\.com/)\S+ | (?<=/api/webhooks/)\S+
     | (?<=[?&]sig=)[^&\s]+ | (?<=ignature=)[^&\s]+""",
     re.VERBOSE,
 )
 # A name with its value inside a longer text: in a URL, a connection string, JSON or a command.
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])([\w.-]{1,80})(["']?[ ]?[=:][ ]?["']?)(?=([^\s&;,"']{1,512}))"""
+    r"""(?<![\w.-])(?=
+        (?P<name>[\w.-]{1,80})
+        (?: ["']?[ ]{0,4}[=:][ ]{0,4} | (?P<gap>[ ]{1,4}|["'],[ ]?)(?!["']?--) )
+        (?: "(?P<double>[^"\n]{1,512})" | '(?P<single>[^'\n]{1,512})'
+          | ["']?(?:(?:Basic|Bearer|[Tt]oken)[ ])?(?P<bare>[^\s&;,"']{1,512}) )
+    )""",
+    re.VERBOSE,
 )
 _SHORTEST_KNOWN = 8  # Anything shorter would be found inside harmless text.
 
@@ -41,14 +52,27 @@ def is_secret(name: str, value: Any) -> bool:
         return False
     if any(_ALWAYS.fullmatch(word) for word in words):
         return True
-    if not isinstance(value, str) or not words or not words[-1].endswith(("token", "key", "auth")):
+    places = [n for n, word in enumerate(words) if _PERHAPS.fullmatch(word)]
+    if not places:
         return False
-    is_opaque = words[-1] != "key" and re.fullmatch(r"[\w./+=:-]{16,}", value)
-    return bool(_QUALIFIERS.intersection(words) or is_opaque or _RANDOM.search(value))
+    is_last, is_one = places[-1] == len(words) - 1, not words[-1].endswith(("keys", "tokens"))
+    is_qualified = any(n and words[n - 1] in _QUALIFIERS for n in places)
+    if not isinstance(value, str):
+        return isinstance(value, int) and is_qualified and is_last and is_one
+    is_opaque, is_random = re.fullmatch(r"[\w./+=:-]{16,}", value), _RANDOM.search(value)
+    if not is_last:  # It may be api_key_openai, and it may be hf_token_column or key_cache.
+        return bool(is_opaque and (is_qualified or (is_random and "/" not in value)))
+    if is_qualified or is_random:
+        return True
+    is_token = words[-1].endswith(("token", "auth"))
+    return bool((is_one and _QUALIFIERS.intersection(words)) or (is_token and is_opaque))
 
 
 class Masker:
-    """Masks secrets. One that it has met by name, or in the environment, is masked everywhere."""
+    """Masks secrets. One that it has met by name is masked everywhere.
+
+    It has met those of the environment and of the command line from the start.
+    """
 
     # All maskers share these, so a secret of the config is masked in a later error's text too.
     _known: ClassVar[set[str]] = set()
@@ -57,6 +81,7 @@ class Masker:
         for name, value in os.environ.items():
             if not re.fullmatch(r"[a-z]{,15}", value):  # A plain word would mask settings' names.
                 self.note(name, value)
+        self.command(sys.orig_argv)
 
     def note(self, name: str, value: Any) -> bool:
         """Return whether a setting is a secret, and remember it if so."""
@@ -67,24 +92,28 @@ class Masker:
 
     def text(self, text: str) -> str:
         """Return a text with a mask in place of each secret in it."""
-        spans = [m.span(3) for m in _ASSIGNMENT.finditer(text) if self.note(m[1], m[3])]
-        spans += [match.span() for match in _BY_FORM.finditer(text)]
+        spans = [match.span() for match in _BY_FORM.finditer(text)]
+        for match in _ASSIGNMENT.finditer(text):
+            name, value = match["name"], str(match.lastgroup)
+            # Only an option has its value after a mere gap. After any other word comes prose.
+            if (not match["gap"] or name.startswith("-")) and self.note(name, match[value]):
+                spans.append(match.span(value))
         for secret in list(self._known):
             spans += [match.span() for match in re.finditer(re.escape(secret), text)]
         return _masked(text, spans)
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """Return a command line, masked: ``--token X``, ``--token=X`` and ``hub.token=X``."""
-        masked = []
-        for before, argument in zip(["", *arguments], arguments, strict=False):
+        masked, option = [], ""
+        for argument in arguments:
             name, equals, value = argument.partition("=")
-            is_value = before.startswith("-") and "=" not in before and argument[:2] != "--"
-            if is_value and self.note(before, argument):
+            if option and argument[:2] != "--" and self.note(option, argument):
                 masked.append(MASK)
-            elif equals and re.fullmatch(r"[\w.+-]+", name) and self.note(name, value):
-                masked.append(f"{name}={MASK}")
-            else:
-                masked.append(argument)
+                option = option if option.endswith("s") else ""  # --api-keys takes several.
+                continue
+            is_assigned = equals and re.fullmatch(r"[\w.+-]+", name) and self.note(name, value)
+            masked.append(f"{name}={MASK}" if is_assigned else argument)
+            option = argument if argument.startswith("-") and not equals else ""
         return [self.text(argument) for argument in masked]
 
 

@@ -22,6 +22,12 @@ from tests.support import make_trainer
 KEY = "q7Zr2mK9xT4bW8nL5vC1"  # Made up, like every secret here.
 
 
+@pytest.fixture(autouse=True)
+def _nothing_is_known(monkeypatch):
+    """A secret that one test has shown would be masked in the next, whatever its name there."""
+    monkeypatch.setattr(Masker, "_known", set())
+
+
 @dataclasses.dataclass
 class Optimizer:
     lr: float = 0.1
@@ -90,6 +96,21 @@ def test_what_holds_no_settings_is_refused(wrong):
         ("data", "https://host/a?sv=1&sig=a%2Bb", "https://host/a?sv=1&sig=***"),
         ("header", "Bearer abc.def", "Bearer ***"),
         ("options", '{"api_key": "abc", "n": 1}', '{"api_key": "***", "n": 1}'),
+        ("PGPASSWORD", "short", "***"),
+        ("db_pass", "short", "***"),
+        ("api_key", 1234, "***"),
+        ("api_keys", ["a", "b"], ["***", "***"]),
+        ("api_key", {"openai": "short"}, {"openai": "***"}),
+        ("tokens", {"hub": KEY, "pad": "[PAD]"}, {"hub": "***", "pad": "[PAD]"}),
+        ("api_key_openai", "a-long-enough-one", "***"),
+        ("TOKEN_OF_THE_BOT", KEY, "***"),
+        ("arguments", ["--password", "a", "--lr", "1"], ["--password", "***", "--lr", "1"]),
+        ("command", "get --api-key a --secret --n 2", "get --api-key *** --secret --n 2"),
+        ("error", "['get', '--api-key', 'a b'] failed", "['get', '--api-key', '***'] failed"),
+        ("header", "Authorization: Basic bWU6cHc=", "Authorization: Basic ***"),
+        ("headers", [["X", f"Token {KEY}"]], [["X", "Token ***"]]),
+        ("client", "Client(password = 'a b', n=1)", "Client(password = '***', n=1)"),
+        ("uri", "postgres://me:a/b@db/x", "postgres://***@db/x"),
     ],
 )
 def test_secrets_are_masked(name, value, masked):
@@ -102,6 +123,10 @@ def test_the_settings_of_machine_learning_are_no_secrets():
     settings |= {"key": "val/loss", "use_auth_token": True, "hub_token": None, "sort_key": "length"}
     settings |= {"revision": "3f786850e387550fdab836ed7e6dc881de23001b", "task": "task-a-long-name"}
     settings |= {"password_file": "/run/db", "url": "s3://bucket/user@host/run", "author": "me"}
+    settings |= {"special_tokens": ["additional_special_token"], "ignore_keys": ["past_key_values"]}
+    settings |= {"hf_token_column": "words", "forward_pass": "fused", "api_tokens": 4096}
+    settings |= {"token_cache": "/data/3f786850e387550fdab836ed7e", "secretion": 0.5}
+    settings |= {"prompt": "Keep the secret safe", "server": "http://localhost:80/a@b"}
     assert as_config(settings) == settings
 
 
@@ -109,6 +134,11 @@ def test_a_secret_is_masked_wherever_else_it_turns_up(monkeypatch):
     monkeypatch.setenv("MY_SERVICE_TOKEN", KEY)
     config = as_config({"login": KEY, "copy": "x correct-horse y", "password": "correct-horse"})
     assert config == {"login": "***", "copy": "x *** y", "password": "***"}
+
+
+def test_a_secret_of_the_command_line_is_masked_under_any_name_in_the_config(monkeypatch):
+    monkeypatch.setattr("sys.orig_argv", ["python", "a.py", "--api-keys", "first-one", "other-one"])
+    assert as_config({"logins": ["first-one", "other-one"]}) == {"logins": ["***", "***"]}
 
 
 def test_a_command_line_is_masked_in_each_spelling():
