@@ -12,12 +12,13 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments, codec, modes, modules
 from ppx_hooks._support.generators import GlobalGenerators, owned_generators
+from ppx_hooks._support.internals.optimizers import takes_load_hooks
 from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks._support.script_state import aside, variables_kept
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.data import attributes
@@ -75,7 +76,7 @@ class RangeTest:
         axes.grid(alpha=0.3)
         axes.legend()
         if path is not None:
-            target, picture = storage.location(path), io.BytesIO()
+            target, picture = storage.output(path), io.BytesIO()
             figure.savefig(picture, format=PurePosixPath(target.name).suffix[1:] or "png")
             target.write_bytes(picture.getvalue())
             target.wait()
@@ -208,6 +209,21 @@ def _outside_kept(trainer: Trainer, loader: Any) -> Iterator[None]:
                     part.train(training)
 
 
+def _script_kept(manager: ExtensionsManager) -> contextlib.AbstractContextManager[None]:
+    """Keep the variables that the update's code can reach, such as a counter or a scheduler."""
+    models, handler = (
+        list(map(modules.unwrap, manager.raw_models.values())),
+        manager.trainer.handler,
+    )
+    saved = [*manager.optimizers.values(), *manager.state_objects.values(), manager.loader]
+    functions = [handler]
+    if isinstance(handler, Handler):  # Its own attributes are put back after the trial has ended.
+        saved.append(handler)
+        functions = [*filter(callable, vars(handler).values()), *vars(type(handler)).values()]
+    saved += [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    return variables_kept([*models, *functions], saved)
+
+
 class _Sweep:
     """Raises the rate after each update, notes the loss, and stops when that diverges.
 
@@ -231,11 +247,12 @@ class _Sweep:
         self._starts = [start for start in starts if is_new and isinstance(start, StartFrom)]
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        self.saved = codec.map_tensors(manager.state_dict(), _aside)
+        self.saved = codec.map_tensors(manager.state_dict(), aside)
         generators = GlobalGenerators(device=manager.device)  # Only now is the device chosen.
         self.first_random = manager.ranks.from_main("the random state", generators.capture())
         self._kept.enter_context(generators.preserved())
         self._kept.enter_context(modes.buffers_kept(manager.raw_models.values()))
+        self._kept.enter_context(_script_kept(manager))
         for start in self._starts:
             start.load_weights(manager, start.find(store.verify)[0])
         self._window = manager.window("find_lr", [self._key])
@@ -246,11 +263,14 @@ class _Sweep:
             (group, rate / max(own) if max(own) else 1)
             for group, rate in zip(groups, own, strict=True)
         ]
-        self._set_rate(self.rates[0])
+        self._set_rate()
+        # A step function may set the rate by a schedule of its own.
+        for optimizer in filter(takes_load_hooks, manager.optimizers.values()):
+            self._kept.callback(optimizer.register_step_pre_hook(self._set_rate).remove)
 
-    def _set_rate(self, rate: float) -> None:
+    def _set_rate(self, *_: object) -> None:
         for group, share in self._shares:
-            set_hyperparameter(group, "lr", rate * share)
+            set_hyperparameter(group, "lr", self.rates[len(self.losses)] * share)
 
     def __call__(self, manager: ExtensionsManager) -> None:
         loss = self._window.take().get(self._key)
@@ -266,14 +286,10 @@ class _Sweep:
         if not recent <= self._lowest + 3 * scale:
             manager.stop("the loss has diverged", agreed=True)
         elif len(self.losses) < len(self.rates):
-            self._set_rate(self.rates[len(self.losses)])
+            self._set_rate()
 
     def finalize(self, manager: ExtensionsManager) -> None:
         self._kept.close()
-
-
-def _aside(tensor: Tensor) -> Tensor:
-    return tensor.clone() if modules.is_sharded(tensor) else tensor.to("cpu", copy=True)
 
 
 def _judged(rates: list[float], losses: list[float], reach: float) -> RangeTest:

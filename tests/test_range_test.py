@@ -1,5 +1,8 @@
+import copy
+import queue
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,13 +28,14 @@ def parabola(curvature, rates=(0.5,)):
     """Plain descent on it converges at any rate below 2 / curvature, and diverges above."""
     model = nn.ParameterList(torch.ones(1) for _ in rates)
     optimizer = torch.optim.SGD([{"params": p, "lr": r} for p, r in zip(model, rates, strict=True)])
-    used = []
+    used = queue.SimpleQueue()  # A list would be put back after the trial.
 
     def step(manager, batch):
-        used.append([group["lr"] for group in optimizer.param_groups])
+        optimizer.param_groups[0]["lr"] = 0.3  # The script's own schedule gives way.
         optimizer.zero_grad()
         (loss := 0.5 * curvature * model[0].square().sum()).backward()
         optimizer.step()
+        used.put([group["lr"] for group in optimizer.param_groups])
         return {"loss": loss}
 
     return trainer_of(model, optimizer, step), used
@@ -41,6 +45,7 @@ def parabola(curvature, rates=(0.5,)):
 def test_the_losses_are_those_of_a_loop_and_the_suggestion_is_stable(curvature):
     trainer, used = parabola(curvature, rates=(0.5, 0.05))
     found = ppx.find_lr(trainer, [0], start=2e-8, end=1e3)
+    used = [used.get() for _ in range(used.qsize())]
     assert used == [pytest.approx([rate, rate / 10]) for rate in found.rates]
     x, expected = 1.0, []
     for rate in found.rates:
@@ -94,6 +99,55 @@ def test_the_run_is_the_same_as_without_it(kind):
         return state["models"], state["scaler"], read_log(f"{out_dir}/log.jsonl"), seen
 
     assert_same(run("tried", True), run("straight", False))
+
+
+class Restless(nn.Linear):
+    """A layer with state that no ``state_dict`` holds."""
+
+    calls = 0
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.noise, self.recent, self.is_scaled = torch.Generator().manual_seed(0), [0.0], False
+
+    def forward(self, inputs):
+        if not self.is_scaled:
+            self.is_scaled, self.weight.data = True, self.weight.data / inputs.std()
+            self.register_forward_hook(lambda _, __, output: output / 2)
+        self.calls += 1
+        self.recent.append(inputs.mean().item())
+        noise = torch.randn(3, generator=self.noise)
+        return super().forward(inputs + sum(self.recent)) + noise / self.calls
+
+
+def test_the_scripts_own_state_goes_back_too():
+    def run(tries):
+        seed()
+        model, scale = Restless(), nn.Parameter(torch.ones(()))
+        teacher, generator, steps = copy.deepcopy(model), np.random.default_rng(0), 0
+        optimizer, second = torch.optim.Adam(model.parameters()), torch.optim.Adam([scale])
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+
+        def step(manager, batch):
+            nonlocal steps
+            steps += 1
+            output, wanted = model(batch[0]) * scale, teacher(batch[0]).detach()
+            loss = F.cross_entropy(output, batch[1]) + F.mse_loss(output, wanted) / steps
+            for each in (optimizer, second):
+                each.zero_grad()
+            (loss * generator.random()).backward()
+            for each in (optimizer, second, scheduler):
+                each.step()
+            teacher.weight.data.lerp_(model.weight.data, 0.1)
+            return {"loss": loss}
+
+        trainer = trainer_of(model, optimizer, step)
+        if tries:
+            ppx.find_lr(trainer, make_loader(), iterations=8)
+        trainer.run(make_loader())
+        return weights(trainer), teacher.weight, scale
+
+    assert_same(run(True), run(False))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         command.insert(0, sys.executable)
     plan = {"updates": options.updates, "eval_batches": options.eval_batches}
     result: dict[str, Any] = {"ok": False, "problem": None, "output": None}
-    result |= {"difference": None, "cause": None, "suspects": []}
+    result |= {"difference": None, "cause": None, "suspects": [], "overridden": None}
     with temporary_folder() as folder:
         try:
             return result | _rehearse(command, folder, plan | {"saved_at": None, "ended_at": None})
@@ -52,10 +52,12 @@ def _rehearse(command: list[str], folder: Location, plan: dict[str, Any]) -> dic
     span = {key: straight[0][key] for key in ("saved_at", "ended_at")}
     resumed = _live("resumed", command, folder, plan | span)
     difference = verdict.first_difference(straight, resumed)
+    difference = difference or verdict.lost_weights(straight, resumed)
     rank = difference["rank"] if difference else 0
     suspects = verdict.suspects(straight[rank], resumed[rank], only_reset=difference is None)
     result = {"ok": difference is None, "ranks": len(straight), "suspects": suspects} | span
     result["ended_at"] = max(map(int, straight[0]["updates"]))
+    result["overridden"] = resumed[0]["overridden"]
     if difference is None:
         return result
     again = _live("again", command, folder, plan | span)
@@ -148,6 +150,9 @@ def show(result: dict[str, Any], options: argparse.Namespace) -> None:
         rows, label = [], "not restored, and without effect so far"
     rows += [("" if n else label, _suspect_in_words(s)) for n, s in enumerate(result["suspects"])]
     rows += [("likely cause", result["cause"])] if difference else []
+    if given := result["overridden"]:
+        advice = f"The check left out resume={given}. With it, a second start does not resume."
+        rows.append(("before the long run", advice))
     for title, words in rows:
         if title:
             out.print(text(f"{title.capitalize()}:", "bold"))

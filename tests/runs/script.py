@@ -42,8 +42,7 @@ def main(fault):
         ppx.find_lr(
             ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=1),
             DataLoader(data, 4),
-        )
-        model.calls = 0
+        ).plot("real/lr.png")
     trainer = ppx.Trainer(
         handler,
         models=model,
@@ -59,6 +58,9 @@ def main(fault):
         trainer.extend(ext.MLflow(tracking_uri="real_store"))
     elif fault != "unsaved":
         trainer.extend(ext.Checkpoint())
+    if fault == "average":
+        average = torch.optim.swa_utils.AveragedModel(model.layer)
+        trainer.extend(lambda _: average.update_parameters(model.layer))
     if fault == "ranks":
         trainer.extend(ext.Distribute())
     trainer.run(DataLoader(data, 4, shuffle=True), DataLoader(data, 4))

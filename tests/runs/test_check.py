@@ -59,6 +59,7 @@ def test_a_sound_script_passes_and_leaves_nothing_behind(forked, monkeypatch):
     status, text = command("check", script.__file__, "none")
     assert "Exact. The resumed run has the same bits, from iteration 5 to 10." in text
     assert "model.calls was" in text  # It is not saved, though nothing reads it yet.
+    assert "The check left out resume='fresh'" in text
     assert (status, sorted(os.listdir()), os.listdir("real")) == (0, ["real", "tmp"], [])
     assert not list(Path("tmp").glob("ppx-*"))
 
@@ -69,6 +70,12 @@ def test_a_counter_that_nobody_saves_is_named(forked):
     assert "At iteration 4, the reported train/loss is" in text
     assert "model.calls was 3 at the checkpoint, and is 0 after the resume." in text
     assert "Nobody saves that state" in text
+
+
+def test_an_average_that_nobody_saves_fails_although_no_update_reads_it(forked):
+    result = answer("check", "--updates", "4", script.__file__, "average", status=1)
+    assert result["difference"]["name"] == "average.module.weight"
+    assert "Nobody saves that state" in result["cause"]
 
 
 def test_a_generator_without_a_seed_is_told_from_lost_state(forked):

@@ -29,7 +29,7 @@ class Director:
     def __init__(self, folder: Location) -> None:
         self._plan = json.loads((folder / "plan.json").read_bytes())
         self._notes = folder / self._plan["life"]
-        self._trace: dict[str, Any] = {"updates": {}, "problem": None}
+        self._trace: dict[str, Any] = {"updates": {}, "problem": None, "overridden": None}
         self._save_at = self._end_at = -1
         self._before: dict[str, Values] = {}
         self._is_idle = False
@@ -38,7 +38,7 @@ class Director:
         """A script that starts anew each time is asked what a resume would give."""
         for checkpoint in _of_kind(manager, Checkpoint):
             if self._plan["saved_at"] is not None and checkpoint.resume in (False, "fresh"):
-                checkpoint.resume = True
+                self._trace["overridden"], checkpoint.resume = repr(checkpoint.resume), True
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         if (self._notes / "done").exists():  # A launcher has restarted what was killed.
@@ -95,7 +95,7 @@ class Director:
         self._note_variables(manager, "at_save")
 
     def _note_variables(self, manager: ExtensionsManager, moment: str) -> None:
-        self._trace[moment] = variables.of_script(manager)
+        self._trace[moment], self._trace["weights"] = variables.of_script(manager)
 
     def _note_update(self, manager: ExtensionsManager) -> None:
         prefixes = tuple(f"{evaluator.prefix}/" for evaluator in _of_kind(manager, Evaluator))

@@ -2,11 +2,9 @@
 
 import collections
 import contextlib
-import functools
 import inspect
 import numbers
 import random
-import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,24 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ppx_hooks._support import modules
-from ppx_hooks._support.reach import attributes_of
+from ppx_hooks._support.script_state import declares_state
+from ppx_hooks._support.variables import Walk, is_framework
 from ppx_hooks.data.batches import fields_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
 
 Values = dict[str, str]
-_MOST_OBJECTS = 200_000
-_MOST_LEVELS = 6
-_LONGEST_LIST = 64  # Of a longer container, only the length is noted.
-_LARGEST_VARIABLE = 1 << 22  # A larger array is data, and too slow to read.
-_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
-_LIBRARIES = frozenset(
-    {"ppx_hooks", "pytorch_pfn_extras", "torch", "tqdm", *sys.stdlib_module_names}
-)
+_LONGEST_LIST = 64  # Of a longer container, only so many items are noted one by one.
 
 
 # What the two lives must agree on.
@@ -136,8 +128,11 @@ def _hash(value: Any) -> str:
 # Where a cause may lie.
 
 
-def of_script(manager: ExtensionsManager) -> Values:
-    """Return the variables that the script's code can reach, those nearest to the update first."""
+def of_script(manager: ExtensionsManager) -> tuple[Values, list[str]]:
+    """Return the variables that the script's code can reach, those nearest to the update first.
+
+    Also name those that have the shape of a trained matrix, as an average or a teacher does.
+    """
     roots: list[tuple[str, Any]] = [
         ("model" if name == "main" else name, model) for name, model in manager.models.items()
     ]
@@ -145,80 +140,28 @@ def of_script(manager: ExtensionsManager) -> Values:
     roots += [("loss_fn", getattr(handler, "loss_fn", None)), ("handler", handler)]
     roots += [(entry.name, entry.given) for entry in manager.entries]
     roots += [*manager.state_objects.items(), ("loader", manager.loader), *_callers_variables()]
+    own = [parameter for model in manager.models.values() for parameter in model.parameters()]
+    shapes = {p.shape for p in own if p.requires_grad and not is_lazy(p) and p.ndim > 1}
+    walk = Walk(is_framework, _LONGEST_LIST, [*own, *manager.optimizers.values()])
     found: Values = {}
-    seen: dict[int, Any] = {}
-    for root in roots:
-        pending = collections.deque([(*root, 0)])
-        while pending and len(seen) < _MOST_OBJECTS:
-            name, value, level = pending.popleft()
-            if isinstance(value, nn.Parameter) or _is_data(value) or id(value) in seen:
-                continue
-            if not isinstance(value, numbers.Number | str | None):  # Equal ones may be one object.
-                seen[id(value)] = value
-            if (text := _text_of(value)) is not None:
-                found.setdefault(name, text)
-                continue
-            if isinstance(value, list | dict | set | collections.deque):
-                found.setdefault(f"len({name})", str(len(value)))
-            level += not isinstance(value, nn.Module)  # A model's layers may lie at any depth.
-            if level <= _MOST_LEVELS:
-                pending.extend((*part, level) for part in _parts_of(name, value))
-    return found
-
-
-def _is_data(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return not nn.parameter.is_lazy(value) and value.numel() > _LARGEST_VARIABLE
-    return isinstance(value, np.ndarray) and value.size > _LARGEST_VARIABLE
-
-
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    weights = []
+    for name, value in walk.below(roots):
+        if isinstance(value, Tensor) and is_lazy(value):
+            continue
+        if (text := _text_of(value)) is not None:
+            found.setdefault(name, text)
+            if isinstance(value, Tensor) and value.is_floating_point() and value.shape in shapes:
+                weights.append(name)
+        elif isinstance(value, list | dict | set | collections.deque):
+            found.setdefault(f"len({name})", str(len(value)))
+        elif declares_state(value) and not walk.enters(value):  # Such as a second optimizer.
+            found.setdefault(f"{name}.state_dict()", _hash(_flat({"": value.state_dict()})))
+    return found, weights
 
 
 def _callers_variables() -> Iterator[tuple[str, Any]]:
     frame = inspect.currentframe()
     while frame is not None:
-        if not _is_library(frame.f_globals.get("__name__")):
+        if not is_framework(frame.f_globals.get("__name__")):
             yield from ((n, v) for n, v in list(frame.f_locals.items()) if not n.startswith("__"))
         frame = frame.f_back
-
-
-def _parts_of(name: str, value: Any) -> list[tuple[str, Any]]:
-    kind = type(value)
-    if kind is types.FunctionType:
-        return [] if _is_library(value.__module__) else _variables_of(value)
-    if kind is types.MethodType:
-        return [(name, value.__self__)]
-    if kind is functools.partial:
-        return [(name, value.func), (f"{name}.args", value.args), (name, value.keywords)]
-    if isinstance(value, dict | list | tuple | collections.deque):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        if len(value) > _LONGEST_LIST:
-            return []
-        return [(f"{name}[{k!r}]", item) for k, item in items if isinstance(k, str | int)]
-    if isinstance(value, type | types.ModuleType):
-        return []
-    own = attributes_of(value)
-    if isinstance(value, nn.Module):
-        own = {key: item for key, item in own.items() if key not in _MODULE_TABLES}
-        own |= dict(value.named_buffers(recurse=False)) | dict(value.named_children())
-    elif isinstance(value, DataLoader):
-        own = {key: own.get(key) for key in ("dataset", "sampler", "batch_sampler", "collate_fn")}
-    elif _is_library(kind.__module__) and kind.__name__ not in ("Namespace", "SimpleNamespace"):
-        return []
-    parts = [(f"{name}.{key}", item) for key, item in own.items()]
-    if not _is_library(kind.__module__):  # Its methods may count in a global variable.
-        methods = (m for m in vars(kind).values() if type(m) is types.FunctionType)
-        parts += [(name, method) for method in methods if kind.__module__ == "__main__"]
-    return parts
-
-
-def _variables_of(function: types.FunctionType) -> list[tuple[str, Any]]:
-    code, known = function.__code__, function.__globals__
-    parts = [(name, known[name]) for name in code.co_names if name in known]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            parts.append((name, cell.cell_contents))
-    parts += [(f"{code.co_name}.{key}", item) for key, item in vars(function).items()]
-    return [*parts, (f"{code.co_name}.__defaults__", function.__defaults__)]

@@ -1,5 +1,6 @@
 """Compare the notes of two lives: what differs first, and which variables may be the cause."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,6 +56,21 @@ def first_difference(straight: list[Trace], resumed: list[Trace]) -> Difference 
     return min(found, key=lambda d: (d["iteration"], list(PARTS).index(d["part"])))
 
 
+def lost_weights(straight: list[Trace], resumed: list[Trace]) -> Difference | None:
+    """Return a copy of the weights that the script trains by itself, and that a resume loses.
+
+    An average that only the end of the script reads changes no update, and yet is its result.
+    """
+    for rank, (old, new) in enumerate(zip(straight, resumed, strict=True)):
+        for name in old["weights"]:
+            first, saved, last = (old[at].get(name) for at in ("at_start", "at_save", "at_end"))
+            restored, ended = (new[at].get(name) for at in ("at_start", "at_end"))
+            if first != saved != restored and last != ended:
+                where = {"iteration": max(map(int, old["updates"])), "rank": rank}
+                return where | {"part": "weights", "name": name, "straight": last, "resumed": ended}
+    return None
+
+
 def _differences(straight: Trace, resumed: Trace) -> Iterator[Difference]:
     """Yield the first difference within each part of each update."""
     for iteration in straight["updates"] | resumed["updates"]:
@@ -81,7 +97,15 @@ def suspects(straight: Trace, resumed: Trace, only_reset: bool) -> list[dict[str
     if only_reset:  # One that agrees again in the end is computed anew in each update.
         old, new = straight["at_end"], resumed["at_end"]
         found = [i for i in found if i["reset"] and old.get(i["name"]) != new.get(i["name"])]
-    return sorted(found, key=lambda item: not item["reset"])[:_MOST_SUSPECTS]
+    # One tensor stands for all that a variable holds, which may be a whole model.
+    kept: dict[str, dict[str, Any]] = {}
+    for item in sorted(found, key=lambda item: not item["reset"]):
+        variable = re.split(r"[.\[]", name := item["name"])[0]
+        has_weights = any(
+            w.startswith((f"{variable}.", f"{variable}[")) for w in straight["weights"]
+        )
+        kept.setdefault(variable if has_weights and item["saved"][0] == "#" else name, item)
+    return list(kept.values())[:_MOST_SUSPECTS]
 
 
 def cause(difference: Difference, found: list[dict[str, Any]], is_repeatable: bool) -> str:
