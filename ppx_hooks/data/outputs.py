@@ -122,6 +122,10 @@ def joined(outputs: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | 
         order: For each sample of the result, its place among those of the batches.
     """
     first = outputs[0]
+    if len({_kind_of(kind) for kind in set(map(type, outputs))}) > 1:
+        pairs = zip(outputs, sizes, strict=True)
+        if any(holds_samples(output, size) for output, size in pairs if size > 1):
+            return _in_order([s for p in zip(outputs, sizes, strict=True) for s in _cut(*p)], order)
     if isinstance(first, _ARRAYS + _SCALARS) or first is None:
         return _joined_leaves(outputs, sizes, order)
     if (fields := fields_of(first)) is not None:
@@ -138,6 +142,22 @@ def joined(outputs: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | 
     if _holds_parts(outputs, sizes):
         return type(first)([joined(column, sizes, order) for column in zip(*outputs, strict=True)])
     return _in_order(list(itertools.chain.from_iterable(outputs)), order)
+
+
+def _kind_of(kind: type) -> Any:
+    return next((k for k in (*_ARRAYS, _SCALARS, (list, tuple)) if issubclass(kind, k)), kind)
+
+
+def _cut(part: Any, size: int) -> list[Any]:
+    """Return the samples of a part that has another form in other batches, or is None in some."""
+    if (fields := fields_of(part)) is not None:
+        columns = zip(*(_cut(value, size) for value in fields.values()), strict=True)
+        return [_with_fields(part, dict(zip(fields, row, strict=True))) for row in columns]
+    if isinstance(part, list | tuple) and _holds_parts([part], [size]):
+        return [type(part)(row) for row in zip(*(_cut(p, size) for p in part), strict=True)]
+    if isinstance(part, list | tuple) or (isinstance(part, _ARRAYS) and part.ndim):
+        return list(part)
+    return [part if size == 1 else None] * size
 
 
 def _joined_leaves(parts: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | None) -> Any:

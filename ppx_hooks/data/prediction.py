@@ -6,10 +6,14 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
@@ -18,7 +22,7 @@ from torch.utils.data import (
 
 from ppx_hooks._support.internals.data_loader import copy_with, is_torchdata
 from ppx_hooks._support.reachable import reachable
-from ppx_hooks.data import dealing, loaders, sharding
+from ppx_hooks.data import loaders, sharding
 from ppx_hooks.data.evaluation import evaluation_share, read_indices
 from ppx_hooks.data.fingerprints import fingerprint_data
 from ppx_hooks.distributed.topology import Ranks
@@ -43,6 +47,17 @@ class Share(NamedTuple):
     batches: Iterator[tuple[Any, int | None]]
     length: int | None
     indices: Iterator[Sequence[int]] | None
+
+
+def check_prediction_loader(loader: Any) -> None:
+    """Refuse what gives no batches. One of length 0 may be a rank's share, or have drop_last."""
+    is_indexed = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    if is_indexed or isinstance(loader, Tensor | np.ndarray):
+        raise TypeError(
+            f"predict() needs batches, and a {type(loader).__name__} gives samples. Put it in a "
+            "DataLoader, with batch_size=None if its items are batches."
+        )
+    loaders.check_loader("The loader", loader, may_be_empty=True)
 
 
 def prediction_share(loader: Any, ranks: Ranks) -> Share:
@@ -101,7 +116,8 @@ class _Cut:
 
 def _batches_of(loader: Any) -> _Cut | list[list[int]] | None:
     """Return the batches of indices to read, or None if the dataset's keys are no numbers."""
-    even = dealing.even_batches(loader)
+    order = loaders.index_sampler(loader)
+    even = order if loaders.iterates_as(order, BatchSampler) else None
     if even is None and loader.batch_sampler is not None:
         return _once_each(loader.batch_sampler)
     sampler, size = (loader.sampler, 1) if even is None else (even.sampler, even.batch_size)

@@ -19,7 +19,7 @@ from ppx_hooks.data.evaluation import evaluation_share, history_of
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.history import History
 from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
-from ppx_hooks.data.prediction import prediction_share
+from ppx_hooks.data.prediction import check_prediction_loader, prediction_share
 from ppx_hooks.distributed import mesh, wrapping
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.calls import Predict, forward_pass, own_function
@@ -277,10 +277,11 @@ class Evaluator(Extension):
         loader = self._loader if loader is None else loader
         if loader is None:
             raise ValueError(f"There is no data. Give {method}() or the Evaluator a loader.")
-        # One rank's shard may be empty. An evaluation finds out together whether all are.
-        may_be_empty = method == "run" and dist.is_initialized()
-        name = "The validation loader" if method == "run" else "The loader"
-        check_loader(name, loader, may_be_empty)
+        if method == "run":
+            # One rank's shard may be empty. An evaluation finds out together whether all are.
+            check_loader("The validation loader", loader, dist.is_initialized())
+        else:
+            check_prediction_loader(loader)
         return loader
 
     @property

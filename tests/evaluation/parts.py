@@ -7,6 +7,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     IterableDataset,
+    RandomSampler,
     SequentialSampler,
     WeightedRandomSampler,
 )
@@ -48,11 +49,14 @@ def loaders(size, batch_size):
     weighted = WeightedRandomSampler(data + 1, 2 * size)
     return {
         "plain": DataLoader(data, batch_size),
-        "shuffled": DataLoader(data, batch_size, shuffle=True, drop_last=size >= batch_size),
+        "shuffled": DataLoader(data, batch_size, shuffle=True, drop_last=True),
         "weighted": DataLoader(data, batch_size, sampler=weighted),
         "reversed": DataLoader(data, batch_size, sampler=range(size)[::-1]),
         "buckets": DataLoader(data, batch_sampler=Buckets(size)),
         "lists of indices": DataLoader(data, None, sampler=cut),
+        "shuffled lists": DataLoader(
+            data, None, sampler=BatchSampler(RandomSampler(data), batch_size, drop_last=True)
+        ),
         "ready batches": DataLoader(data.split(batch_size), None, shuffle=True),
         "list": list(data.split(batch_size)),
         "stream": DataLoader(Stream(size), batch_size, drop_last=True),

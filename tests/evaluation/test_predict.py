@@ -115,6 +115,26 @@ def test_nested_and_ragged_outputs(batch_size):
     assert found["nothing"] is None
 
 
+def test_a_part_that_changes_its_form_gives_an_item_for_each_sample():
+    def fn(model, x):
+        return {
+            "late": x if x[0] else None,
+            "early": None if x[0] else {"pair": (x, -x)},
+            "numbers": x.squeeze().tolist(),  # The last batch gives a bare number.
+        }
+
+    found = predict(DataLoader(numbers(7), 3), fn)
+    assert found["late"] == [None, None, None, 3, 4, 5, 6]
+    assert found["early"] == [{"pair": (n, -n)} for n in range(3)] + [None] * 4
+    assert found["numbers"] == list(range(7))
+
+
+def test_samples_are_not_taken_for_batches():
+    for data in make_dataset(), torch.ones(5, 4):
+        with pytest.raises(TypeError, match="Put it in a DataLoader"):
+            predict(data)
+
+
 def test_batches_of_unequal_width_give_one_tensor_for_each_sample():
     found = predict([torch.ones(2, 3), torch.zeros(1, 5)])
     assert_same(found, [torch.ones(3), torch.ones(3), torch.zeros(5)])
