@@ -1,4 +1,4 @@
-"""A model of PEFT on the meta device, whose base model was built before it had adapters."""
+"""A model of PEFT, whose base model was built and given its plan before it had adapters."""
 
 import contextlib
 from collections.abc import Iterator
@@ -44,3 +44,20 @@ def initialise(model: nn.Module) -> set[Tensor]:
                     layer.reset_lora_parameters(name, config.init_lora_weights)
                     done |= set(layer.parameters()) - set(layer.get_base_layer().parameters())
     return done
+
+
+def parts_to_split(name: str, layer: nn.Module, by_columns: bool) -> list[nn.Module]:
+    """Return the layers that take the style of `layer`, which may have LoRA's adapters.
+
+    Of the two factors, only the one that has the divided features is split.
+    """
+    if not hasattr(type(layer), "get_base_layer"):
+        return [layer]
+    adapted: Any = layer
+    factors = list(getattr(adapted, "lora_B" if by_columns else "lora_A", {}).values())
+    if not factors or getattr(adapted, "lora_variant", None):
+        raise TypeError(
+            f"The plan cannot split {name}. Of PEFT's adapters, only plain LoRA on a linear layer "
+            "can be split. Leave the layer out of the plan, or use a mesh without a tensor axis."
+        )
+    return [adapted.get_base_layer(), *factors]

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ppx_hooks._support import codec, devices, layouts, modules
 from ppx_hooks._support.internals.tensors import version
+from ppx_hooks._support.variables import MODULE_TABLES
 from ppx_hooks.distributed import adapters
 
 # The methods by which modules set their tensors: torch's, and that of transformers and timm.
@@ -23,6 +24,14 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
+def _loose_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors that modules hold in plain attributes, also within lists and mappings."""
+    for path, module in model.named_modules():
+        for name in sorted(vars(module).keys() - MODULE_TABLES):
+            for tensor in codec.tensors_in(vars(module)[name]):
+                yield f"{path}.{name}".lstrip("."), tensor
+
+
 class Blank:
     """The tensors of a model that have no values yet. Make it before the model is sharded."""
 
@@ -30,6 +39,7 @@ class Blank:
         self._model = modules.unwrap(model)
         # By name, how often the constructor has written to the tensor, which was lost.
         self._writes = {n: version(t) for n, t in _named_tensors(self._model).items() if t.is_meta}
+        self._classes = {module: type(module) for module in self._model.modules()}
 
     def fill(self, device: torch.device, home: torch.device, init: Any) -> None:
         """Allocate the tensors and initialise them, on all ranks together and from one seed.
@@ -43,7 +53,8 @@ class Blank:
             _allocate(tensors[name], home if modules.is_sharded(tensors[name]) else device)
         if not modules.sharded_units([model]):  # FSDP has moved what had values already.
             devices.move(model, device)
-        with torch.no_grad(), _shown_whole(model, device, {tensors[n] for n in self._writes}):
+        whole = _shown_whole(model, device, {tensors[name] for name in self._writes})
+        with torch.no_grad(), whole, _of_classes(self._classes):
             shown = {n: (t, version(t)) for n, t in _named_tensors(model).items()}
             # What the script has given values keeps them, though an initialiser may reach it.
             given = [(t, t.clone()) for n, (t, _) in shown.items() if n not in self._writes]
@@ -70,6 +81,13 @@ class Blank:
     def check(self, called: str) -> None:
         """Refuse a model with a tensor that neither `fill` nor a checkpoint has set."""
         tensors = _named_tensors(self._model)
+        # torch may compute with a tensor that has no values, and give whatever the memory held.
+        if loose := [name for name, tensor in _loose_tensors(self._model) if tensor.is_meta]:
+            raise ValueError(
+                f"Model {called!r} was built on the meta device, and {loose[0]} is still there, "
+                "since it is neither a parameter nor a buffer. Register it with register_buffer(), "
+                "and set it in reset_parameters() or in an init= for Distribute."
+            )
         if unset := [name for name in self._writes if name in tensors and _is_unset(tensors[name])]:
             more = f" and {len(unset) - 5} more" if len(unset) > 5 else ""
             raise ValueError(
@@ -77,6 +95,13 @@ class Blank:
                 f"set {', '.join(unset[:5])}{more}, and no reset_parameters() or init_weights() "
                 "has repeated that. Move the code into such a method, or give Distribute an init=."
             )
+
+
+def drop_blank_state(optimizer: Any) -> None:
+    """Drop the state that Adagrad, for one, makes when it is built. A step makes it again."""
+    state = getattr(optimizer, "state", {})
+    for key in [key for key, own in state.items() if any(t.is_meta for t in codec.tensors_in(own))]:
+        del state[key]
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> None:
@@ -123,6 +148,20 @@ def _initialise(module: nn.Module) -> None:
                 continue
             method()
             return
+
+
+@contextlib.contextmanager
+def _of_classes(classes: dict[nn.Module, type]) -> Iterator[None]:
+    """Give modules back their classes for a block. FSDP replaces them, and an initialiser may look.
+
+    transformers takes a class from another package for a user's, and then leaves out some steps.
+    """
+    with contextlib.ExitStack() as stack:
+        for module, own in classes.items():
+            if type(module) is not own:
+                stack.callback(setattr, module, "__class__", type(module))
+                module.__class__ = own
+        yield
 
 
 @contextlib.contextmanager

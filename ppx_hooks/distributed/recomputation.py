@@ -45,9 +45,13 @@ def _forward(unit: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwar
     options: dict[str, Any] = {}
     if any(True for _ in unit.buffers()):  # The second pass must not update running statistics.
         options["context_fn"] = lambda: (contextlib.nullcontext(), _BuffersKept(unit))
-    return torch.utils.checkpoint.checkpoint(
-        functools.partial(forward, **kwargs), *args, use_reentrant=False, **options
-    )
+
+    def run(*values: Any) -> Any:
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    # torch restores the generator and the autocast of a device only if it gets a tensor there.
+    inputs = (*args, *kwargs.values())
+    return torch.utils.checkpoint.checkpoint(run, *inputs, use_reentrant=False, **options)
 
 
 class _BuffersKept(contextlib.ExitStack):

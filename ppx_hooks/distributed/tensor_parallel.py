@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, modules
+from ppx_hooks.distributed import adapters
 from ppx_hooks.distributed.topology import Ranks
 
 Plan = Mapping[str, Any] | Callable[[nn.Module, Any], Any]
@@ -111,6 +112,16 @@ def _apply(name: str, module: nn.Module, style: Any, mesh: Any) -> None:
             input_layouts=Replicate() if takes_whole else Shard(-1),
             output_layouts=Replicate() if gives_whole else Shard(-1),
         )
+    parts = [module]
+    if isinstance(style, parallel.ColwiseParallel | parallel.RowwiseParallel):
+        parts = adapters.parts_to_split(name, module, isinstance(style, parallel.ColwiseParallel))
+    for part in parts:
+        _split(name, part, style, mesh)
+
+
+def _split(name: str, module: nn.Module, style: Any, mesh: Any) -> None:
+    from torch.distributed.tensor import parallel
+
     if isinstance(style, parallel.RowwiseParallel) and isinstance(module, nn.Linear):
         # torch takes the ranks' inputs to be of one size, and they would wait for each other.
         if module.in_features % mesh.size():

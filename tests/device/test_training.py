@@ -1,5 +1,6 @@
 """Training on an accelerator: its numbers, its waits, and exact resume."""
 
+import contextlib
 import io
 
 import pytest
@@ -87,3 +88,30 @@ def test_checkpoints_are_staged_in_pinned_memory():
     copy = Stage().copy({"weight": torch.arange(5, device=DEVICE)})["weight"]
     assert copy.is_pinned() or DEVICE == "mps"
     assert copy.tolist() == [0, 1, 2, 3, 4]
+
+
+class ByKeyword(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList([make_model()])
+
+    def forward(self, inputs):
+        return self.blocks[0](input=inputs)
+
+
+def test_a_unit_that_is_called_with_keywords_is_recomputed_with_the_same_dropout(monkeypatch):
+    if DEVICE == "sim":  # torch keeps a device's random state only if its module is like CUDA's.
+        for name, value in (("_initialized", True), ("device", contextlib.nullcontext)):
+            monkeypatch.setattr(torch.get_device_module(DEVICE), name, value, raising=False)
+
+    def run(recomputes):
+        seed()
+        model, handler = ByKeyword(), ppx.Handler(F.cross_entropy)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run = {"max_epochs": 1, "device": DEVICE}
+        trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **run)
+        trainer.extend(ext.Distribute(activation_checkpointing=recomputes))
+        trainer.run(make_loader())
+        return weights(trainer)
+
+    assert_same(run(True), run(False))

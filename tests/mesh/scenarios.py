@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import peft
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -71,7 +72,8 @@ class Net(nn.Module):
             # Each of these needs the whole tensor, and one comes back to it after another.
             nn.init.orthogonal_(self.blocks[0].down.weight)
             self.blocks[0].up.weight.div_(self.blocks[0].up.weight.norm())
-            self.blocks[0].down.weight[1].zero_()
+            if type(self) is Net:  # transformers looks at the class too, and FSDP replaces that.
+                self.blocks[0].down.weight[1].zero_()
 
     def forward(self, words):
         hidden = self.embed(words) * self.scale
@@ -162,12 +164,28 @@ def own_step(out, mesh):
     return outcome(trainer), log_of(out)
 
 
+def lora(out, device="cpu"):
+    """The plan names layers that have adapters by now. Both factors start with values."""
+    seed()
+    with torch.device(device):
+        model = Net()
+    config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, model)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
+    handler = ppx.Handler(F.cross_entropy, clip_norm=0.05)
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=1, out_dir=out)
+    trainer.extend(ext.Distribute(mesh=MESHES["shard-tensor"], plan=PLAN))
+    trainer.run(loader_for("shard-tensor", 16))
+    return whole(dict(model.state_dict()))
+
+
 LIKE_ONE_PROCESS = {
     "shard-tensor": partial(trained, mesh="shard-tensor", device="meta", adam={"foreach": True}),
     "replicate-tensor": partial(trained, mesh="replicate-tensor", adam={"fused": True}),
     "tensor": partial(trained, mesh="tensor", activation_checkpointing=True, precision="fp16"),
     "replicate-shard": partial(trained, mesh="replicate-shard", accumulate=2, device="meta"),
     "replicate": partial(trained, mesh="replicate", device="meta"),
+    "lora": lora,
     "own step": partial(own_step, mesh="shard"),
 }
 

@@ -19,11 +19,11 @@ from ppx_hooks.distributed import mesh
 from tests.support import ROOT, Killed, assert_same, make_loader, make_model, read_log, seed
 
 
-def train(make, device, *extensions, **options):
+def train(make, device, *extensions, kind=torch.optim.Adam, **options):
     seed()
     with torch.device(device):
         model = make()
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = kind(model.parameters(), 0.01)
     run = {"max_epochs": 1, "extensions": [ext.Distribute(**options), *extensions]}
     ppx.Trainer(ppx.Handler(F.cross_entropy), models=model, optimizers=optimizer, **run).run(
         make_loader()
@@ -78,6 +78,27 @@ def test_what_only_a_constructor_sets_is_named_and_init_repeats_it():
         train(SetByItsConstructor, "meta")
     found = train(SetByItsConstructor, "meta", init=set_the_rest)
     assert_same(found.state_dict(), train(SetByItsConstructor, "cpu").state_dict())
+
+
+class Projecting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.projections = [torch.eye(4)]
+
+    def forward(self, inputs):
+        return super().forward(inputs @ self.projections[0])
+
+
+def test_a_tensor_in_a_plain_attribute_is_not_left_without_values():
+    with pytest.raises(ValueError, match="projections is still there"):
+        train(Projecting, "meta")
+    found = train(Projecting, "meta", init=lambda m: setattr(m, "projections", [torch.eye(4)]))
+    assert_same(found.state_dict(), train(Projecting, "cpu").state_dict())
+
+
+def test_an_optimizer_that_makes_its_state_when_it_is_built_trains_from_the_meta_device():
+    found, whole = (train(Blocks, device, kind=torch.optim.Adagrad) for device in ("meta", "cpu"))
+    assert_same(found.state_dict(), whole.state_dict())
 
 
 def test_parts_that_have_values_keep_them():

@@ -142,6 +142,8 @@ class Distribute(StockExtension):
         if manager.device.type != "meta":
             self._blanks = {n: meta.Blank(m) for n, m in models.items() if modules.is_blank(m)}
         self._filled.update(self._blanks)
+        for optimizer in manager.optimizers.values() if self._blanks else ():
+            meta.drop_blank_state(optimizer)
         if self._init is not None and not self._filled:
             raise ValueError(
                 "init is for a model on the meta device, and this run has none. Build the model "
