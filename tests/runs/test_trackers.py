@@ -5,6 +5,7 @@ import math
 import random
 import socket
 import struct
+import threading
 from pathlib import Path
 
 import mlflow
@@ -170,6 +171,31 @@ def wandb_history():
         config,
         [(row["iteration"], row["train/loss"]) for row in rows if "train/loss" in row],
     )
+
+
+SLOW_CLIENT = """
+import pathlib, time
+
+class MlflowClient:
+    def __init__(self, uri):
+        pathlib.Path("begun").touch()
+        while not pathlib.Path("asked to end").exists():
+            time.sleep(0.01)
+        pathlib.Path("migrated").touch()
+"""
+
+
+def test_a_client_is_not_ended_while_it_sets_up_its_database(monkeypatch):
+    Path("client").mkdir()
+    Path("client/mlflow.py").write_text(SLOW_CLIENT)
+    monkeypatch.syspath_prepend("client")
+    channel = sender.WorkerProcess("mlflow", {"tracking_uri": None})
+    (thread := threading.Thread(target=channel.deliver, args=({},))).start()
+    until(Path("begun").exists)
+    channel.kill()
+    Path("asked to end").touch()
+    thread.join()
+    assert Path("migrated").exists()
 
 
 def test_wandb_continues_one_run_with_each_step_once():

@@ -68,11 +68,11 @@ class WorkerProcess:
         )
 
     def kill(self) -> None:
-        """End the process, whatever it is doing. A `deliver` under way then returns."""
+        """End the process, unless it is setting up a store. A `deliver` under way then returns."""
         with self._turn:
             self._is_closed = True
             if self._process is not None:
-                self._process.kill()
+                self._process.terminate()
 
     def close(self) -> None:
         """Release the process and its pipes, once no `deliver` is under way."""

@@ -32,7 +32,7 @@ class Tracker(RowWriter):
     not, so a run that branches off into another `out_dir` gets a run of its own there.
     """
 
-    same_on_all_ranks = True
+    same_on_all_ranks, reads_update = True, False
 
     def __init__(self, package: str, keys: str | Iterable[str] | None, patience: float) -> None:
         super().__init__(keys)

@@ -5,8 +5,10 @@ hang at exit, and draws from Python's global random numbers, which would change 
 """
 
 import contextlib
+import importlib
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -17,7 +19,7 @@ from ppx_hooks.extensions.trackers.services import SERVICES, Opened, Point, Serv
 
 Message = dict[str, Any]
 TIME = "__time__"  # The key under which a row in the file says when it was written.
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_CLOSE, _SECONDS_TO_SET_UP = 5, 120
 
 
 class Session:
@@ -83,15 +85,34 @@ def _leave_with(parent: int, close: Callable[[], None]) -> None:
         time.sleep(0.2)
     threading.Thread(target=close, daemon=True).start()
     time.sleep(_SECONDS_TO_CLOSE)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_SECONDS_TO_SET_UP)
     os._exit(0)
+
+
+def _new_service(kind: str, options: Message) -> Service:
+    """Make a client, and put off a request to end until that is done.
+
+    MLflow's client creates or migrates a local database, which is of no more use if cut short.
+    """
+    importlib.import_module(kind)
+    asked = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        return SERVICES[kind](options)  # type: ignore[no-any-return]
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if asked.is_set():
+            os._exit(0)
 
 
 def main() -> None:
     """Answer each line of the standard input with one line on the standard output."""
     parent, kind = int(sys.argv[1]), sys.argv[2]
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The script may have had it ignored.
     answers, sys.stdout = sys.stdout, sys.stderr  # Whatever a client prints is no answer.
     options = json.loads(sys.stdin.readline() or "null")
-    session, turn = Session(lambda: SERVICES[kind](options)), threading.Lock()
+    session, turn = Session(lambda: _new_service(kind, options)), threading.Lock()
 
     def close() -> None:
         with turn, contextlib.suppress(Exception):
