@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         runs = list(pool.map(lambda folder: _read(folder, sort_key, mode), folders))
     known = list(dict.fromkeys(key for r in runs for key in (*r["best"], *r["latest"])))
     if sort_key and not any(sort_key in r["best"] for r in runs):
-        raise ValueError(_unknown(sort_key, known))
+        lacking = f"No run has a finite value of {sort_key!r} in its {status.LOG} to be sorted by."
+        raise ValueError(lacking if sort_key in known else _unknown(sort_key, known))
     keys = _chosen(options.key, known, runs)
     differing = [k for k in _differing([r["config"] for r in runs]) if not _is_out_dir(k, runs)]
     for r, name in zip(runs, _short_names(folders), strict=True):

@@ -1,12 +1,14 @@
 """``ppx export``."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from rich.filesize import decimal
 
 from ppx_hooks import storage
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console import printable, say
+from ppx_hooks.records import files, status
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -21,7 +23,17 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         if not finding.best_folders(source / "best"):
             raise FileNotFoundError(f"{source} has no best checkpoint. Those come from KeepBest.")
         source = source / "best"
-    checkpoint, _ = finding.load_first(source, store.verify)
+    # The run may keep its checkpoints in another folder, or under a suffix.
+    beat = None
+    with contextlib.suppress(files.UnreadableError):  # Then the usual place is all that is known.
+        beat = None if source.is_file() else files.read(source, files.STATUS)
+    if beat and (own := status.own_checkpoints(source, beat)):
+        paths = [storage.location(item["path"]) for item in own]
+        checkpoint, _, damaged = store.first_sound(paths, store.verify)
+        if damaged:
+            say(f"{damaged[0]} is damaged. Using {checkpoint}.")
+    else:
+        checkpoint, _ = finding.load_first(source, store.verify)
     weights.export_safetensors(
         checkpoint, target, name=options.model, trained_only=options.trained_only
     )

@@ -4,6 +4,7 @@ import collections
 import importlib.util
 import io
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ppx_hooks.extensions.logs import curves
 from ppx_hooks.records import status
 from ppx_hooks.storage import Location
 
-_MOST_COLOURS = 10
+_MOST_COLOURS, _LONGEST_LINE = 10, 32
 _GREY = "#cbd5e0"
 
 
@@ -51,7 +52,7 @@ def _figure_of(panels: dict[str, dict[str, curves.Curve]], names: list[str]) -> 
     figure = Figure(figsize=(4 * columns + 1.5, 3 * rows), layout="constrained")
     for number, (key, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, number)
-        axes.set_title(printable(key), loc="left", fontweight="bold", size=11, parse_math=False)
+        axes.set_title(_label(key), loc="left", fontweight="bold", size=11, parse_math=False)
         axes.set_xlabel("iteration")
         for name, curve in reversed(lines.items()):
             x, y, _, _ = curve.arrays()
@@ -63,8 +64,13 @@ def _figure_of(panels: dict[str, dict[str, curves.Curve]], names: list[str]) -> 
     if len(names) > len(colours):
         colours[f"{len(names) - len(colours)} more"] = _GREY
     handles = [Line2D([], [], color=colour) for colour in colours.values()]
-    labels = list(map(printable, colours))
+    labels = list(map(_label, colours))
     legend = figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize=9)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _label(name: str) -> str:
+    """A long name would squeeze the panels, or run over its neighbours."""
+    return textwrap.fill(printable(name), _LONGEST_LINE, max_lines=4, placeholder="...")

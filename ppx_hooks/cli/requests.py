@@ -17,6 +17,11 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     """Return what has become of the request."""
     folder, kind = storage.location(options.run), options.command
     found, beat = _look(folder)
+    if found["state"] == "unknown":
+        raise ValueError(
+            f"The run in {folder} keeps no status, so it takes no requests, and may be live. A run "
+            "of release 0.1 does not. With a Checkpoint, it saves and exits on SIGTERM."
+        )
     if found["state"] in _ENDED:
         what = f"The run is not live: its state is {found['state']!r}."
         return {"ok": kind == "stop", "checkpoint": None, "state": found["state"], "message": what}

@@ -34,8 +34,7 @@ def run_status(run: PathOrUrl) -> dict[str, Any]:
     found = summary(folder, record, beat)
     # What a roll-back has left out belongs to that roll-back, and is no trouble of its own.
     events = [e for e in _lines_as_json(folder / EVENTS) if e.get("kind") != "left_out"]
-    homes = (beat or {}).get("checkpoints", [["checkpoints", ""]])
-    found["checkpoints"] = [c for home, suffix in homes for c in checkpoints(folder, home, suffix)]
+    found["checkpoints"] = own_checkpoints(folder, beat)
     if found["state"] in ("running", "silent", "killed"):  # The status may be a few seconds old.
         found["iteration"] = max(item["iteration"] for item in [found, *found["checkpoints"]])
     found["recoveries"] = dict(Counter(str(event.get("kind")) for event in events))
@@ -120,6 +119,13 @@ def is_run(folder: Location) -> bool:
 def runs_in(parent: Location) -> list[Location]:
     """Return the runs whose folders lie directly in `parent`."""
     return [folder for folder in parent.iterdir() if folder.is_dir() and is_run(folder)]
+
+
+def own_checkpoints(folder: Location, beat: Document | None) -> list[dict[str, Any]]:
+    """List the checkpoints where the run's latest life keeps them, the newest first."""
+    homes = (beat or {}).get("checkpoints", [["checkpoints", ""]])
+    found = [item for home, suffix in homes for item in checkpoints(folder, home, suffix)]
+    return sorted(found, key=lambda item: -int(item["iteration"]))
 
 
 def checkpoints(folder: Location, home: str, suffix: str) -> list[dict[str, Any]]:

@@ -219,3 +219,21 @@ def test_export_writes_the_newest_or_the_best_weights():
         assert f"iter_{iteration}.pt" in command("export", "result", "w.safetensors", *options)[1]
         saved = ppx.load_checkpoint(f"result/checkpoints/iter_{iteration}.pt")["models"]["main"]
         assert_same(safetensors.torch.load_file("w.safetensors"), dict(saved))
+
+
+def test_export_finds_checkpoints_in_another_folder_and_not_an_earlier_runs():
+    train(epochs=1)
+    train(saves=ext.Checkpoint(folder="elsewhere", suffix="_a"))
+    assert answer("export", "result", "a.safetensors")["checkpoint"].endswith("/iter_12_a.pt")
+
+
+def test_a_run_without_a_status_is_not_said_to_have_stopped():
+    train(epochs=1)
+    Path("result/run.json").unlink()
+    assert "may be live" in answer("stop", "result", status=2)["error"]
+
+
+def test_a_key_that_cannot_sort_is_not_called_unknown():
+    train(epochs=1)
+    Path("result/log.jsonl").unlink()
+    assert "finite value" in answer("compare", "result", "--max", "train/loss", status=2)["error"]

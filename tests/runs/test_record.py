@@ -228,3 +228,15 @@ def test_a_loop_of_ones_own_is_recorded_too():
         6,
         {"own": True},
     )
+
+
+def test_a_method_of_the_scripts_that_happens_to_be_called_best_so_far_is_no_best():
+    class Own:
+        def __call__(self, manager):
+            pass
+
+        def best_so_far(self):
+            return 0.5
+
+    train(Own(), epochs=1)
+    assert list(ppx.run_status("result")["best"]) == ["val/loss"]

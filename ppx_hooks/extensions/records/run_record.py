@@ -200,6 +200,8 @@ def _bests(manager: ExtensionsManager) -> dict[str, Any]:
     """Return the best value of each key that an extension watches, and so knows the mode of."""
     found: dict[str, Any] = {}
     for entry in manager.entries:
-        if (best := entry.optional("best_so_far")) is not None:
+        best = entry.optional("best_so_far")
+        # An extension of the script's may have a method of this name that means something else.
+        if isinstance(best, dict) and {"key", "mode", "value"} <= best.keys():
             found[best["key"]] = found.get(best["key"], {}) | best
     return {key: {k: v for k, v in best.items() if k != "key"} for key, best in found.items()}
