@@ -6,6 +6,7 @@ cannot run on its own is marked ``py`` in place of ``python``.
 """
 
 import re
+from code import InteractiveConsole
 
 import pytest
 import torch
@@ -82,6 +83,14 @@ def test_guide_runs_from_top_to_bottom(page, request):
     exec(code.replace("max_epochs=300", "max_epochs=2"), names)
     assert names["trainer"].manager.stopped
     assert names["trainer"].manager.error is None
+
+
+def test_the_tutorial_can_be_pasted_into_the_interpreter(capsys):
+    console = InteractiveConsole()
+    console.runcode = lambda _: None  # There, a block that no blank line ends is a SyntaxError.
+    for line in "\n".join(samples_of(ROOT / "docs/tutorial.md")).splitlines():
+        console.push(line)
+    assert capsys.readouterr().err == ""
 
 
 def anchors_of(page):
