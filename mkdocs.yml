@@ -34,7 +34,8 @@ plugins:
             extensions: [docs/site_hooks.py]
             filters:  # These members are for the toolkit's own layers.
               - "!^_"
-              - "!^(take_data|shorten|best_so_far|sync_files|set_aside_after|write_to|counted)$"
+              - "!^(take_data|shorten|sync_files|counted)$"
+            group_by_category: false  # Methods and properties keep the order of the source.
             heading_level: 2
             line_length: 100
             members_order: source

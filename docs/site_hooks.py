@@ -36,7 +36,8 @@ class Docstrings(griffe.Extension):
 
     def on_instance(self, obj, **_):
         if obj.docstring is not None:
-            text = re.sub(r"::\n\n((?:    .*\n*)+)", _fenced, obj.docstring.value)
+            # A sample that is all of a docstring's body has lost its indentation.
+            text = re.sub(r"::\n\n((?:    .*\n*)+|.*\Z)", _fenced, obj.docstring.value)
             # Arguments that share a description would be read as one name and its type.
             obj.docstring.value = re.sub(r"^    \w+(, \w+)+:", _joined, text, flags=re.M)
 

@@ -1,4 +1,4 @@
-"""What the language model, GAN and Fashion-MNIST examples share."""
+"""What the larger examples share: options, a schedule, and the reading of Fashion-MNIST."""
 
 import argparse
 import gzip

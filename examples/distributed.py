@@ -24,6 +24,7 @@ def main():
         evaluator=evaluator,
         max_epochs=args.epochs,
         out_dir=args.out,
+        config=args,
     )
     trainer.extend(ext.Distribute())  # Or Distribute("fsdp"), to shard the model too.
     trainer.extend(ext.LRScheduler(scheduler))
