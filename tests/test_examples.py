@@ -17,14 +17,14 @@ EXAMPLES = ROOT / "examples"
 
 
 def test_digits_goes_on_after_an_interrupt_and_the_custom_loop_equals_it():
-    command = [sys.executable, EXAMPLES / "digits.py", "--out", "digits"]
+    command = [sys.executable, EXAMPLES / "digits.py", "--epochs", "10", "--out", "digits"]
     with subprocess.Popen(command, env=child_environment()) as first:
         while first.poll() is None and not list(Path("digits").glob("checkpoints/iter_*")):
             time.sleep(0.01)
         first.terminate()
     assert first.returncode == 128 + signal.SIGTERM
     assert "Resuming from" in run_python(*command[1:]).stderr
-    run_python(EXAMPLES / "custom_loop.py", "--out", "custom")
+    run_python(EXAMPLES / "custom_loop.py", "--epochs", 10, "--out", "custom")
     rows = read_log("digits/log.jsonl")
     assert rows[-1]["val/accuracy"] >= 0.95
     assert rows == read_log("custom/log.jsonl")
