@@ -14,6 +14,7 @@ from ppx_hooks.step.counting.trace import Trace
 from ppx_hooks.step.joining import Counts, backward_of_terms
 
 _ENTERED: contextvars.ContextVar["WeightedBackward | None"] = contextvars.ContextVar("entered")
+_METHOD, _FUNCTION = Tensor.backward, torch.autograd.backward
 
 
 @contextlib.contextmanager
@@ -58,14 +59,12 @@ class WeightedBackward(Trace):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if self.is_paused:
-            return func(*args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling():
-            if self._ranks.size > 1 and (loss := _differentiated(func, args, kwargs)) is not None:
-                return self._backward(loss, lambda share: func(share, **kwargs))
-        if not torch.is_grad_enabled():  # An optimizer's step is no part of a loss.
-            return func(*args, **kwargs)
+        if (func is _METHOD or func is _FUNCTION) and not torch.compiler.is_dynamo_compiling():
+            loss = _differentiated(func, args, kwargs or {})
+            if loss is not None and self._ranks.size > 1 and not self.is_paused:
+                return self._backward(loss, lambda share: func(share, **kwargs or {}))
+        if self.is_paused or not torch.is_grad_enabled():  # An optimizer's step makes no loss.
+            return func(*args, **kwargs) if kwargs else func(*args)
         return super().__torch_function__(func, types, args, kwargs)
 
     def _backward(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
@@ -81,9 +80,7 @@ class WeightedBackward(Trace):
 
 
 def _differentiated(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return the loss whose backward pass a call starts, or None for any other call."""
-    if func is Tensor.backward and kwargs.get("gradient") is None:
-        return args[0]
-    if func is torch.autograd.backward and kwargs.get("grad_tensors") is None:
-        return sum(args[0][1:], args[0][0])
-    return None
+    """Return the loss whose backward pass a call starts, or None if it brings its own weights."""
+    if func is _METHOD:
+        return args[0] if kwargs.get("gradient") is None else None
+    return sum(args[0][1:], args[0][0]) if kwargs.get("grad_tensors") is None else None

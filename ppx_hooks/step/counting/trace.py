@@ -37,6 +37,8 @@ INVERSIONS = frozenset({"__rdiv__", "__rtruediv__", "reciprocal"})
 UNDIVIDED = object()
 # A tensor's origin: not the batch, only sums or means over the batch, or its items.
 _ELSEWHERE, POOLED, _ITEMS = range(3)
+# Whatever has called these modules is the same for every loss.
+_CALLERS = f"{__package__}.", "ppx_hooks.trainer"
 _LINEAR = frozenset({"mul", "multiply", "neg", "float", "to", "view", "reshape", "flatten", "sum"})
 
 
@@ -214,9 +216,12 @@ def _site() -> tuple[Any, ...]:
     while frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
     frame = frame.f_back
-    while frame is not None and frame.f_globals.get("__package__") != __package__:
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "ppx_hooks.")):
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("torch.", "ppx_hooks.")):
             positions.append(_position(frame.f_code, frame.f_lasti))
+        elif module.startswith(_CALLERS):
+            break
         frame = frame.f_back
     return tuple(positions)
 
