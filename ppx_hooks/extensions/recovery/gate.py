@@ -78,6 +78,7 @@ class Gate:
         self._updates: dict[Any, _Update] = {}
         is_fp16 = getattr(self._handler, "precision", None) == "fp16"
         self._scaler = manager.scalers["main"] if is_fp16 else None
+        self._is_plain = self._is_alone and self._scaler is None
         # Where several players have a loss, one rises as another falls.
         self.judges_drift = judges_spikes and len(manager.optimizers) == 1
         self.batches: Sequence[Any] = ()
@@ -112,22 +113,23 @@ class Gate:
         if update is None or update.optimizers is not passes.optimizers:  # One may be replaced.
             update = self._note_update(key, passes.optimizers)
         self._buffers.take()
-        known = most = self.record.sizes.get("train")
-        short: list[int] = []
-        try:
-            while isinstance(outcome := self._try(accumulate, passes, update, most), list):
-                short, most = outcome, self._smaller(most)
-        except CannotSplitError as error:
-            done: Accumulated = torch.tensor(math.nan), 0, 0, {}
-            text = f"memory has run out, and the batch cannot be split: {error}"
-            finding: Finding | None = Finding("out_of_memory", text, self._one_of(short))
+        if self._is_plain and "train" not in self.record.sizes:  # A small model feels each call.
+            try:
+                done = accumulate(passes, None)
+            except Exception as error:
+                if not memory.is_out_of_memory(error):
+                    raise
+                done = None
+            if done is None:  # The error's frames no longer hold their memory here.
+                done, finding = self._fit(accumulate, passes, update, short=[0])
+            else:
+                reading = update.reader.read(done[0], done[1])
+                finding = self._judge(update, reading, reading)
         else:
-            done, own, reading = outcome
-            if most != known:
-                self._on_split("train", most or 1, short, len(self.batches) + self.unloaded)
-            if (finding := self._judge(update, own, reading)) is None:
-                self._passed += 1
-                return done, True
+            done, finding = self._fit(accumulate, passes, update, short=[])
+        if finding is None:
+            self._passed += 1
+            return done, True
         self._buffers.restore()
         self.refused = self.refused or finding
         made = self._manager.iteration - self.record.totals.get("skipped", 0)
@@ -182,6 +184,24 @@ class Gate:
         return self._updates[key]
 
     # Memory.
+
+    def _fit(
+        self, accumulate: Accumulate, passes: Passes, update: _Update, short: list[int]
+    ) -> tuple[Accumulated, Finding | None]:
+        """Make the passes in pieces that fit, and judge them. `short` ranks have failed already."""
+        known = most = self.record.sizes.get("train")
+        try:
+            most = self._smaller(most) if short else most
+            while isinstance(outcome := self._try(accumulate, passes, update, most), list):
+                short, most = outcome, self._smaller(most)
+        except CannotSplitError as error:
+            text = f"memory has run out, and the batch cannot be split: {error}"
+            nothing: Accumulated = torch.tensor(math.nan), 0, 0, {}
+            return nothing, Finding("out_of_memory", text, self._one_of(short))
+        done, own, reading = outcome
+        if most != known:
+            self._on_split("train", most or 1, short, len(self.batches) + self.unloaded)
+        return done, self._judge(update, own, reading)
 
     def _try(
         self, accumulate: Accumulate, passes: Passes, update: "_Update", most: int | None
