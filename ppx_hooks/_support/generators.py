@@ -40,26 +40,17 @@ def _get(generator: Generator) -> Any:
 
 def _set(generator: Generator, state: Any) -> None:
     """Put back a state from `_get`, or the bytes that a `_reader` gave."""
-    if isinstance(state, bytes):
-        _writer(generator, state)()
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(state))
+    is_raw = isinstance(state, bytes)
+    if isinstance(generator, torch.Generator):
+        generator.set_state(memory.torch_state(state) if is_raw else torch.from_numpy(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
+        generator.set_state(memory.numpy_state(state) if is_raw else state)
+    elif is_raw:
+        generator.setstate(memory.python_state(state))
     else:
         generator.setstate((state[0], _WORDS.unpack(state[1]), state[2]))
-
-
-def _writer(generator: Any, raw: bytes) -> Callable[[], Any]:
-    """Return a function that gives a generator the state that a `_reader` gave as bytes."""
-    if isinstance(generator, torch.Generator):
-        tensor = torch.frombuffer(bytearray(raw), dtype=torch.uint8)
-        return functools.partial(generator.set_state, tensor)
-    if isinstance(generator, np.random.RandomState):
-        return functools.partial(generator.set_state, memory.numpy_state(raw))
-    return functools.partial(generator.setstate, memory.python_state(raw))
 
 
 def _reader(generator: Generator) -> Callable[[], Any]:
@@ -85,8 +76,9 @@ def _read_globals() -> State:
     return {"torch": _read_torch(), "python": _read_python(), "numpy": read_numpy()}
 
 
+_WATCHER = memory.GlobalWatcher(_read_globals)
 #: Gives a snapshot of the global generators. Until one of them changes, it is the same object.
-global_snapshot = memory.global_watcher(_read_globals)
+global_snapshot = _WATCHER.snapshot
 
 
 def _seed(generator: Generator, seed: int) -> None:
@@ -192,29 +184,18 @@ class Apart:
     def __init__(self, state: State) -> None:
         self.state = state
         self._outer: State = {}
-        # For each side, by generator, the state that was last written and what writes it.
-        self._inward: dict[str, tuple[Any, Callable[[], Any]]] = {}
-        self._outward: dict[str, tuple[Any, Callable[[], Any]]] = {}
+        self._left: State | None = None
 
     def __enter__(self) -> None:
         self._outer = global_snapshot()
-        _write(self.state, self._inward)
+        if not (self.state is self._left and _WATCHER.go_back(self.state)):
+            GlobalGenerators().restore(self.state)
 
     def __exit__(self, error: type[BaseException] | None, *details: Any) -> None:
         if error is None:
-            self.state = global_snapshot()
-        _write(self._outer, self._outward)
-
-
-def _write(state: State, writers: dict[str, tuple[Any, Callable[[], Any]]]) -> None:
-    for name, generator in GLOBAL.items():
-        new, known = state.get(name), writers.get(name)
-        if type(new) is bytes:
-            if known is None or known[0] != new:
-                known = writers[name] = new, _writer(generator, new)
-            known[1]()
-        elif new is not None:
-            _set(generator, new)
+            self.state = self._left = global_snapshot()
+        if not _WATCHER.go_back(self._outer):
+            GlobalGenerators().restore(self._outer)
 
 
 def _devices_around(device: torch.device) -> dict[str, torch.device]:

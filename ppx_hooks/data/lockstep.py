@@ -95,7 +95,7 @@ class Lockstep(Source):
         is_real = batch is not END and size != 0
         number = is_real + _DIGIT * (batch is END) + _DIGIT**2 * (error is not None)
         vote = self._ranks.tally("a batch", [number, type(batch) is Failure])
-        return _Round(batch, size, place, error, vote)
+        return tuple.__new__(_Round, (batch, size, place, error, vote))  # It spares a call.
 
     def _agreed(self, fetch: Callable[[], tuple[Any, int | None]]) -> Iterator[Any]:
         upcoming = None
@@ -264,27 +264,39 @@ class SharedStream(Lockstep):
         return itertools.chain(first, batches)
 
     def _fetch(self, batches: Iterator[Any]) -> tuple[Any, int | None]:
-        width, own = (self._ranks.size, self._ranks.rank) if self._split else (1, 0)
+        return self._fetch_in_turn(batches) if self._split else self._fetch_own(batches)
+
+    def _fetch_own(self, batches: Iterator[Any]) -> tuple[Any, int | None]:
+        with self._own_random:
+            batch = next(batches, END)
+            if not (self._read or self._ranks.is_main):
+                diverge((self._seed, self._ranks.rank, 1), self._shared[1])
+        if batch is not END:
+            self._read, self._filler = self._read + 1, batch
+            self._last_place = self.inner.place(self._read), self._random.state, False
+            return batch, self.inner.size
+        if self._filler is END:
+            return END, 0
+        # The step that may take the last batch apart is yet to come, since this fetch is early.
+        self._filler = map_batch(self._filler, lambda part: part)
+        return copy.deepcopy(self._filler), 0
+
+    def _fetch_in_turn(self, batches: Iterator[Any]) -> tuple[Any, int | None]:
+        width, own = self._ranks.size, self._ranks.rank
         with self._own_random:
             fetched = [(batch, self.inner.size) for batch in itertools.islice(batches, width)]
-            if not (self._read or self._split or self._ranks.is_main):
-                diverge((self._seed, self._ranks.rank, 1), self._shared[1])
         self._read += len(fetched)
+        self._last_place = None
         if len(fetched) == width:
-            self._last_place = self.inner.place(self._read), self._random.state
-        elif self._split:
-            self._last_place, self._filler = None, END
+            self._last_place = self.inner.place(self._read), self._random.state, False
         if len(fetched) > own:
-            # A step may take its batch apart, so the containers are copied.
-            self._filler = END if self._split else map_batch(fetched[0][0], lambda part: part)
             return fetched[own]
-        filler = fetched[0][0] if fetched else self._filler
-        return END if filler is END else copy.deepcopy(filler), 0
+        return copy.deepcopy(fetched[0][0]) if fetched else END, 0
 
     def _inner_place(self, will_save: bool = False) -> Any:
         # While a rank gives fillers, its place stays at the last batch, of which they are copies.
         if self._last_place is not None:
-            return (*self._last_place, False)
+            return self._last_place
         return self.inner.place(self._read), self._random.state, True
 
     def place(self, position: int, will_save: bool = False) -> Any:
@@ -313,7 +325,7 @@ class SharedStream(Lockstep):
             self._split = True
         batches = iter(()) if self._is_spent else self.inner.rest_of_pass()
         if not self._is_spent:
-            self._last_place = self.inner.place(self._read), self._random.state
+            self._last_place = self.inner.place(self._read), self._random.state, False
             self._filler = END if self._split else self.inner.last
         self._place, self._is_ahead = self._inner_place(), True
         return self._agreed(lambda: self._fetch(batches))

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from ppx_hooks._support.generators import GLOBAL, Generators, GlobalGenerators, global_snapshot
+from ppx_hooks._support.generators import (
+    GLOBAL,
+    Apart,
+    Generators,
+    GlobalGenerators,
+    global_snapshot,
+)
 from ppx_hooks.data.draws import DrawLog, read_log, words_drawn
 
 CHANGED = "The memory of this generator has changed. Adapt _support/internals/generator_memory.py."
@@ -100,6 +106,25 @@ def test_a_snapshot_follows_a_new_global_bit_generator(algorithm):
             assert np.random.rand() == expected, CHANGED
     finally:
         np.random.set_bit_generator(first)
+
+
+def test_a_state_that_is_kept_apart_gives_its_own_numbers_and_leaves_the_others():
+    def draw():
+        return [function() for function in DRAWS.values()]
+
+    generators, expected = GlobalGenerators(), []
+    for seed in (1, 2):
+        generators.seed(seed)
+        expected.append([draw() for _ in range(700)])
+    generators.seed(1)
+    apart = Apart(generators.snapshot())
+    generators.seed(2)
+    for inner, outer in zip(*expected, strict=True):
+        with apart:
+            assert draw() == inner, CHANGED
+        with apart:
+            pass
+        assert draw() == outer, CHANGED
 
 
 def test_another_algorithm_is_read_through_its_public_state():

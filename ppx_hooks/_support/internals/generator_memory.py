@@ -1,8 +1,9 @@
 """Read the state of the Mersenne Twisters of Python, numpy and torch straight from their memory.
 
 The global random state is noted around every fetch from a stream. The public functions take some
-forty times as long for that (``python benchmarks/loading.py``). States are only ever written
-through the public functions.
+forty times as long for that (``python benchmarks/loading.py``). A state from a checkpoint is
+written through the public functions, which check it. Only bytes that this process has read from
+that memory are put back there.
 
 A raw state is the twister's 624 words, followed by a few bytes: the index of the next word, and
 any spare normal number.
@@ -13,16 +14,16 @@ import functools
 import random
 import struct
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-T = TypeVar("T")
 WORDS = 624
 WORD_BYTES = 4 * WORDS
 _INDEX = struct.Struct("=i")
 _SPARE = struct.Struct("=id")  # Whether there is a spare normal number, and its value.
+_SPARE_AT = WORD_BYTES + _INDEX.size
 _NO_SPARE = _SPARE.pack(0, 0.0)
 #: torch keeps a seed and two counters, then its words as 64-bit numbers, then its spare normals.
 _TORCH_WORDS = slice(24, 24 + 8 * WORDS)
@@ -131,49 +132,68 @@ def torch_reader(generator: torch.Generator) -> Callable[[], bytes]:
     return read
 
 
-def _telltales(
-    of_torch: torch.Generator, of_python: random.Random, of_numpy: np.random.RandomState
-) -> tuple[Any, tuple[memoryview, ...]]:
-    """Return numpy's bit generator, and live views of the few bytes that every change shows in.
+class GlobalWatcher:
+    """Keeps the latest raw states of the three global generators, until one of them changes.
 
-    A draw moves the index or takes a spare number, and a refill or a seed changes all the words.
-    Python's spare number is an attribute, and is not among them. The bit generator is None if it
-    is no Mersenne Twister.
+    A change shows in a few bytes: a draw moves the index or takes a spare number, and a refill or
+    a seed changes all the words.
+
+    Args:
+        read: Gives the states by name.
     """
-    engine = _memory(_address(of_torch) + _torch_engine_offset(), _TORCH_ENGINE_BYTES)
-    bits: Any = of_numpy._bit_generator
-    if type(bits) is not np.random.MT19937:
-        return None, ()
-    return bits, (
-        engine[:_TELLING],
-        engine[-2 * _TELLING :],
-        _memory(id(of_python) + object.__basicsize__, _TELLING),
-        _memory(bits.ctypes.state_address, WORD_BYTES + _INDEX.size)[-_TELLING:],
-        _memory(id(of_numpy) + _numpy_spare_offset() - 8, 16),
-    )
+
+    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
+        self._read = read
+        self._python: Any = global_python()
+        self._numpy = global_numpy()
+        self._python_memory = _memory(id(self._python) + object.__basicsize__, 4 + WORD_BYTES)
+        self._numpy_spare = _memory(id(self._numpy) + _numpy_spare_offset() - 8, 16)
+        self._tensors = functools.lru_cache(maxsize=2)(torch_state)
+        self._find_views()
+
+    def _find_views(self) -> None:
+        """Look up numpy's bit generator, which a script may replace. It stays None for others."""
+        bits = global_numpy_bits()
+        self._bits = bits if type(bits) is np.random.MT19937 else None
+        self._latest: tuple[bytes, Any, dict[str, Any]] = b"", None, {}
+        if self._bits is not None:
+            start = _address(torch.default_generator) + _torch_engine_offset()
+            engine = _memory(start, _TORCH_ENGINE_BYTES)
+            self._numpy_memory = _memory(bits.ctypes.state_address, WORD_BYTES + _INDEX.size)
+            self._views = (
+                *(engine[:_TELLING], engine[-2 * _TELLING :], self._python_memory[:_TELLING]),
+                *(self._numpy_memory[-_TELLING:], self._numpy_spare),
+            )
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return what `read` gives. It is the same object for as long as nothing changes."""
+        if self._numpy._bit_generator is not self._bits:
+            self._find_views()
+            if self._bits is None:
+                return self._read()
+        seen, spare, states = self._latest
+        if (now := b"".join(self._views)) != seen or self._python.gauss_next is not spare:
+            _, _, states = self._latest = now, self._python.gauss_next, self._read()
+        return states
+
+    def go_back(self, states: dict[str, Any]) -> bool:
+        """Put back a `snapshot` that this process has taken. Return whether that was possible."""
+        of_python, of_numpy = states["python"], states["numpy"]
+        if self._numpy._bit_generator is not self._bits or type(of_numpy) is not bytes:
+            return False
+        torch.default_generator.set_state(self._tensors(states["torch"]))
+        self._python_memory[:] = of_python[WORD_BYTES:_SPARE_AT] + of_python[:WORD_BYTES]
+        has_spare, spare = _SPARE.unpack_from(of_python, _SPARE_AT)
+        self._python.gauss_next = spare = spare if has_spare else None
+        self._numpy_memory[:] = of_numpy[:_SPARE_AT]
+        self._numpy_spare[:4], self._numpy_spare[8:] = of_numpy[_SPARE_AT:-8], of_numpy[-8:]
+        self._latest = b"".join(self._views), spare, states
+        return True
 
 
-def global_watcher(read: Callable[[], T]) -> Callable[[], T]:
-    """Return a function that gives what `read` gave, until a global generator changes."""
-    generators = torch.default_generator, global_python(), global_numpy()
-    of_python: Any = generators[1]
-    of_numpy, join = generators[2], b"".join
-    bits, views = _telltales(*generators)
-    latest: tuple[bytes, Any, Any] = b"", None, None
-
-    def watched() -> T:
-        nonlocal bits, views, latest
-        if of_numpy._bit_generator is not bits:
-            bits, views = _telltales(*generators)
-            latest = b"", None, None
-            if bits is None:
-                return read()
-        seen, spare, result = latest
-        if (now := join(views)) != seen or of_python.gauss_next is not spare:
-            _, _, result = latest = now, of_python.gauss_next, read()
-        return result  # type: ignore[no-any-return]
-
-    return watched
+def torch_state(raw: bytes) -> torch.Tensor:
+    """Turn what a `torch_reader` gave into what ``set_state`` takes."""
+    return torch.frombuffer(bytearray(raw), dtype=torch.uint8)
 
 
 def split(name: str, raw: bytes) -> tuple[bytes, bytes]:
