@@ -26,9 +26,18 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+class _Version(argparse.Action):
+    """Looks the release up only when it is asked for, since that takes a while."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print("ppx_hooks", importlib.import_module("importlib.metadata").version("ppx_hooks"))
+        parser.exit()
+
+
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser. Each subcommand's `module` has its ``run`` and its ``show``."""
     parser = argparse.ArgumentParser("ppx", description="Look at, steer and check training runs.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="name the release and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def add(name: str, module: str, text: str) -> argparse.ArgumentParser:

@@ -102,7 +102,10 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list
 
 def _comparable(setup: Mapping[str, Any]) -> dict[str, Any]:
     parts = {key: setup[key] for key in ("config", "ranks", "code", "versions") if setup[key]}
-    flat = flattened(parts) | {"command": shlex.join(setup["command"])}
+    command = setup["command"]
+    if command[1:2] == ["-u"]:  # torchrun adds this flag, which only unbuffers the output.
+        command = [command[0], *command[2:]]
+    flat = flattened(parts) | {"command": shlex.join(command)}
     return {key: value for key, value in flat.items() if key != "code.clean"}
 
 

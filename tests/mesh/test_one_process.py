@@ -15,7 +15,7 @@ from torch import nn
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.distributed import mesh
+from ppx_hooks.distributed import adapters, mesh
 from tests.support import ROOT, Killed, assert_same, make_loader, make_model, read_log, seed
 
 
@@ -234,3 +234,12 @@ def test_the_llama_example_learns_and_goes_on(monkeypatch):
     rows = read_log("run/log.jsonl")
     assert [row["iteration"] for row in rows] == [1, 2, 3, 4, 5, 6]
     assert rows[-1]["val/perplexity"] < rows[0]["val/perplexity"]
+
+
+def test_an_adapter_that_needs_whole_weights_is_not_split():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["0"], use_dora=True)
+    layer = peft.inject_adapter_in_model(config, make_model())[0]
+    with pytest.raises(TypeError, match="only plain LoRA"):
+        adapters.parts_to_split("0", layer, by_columns=True)

@@ -1,5 +1,6 @@
 """ppx status, compare, verify and export."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from rich.text import Text
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks.cli.main import main
 from tests.runs.parts import answer, at, command, record, train, until
 from tests.support import ROOT, assert_same, make_loader, make_trainer, read_log, run_python
 
@@ -237,3 +239,9 @@ def test_a_key_that_cannot_sort_is_not_called_unknown():
     train(epochs=1)
     Path("result/log.jsonl").unlink()
     assert "finite value" in answer("compare", "result", "--max", "train/loss", status=2)["error"]
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"ppx_hooks {importlib.metadata.version('ppx_hooks')}\n"

@@ -240,3 +240,10 @@ def test_a_method_of_the_scripts_that_happens_to_be_called_best_so_far_is_no_bes
 
     train(Own(), epochs=1)
     assert list(ppx.run_status("result")["best"]) == ["val/loss"]
+
+
+def test_the_flag_that_torchrun_adds_is_no_change(monkeypatch):
+    for epochs, flags in [(1, ["-u"]), (2, [])]:
+        monkeypatch.setattr("sys.orig_argv", ["python", *flags, "train.py"])
+        train(epochs=epochs)
+    assert [life["changes"] for life in record()["lives"]] == [{}, {}]
