@@ -94,7 +94,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--optimizer", choices=["sgd", "adamw"], default="sgd")
     parser.add_argument("--only", nargs="+", default=["new", "resume", "safetensors", "alone"])
-    parser.add_argument("--default-malloc", action="store_true", help="leave glibc as it is")
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -114,9 +113,6 @@ def main():
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        if not args.default_malloc:
-            # glibc would keep most of what an update frees, and that would hide the rest.
-            environment["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
         for case in args.only:
             options = ["--case", case, "--folder", folder, "--optimizer", args.optimizer]
             subprocess.run([*launcher, __file__, *options], check=True, env=environment)

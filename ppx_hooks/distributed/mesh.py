@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from ppx_hooks._support import arguments, modules
 from ppx_hooks._support.internals.sharded_tensors import set_timeout
 from ppx_hooks._support.optimizers import load_optimizer
-from ppx_hooks.distributed import launch, tensor_parallel, wrapping
+from ppx_hooks.distributed import allocator, launch, tensor_parallel, wrapping
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -190,6 +190,8 @@ class Mesh:
         """
         from torch.distributed.fsdp import fully_shard
 
+        if self.data.device_type == "cpu":
+            allocator.return_large_blocks()
         model = modules.unwrap(model)
         wrapping.copy_from_main(model)
         names = {parameter: name for name, parameter in model.named_parameters()}

@@ -121,7 +121,8 @@ class Lifecycle:
         self._registry.emit("after_init")
         reporter = self.parts.reports.reporter
         for name, model in components.models.items():
-            if components.device_given and components.device.type != "meta":
+            # A script may ask for the meta device, or keep offloaded parts of a model there.
+            if components.device_given != (components.device.type == "meta"):
                 _refuse_blank(name, model)
             reporter.add_observer(name, model)
             reporter.add_observers(name, modules.unwrap(model).named_modules())

@@ -243,3 +243,12 @@ def test_an_adapter_that_needs_whole_weights_is_not_split():
     layer = peft.inject_adapter_in_model(config, make_model())[0]
     with pytest.raises(TypeError, match="only plain LoRA"):
         adapters.parts_to_split("0", layer, by_columns=True)
+
+
+def test_a_model_on_the_meta_device_is_refused_without_distribute():
+    with torch.device("meta"):
+        model = make_model()
+    optimizer = torch.optim.SGD(model.parameters())
+    trainer = ppx.Trainer(lambda *_: None, models=model, optimizers=optimizer, max_epochs=1)
+    with pytest.raises(ValueError, match=r"Add extensions\.Distribute"):
+        trainer.run([0])
