@@ -137,6 +137,8 @@ class Trainer:
         manager, move = self._manager, mover(self._manager.device)
         count_on_host = step.count_on_host if isinstance(step, Handler) else None
         run: RunStep = step.run
+        if isinstance(step, Handler) and step.may_look:
+            run = loop.showing(run, step.under_way)
         for wrapper in lifecycle_of(manager).parts.registry.step_wrappers:
             run = wrapper(run)
         while not manager.stopped:

@@ -407,3 +407,20 @@ def test_an_optimizers_own_zero_grad_is_called(on_class):
         optimizer.zero_grad = lambda: None
     train(ppx.Handler(F.cross_entropy), model, [(X, Y)] * 2, optimizer)
     assert_same(model.weight.grad, 2 * gradient_of())
+
+
+def test_an_override_sees_the_outputs_and_the_skip_of_its_own_update():
+    seen = []
+
+    class Looking(ppx.Handler):
+        def train_step(self, manager, batch):
+            values = super().train_step(manager, batch)
+            output, target, _ = manager.outputs
+            seen.append((len(output) == len(target), target is batch[1], len(manager.skipped)))
+            return values
+
+    def loss_fn(output, target):
+        return F.cross_entropy(output, target) * (float("inf") if len(seen) == 1 else 1e-3)
+
+    make_trainer(Looking(loss_fn, precision="fp16"), max_iterations=3).run(make_loader())
+    assert seen == [(True, True, 0), (True, True, 1), (True, True, 0)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +13,7 @@ from ppx_hooks.manager.consensus import Agreed, Consensus
 from ppx_hooks.manager.interruption import Moment, Unfinished
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.schedule import Schedule
-from ppx_hooks.manager.update import StepResult
+from ppx_hooks.manager.update import RunStep, StepResult, UnderWay
 from ppx_hooks.manager.watched import WatchedKeys
 
 _NOTHING_AGREED = Agreed()
@@ -94,6 +94,18 @@ class Loop:
             self._emit("before_train_iter")
         if self._drops_outputs:  # They may be as large as all that the next update computes.
             update.outputs = None
+
+    def showing(self, run: RunStep, under_way: Callable[[], UnderWay]) -> RunStep:
+        """Return `run`, during which the manager shows what the step has made so far."""
+
+        def shown(batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult | None:
+            self._update.under_way = under_way()
+            try:
+                return run(batches, sizes)
+            finally:
+                self._update.under_way = None
+
+        return shown
 
     def end_iteration(self, result: StepResult | None) -> bool:
         """Count the update, and run the tick and the cut if anything is due.

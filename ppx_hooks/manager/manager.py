@@ -213,8 +213,13 @@ class ExtensionsManager:
 
     observation: dict[str, Any] = view("reports.observation", "This iteration's reports.")
     counts: Mapping[str, Any] = view("reports.counts", "What the update's keys are means over.")
-    skipped: Collection[Optimizer] = view("update.skipped", "Optimizers whose step was left out.")
     batch_size: int | None = view("update.size", "The samples in `batch`, if the loader knows.")
+
+    @property
+    def skipped(self) -> Collection[Optimizer]:
+        """The optimizers whose step was left out."""
+        update = self._parts.update
+        return (update.under_way or update).skipped
 
     @property
     def batch(self) -> Any:
@@ -228,11 +233,16 @@ class ExtensionsManager:
     @property
     def outputs(self) -> Any:
         """What the handler made of `batch`. A step function may set it."""
-        return (self._evaluation or self._parts.update).outputs
+        update = self._parts.update
+        made = update.under_way and not self._evaluation and update.under_way.outputs
+        return made or (self._evaluation or update).outputs
 
     @outputs.setter
     def outputs(self, outputs: Any) -> None:
-        (self._evaluation or self._parts.update).outputs = outputs
+        update = self._parts.update
+        (self._evaluation or update).outputs = outputs
+        if update.under_way and not self._evaluation:  # The script's own take their place.
+            update.under_way.outputs = None
 
     @property
     def count(self) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch.optim import Optimizer
 
@@ -35,12 +35,24 @@ class StepResult(NamedTuple):
 RunStep = Callable[[Sequence[Any], Sequence[Any]], StepResult | None]
 
 
+class UnderWay(Protocol):
+    """What a step has made so far."""
+
+    outputs: Any
+    skipped: Any
+
+
 @dataclass(slots=True)
 class Update:
-    """The update of the current iteration. Only the loop fills it in."""
+    """The update of the current iteration. Only the loop fills it in.
+
+    Attributes:
+        under_way: Set during a script's step, which may look at its update before it returns.
+    """
 
     batch: Any = None
     size: int | None = None
     outputs: Any = None
     count: float | None = None
     skipped: Collection[Optimizer] = ()
+    under_way: UnderWay | None = None

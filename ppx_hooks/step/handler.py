@@ -17,6 +17,7 @@ from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
+from ppx_hooks.manager.update import UnderWay
 from ppx_hooks.step import forward
 from ppx_hooks.step.counting.observer import Computation
 from ppx_hooks.step.counting.terms import Count, declare_count, on_host
@@ -287,6 +288,15 @@ class Handler:
     def has_own_step(self) -> bool:
         """Whether a step function or an override takes the place of the default `train_step`."""
         return self.step_function is not None or self.overrides("train_step")
+
+    @property
+    def may_look(self) -> bool:
+        """Whether the script's code runs within an update, after its forward pass."""
+        return self.has_own_step or self.overrides("backward") or self.overrides("step")
+
+    def under_way(self) -> UnderWay:
+        """Return what the iteration has made so far."""
+        return self._attached
 
     def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
         """Return each batch's size, or what `count` gives for it. That of a filler stays 0."""

@@ -82,6 +82,8 @@ class _Handler(Protocol):
     listeners: list[Callable[[MicroBatch], None]]
     counts_given: bool
 
+    @property
+    def may_look(self) -> bool: ...
     def overrides(self, method: str) -> bool: ...
     def backward(self, loss: Tensor) -> None: ...
     def step(self, optimizers: Any) -> None: ...
@@ -92,6 +94,7 @@ class Updater:
 
     Attributes:
         optimizers: All of the run's.
+        outputs, skipped: The iteration's latest `Outputs`, and the optimizers that it has left out.
     """
 
     def __init__(self, handler: _Handler, manager: ExtensionsManager, precision: Precision) -> None:
@@ -115,7 +118,7 @@ class Updater:
             self._step = handler.step
         self._has_named_nonlinear = False
         # Logits can be a third of the peak memory, and a backward pass does not need them.
-        self._keeps_output = any(entry.may_read_outputs for entry in manager.entries)
+        self._keeps_output = handler.may_look or any(e.may_read_outputs for e in manager.entries)
         self._sizes: list[Any] = []
         self._totals: tuple[float, Count] | None = None
         self.begin((), ())
@@ -125,8 +128,8 @@ class Updater:
         self._batches, self._sizes[:] = batches, sizes
         self._items: Any = None
         self._counts: dict[str, Count] = {}
-        self._outputs: Outputs | None = None
-        self._skipped: tuple[Optimizer, ...] = ()
+        self.outputs: Outputs | None = None
+        self.skipped: tuple[Optimizer, ...] = ()
 
     def run(self, computation: Computation) -> StepResult:
         """Make the iteration one update of all optimizers, and end it."""
@@ -134,7 +137,7 @@ class Updater:
         if self._precision.scaler is not None:
             self._precision.end_iteration()
         self._counts["train/loss"] = count
-        result = {"train/loss": loss}, self._counts, self._items, self._outputs, self._skipped
+        result = {"train/loss": loss}, self._counts, self._items, self.outputs, self.skipped
         samples = None if self._handler.counts_given else sum(self._sizes)
         return tuple.__new__(StepResult, (*result, samples, self._totals))  # Spares a Python call.
 
@@ -158,7 +161,7 @@ class Updater:
         if self._handler.counts_given:
             counts.setdefault("train/loss", items)
         samples = None if self._handler.counts_given else sum(self._sizes)
-        return StepResult(reported, counts, items, self._outputs, self._skipped, samples)
+        return StepResult(reported, counts, items, self.outputs, self.skipped, samples)
 
     def resolve(self, optimizers: Any) -> list[Optimizer]:
         """Return an optimizer, its name, or a sequence of those, as a list of optimizers."""
@@ -200,7 +203,7 @@ class Updater:
             if is_sound:
                 step(optimizers)
             else:
-                self._skipped += tuple(optimizers)
+                self.skipped += tuple(optimizers)
         if counts:
             self._counts.update(counts)
         return loss, count
@@ -218,7 +221,7 @@ class Updater:
     def step(self, optimizers: list[Optimizer]) -> None:
         """Unscale, clip and step, or note the optimizers as skipped after an overflow."""
         if self._precision.scaler is not None and not self._precision.unscale(optimizers):
-            self._skipped += tuple(optimizers)
+            self.skipped += tuple(optimizers)
         elif self._compiled is None:
             self._eager_step(optimizers)
         else:
@@ -324,7 +327,7 @@ class Updater:
         outputs = measured.result if type(measured.result) is Outputs else None
         if outputs is not None:
             kept = outputs if self._keeps_output else (None, outputs[1], outputs[2])
-            self._outputs = tuple.__new__(Outputs, kept)
+            self.outputs = tuple.__new__(Outputs, kept)
         if handler.listeners:
             shown = self.manager.outputs
             if outputs is None and shown is not shown_before and isinstance(shown, Outputs):

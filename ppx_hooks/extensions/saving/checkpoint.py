@@ -48,6 +48,7 @@ class Checkpoint(StockExtension):
         background: Whether to write from a copy in a thread, while training goes on.
         changed: What to do if the script's hyperparameters or data are not the checkpoint's:
             "raise" an error, "keep" the saved hyperparameters, or "adopt" the script's.
+            "report" keeps the saved hyperparameters, adopts the data, and says what differs.
         folder: Where to save, instead of ``<out_dir>/checkpoints``.
         suffix: Goes into the names: ``iter_<number><suffix>.pt``.
         single_file: Whether each file holds everything. By default, large tensors that do not
