@@ -71,6 +71,20 @@ def test_the_best_before_the_abandoned_stretch_is_the_best_again():
     assert sorted(os.listdir("result/best/score")) == ["best.json", "iter_20.pt", "iter_40.pt.old1"]
 
 
+def test_scores_of_the_stretch_that_is_left_out_spend_no_patience():
+    def score(manager):
+        ppx.report({"score": -manager.samples})
+
+    stopping = ext.EarlyStopping("score", "min", patience=2)
+    run = Run(batches=24, extensions=[once(15, ruin), stopping])
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(run.optimizer, patience=1)
+    run.trainer.extend(ext.LRScheduler(plateau, key="score"), "plateau")
+    run.trainer.extend(score, priority=ppx.PRIORITY_WRITER)
+    assert left_out(run.run()) == [[6, 16]]
+    assert run.manager.iteration == 24
+    assert run.optimizer.param_groups[0]["lr"] == pytest.approx(0.02 * 0.99**13)
+
+
 def test_a_healthy_checkpoint_is_never_rotated_out(monkeypatch):
     def look(manager):
         saved = [int(path.stem[5:]) for path in Path("result/checkpoints").glob("iter_*.pt")]

@@ -32,6 +32,7 @@ class EarlyStopping(StockExtension):
         self._min_delta = float(arguments.exact("min_delta", min_delta, zero=True))
         self.best: float | None = None
         self._waited = 0
+        self._latest: float | None = None
         self._basis: str | None = None
 
     def initialize(self, manager: ExtensionsManager) -> None:
@@ -49,8 +50,10 @@ class EarlyStopping(StockExtension):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         value = self._window.take().get(self.key)
-        if value is None:
+        # While updates are being left out, the same score again is no failure to improve.
+        if value is None or (manager.skipped and value == self._latest):
             return
+        self._latest = value
         if is_better(value, self.best, self.mode, self._min_delta):
             self.best, self._waited = value, 0
             return
@@ -75,10 +78,11 @@ class EarlyStopping(StockExtension):
             "watched": watched,
             "best": self.best,
             "waited": self._waited,
+            "latest": self._latest,
             "basis": self._basis,
         }
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._basis = to_load.get("basis")
+        self._basis, self._latest = to_load.get("basis"), to_load.get("latest")
         if to_load["watched"] == [self.key, self.mode]:
             self.best, self._waited = to_load["best"], to_load["waited"]

@@ -56,6 +56,7 @@ class LRScheduler(StockExtension):
     ) -> None:
         self._given_key, self._log = key, log
         self._basis: str | None = None
+        self._latest: float | None = None
         self._used: list[float] = []
         self._stepped_at, self._steps, self._time, self._stem = -1, 0, 0, ""
         self._saved_settings: dict[str, str] | None = None
@@ -177,8 +178,11 @@ class LRScheduler(StockExtension):
         value = None
         if self._key is not None:
             value = self._window.take().get(self._key)
-            if value is None and not self._is_timed:
+            # While updates are being left out, the same score again is no plateau.
+            is_repeated = manager.skipped and value == self._latest
+            if (value is None or is_repeated) and not self._is_timed:
                 return
+            self._latest = value
             self._follow_basis(manager.basis_of(self._key))
         # A rate may be a tensor, which the scheduler changes in place.
         self._used = used = []
@@ -240,6 +244,7 @@ class LRScheduler(StockExtension):
             "steps": self._steps,
             "time": self._time,
             "basis": self._basis,
+            "latest": self._latest,
             "used": self._used,
             "stepped_at": self._stepped_at,
             **({"factory": self._factory.state_dict()} if self._factory else {}),
@@ -267,6 +272,7 @@ class LRScheduler(StockExtension):
         self._steps, self._saved_settings = to_load["steps"], to_load["settings"]
         self._used, self._stepped_at = to_load["used"], to_load["stepped_at"]
         self._time, self._basis = to_load.get("time", 0), to_load.get("basis")
+        self._latest = to_load.get("latest")
 
     def before_train(self, manager: ExtensionsManager) -> None:
         """Settle the differences between the checkpoint's schedule and the script's."""
