@@ -73,6 +73,15 @@ def test_harder_data_a_tiny_batch_and_a_hard_sample_near_zero_are_no_spikes():
     assert alarms([*converged, [0.3, 32, 1.0]]) == []
 
 
+@pytest.mark.parametrize("number", range(5))
+def test_a_run_that_begins_near_zero_takes_its_scale_from_its_hard_samples(number):
+    draw = random.Random(number)
+    levels = [0.01] * 300 + [1e-5] * 300 + [min(1e-5 * 1.1**n, 0.03) for n in range(200)]
+    losses = [min(level * draw.lognormvariate(0, 1.5), 0.9) for level in levels]
+    curve = [[loss, 32, math.sqrt(loss)] for loss in losses]
+    assert alarms([*curve, [200, 32, 1]]) == [len(curve)]
+
+
 def test_the_same_rise_is_a_spike_only_without_a_warm_restart():
     curve = [*falling(random.Random(0), 0.01), [1.0, 32, 4.0]]
     assert alarms(curve) == [600]

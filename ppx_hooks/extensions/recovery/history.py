@@ -13,6 +13,7 @@ _SETTLED = 4  # In blocks: until then the noise is little known, and the margins
 _DEVIATIONS = 8 / 1.349  # Eight standard deviations, as a multiple of the interquartile range.
 _LOW, _MIDDLE, _HIGH = BLOCK // 4 - 1, BLOCK // 2, 3 * BLOCK // 4 - 1
 _UNLEARNED = 0.75  # A loss that gives up this share of its fall since the start has diverged.
+_MOST_ITEMS = 32
 _TINY = 1e-30
 
 
@@ -50,6 +51,7 @@ class History:
         usual_norm, usual_items: The median norm and the mean count in the last block.
         latest, low: The median loss of its later half, and the lower quartile of all its losses.
         start: The loss of the first updates, which gives the scale of the problem.
+        began_trained: Whether those were near zero already, so that `start` must be estimated.
         top_norm: The highest that `usual_norm` has been.
         limits: A loss and a norm below which there is no need to ask `spike_in`.
     """
@@ -70,6 +72,7 @@ class History:
     latest: float = 0.0
     low: float = 0.0
     start: float = -math.inf
+    began_trained: bool = False
     top_norm: float = 0.0
     limits: tuple[float, float] = math.inf, math.inf
 
@@ -90,6 +93,7 @@ class History:
         else:
             self.start = max(self.start, level, _median(self.losses[:3]))
             self.peaks, self.norm_peaks = [0.0], [1.0]
+        self._estimate_start(losses)
         self.ends.append(iteration)
         self.rates.append(rate)
         self.levels.append(level)
@@ -107,13 +111,28 @@ class History:
         rise = max(abs(level) / 4, 2 * max(self.peaks))
         self.limits = max(level + rise, self.start / 4), max(10 * norm, 2 * self.top_norm)
 
+    def _estimate_start(self, ordered: list[float]) -> None:
+        """Give a run that began with trained weights the scale that a first loss would.
+
+        A loss near zero comes from a few hard samples, and one of them alone shows that scale.
+        """
+        is_early, level = len(self.levels) < _SETTLED, ordered[_MIDDLE]
+        if is_early and ordered[0] >= 0 and ordered[_HIGH] - ordered[_LOW] > 0.75 * level:
+            # A loss that falls steeply is as widely spread, but has its peak at the start.
+            is_skewed = max(self.losses[BLOCK // 2 :]) > 2 * level
+            self.began_trained |= is_skewed and ordered[-1] > 3 * self.start
+        if self.began_trained:
+            factor = min(self.items / BLOCK, _MOST_ITEMS) if is_early else 4
+            self.start = max(self.start, factor * ordered[-1])
+
     def loss_limit(self, smaller: float = 1) -> float:
         """Return the highest ordinary loss, for a batch so many times smaller than usual."""
         level, noise = self.levels[-1], _DEVIATIONS * _median(self.spreads[-_RECENT:])
         rise = max(noise, abs(level) / 4, 2 * max(self.peaks), (self.start - level) / 20)
         if level > 0:  # The noise of a positive loss is a factor, with a long tail upwards.
             by_factor = level * self._noise_factor(_DEVIATIONS)
-            rise = max(rise, min(by_factor, self.tolerable_loss) - level)
+            furthest = max(self.tolerable_loss, level + 10 * max(self.peaks))
+            rise = max(rise, min(by_factor, furthest) - level)
         # Near a loss of zero, one hard sample is many times the usual and still does no harm.
         return max(level + rise * self._caution * math.sqrt(smaller), self.start / 4 * smaller)
 
