@@ -227,16 +227,25 @@ class StatefulSource(StreamSource):
         anchor, tape = state["anchor"], state["tape"]
         # A worker's first batch is right even if the state has lost the other workers' places.
         is_telling = anchor is not None and anchor["read"] >= tape["workers"].get("count", 0)
-        if is_telling and self._seek_anchor(state, anchor):
+        # Without a fingerprint, a batch that differs a little may be noise or its neighbour in a
+        # shuffle buffer. A replay can tell, so it comes before the benefit of the doubt.
+        is_in_doubt = self.fingerprint is None and bool(tape["opens"])
+        if is_telling and self._seek_anchor(
+            state, anchor, self.passes.is_noisy and not is_in_doubt
+        ):
             return
         self._anchor = self.passes.anchor = None
         if not tape["opens"]:
             raise PlaceNotFound(
                 "the loader's own state does not lead to the saved batch", "Put the data back."
             )
-        super()._seek_midway(state)
+        try:
+            super()._seek_midway(state)
+        except PlaceNotFound:
+            if not (is_telling and is_in_doubt and self._seek_anchor(state, anchor, True)):
+                raise
 
-    def _seek_anchor(self, state: State, anchor: State) -> bool:
+    def _seek_anchor(self, state: State, anchor: State, is_noisy: bool) -> bool:
         """Go on from an anchor. Return whether it led to the batch that it should."""
         passes, tape = self.passes, state["tape"]
         iterator = passes.load(tape, anchor["own"], tape["workers"], anchor["worker_random"])
@@ -256,16 +265,16 @@ class StatefulSource(StreamSource):
             self.last = passes.fetch(iterator)
             if self.last is END:
                 return False
-            if read == anchor["read"] and not self._is_witness(witness, state):
+            if read == anchor["read"] and not self._is_witness(witness, state, is_noisy):
                 return False
         self._anchor = passes.anchor
         if anchor["read"] == state["read"]:
             self._hold(state)
         return True
 
-    def _is_witness(self, witness: Digest, state: State) -> bool:
+    def _is_witness(self, witness: Digest, state: State, is_noisy: bool) -> bool:
         differing = digests.differing_fields([witness], [digest(self.last)])
-        if not (differing and self.passes.is_noisy):
+        if not (differing and is_noisy):
             return not differing
         # With unseeded augmentation, the first batch shows which fields tell batches apart.
         first = (state["evidence"] or ())[:1]

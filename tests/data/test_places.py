@@ -2,6 +2,7 @@
 
 import pytest
 
+from ppx_hooks.data.feed import Feed
 from tests.data.kinds import IN_PROCESS, KINDS, Run, by_hand
 
 pytestmark = [
@@ -49,6 +50,14 @@ def test_a_live_feed_goes_back_and_forth(kind):
             assert run.load(states[place]).steps(4) == seen[place : place + 4], place
             if place == 0:
                 run.feed.close()
+
+
+def test_without_a_fingerprint_a_similar_batch_is_not_taken_for_the_saved_one(monkeypatch):
+    monkeypatch.setattr(Feed, "expect_resume", lambda feed: None)  # As without a Checkpoint.
+    seen, states = straight("torchdata stream")
+    for place in range(STEPS):
+        with Run(KINDS["torchdata stream"]).load(states[place]) as run:
+            assert run.steps(STEPS - place) == seen[place:], place
 
 
 @pytest.mark.parametrize("kind", KINDS)
