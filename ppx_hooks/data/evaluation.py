@@ -57,14 +57,14 @@ def _known(loader: Any) -> _Known:
     return _KNOWN[id(loader)]
 
 
-def history_of(loader: Any, fingerprint: Fingerprint, run: object) -> History | None:
+def history_of(loader: Any, fingerprint: Fingerprint, run: object, trained: Any) -> History | None:
     """Have a run's passes over a loader recorded, whoever makes them. A list needs no record."""
     if loaders.is_ready_made(loader):
         return None
     history = _HISTORIES.get(id(loader))
     if history is None or history.owner is not run:
         read = functools.partial(_batches, loader, _known(loader), None)
-        history = _HISTORIES[id(loader)] = History(loader, read, fingerprint, run)
+        history = _HISTORIES[id(loader)] = History(loader, read, fingerprint, run, trained)
     return history
 
 

@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import IterableDataset, Sampler
+
 from ppx_hooks._support.console import warn_inexact
 from ppx_hooks._support.generators import Generators, GlobalGenerators, State, owned_generators
 from ppx_hooks.data import attributes, digests, loaders
@@ -41,6 +43,17 @@ class _Passes(Replayer):
         self._is_open = self._can_go_back = False
         self._left: tuple[State, int] | None = None
         self._wanted: State = {}
+
+    def is_read_by(self, other: Any) -> bool:
+        """Return whether another loader iterates over `root`, or over a part of it."""
+        theirs = {id(part) for _, part in attributes.parts_of(other)}
+        own = (part for _, part in attributes.parts_of(self.root, self._skip))
+        iterated = [part for part in own if isinstance(part, IterableDataset | Sampler)]
+        return not theirs.isdisjoint(map(id, [self.root, loaders.unbatched(self.root), *iterated]))
+
+    def new_undo(self) -> attributes.Undo:
+        """Return what puts `root` back as it is now."""
+        return attributes.Undo(self.root, self._skip)
 
     def record(self, limit: int | None, tolerance: Tolerance | None) -> Iterator[Any]:
         """Make a pass."""
@@ -169,6 +182,8 @@ class History:
     Args:
         read: Gives the loader's batches.
         fingerprint: That of the data, which tells how far a replay may differ.
+        trained: The training loader. A stream or a sampler that it reads too is not recorded, but
+            put back after each evaluation, since a replay of the training knows of none.
 
     Attributes:
         owner: The run.
@@ -176,7 +191,9 @@ class History:
             be taken from `items`.
     """
 
-    def __init__(self, loader: Any, read: Read, fingerprint: Fingerprint, owner: object) -> None:
+    def __init__(
+        self, loader: Any, read: Read, fingerprint: Fingerprint, owner: object, trained: Any
+    ) -> None:
         self._loader, self.owner = loader, owner
         self._is_map_style = loaders.is_map_style(loader)
         self._dataset = Declared(parts_with_state(loader.dataset) if self._is_map_style else None)
@@ -191,6 +208,10 @@ class History:
                 )
         elif self._is_map_style or not (loaders.is_data_loader(loader) and loader.num_workers):
             self.has_batches, self._passes = True, _Passes(loader, loader, read, fingerprint)
+        self._new_undo: Callable[[], attributes.Undo] | None = None
+        if self._passes is not None and self._passes.is_read_by(trained):
+            self._new_undo, self._passes = self._passes.new_undo, None
+            self.has_batches = self.has_indices = False
         self._mark: State | None = None
         self._is_within = False
         self._may_make_generators = self._is_map_style and not loader.num_workers
@@ -223,11 +244,14 @@ class History:
         self._mark, self._is_within = self._place(), True
         dataset = self._loader.dataset if self._may_make_generators else None
         undo = None if dataset is None else attributes.NewGenerators(dataset)
+        put_back = self._new_undo and self._new_undo()
         try:
             yield
             self._mark = None
         finally:
             self._is_within = False
+            if put_back is not None:
+                put_back()
             if self._passes is not None:
                 self._passes.end_pass()
             self._may_make_generators = undo is not None and undo()

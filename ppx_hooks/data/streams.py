@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from ppx_hooks._support.generators import State
+from ppx_hooks._support.internals.hugging_face import forget_loaded_states
 from ppx_hooks.data import attributes, digests, format_1, loaders
 from ppx_hooks.data.digests import Digest, digest
 from ppx_hooks.data.reader import Reader
@@ -178,7 +179,7 @@ class StreamSource(Source):
         self._held = END
         if state is not None and midway and self._stays(state):
             return
-        self._iterator = None
+        self._iterator, self.last = None, END
         if state is None:
             passes.reader.close()
             passes.reset()
@@ -190,6 +191,8 @@ class StreamSource(Source):
             passes.reader.hidden.is_reading = False
         if self._held is END:
             passes.owned.restore(state["owned"])
+        if not midway or self.last is not END:  # Otherwise a loaded state is yet to be used.
+            forget_loaded_states(part for _, part in attributes.parts_of(self.loader))
 
     def _stays(self, state: State) -> bool:
         """Go on with an iterator that this process has used, and that cannot be read again."""

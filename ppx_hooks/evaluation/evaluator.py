@@ -129,7 +129,7 @@ class Evaluator(Extension):
             self._run, self._measured_at = manager, None
             look = functools.partial(fingerprint_data, self._loader)
             self._set_data(manager.ranks.on_main("the validation data", look))
-        self._history = history_of(self._loader, self._data, manager)
+        self._history = history_of(self._loader, self._data, manager, manager.loader)
 
     def _set_data(self, fingerprint: Fingerprint) -> None:
         """Tell the run what the scores are measured on, so that only like ones are compared."""

@@ -148,7 +148,7 @@ class Run:
     def __init__(self, make, eval_len=None, evaluators=1):
         self.seen, self.states, self.breaks_at = {}, {}, None
         self.trainer = idle_trainer(lambda m, b: kinds.step() and None, max_iterations=EVALUATIONS)
-        self.loader, self.eval_len = make(), eval_len
+        self.train_loader, self.loader, self.eval_len = range(9), make(), eval_len
         for number in range(evaluators):
             evaluator = ppx.Evaluator(self.note, self.trainer.models["main"], prefix=str(number))
             self.trainer.extend(evaluator, trigger=(1, "iteration"))
@@ -168,7 +168,7 @@ class Run:
     def go(self, state=None):
         if state is not None:
             self.trainer.load_state_dict(state)
-        self.trainer.run(range(9), self.loader, eval_len=self.eval_len)
+        self.trainer.run(self.train_loader, self.loader, eval_len=self.eval_len)
         return self
 
     def roll_back(self, at, to):
@@ -231,6 +231,20 @@ def test_an_evaluation_that_was_broken_off_counts_as_not_made(kind):
     resumed.trainer.extend(ext.Checkpoint(background=False), trigger=(99, "iteration"))
     assert resumed.go().seen == after(straight.seen, 2)
     assert broken.go().seen == straight.seen
+
+
+@pytest.mark.parametrize("kind", ["late counter", "sampler in place", "Hugging Face, in order"])
+def test_a_run_may_evaluate_on_its_training_data(kind):
+    def make():
+        run = Run(KINDS.get(kind, lambda: parts.hugging_face(12)))
+        run.train_loader = run.loader
+        return run
+
+    straight = make().go()
+    assert make().go(straight.states[1]).seen == after(straight.seen, 1)
+    rolled = make()
+    rolled.roll_back(EVALUATIONS, 2)
+    assert rolled.seen == after(straight.seen, 2)
 
 
 def test_evaluators_may_share_a_loader():
