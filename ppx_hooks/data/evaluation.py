@@ -77,6 +77,8 @@ def evaluation_share(
     the undivided loader. All ranks call this together, and the caller restores the random state.
     An error that the `tolerance` covers gives a `Failure` in place of its batch.
     """
+    if ranks.size == 1 and loaders.is_ready_made(loader):
+        return zip(itertools.islice(loader, limit), itertools.repeat(None))
     known = _known(loader)
     if ranks.size == 1:
         return _read(loader, known, None, limit, tolerance)

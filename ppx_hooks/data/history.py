@@ -256,6 +256,11 @@ class History:
                 self._passes.end_pass()
             self._may_make_generators = undo is not None and undo()
 
+    def close(self) -> None:
+        """End the workers that the evaluations have left inside the loader."""
+        if not self._is_map_style and not attributes.one_shots(self._loader):
+            loaders.end_hidden_workers(self._loader)
+
     def state_dict(self) -> State:
         """Return the state between two evaluations."""
         generators = Generators(owned_generators(self._loader)).capture()

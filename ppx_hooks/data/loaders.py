@@ -15,7 +15,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ppx_hooks._support.internals.data_loader import is_torchdata
+from ppx_hooks._support.internals.data_loader import (
+    drop_workers,
+    is_torchdata,
+)
 from ppx_hooks._support.reachable import attributes_of, reachable
 
 _TORCH_ORDERS = {
@@ -125,6 +128,16 @@ def samplers_of(loader: Any) -> list[Any]:
 def distributed_sampler(loader: Any) -> DistributedSampler[Any] | None:
     """Return the DistributedSampler that gives a loader its indices, however it is held."""
     return next((s for s in samplers_of(loader) if isinstance(s, DistributedSampler)), None)
+
+
+def end_hidden_workers(root: Any) -> None:
+    """End the persistent workers of the DataLoaders inside an iterable.
+
+    Left to the garbage collector, which closes their queues first, each is awaited for 5 seconds.
+    """
+    for _, part in reachable(root):
+        if part is not root and isinstance(part, DataLoader) and part.persistent_workers:
+            drop_workers(part)
 
 
 def set_epoch(

@@ -239,6 +239,8 @@ class StreamSource(Source):
 
     def close(self) -> None:
         self.passes.reader.close()
+        if self.passes.reader.hidden.saw_persistent and not attributes.one_shots(self.loader):
+            loaders.end_hidden_workers(self.loader)
         if not attributes.is_one_shot(self.loader):
             self._iterator = None
         self.last = self.last if self._iterator is not None else END

@@ -163,6 +163,10 @@ class Evaluator(Extension):
         if manager.iteration and self._measured_at != manager.iteration and not is_due_anyway:
             self(manager)
 
+    def finalize(self, manager: Any) -> None:
+        if self._history is not None:
+            self._history.close()
+
     def state_dict(self) -> dict[str, Any]:
         """Return when it last evaluated, a fingerprint of its data, and its loader's state."""
         loader = self._history and self._history.state_dict()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import multiprocessing
 import random
 
 import pytest
@@ -12,7 +13,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.internals.data_loader import drop_workers
 from tests.data import kinds, parts
 from tests.data.kinds import PERSISTENT, listed
 from tests.data.parts import CountsPasses, Samples
@@ -215,9 +215,14 @@ def test_a_roll_back_takes_back_the_evaluations(kind, eval_len, to):
 def test_persistent_workers_begin_each_evaluation_as_new_ones_do(kind):
     straight = Run(PERSISTING[kind], 2).go()
     resumed = Run(PERSISTING[kind], 2).go(straight.states[2])
-    for run in (straight, resumed):  # torch waits seconds for workers that are collected late.
-        drop_workers(getattr(run.loader, "inner", run.loader))
     assert resumed.seen == after(straight.seen, 2)
+
+
+def test_workers_inside_a_wrapper_end_with_the_run():
+    before, run = set(multiprocessing.active_children()), Run(PERSISTING["wrapped"], 1)
+    run.train_loader = PERSISTING["wrapped"]()
+    run.go()
+    assert set(multiprocessing.active_children()) <= before
 
 
 @pytest.mark.parametrize("kind", ["counter", "cursor", "sampler in place", "dataset with a state"])
