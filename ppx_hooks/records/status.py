@@ -166,6 +166,6 @@ def _kept_skips(events: list[dict[str, Any]]) -> int:
     for event in events:
         if event.get("kind") in _SKIPS:
             skipped.add(event["iteration"])
-        elif event.get("kind") == "rollback":
+        elif event.get("kind") in ("rollback", "new_level"):
             skipped = {iteration for iteration in skipped if iteration <= event["to"]}
     return len(skipped)

@@ -52,6 +52,7 @@ def test_harder_data_is_trained_on_after_all(change):
     batches = batches_with(change)
     assert_same(train(batches, "healed", ext.Recover()), train(batches, "plain"))
     assert events("healed", "new_level")
+    assert ppx.run_status("healed")["goodput"]["seconds"]["skipped"] == 0
 
 
 def test_spikes_that_keep_coming_and_do_harm_stay_skipped():
