@@ -6,10 +6,13 @@ millisecond when no core is spare, and twice round a ring of all ranks.
 
 import contextlib
 import functools
+import os
 import queue
+import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -25,6 +28,7 @@ Pending = Callable[[], list[float]]
 _Job = tuple[Sequence[float], Future[list[float]]]
 # Each neighbour writes to every other, which is quicker than a tree only while they are few.
 _MOST_NEIGHBOURS = 16
+_SECONDS_AWAKE = 0.001
 
 
 class Summer(Protocol):
@@ -51,6 +55,9 @@ class Neighbours:
         self._rank, self._sockets = rank, sockets
         self._unread: list[tuple[struct.Struct, dict[int, bytes]]] = []
         self._abort_reason: str | None = None
+        self._polls = {other: select.poll() for other in sockets}
+        for other, poll in self._polls.items():
+            poll.register(sockets[other], select.POLLIN)
         weakref.finalize(self, _close, list(sockets.values()))
 
     def abort(self, why: str) -> None:
@@ -81,6 +88,7 @@ class Neighbours:
         """Complete `messages`. They keep what has been read if a signal's handler raises."""
         for rank, peer in self._sockets.items():
             while missing := layout.size - len(messages.setdefault(rank, b"")):
+                self._wait_awake(rank)
                 try:
                     part = peer.recv(missing)
                 except TimeoutError:
@@ -94,6 +102,12 @@ class Neighbours:
                     ended = f"Rank {rank} has ended. Its own output says why."
                     raise RuntimeError(self._abort_reason or ended)
                 messages[rank] += part
+
+    def _wait_awake(self, rank: int) -> None:
+        """Give a rank a moment to answer. Waking from sleep takes longer than most answers do."""
+        has_answered, end = self._polls[rank].poll, time.perf_counter() + _SECONDS_AWAKE
+        while not has_answered(0) and time.perf_counter() < end:
+            os.sched_yield()
 
 
 def _connect_neighbours(group: "dist.ProcessGroup", timeout: float) -> dict[int, socket.socket]:
