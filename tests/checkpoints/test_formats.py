@@ -4,6 +4,7 @@ For a new format, write its fixture with ``python -m tests.checkpoints.test_form
 and the same under ``torchrun --nproc-per-node 2 -m``.
 """
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks.cli.main import main
 from tests.checkpoints.test_safety import Holder
 from tests.data.parts import Noisy
 from tests.distributed.scenarios import Net
@@ -75,6 +77,18 @@ def test_an_old_shared_file_of_frozen_tensors_is_read(version):
     assert "__frozen__" in torch.load("old/checkpoints/iter_6.pt")["models"]["main"]["table"]
     assert ppx.load_checkpoint("old/best")["models"]["main"]["table"].tolist() == list(range(300))
     torch.testing.assert_close(weights(frozen_run("old", 2)), weights(frozen_run("straight", 2)))
+
+
+@pytest.mark.parametrize("version", RELEASED[1:])
+def test_an_old_record_is_shown_and_goes_on(version, capsys):
+    shutil.copytree(FIXTURES / f"format_{version}/run", "old")
+    before = json.loads(Path("old/run.json").read_text())
+    assert main(["status", "--json", "old"]) == 0
+    assert json.loads(capsys.readouterr().out)["iteration"] == 8
+    train("old", 14)
+    after = json.loads(Path("old/run.json").read_text())
+    assert after["id"] == before["id"]
+    assert [life["iterations"] for life in after["lives"]] == [[0, 8], [8, 14]]
 
 
 def write_fixture(folder):
