@@ -1,8 +1,11 @@
 """Two ranks under Distribute, beside a hand-written DDP loop. It launches torchrun itself.
 
-Both log the mean loss every 100 steps. Set-up, which joins and wraps, is left out of both.
+Both log the mean loss every 100 steps. Set-up, which joins and wraps, is left out of both. The
+hand-written loop runs on a gloo group as torch makes it, and "tuned" on the one that Distribute
+makes, whose threads have another scheduling policy.
 """
 
+import datetime
 import json
 import os
 import subprocess
@@ -19,6 +22,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks.distributed import launch
 
 # width: (steps, rounds for each round of the other benchmarks)
 MODELS = {64: (200, 3), 1024: (100, 2)}
@@ -49,9 +53,9 @@ class Shard(IterableDataset):
         return (self.dataset[i] for i in range(dist.get_rank(), len(self.dataset), 2))
 
 
-def by_hand(width, folder, stream=False):
+def by_hand(width, group, folder, stream=False):
     model, optimizer, dataset = parts(width)
-    model = nn.parallel.DistributedDataParallel(model)
+    model = nn.parallel.DistributedDataParallel(model, process_group=group)
     start = time.perf_counter()
     loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
     if stream:
@@ -64,7 +68,7 @@ def by_hand(width, folder, stream=False):
         optimizer.step()
         total += loss.detach()
         if step % 100 == 0:
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=group)
             if dist.get_rank() == 0:
                 with open(f"{folder}/log.jsonl", "a") as log:
                     print(json.dumps({"loss": total.item() / 200}), file=log)
@@ -94,13 +98,14 @@ def ours(width, folder, variant):
 
 
 def on_each_rank(rounds):
-    dist.init_process_group("gloo")
-    runs = {variant: partial(ours, variant=variant) for variant in VARIANTS}
-    runs |= {"by hand": by_hand, "stream by hand": partial(by_hand, stream=True)}
-    times = {
-        width: interleave({name: partial(run, width) for name, run in runs.items()}, rounds * more)
-        for width, (_, more) in MODELS.items()
-    }
+    launch.join(torch.device("cpu"), datetime.timedelta(minutes=5))  # As Distribute does.
+    groups, times = {"by hand": dist.new_group(), "tuned": dist.group.WORLD}, {}
+    for width, (_, more) in MODELS.items():
+        runs = {variant: partial(ours, width, variant=variant) for variant in VARIANTS}
+        for name, group in groups.items():
+            runs[name] = partial(by_hand, width, group)
+            runs[f"stream {name}"] = partial(by_hand, width, group, stream=True)
+        times[width] = interleave(runs, rounds * more)
     if dist.get_rank() == 0:
         print(json.dumps(times))
     dist.destroy_process_group()
@@ -113,11 +118,11 @@ def rows(rounds):
     output = subprocess.check_output([*launcher, __file__, str(rounds)], env=environment, text=True)
     for width, times in json.loads(output.splitlines()[-1]).items():
         for variant, note in VARIANTS.items():
-            own, hand = times[variant], times.get(f"{variant} by hand", times["by hand"])
-            work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / DDP by hand"
-            yield Row(
-                work, ratios(own, hand), f"{micros(own)} and {micros(hand)} a step", at_most=1.1
-            )
+            for name, label in (("by hand", "DDP by hand"), ("tuned", "tuned DDP by hand")):
+                own, hand = times[variant], times.get(f"{variant} {name}", times[name])
+                work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / {label}"
+                detail = f"{micros(own)} and {micros(hand)} a step"
+                yield Row(work, ratios(own, hand), detail, at_most=1.1)
 
 
 if __name__ == "__main__":

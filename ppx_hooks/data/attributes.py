@@ -102,7 +102,7 @@ def _of_item(item: Any, depth: int) -> Any:
         item = os.fspath(item)
     if isinstance(item, str | bytes):
         # A folder's name may differ from one machine to the next, so only a text's end counts.
-        return item[-8:] if os.path.isabs(item) else item[-256:]
+        return item[-8:] if item[:1] in ("/", b"/") else item[-256:]
     summary = None if isinstance(item, dict) else _summary(item, depth)
     if summary is None and depth and not (is_foreign(item) or isinstance(item, nn.Module)):
         return [_of_item(field, depth - 1) for _, field in members(item)[:16]]

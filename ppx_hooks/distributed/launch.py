@@ -1,5 +1,6 @@
 """How the processes of a launch find their devices and each other."""
 
+import contextlib
 import datetime
 import ipaddress
 import os
@@ -7,7 +8,7 @@ import resource
 import socket
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -56,13 +57,24 @@ def join(device: torch.device, timeout: datetime.timedelta) -> None:
     """Create torch's default process group from the variables that ``torchrun`` sets."""
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     _choose_interface()
-    dist.init_process_group(
-        backend_for(device),
-        store=store_of_this_launch(store, rank, size, timeout),
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-    )
+    store, backend = store_of_this_launch(store, rank, size, timeout), backend_for(device)
+    with patient_threads(backend):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+@contextlib.contextmanager
+def patient_threads(backend: str) -> Iterator[None]:
+    """Keep the threads that gloo starts in a block from pushing others off their cores.
+
+    Its thread for sockets spins on a lock. Where no core is spare, it would wake up, displace the
+    very thread that holds that lock, and spin for a whole time slice. Threads inherit their policy.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and may refuse.
+            if backend == "gloo" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def store_of_this_launch(
@@ -108,9 +120,10 @@ def host_group(
     _choose_interface()
     _allow_sockets(dist.get_world_size())
     try:
-        group: dist.ProcessGroup = dist.new_group(
-            ranks, _TIMEOUTS.get(dist.group.WORLD), backend="gloo"
-        )
+        with patient_threads("gloo"):
+            group: dist.ProcessGroup = dist.new_group(
+                ranks, _TIMEOUTS.get(dist.group.WORLD), backend="gloo"
+            )
     except RuntimeError as error:
         raise RuntimeError(
             f"The ranks could not connect their hosts: {error}\nIf all of them are running, set "

@@ -148,7 +148,8 @@ def _device_mesh(kind: str, axes: dict[str, int]) -> Any:
 
     made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, *axes.items())
     if key not in made:
-        made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        with launch.patient_threads(launch.backend_for(torch.device(kind))):
+            made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
     return made[key]
 
 

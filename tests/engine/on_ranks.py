@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ppx_hooks as ppx
+from ppx_hooks.distributed.launch import patient_threads
 from tests.engine.scripts import (
     assert_same_run,
     assert_same_training,
@@ -22,7 +23,8 @@ from tests.engine.scripts import (
 )
 from tests.support import Killed, kill_at, make_dataset
 
-dist.init_process_group("gloo")
+with patient_threads("gloo"):
+    dist.init_process_group("gloo")
 RANK = dist.get_rank()
 
 

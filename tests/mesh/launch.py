@@ -16,6 +16,7 @@ import torch.multiprocessing
 
 import ppx_hooks as ppx
 from ppx_hooks.distributed import topology
+from ppx_hooks.distributed.launch import patient_threads
 
 RANKS = 4
 
@@ -48,7 +49,8 @@ def _groups_ended():
 def _run(number, scenarios):
     os.environ.update(RANK=str(number), WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
     store = dist.FileStore("store", RANKS)
-    dist.init_process_group("gloo", store=store, rank=number, world_size=RANKS)
+    with patient_threads("gloo"):
+        dist.init_process_group("gloo", store=store, rank=number, world_size=RANKS)
     warnings.simplefilter("error", ppx.InexactResumeWarning)
     topology.everyone()
     results = {}
