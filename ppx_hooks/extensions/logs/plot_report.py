@@ -1,6 +1,7 @@
 """PlotReport: a run's curves as a picture."""
 
 import collections
+import gc
 import importlib.util
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -90,7 +91,7 @@ class PlotReport(LogReport):
 
     def _draw_or_interrupt(self, manager: ExtensionsManager) -> None:
         try:
-            self._draw()
+            self._draw(is_long_run=manager.elapsed_time >= _LEAST_SECONDS)
         except OSError as error:  # Training is unharmed, so the run is saved before it ends.
             manager.interrupt(error)
 
@@ -100,13 +101,15 @@ class PlotReport(LogReport):
                 self.curves[key].add(row[self._x_key], value)
                 self._is_stale = True
 
-    def _draw(self) -> None:
+    def _draw(self, is_long_run: bool = False) -> None:
         if self._is_stale:
             start, self._is_stale = perf_counter(), False
             curves = {
                 key: self.curves[key] for key in self.keys or self.curves if key in self.curves
             }
             self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
+            if is_long_run:
+                gc.collect()  # A figure is full of cycles, and would keep its megabytes for long.
             self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
 
     def finalize(self, manager: ExtensionsManager) -> None:
