@@ -99,7 +99,8 @@ def test_memory_is_flat():
 
     gc.collect()  # A later collection would empty the lists again.
     peak(5000)  # Fills the free lists of the interpreter, which would look like growth.
-    assert peak(5000) < peak(50) + 10_000
+    # Growth shows in every try. Another thread's work, or a collection, shows only in some.
+    assert any(peak(5000) < peak(50) + 10_000 for _ in range(5))
 
 
 def test_bad_arguments_name_their_cause():

@@ -1,5 +1,6 @@
 """How the processes of a launch find their devices and each other."""
 
+import atexit
 import contextlib
 import datetime
 import ipaddress
@@ -74,7 +75,28 @@ def patient_threads(backend: str) -> Iterator[None]:
             if backend == "gloo" and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+                atexit.register(let_threads_rest)
         yield
+
+
+def let_threads_rest() -> None:
+    """Wait until gloo's threads have let go of their last message, or for two seconds.
+
+    One that frees a tensor while Python exits aborts the process. That can happen whenever a group
+    has not been destroyed, as after an error that the script has caught.
+    """
+    atexit.unregister(let_threads_rest)  # Each group has registered it.
+    for _ in range(200):
+        time.sleep(0.01)  # A thread that waits for the interpreter's lock gets it now.
+        if not any(_is_busy(thread.id) for thread in psutil.Process().threads()):
+            return
+
+
+def _is_busy(thread: int) -> bool:
+    with contextlib.suppress(OSError, psutil.Error):  # It has ended.
+        is_patient = os.sched_getscheduler(thread) == os.SCHED_BATCH
+        return is_patient and psutil.Process(thread).status() == psutil.STATUS_RUNNING
+    return False
 
 
 def store_of_this_launch(
