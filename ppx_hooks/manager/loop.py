@@ -151,7 +151,7 @@ class Loop:
         totals, update = self._totals, self._update
         samples, tokens = None, self._given_count
         if result is not None:
-            _, counts, items, _, _, samples, joined = result
+            _, counts, items, _, _, samples, joined, _ = result
             if not counts and type(items) is int and not items:  # The update was given up.
                 samples = tokens = 0
             elif joined is not None:
@@ -184,9 +184,9 @@ class Loop:
 
     def _take(self, result: StepResult | None) -> None:
         update, reports = self._update, self._reports
-        counts = None
+        counts = addends = None
         if result is not None:
-            values, counts, items, outputs, update.skipped, _, _ = result
+            values, counts, items, outputs, update.skipped, _, _, addends = result
             reports.add(values)
             if items is not None:
                 update.count = items
@@ -194,7 +194,7 @@ class Loop:
                 update.outputs, self._drops_outputs = outputs, True
         if update.count is None:
             update.count = 1 if update.batch is None else batch_size(update.batch)
-        reports.weigh(update.count, counts)
+        reports.weigh(update.count, counts, addends)
 
     def pass_ends_epoch(self, will_save: bool = True) -> bool:
         """Return, once for each pass, whether it is over and ends the epoch."""

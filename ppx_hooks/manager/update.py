@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.optim import Optimizer
 
-from ppx_hooks.reporting.summaries import NO_COUNTS
+from ppx_hooks.reporting.summaries import NO_ADDENDS, NO_COUNTS, Addends
 
 
 class StepResult(NamedTuple):
@@ -20,6 +20,7 @@ class StepResult(NamedTuple):
         skipped: The optimizers whose step was left out.
         samples: Those of all its micro-batches, if the step knows them.
         totals: The samples and the tokens of all ranks, if the step has learned them.
+        addends: By key, the means that a value is the sum of, if there are several.
     """
 
     values: Mapping[str, Any]
@@ -29,6 +30,7 @@ class StepResult(NamedTuple):
     skipped: Collection[Optimizer] = ()
     samples: float | None = None
     totals: tuple[float, Any] | None = None
+    addends: Mapping[str, Addends] = NO_ADDENDS
 
 
 #: Makes an iteration's update from its batches and their sizes.

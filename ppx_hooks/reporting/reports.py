@@ -12,7 +12,7 @@ from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reporter_stack
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.reporting.summaries import NO_COUNTS, Last, Sum
+from ppx_hooks.reporting.summaries import NO_ADDENDS, NO_COUNTS, Addends, Last, Sum
 from ppx_hooks.reporting.windows import Windows
 
 _BARE = frozenset({Tensor, float, int})
@@ -27,7 +27,7 @@ class Reports:
     Attributes:
         observation: What has been reported in this iteration.
         counts: The keys that the update reported, and what each is a mean over.
-        common_count: What all of `counts` are, if that is known to be one count.
+        addends: By key, a value of the update that is a sum of several means, and those means.
         kinds: The keys of the observation that were reported as `Last` or as `Sum`.
         keys: Every key that the run has reported.
         bases: By prefix of keys, a token for the data that an evaluator measures them on.
@@ -38,7 +38,7 @@ class Reports:
         self.reporter: reporting.Reporter = _Reporter(self)
         self.observation: dict[str, Any] = self.reporter.observation
         self.counts: Mapping[str, Any] = NO_COUNTS
-        self.common_count: Any = None
+        self.addends: Mapping[str, tuple[Any, Addends]] = NO_ADDENDS
         self.kinds: dict[str, str] = {}
         self.keys: set[str] = set()
         self.bases: dict[str, str] = {}
@@ -61,28 +61,36 @@ class Reports:
                     self.kinds[key], value = value.kind, value.value
                 self.observation[key] = _joined(value)
 
-    def weigh(self, count: Any, exceptions: Mapping[str, Any] | None) -> None:
+    def weigh(
+        self,
+        count: Any,
+        exceptions: Mapping[str, Any] | None,
+        addends: Mapping[str, Addends] | None = None,
+    ) -> None:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
         self.counts = counts = dict.fromkeys(self.observation, count)
-        self.common_count = None if exceptions else count
         if exceptions:
             counts.update(exceptions)
         if replays.are_possible():  # An evaluation may run the model before a log reads these.
             replays.make_lasting(self.observation)
             replays.make_lasting(counts)
+            addends = addends and {key: replays.lasting(own) for key, own in addends.items()}
+        if addends:
+            self.addends = {key: (self.observation[key], own) for key, own in addends.items()}
 
     def close(self) -> None:
         """Add the finished iteration's observation to every window."""
         if not self.keys.issuperset(self.observation):
             self.note_keys()
         self.windows.record()
-        self.counts = NO_COUNTS
+        self.counts, self.addends = NO_COUNTS, NO_ADDENDS
         if self.kinds:
             self.kinds = {}
 
     def discard(self) -> None:
         """Drop the observation of an iteration that is given up."""
         self.is_kept_open, self.counts, self.kinds = False, NO_COUNTS, {}
+        self.addends = NO_ADDENDS
         self.open()
 
     def reopen(
@@ -91,7 +99,7 @@ class Reports:
         """Go on with a saved observation. If it is `counted`, the windows hold it already."""
         self.observation = self.reporter.observation = dict(values)
         self.counts, self.kinds, self.is_kept_open = dict(counts), dict(kinds), not counted
-        self.common_count = None
+        self.addends = NO_ADDENDS
         if counted:
             self.windows.skip_current()
 

@@ -11,7 +11,12 @@ from ppx_hooks._support import modules
 
 Number = float | Tensor
 Sums = dict[str, list[float]]
+#: The (mean, count) pairs whose means add up to one value, such as a loss. The main one is first.
+Addends = tuple[tuple[Any, Any], ...]
 NO_COUNTS: Mapping[str, Any] = {}
+NO_ADDENDS: Mapping[str, Any] = {}
+# An addend is summed under its value's key, the number of addends and its place, joined by this.
+_ADDEND = "\0+"
 # A key's sums are [total, count]. Those of a `Last` or a `Sum` have its code as a third number.
 _CODES = {"last": 1.0, "sum": 2.0}
 
@@ -119,15 +124,22 @@ class Summary:
         counts: Mapping[str, Any] = NO_COUNTS,
         keys: Collection[str] | None = None,
         kinds: Mapping[str, str] = NO_COUNTS,
+        addends: Mapping[str, tuple[Any, Addends]] = NO_ADDENDS,
     ) -> None:
         """Add an observation's scalars, or those of `keys`, weighted as by `weigh`.
 
         `kinds` names the values that were reported as a `Last` or a `Sum`, and are bare now.
+        `addends` has those that are summed addend by addend, unless they have been replaced since.
         """
         pair_of, count_of, checked, weight = self._sums.get, counts.get, None, 0.0
         if keys is not None:
             observation = {key: value for key, value in observation.items() if key in keys}
         for key, value in observation.items():
+            if addends and key in addends and addends[key][0] is value:
+                own = addends[key][1]
+                for place, addend in enumerate(own):
+                    self.add_one(f"{key}{_ADDEND}{len(own)}{_ADDEND}{place}", *addend)
+                continue
             count = count_of(key, default)
             if count is not checked:  # Most keys share one count, which is looked at once.
                 checked = count
@@ -228,5 +240,27 @@ def means(parts: Iterable[Sums]) -> dict[str, float]:
     joined = Summary()
     for sums in parts:
         joined.merge(sums)
-    values = {key: value for key, (value, _) in joined.pairs().items()}
-    return {key: float(v.value if isinstance(v, _Marked) else v) for key, v in values.items()}
+    pairs = joined.pairs()
+    if any(_ADDEND in key for key in pairs):
+        pairs = _with_addends_joined(pairs)
+    return {key: float(v.value if isinstance(v, _Marked) else v) for key, (v, _) in pairs.items()}
+
+
+def _with_addends_joined(pairs: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[Any, Number]]:
+    """Add up the means of each value's addends.
+
+    A loss may have a further term in some updates. The updates with each number of terms are
+    joined on their own, and then weighted by the count of their main term.
+    """
+    whole: dict[str, list[Any]] = {}
+    for name, (mean, count) in pairs.items():
+        group, is_addend, place = name.rpartition(_ADDEND)
+        if not is_addend:
+            whole[name] = [mean, count]
+        else:
+            pair = whole.setdefault(group, [0.0, 0.0])
+            pair[:] = pair[0] + mean, count if place == "0" else pair[1]
+    rows = Summary()
+    for name, (mean, count) in whole.items():
+        rows.add_one(name.partition(_ADDEND)[0], mean, count)
+    return rows.pairs()

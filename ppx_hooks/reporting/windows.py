@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.backlog import Backlog
-from ppx_hooks.reporting.summaries import Summary, Sums, means, weigh
+from ppx_hooks.reporting.summaries import Addends, Summary, Sums, means, weigh
 
 _MANY_SUMS = 12  # For fewer keys times windows, a backlog saves no time.
 
@@ -15,7 +15,7 @@ _MANY_SUMS = 12  # For fewer keys times windows, a backlog saves no time.
 class _Current(Protocol):
     observation: dict[str, Any]
     counts: Mapping[str, Any]
-    common_count: Any
+    addends: Mapping[str, tuple[Any, Addends]]
     kinds: dict[str, str]
 
 
@@ -42,7 +42,6 @@ class Window:
         owner.catch_up()
         self.add_unread(self.summary)
         self.read, self.taken_from = (observation, len(observation)), observation
-        owner.last_read = observation
         sums, self.summary = self.summary.sums(), Summary()
         ranks = owner.ranks()  # Tensor peers report the same batch, so only the first one counts.
         row = means(ranks.exchange(self.name, sums if ranks.peers.is_main else {}))
@@ -56,7 +55,7 @@ class Window:
             return {}
         seen = self.read[1] if self.read[0] is current.observation else 0
         unread = dict(itertools.islice(current.observation.items(), seen, None))
-        summary.observe(unread, 1, current.counts, self.keys, current.kinds)
+        summary.observe(unread, 1, current.counts, self.keys, current.kinds, current.addends)
         return unread
 
 
@@ -67,7 +66,6 @@ class Windows:
         latest: By key, the last mean that any window gave.
         gauges: Functions that give values which hold at the moment a row is written.
         recorded: The latest observation that all windows have been given.
-        last_read: The latest observation that any window has read before it was finished.
     """
 
     def __init__(self, current: _Current, ranks: Callable[[], Ranks]) -> None:
@@ -75,7 +73,6 @@ class Windows:
         self.latest: dict[str, float] = {}
         self.gauges: list[Callable[[], Mapping[str, float]]] = []
         self.recorded: Mapping[str, Any] | None = None
-        self.last_read: Mapping[str, Any] | None = None
         self._open: dict[str, Window] = {}
         self._saved: dict[str, Sums] = {}
         self._late: set[str] = set()
@@ -92,17 +89,18 @@ class Windows:
     def record(self) -> None:
         """Add the finished iteration's observation to every window."""
         current = self.current
-        observation = current.observation
-        if len(observation) * len(self._open) >= _MANY_SUMS and not current.kinds:
-            is_unread = self.last_read is not observation
-            if is_unread and self._backlog.add(observation, current.counts, current.common_count):
+        observation, counts = current.observation, current.counts
+        kinds, addends = current.kinds, current.addends
+        if len(observation) * len(self._open) >= _MANY_SUMS and not (kinds or addends):
+            is_read = any(window.read[0] is observation for window in self._open.values())
+            if not is_read and self._backlog.add(observation, counts):
                 self.recorded = observation
                 return
         if self._backlog.packed:
             self.catch_up()
         for window in self._open.values():
             if window.read[0] is not observation:
-                window.summary.observe(observation, 1, current.counts, window.keys, current.kinds)
+                window.summary.observe(observation, 1, counts, window.keys, kinds, addends)
             elif unread := window.add_unread(window.summary):
                 if window.taken_from is observation and window.keys is None:
                     self._warn_late([key for key, _, _ in weigh(unread, {})], window.name)
@@ -124,7 +122,6 @@ class Windows:
 
     def skip_current(self) -> None:
         """Note that every window holds what the current observation has so far."""
-        self.last_read = self.current.observation
         for window in self._open.values():
             window.read = self.current.observation, len(self.current.observation)
 

@@ -14,7 +14,7 @@ from ppx_hooks.reporting.summaries import Summary
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting.observer import Measured, random_state, repeating
 from ppx_hooks.step.counting.terms import Count, Term, is_zero
-from ppx_hooks.step.joining import Counts, MeanLoss, backward_of_terms, main_count
+from ppx_hooks.step.joining import Counts, MeanLoss, backward_of_terms, lone_batch
 
 
 class Passes(NamedTuple):
@@ -51,7 +51,7 @@ def accumulate(passes: Passes) -> Accumulated:
         if passes.ranks.size == 1:  # The batch is the joined batch, so every weight is 1.
             _, loss, terms, items, _, counts = passes.forward(0)
             backward_of_terms(passes.backward, loss, terms)
-            return loss.detach(), main_count(terms, items), items, counts
+            return *lone_batch(loss.detach(), terms, items), items, counts
         if len(passes.models) == 1 and not passes.counts_given:
             return _one_batch_on_ranks(passes)
     random = random_state(passes.device)
@@ -141,8 +141,7 @@ class _Sweep:
         self._items = self._items + items
         self._loss.add(terms)
         self._own.add(terms, 1 if passes.counts_given else passes.sizes[index])
-        if not 0 < index < self._last:
-            self._update_totals(index, terms)
+        self._update_totals(index, terms)
         if not self._only_counting:
             self.joined.backward(passes.backward, terms, passes.ranks.size)
 

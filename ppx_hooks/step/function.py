@@ -7,12 +7,14 @@ from typing import Any
 from ppx_hooks.data.batches import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager, StepResult
-from ppx_hooks.reporting.summaries import NO_COUNTS
-from ppx_hooks.step.counting.terms import Expression
+from ppx_hooks.step.counting.observer import unlike_samples
+from ppx_hooks.step.counting.terms import SUMS, Expression, counts_of_means
+from ppx_hooks.step.joining import addends_of, main_count
 from ppx_hooks.step.own_backward import WeightedBackward
 
 Step = Callable[[ExtensionsManager, Any], Mapping[str, Any] | None]
 _NUMBERS = frozenset({float, int})
+_NOTHING_ELSE = StepResult({})[1:]
 
 
 class FunctionStep:
@@ -40,7 +42,7 @@ class FunctionStep:
         if "count" in values and (items := _own_count(reported, sizes[0])) is not None:
             return _counted(reported, items)
         # This spares the named tuple's own constructor, which is written in Python.
-        return tuple.__new__(StepResult, (reported, NO_COUNTS, None, None, (), None, None))
+        return tuple.__new__(StepResult, (reported, *_NOTHING_ELSE))
 
     def _run_traced(self, batch: Any, size: int | None) -> StepResult | None:
         models, samples = self._manager.raw_models.values(), size or batch_size(batch)
@@ -50,15 +52,22 @@ class FunctionStep:
         self._is_traced = trace.compiled or size == 0
         if values is None:
             return None
-        reported, counts = train_values(values), {}
+        reported = train_values(values)
         items = _own_count(reported, size)
         if items is not None:
             return _counted(reported, items)
-        if size != 0:
-            expression = Expression(trace, samples, self._loops, models)
-            counts = {f"train/{key}": n for key, n in expression.counts_of(values).items()}
-            self._is_traced |= any(type(n) is not float or n != samples for n in counts.values())
-        return StepResult(reported, counts)
+        if size == 0:
+            return StepResult(reported)
+        named = {f"train/{key}": value for key, value in values.items()}
+        seen = Expression(trace, samples, self._loops, models).terms_of_each(named)
+        counts, addends = counts_of_means(seen), {}
+        self._is_traced |= any(type(n) is not float or n != samples for n in counts.values())
+        for key, terms in seen.items():
+            own = {name: term.count for name, term in terms.items() if name != SUMS}
+            if len(terms) > 1 and unlike_samples(own, batch, samples):
+                counts[key], self._is_traced = main_count(terms, samples), True
+                addends[key] = addends_of(terms, counts[key])
+        return StepResult(reported, counts, addends=addends)
 
 
 def _counted(reported: dict[str, Any], count: Any) -> StepResult:

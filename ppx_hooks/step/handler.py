@@ -23,6 +23,7 @@ from ppx_hooks.step.counting.observer import Computation
 from ppx_hooks.step.counting.terms import Count, declare_count, on_host
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.function import Step
+from ppx_hooks.step.joining import note_addends, noted_addends
 from ppx_hooks.step.stepper import Precision
 from ppx_hooks.step.updater import Gate, MicroBatch, Updater
 
@@ -181,7 +182,8 @@ class Handler:
     def _update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
         loss, count = self._attached.update(optimizers, computation, key)
         if replays.are_possible():  # The step may run the model again before it returns these.
-            loss, count = replays.lasting((loss, count))
+            loss, count, addends = replays.lasting((loss, count, noted_addends(loss)))
+            note_addends(loss, addends)
             replays.make_lasting(self.manager.observation)
         declare_count(loss, count)  # It weights the loss in the logs, if the step returns that.
         return loss

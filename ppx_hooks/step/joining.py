@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.reporting.summaries import Addends
 from ppx_hooks.step.counting.terms import SUMS, Count, Term
 
 _ONLY = "only"
@@ -163,17 +164,48 @@ class MeanLoss:
                 mean = total / own._nonzero(_ONLY)
                 return torch.scalar_tensor(mean, dtype=dtype, device="cpu"), count
             return sum(self._totals().values()) / own._nonzero(_ONLY), count
-        totals = self._totals().items()
-        share = sum(total if key == SUMS else total / joined._nonzero(key) for key, total in totals)
-        # Among the updates of a row, the first term is taken for the main one.
-        count = joined._nonzero(next(iter(joined.by_key), _ONLY))
-        return share * (joined.samples / own.samples), count * (own.samples / joined.samples)
+        part = own.samples / joined.samples
+        values = {
+            key: (total if key == SUMS else total / joined._nonzero(key)) / part
+            for key, total in self._totals().items()
+        }
+        loss, count = sum(values.values()), joined._nonzero(next(iter(joined.by_key), _ONLY)) * part
+        if joined.several:
+            counts = {key: n * part for key, n in joined.by_key.items()}
+            counts |= {SUMS: count} if joined.has_sums else {}
+            note_addends(loss, tuple((values.get(key, 0.0), n) for key, n in counts.items()))
+        return loss, count
+
+
+def lone_batch(loss: Tensor, terms: Mapping[str, Term], items: Count) -> tuple[Tensor, Count]:
+    """Return what `MeanLoss.result` would for an update of one batch, whose `loss` is detached."""
+    count = main_count(terms, items)
+    if len(terms) > 1:
+        note_addends(loss, addends_of(terms, count))
+    return loss, count
 
 
 def main_count(terms: Mapping[str, Term], items: Count) -> Count:
-    """Return the weight of one batch's loss in a log: the count of its first term."""
+    """Return the count of a loss's main term, which is its first."""
     count: Count | None = next(iter(terms.values())).count
     return items if count is None else count
+
+
+def addends_of(terms: Mapping[str, Term], main: Count) -> Addends:
+    """Return the terms as a log takes them. Sums come last, with the count of the `main` term."""
+    pairs = [(term.value, term.count) for key, term in terms.items() if key != SUMS]
+    pairs += [(terms[SUMS].value, main)] if SUMS in terms else []
+    return tuple((v.detach() if isinstance(v, Tensor) else v, count) for v, count in pairs)
+
+
+def note_addends(loss: Any, addends: Addends | None) -> None:
+    """Note what a loss is the sum of. The note travels with the tensor, through a script's step."""
+    loss.addends = addends
+
+
+def noted_addends(value: Any) -> Addends | None:
+    """Return what `note_addends` noted of a value, or None."""
+    return getattr(value, "addends", None)
 
 
 def backward_of_terms(

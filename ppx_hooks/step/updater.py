@@ -12,6 +12,7 @@ from ppx_hooks._support import arguments, modules
 from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks.manager import ExtensionsManager, StepResult
+from ppx_hooks.reporting.summaries import NO_ADDENDS
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
 from ppx_hooks.step.counting.observer import (
@@ -32,7 +33,7 @@ from ppx_hooks.step.counting.terms import (
 )
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.function import train_values
-from ppx_hooks.step.joining import Counts, main_count
+from ppx_hooks.step.joining import Counts, lone_batch, noted_addends
 from ppx_hooks.step.own_backward import already_weighted
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
 
@@ -139,7 +140,9 @@ class Updater:
         self._counts["train/loss"] = count
         result = {"train/loss": loss}, self._counts, self._items, self.outputs, self.skipped
         samples = None if self._handler.counts_given else sum(self._sizes)
-        return tuple.__new__(StepResult, (*result, samples, self._totals))  # Spares a Python call.
+        addends = {"train/loss": own} if (own := noted_addends(loss)) else NO_ADDENDS
+        # This spares the named tuple's own constructor, which is written in Python.
+        return tuple.__new__(StepResult, (*result, samples, self._totals, addends))
 
     def _note_joined(self, joined: Counts) -> None:
         if not self._handler.counts_given:  # The ranks then tell each other only those counts.
@@ -161,7 +164,10 @@ class Updater:
         if self._handler.counts_given:
             counts.setdefault("train/loss", items)
         samples = None if self._handler.counts_given else sum(self._sizes)
-        return StepResult(reported, counts, items, self.outputs, self.skipped, samples)
+        addends = {key: own for key, value in reported.items() if (own := noted_addends(value))}
+        return StepResult(
+            reported, counts, items, self.outputs, self.skipped, samples, addends=addends
+        )
 
     def resolve(self, optimizers: Any) -> list[Optimizer]:
         """Return an optimizer, its name, or a sequence of those, as a list of optimizers."""
@@ -252,7 +258,7 @@ class Updater:
         self._items = measured.items
         if measured.counts:
             self._counts.update(measured.counts)
-        return measured.loss, main_count(measured.terms, measured.items)
+        return lone_batch(measured.loss, measured.terms, measured.items)
 
     def _prepare(
         self, optimizers: list[Optimizer], computation: Computation, key: Any

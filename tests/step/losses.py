@@ -98,6 +98,7 @@ LOSSES = {
     "mse": lambda o, t: F.mse_loss(o[..., 0][kept(t)], t[kept(t)].float()),
     "kl": lambda o, t: F.kl_div(o.log_softmax(2), torch.full_like(o, 0.2), reduction="batchmean"),
     "auxiliary": lambda o, t: flat(o, t) + 0.1 * o.square().mean(),
+    "auxiliary first": lambda o, t: o.square().mean() + flat(o, t),
     "two entropies": lambda o, t: flat(o, t) - 0.5 * flat(o.flip(2), even_classes(t)),
     "heads in a loop": lambda o, t: sum(flat(o, each) for each in (t, even_classes(t))) / 2,
     "mean and sum": lambda o, t: flat(o, t) + 0.01 * o.square().sum(),

@@ -56,6 +56,13 @@ def drawn(out, seed):
     return run(handler, model, DataLoader(TensorDataset(*rows), batch_size), out, 1, strategy)
 
 
+def several_terms(out, accumulate):
+    """The row joins three updates, whose two terms have counts out of proportion."""
+    rows = make_batches([[1, 2, 1, 1, 6, 6, 5, 6, 2, 0, 3] * accumulate])[0]
+    handler = ppx.Handler(LOSSES["auxiliary first"], accumulate=accumulate)
+    return run(handler, make_model(), DataLoader(TensorDataset(*rows), 4 // SIZE), out)
+
+
 def linear():
     torch.manual_seed(0)
     return nn.Linear(4, 3)
@@ -141,6 +148,7 @@ def lora(out):
 
 LIKE_ONE_PROCESS = {
     "ignored labels": ignored_labels,
+    **{f"several terms, {n}": partial(several_terms, accumulate=n) for n in (1, 2)},
     "compiled": partial(compiled, name="lambda"),
     "compiled and accumulated": partial(compiled, name="masked mean", accumulate=2),
     "compiled in parts": partial(compiled, name="two entropies"),

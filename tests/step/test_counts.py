@@ -57,6 +57,41 @@ def test_the_first_micro_batch_need_not_be_typical(name, lengths):
     assert_joined(handler, model, batches, joined(LOSSES[name], batches))
 
 
+SEVERAL_TERMS = {
+    "auxiliary first": LOSSES["auxiliary first"],
+    "masked mean last": lambda o, t: o.square().mean() + LOSSES["masked mean"](o, t),
+    "two entropies": LOSSES["two entropies"],
+}
+
+
+@pytest.mark.parametrize("form", [*FORMS, "accumulated", "plain step"])
+@pytest.mark.parametrize("loss_fn", SEVERAL_TERMS.values(), ids=SEVERAL_TERMS)
+def test_a_row_joins_its_updates_term_by_term_and_tokens_are_the_scored_targets(loss_fn, form):
+    def step(manager, batch):
+        return {"loss": loss_fn(model(batch[0]), batch[1])}
+
+    def counting(manager):
+        manager.totals.use("token")
+
+    accumulate = 3 if form == "accumulated" else 1
+    handler, model = handler_for(form, make_model(), loss_fn, accumulate=accumulate)
+    counter = ppx.make_extension(initializer=counting)(lambda manager: None)
+    batches = [batch for batch in BATCHES if kept(batch[1]).any()] * 2 + BATCHES[:1]
+    row = train(step if form == "plain step" else handler, model, batches, counter, epochs=1)
+    assert row["train/loss"] == pytest.approx(joined(loss_fn, batches)[0], rel=1e-5)
+    assert row["tokens"] == sum(kept(target).sum() for _, target in batches)
+
+
+def test_a_term_of_only_some_updates_counts_in_those_alone():
+    def loss_fn(output, target):
+        return flat(output, target) + (output.square().mean() if len(target) == 3 else 0)
+
+    batches = BATCHES[:2]
+    losses = [joined(loss_fn, [batch])[0] for batch in batches]
+    row = train(ppx.Handler(loss_fn), make_model(), batches)
+    assert row["train/loss"] == pytest.approx((3 * losses[0] + 17 * losses[1]) / 20)
+
+
 def test_a_loss_for_each_sample_is_a_mean_over_samples():
     batches = make_batches([[2, 1], [6, 6, 5], [3]])
     handler = ppx.Handler(per_sample, accumulate=3)

@@ -294,7 +294,7 @@ class Recover(StockExtension):
         usual = (k for k in sorted(manager.reported) if k.startswith("train/"))
         absent = [k for k in usual if (is_loss(k) or "grad_norm" in k) and k not in observation]
         values = dict.fromkeys(absent, torch.tensor(math.nan, device="cpu")) | dict(result.values)
-        return result._replace(values=values, counts={}, items=0)
+        return result._replace(values=values, counts={}, items=0, addends={})
 
     def _policy(self, now: int) -> Policy:
         return Policy(self._budgets, self._record, self._plan, now)

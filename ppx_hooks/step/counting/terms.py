@@ -135,6 +135,7 @@ class Expression:
         self.recounts = False
         self._trace, self._samples, self._loops = trace, samples, loops
         self._rows: dict[Hashable, list[int]] = {}
+        self._class_sites: set[Hashable] = set()
         # All by id. The trace keeps the objects alive.
         self._terms: dict[int, list[Term]] = {}
         self._stacks: dict[int, list[Any]] = {}
@@ -161,7 +162,11 @@ class Expression:
         return next((x for x in made if self.knows(x) and x.data_ptr() == value.data_ptr()), None)
 
     def terms_of(self, value: Any) -> dict[str, Term]:
-        """Return the terms of a scalar, under keys that are the same for every batch and rank."""
+        """Return the terms of a scalar, under keys that are the same for every batch and rank.
+
+        The first is the main one, whose count is the tokens: a cross-entropy over class numbers,
+        or else a mean whose divisor was counted in the batch.
+        """
         terms = self._of(value)
         if isinstance(value, Tensor) and not self.knows(value) and terms[0].kind is Kind.CONSTANT:
             terms = [Term(value, self._samples, Kind.UNSEEN)]
@@ -178,6 +183,7 @@ class Expression:
             return {_key(means[0].site, 1): Term(value, on_host(means[0].count), means[0].kind)}
         keyed: dict[str, Term] = {}
         repeats: collections.Counter[Hashable] = collections.Counter()
+        means.sort(key=lambda t: (t.site not in self._class_sites, not torch.is_tensor(t.count)))
         for term in means:
             repeats[term.site] += 1
             keyed[_key(term.site, repeats[term.site])] = term._replace(count=on_host(term.count))
@@ -189,10 +195,12 @@ class Expression:
 
     def counts_of(self, values: Mapping[Any, Any]) -> dict[Any, Count]:
         """Return the count of each of the values that was seen to be one mean."""
+        return counts_of_means(self.terms_of_each(values))
+
+    def terms_of_each(self, values: Mapping[Any, Any]) -> dict[Any, dict[str, Term]]:
+        """Return the terms of each of the values that the trace saw being made."""
         made = ((key, self.made_as(value)) for key, value in values.items())
-        seen = {key: self.terms_of(value) for key, value in made if value is not None}
-        only = {key: next(iter(terms.values())) for key, terms in seen.items() if len(terms) == 1}
-        return {key: on_host(term.count) for key, term in only.items() if term.kind is Kind.MEAN}
+        return {key: self.terms_of(value) for key, value in made if value is not None}
 
     def _by_shape(self, term: Term) -> Term:
         """Tell a sum over items from a penalty on the weights, when only its shape is known."""
@@ -277,6 +285,7 @@ class Expression:
         if has_classes:
             count = scored_weight(call.result, target, given["weight"], ignored)
             self.class_options = given["weight"], ignored
+            self._class_sites.add((call.name, call.site))
         elif call.name in CLASS_LOSSES:
             count = count // shape[min(1, len(shape) - 1)]
         elif given["reduction"] == "batchmean":
@@ -407,6 +416,12 @@ class Expression:
         # These two only replace the NaN of a mean over nothing.
         is_guard = call.name in ("nan_to_num", "where") and len(counts) == 1
         return [Term(call.result, count, Kind.MEAN if is_guard else Kind.NONLINEAR, site)]
+
+
+def counts_of_means(seen: Mapping[Any, Mapping[str, Term]]) -> dict[Any, Count]:
+    """Return the count of each value whose terms are one mean."""
+    only = {key: next(iter(terms.values())) for key, terms in seen.items() if len(terms) == 1}
+    return {key: on_host(term.count) for key, term in only.items() if term.kind is Kind.MEAN}
 
 
 def _is_builtin(name: str) -> bool:
