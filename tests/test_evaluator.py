@@ -1,5 +1,6 @@
 import gc
 import random
+import sys
 import tracemalloc
 
 import numpy as np
@@ -90,17 +91,27 @@ def test_it_leaves_random_streams_and_buffers_as_they_were():
 
 
 def test_memory_is_flat():
-    def peak(batches):
-        tracemalloc.start()
-        mean_evaluator().run(torch.ones(1) for _ in range(batches))
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return size
+    def held():
+        # The interpreter's cache of attribute names and its free lists would look like growth.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+        gc.collect()
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(own).traces)
 
-    gc.collect()  # A later collection would empty the lists again.
-    peak(5000)  # Fills the free lists of the interpreter, which would look like growth.
-    # Growth shows in every try. Another thread's work, or a collection, shows only in some.
-    assert any(peak(5000) < peak(50) + 10_000 for _ in range(5))
+    def batches():
+        for number in range(2000):
+            if number in (50, 1999):
+                sizes.append(held())
+            yield torch.ones(1)
+
+    # Threads that other tests have left may allocate at any time, but not in these parts.
+    parts = "data", "evaluation", "reporting", "step"
+    sizes, own = [], [tracemalloc.Filter(True, f"*/ppx_hooks/{part}/*") for part in parts]
+    tracemalloc.start()
+    try:
+        mean_evaluator().run(batches())
+    finally:
+        tracemalloc.stop()
+    assert 0 < sizes[1] < sizes[0] + 4000
 
 
 def test_bad_arguments_name_their_cause():
