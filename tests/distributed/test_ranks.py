@@ -145,9 +145,10 @@ def test_each_file_of_a_sharded_checkpoint_is_verified(ranks, folder):
     assert len(files) == 3
     for path in files:
         sound = path.read_bytes()
-        flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (30, -40)]
         # The last 26 bytes of state.pt are its stamp. Without it, the zip's checksums vouch for it.
-        for damaged in (*flipped, sound[:-40]):
+        end = len(sound) - (26 if path.name == "state.pt" else 0)
+        flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (30, end - 9)]
+        for damaged in (*flipped, sound[: end - 1]):
             path.write_bytes(damaged)
             for read in (store.verify, store.read):
                 with pytest.raises(ppx.DamagedCheckpointError):
