@@ -155,11 +155,18 @@ def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
     fields = fields_of(batch)
     if fields is None:
         return change(batch) if callable(getattr(batch, "to", None)) else batch
-    changed = {key: map_batch(item, change) for key, item in fields.items()}
-    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
-        return changed
-    result = copy.copy(batch)
-    for key, item in changed.items():
+    return with_fields(batch, {key: map_batch(item, change) for key, item in fields.items()})
+
+
+def with_fields(record: Any, fields: dict[Any, Any]) -> Any:
+    """Return a copy of a record with other values. A mapping that is read-only becomes a dict."""
+    if isinstance(record, tuple):
+        return type(record)(*fields.values())
+    is_read_only = isinstance(record, Mapping) and not isinstance(record, MutableMapping)
+    if type(record) is dict or is_read_only:
+        return fields
+    result = copy.copy(record)
+    for key, item in fields.items():
         if isinstance(result, MutableMapping):
             result[key] = item
         else:

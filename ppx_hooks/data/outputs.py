@@ -6,7 +6,6 @@ from its length and from theirs.
 """
 
 import contextlib
-import copy
 import itertools
 import numbers
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ppx_hooks._support import modules
-from ppx_hooks.data.batches import fields_of, map_batch
+from ppx_hooks.data.batches import fields_of, map_batch, with_fields
 
 _ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (numbers.Number, np.generic, str, bytes)
@@ -184,15 +183,6 @@ def _in_order(samples: list[Any], order: Sequence[int] | None) -> list[Any]:
 
 
 def _with_fields(like: Any, fields: dict[Any, Any]) -> Any:
-    """Return a container of the kind of `like`. A mapping that is no dict becomes one."""
-    if isinstance(like, tuple):
-        return type(like)(*fields.values())
-    if type(like) is dict or (isinstance(like, Mapping) and not isinstance(like, dict)):
-        return fields
-    result = copy.copy(like)
-    for key, value in fields.items():
-        if isinstance(result, dict):
-            result[key] = value
-        else:
-            object.__setattr__(result, key, value)
-    return result
+    """A mapping that is no dict becomes one, since it may insist on its own batch size."""
+    is_foreign = isinstance(like, Mapping) and not isinstance(like, dict)
+    return fields if is_foreign else with_fields(like, fields)

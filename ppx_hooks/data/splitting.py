@@ -1,15 +1,13 @@
 """Cut a batch of any nesting into smaller batches."""
 
-import copy
 import itertools
-from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ppx_hooks.data.batches import fields_of, known_size
+from ppx_hooks.data.batches import fields_of, known_size, with_fields
 
 
 class CannotSplitError(Exception):
@@ -48,16 +46,7 @@ def _cut(part: Any, size: int, rows: slice, outermost: bool = False) -> Any:
         return type(part)(_cut(item, size, rows) for item in part)
     if (fields := fields_of(part)) is None:
         raise CannotSplitError(f"it holds a {type(part).__name__}")
-    cut = {key: _cut(item, size, rows) for key, item in fields.items()}
-    if isinstance(part, Mapping) and not isinstance(part, MutableMapping):
-        return cut
-    result = copy.copy(part)
-    for key, item in cut.items():
-        if isinstance(result, MutableMapping):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)
-    return result
+    return with_fields(part, {key: _cut(item, size, rows) for key, item in fields.items()})
 
 
 def _are_fields(items: Any, size: int, outermost: bool) -> bool:
