@@ -1,11 +1,11 @@
 """Keep a state that has gone bad from replacing a good checkpoint."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppx_hooks._support import codec, modules
 
@@ -16,10 +16,13 @@ class FiniteCheck:
     """Raises for a NaN or an infinity that a state did not have at the start of the run.
 
     Some are there by design: a mask of -inf may be a parameter, and a NaN may mark a buffer as
-    unset. A buffer may also become infinite, as a running minimum does when it is reset.
+    unset. A buffer may also become infinite, as a running minimum does when it is reset. A
+    running variance may not, since it would stay so.
     """
 
-    def __init__(self, weights: Mapping[str, Any], optimizers: Mapping[str, Any]) -> None:
+    def __init__(
+        self, weights: Mapping[str, Any], optimizers: Mapping[str, Any], models: Iterable[nn.Module]
+    ) -> None:
         held = {
             f"{name}/{number}": parameter
             for name, optimizer in optimizers.items()
@@ -29,6 +32,13 @@ class FiniteCheck:
         state = {"models": weights, "loose_parameters": held}
         state["optimizers"] = codec.encode(saved, "state['optimizers']")
         self._at_start = {place: fault for place, t in _weights(state) if (fault := fault_of(t))}
+        variances = {id(layer.running_var) for layer in normalising_layers(models)}
+        self._variances = {
+            (name, key)
+            for name in weights
+            for key, t in weights[name].items()
+            if id(t) in variances
+        }
         # By optimizer and the name of a value, such as "exp_avg": the faults that it may have.
         self._allowed: dict[tuple[str, str], set[str | None]] = {
             slot: set(map(fault_of, values)) for slot, values in _slots(state).items()
@@ -39,11 +49,16 @@ class FiniteCheck:
         for (owner, key), value in _weights(state):
             fault = fault_of(value)
             is_buffer = owner is not None and key not in parameters[owner]
-            if fault not in (None, self._at_start.get((owner, key)), "inf" if is_buffer else None):
+            is_variance = (owner, key) in self._variances
+            by_design = "inf" if is_buffer and not is_variance else None
+            if fault not in (None, self._at_start.get((owner, key)), by_design):
                 whose = "the optimizers" if owner is None else f"model {owner!r}"
+                cure = "Lower the learning rate, or clip the gradients."
+                if is_variance:
+                    cure = "Look for an extreme value in the data. Recover() skips such a batch."
                 raise FloatingPointError(
                     f"{key!r} of {whose} holds {fault} at iteration {state['iteration']}. "
-                    f"{_CURE} Lower the learning rate, or clip the gradients."
+                    f"{_CURE} {cure}"
                 )
         born_with = set(self._at_start.values())
         for (name, slot), values in _slots(state).items():
@@ -58,6 +73,16 @@ class FiniteCheck:
                     f"{state['iteration']}, so it can no longer train. {_CURE} Look for an "
                     "extreme value in the data, or clip the gradients."
                 )
+
+
+def normalising_layers(models: Iterable[nn.Module]) -> list[Any]:
+    """Return the layers that say they keep a running variance, as BatchNorm does.
+
+    An extreme input makes that infinite for good, while the loss and its gradient stay finite.
+    """
+    layers = modules.parts_of(models)
+    tracking = (layer for layer in layers if getattr(layer, "track_running_stats", False))
+    return [layer for layer in tracking if torch.is_tensor(getattr(layer, "running_var", None))]
 
 
 def _weights(state: Mapping[str, Any]) -> Iterator[tuple[tuple[str | None, str], Any]]:

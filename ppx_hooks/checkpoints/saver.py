@@ -93,7 +93,8 @@ class Saver:
         self._ranks = Ranks(host_group()) if self.is_sharded else Ranks()
         self._keys, self._watcher = ParameterKeys(), frozen.Watcher()
         self._keys.update(manager)
-        self._finite = FiniteCheck(tensors, manager.optimizers) if self._writes else None
+        models = manager.raw_models.values()
+        self._finite = FiniteCheck(tensors, manager.optimizers, models) if self._writes else None
 
     def add_home(self, manager: ExtensionsManager, home: Home, single_file: bool) -> None:
         """Prepare to write into a folder that rank 0 has locked. Call it before any update."""

@@ -167,6 +167,14 @@ def test_an_infinite_optimizer_state_never_replaces_a_good_checkpoint(kind, at):
     assert names() == ({"iter_2.pt"} if at else set())
 
 
+def test_an_infinite_running_variance_never_replaces_a_good_checkpoint():
+    batches = list(make_loader())
+    batches[3][0][0] *= 1e25
+    with pytest.raises(FloatingPointError, match=r"'0\.running_var' of model 'main' holds inf"):
+        optimized(torch.optim.Adam, batches, nn.Sequential(nn.BatchNorm1d(4), make_model(0)))
+    assert names() == {"iter_2.pt"}
+
+
 def test_infinities_that_an_optimizer_has_by_design_are_saved():
     class Patient(torch.optim.SGD):
         def step(self):

@@ -38,6 +38,8 @@ class Samples(Dataset):
         is_third = index % self.size == 2
         if fault == "nan" and is_third:
             inputs[0] = math.nan
+        elif fault == "extreme" and is_third:
+            inputs[0] = 1e25
         elif fault == "corrupt" and is_third:
             raise OSError(f"cannot identify image file {index}.png")
         elif isinstance(fault, type) and is_third:
@@ -54,17 +56,17 @@ class Samples(Dataset):
 class Model(nn.Module):
     """Runs out of memory on more than `fits` samples, in the pass that `where` names."""
 
-    def __init__(self, norm=True, dropout=0.1, fits=math.inf, where="forward"):
+    def __init__(self, norm=True, dropout=0.1, fits=math.inf, where="forward", skip=True):
         super().__init__()
         self.first = nn.Linear(6, 16)
         self.norm = nn.BatchNorm1d(16) if norm else nn.Identity()
         self.rest = nn.Sequential(nn.ReLU(), nn.Dropout(dropout), nn.Linear(16, 3))
-        self.fits, self.where, self.seen = fits, where, []
+        self.fits, self.where, self.seen, self.skip = fits, where, [], skip
 
     def forward(self, inputs, marks):
         self.seen.append(len(inputs))
         hidden = self.first(inputs)
-        hidden = hidden + self.norm(hidden)
+        hidden = hidden + self.norm(hidden) if self.skip else self.norm(hidden)
         if len(inputs) > self.fits:
             if self.where == "forward" or not hidden.requires_grad:
                 run_out_of_memory()

@@ -65,6 +65,14 @@ def test_a_run_with_bad_batches_equals_one_without_them(name, capsys):
     assert "recover/rollbacks" not in log[-1]
 
 
+@pytest.mark.parametrize("name", ["default", "plain function"])
+def test_a_batch_that_only_overflows_a_running_variance_is_skipped(name):
+    options = {"batches": 10, "model": STEADY | {"skip": False}}
+    run = Run("result", {5: "extreme"}, handler=HANDLERS[name](), **options).run()
+    assert_same(run.learned(), without({5}, handler=HANDLERS[name](), **options).learned())
+    assert "running variance has overflowed" in run.events("non_finite")[0]["message"]
+
+
 @pytest.mark.parametrize("name", HANDLERS)
 def test_a_healthy_run_is_the_same_with_and_without_it(name, capsys):
     runs = [

@@ -27,7 +27,8 @@ class Anchors:
         self._first = first = self._checkpoints[0]
         # Its name keeps it from being resumed: a run that has made no update ties no folder.
         self._start = first.folder / f"start{first.suffix}.pt"
-        self._finite = FiniteCheck(live_tensors(manager), manager.optimizers)
+        models = manager.raw_models.values()
+        self._finite = FiniteCheck(live_tensors(manager), manager.optimizers, models)
         self._has_objected, self._may_have_start = False, True
         for checkpoint in self._checkpoints:
             checkpoint.warden = self

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.buffers import BufferBackup
-from ppx_hooks.checkpoints.finite import fault_of
+from ppx_hooks.checkpoints.finite import fault_of, normalising_layers
 from ppx_hooks.data.batches import known_size, leaves
 from ppx_hooks.data.splitting import CannotSplitError
 from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.history import Drift, History, Reading
 from ppx_hooks.extensions.recovery.ledger import Excuse, Finding, Record
-from ppx_hooks.extensions.recovery.readings import Reader, joined, reading_of
+from ppx_hooks.extensions.recovery.readings import Reader, joined, reading_of, unless_overflowed
 from ppx_hooks.extensions.training.divergence import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
@@ -73,6 +73,7 @@ class Gate:
         held = (loss, *manager.state_objects.values())
         holders = self._models + [each for each in held if isinstance(each, nn.Module)]
         self._buffers, self._earlier_buffers = BufferBackup(holders), BufferBackup(holders)
+        self._norms = [n for n in normalising_layers(holders) if not fault_of(n.running_var)]
         self._clips = getattr(self._handler, "clip_norm", None) is not None
         self._is_alone, self._passed = self._ranks.size == 1, 0
         self._updates: dict[Any, _Update] = {}
@@ -123,7 +124,8 @@ class Gate:
             if done is None:  # The error's frames no longer hold their memory here.
                 done, finding = self._fit(accumulate, passes, update, short=[0])
             else:
-                reading = update.reader.read(done[0], done[1])
+                loss = self._checked(done[0]) if self._norms else done[0]
+                reading = update.reader.read(loss, done[1])
                 finding = self._judge(update, reading, reading)
         else:
             done, finding = self._fit(accumulate, passes, update, short=[])
@@ -142,7 +144,7 @@ class Gate:
         """Judge an update whose step the Handler has made already."""
         self.has_judged = True
         self._passed += 1
-        update = self._updates.get(key)
+        loss, update = self._checked(loss), self._updates.get(key)
         if update is None or update.optimizers != optimizers:
             update = self._note_update(key, optimizers)
         # Gradients that have been clipped no longer show their norm, but the Handler reports it.
@@ -163,7 +165,7 @@ class Gate:
         update = self._updates.get(_BY_HAND)
         if update is None or update.optimizers != optimizers:
             update = self._note_update(_BY_HAND, optimizers)
-        own = update.reader.read(loss, count)
+        own = update.reader.read(self._checked(loss), count)
         if not own.norm:  # The script has cleared them.
             own = own._replace(norm=update.reader.norm_of_weights())
         reading = own if self._is_alone else joined(own, self._ranks, False)[0]
@@ -218,7 +220,7 @@ class Gate:
             if not (short := memory.short_ranks(error, ranks, self._models)):
                 raise
             return short
-        own = update.reader.read(done[0], done[1])
+        own = update.reader.read(self._checked(done[0]), done[1])
         if self._scaler is not None:
             own = own._replace(norm=own.norm / self._scaler.get_scale())
         if self._is_alone:
@@ -256,6 +258,9 @@ class Gate:
         return math.ceil(failed / 2)
 
     # Values.
+
+    def _checked(self, loss: Any) -> Any:
+        return unless_overflowed(loss, self._norms, self._manager.device) if self._norms else loss
 
     def _judge(self, update: "_Update", own: Reading, reading: Reading) -> Finding | None:
         histories = self.record.histories
@@ -295,9 +300,11 @@ class Gate:
                 return None
             kind, text = "spike", spike
         is_in_data = kind == "non_finite" and any(map(_holds_non_finite, self.batches))
-        losses, in_data = zip(
-            *self._ranks.exchange("a bad loss", (own.loss, is_in_data)), strict=True
-        )
+        has_overflowed = any(fault_of(layer.running_var) == "inf" for layer in self._norms)
+        everyone = self._ranks.exchange("a bad loss", (own.loss, is_in_data, has_overflowed))
+        losses, in_data, overflows = zip(*everyone, strict=True)
+        if any(overflows):
+            text = "a running variance has overflowed"
         suspects = [rank for rank, found in enumerate(in_data) if found]
         if not suspects:
             limit = history.loss_limit() if kind == "spike" else math.inf

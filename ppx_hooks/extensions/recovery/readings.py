@@ -55,6 +55,13 @@ class Reader:
         return reading_of(0.0, 0.0, _norms_by_kind(weights)).norm
 
 
+def unless_overflowed(loss: Any, layers: Sequence[Any], device: torch.device) -> Any:
+    """Return the loss, or NaN if a layer's running variance is not finite. This takes no wait."""
+    variances = [layer.running_var for layer in layers if layer.training]
+    variances = [each.to(device) for each in variances if each is not None and not is_lazy(each)]
+    return loss + 0 * torch.cat(variances).max() if variances else loss
+
+
 def reading_of(loss: Any, items: Any, norms: Sequence[Any]) -> Reading:
     """Return the reading of an update whose gradient has parts with these norms."""
     loss, items, *parts = _on_host([loss, items, *norms])
