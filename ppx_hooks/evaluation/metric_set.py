@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -212,11 +213,18 @@ def _check_scalars(values: dict[str, Any]) -> None:
 
 def _flattened(name: str, value: Any) -> dict[str, Any]:
     if getattr(value, "ndim", 0):
+        value = value if isinstance(value, Tensor) else np.asarray(value)
         if value.reshape(-1).shape[0] == 1:
             value = value.reshape(())
         elif sum(length > 1 for length in value.shape) < 2:
             value = list(value)
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {k: v for key, item in items for k, v in _flattened(f"{name}/{key}", item).items()}
+        parts = (_flattened(f"{name}/{key}", item) for key, item in items if item is not None)
+        return {key: item for part in parts for key, item in part.items()}
+    if not (isinstance(value, str) or hasattr(value, "__float__")):
+        raise TypeError(
+            f"Metric {name!r} gave a {type(value).__name__}. Return a number, an array or a text, "
+            "or a mapping of those."
+        )
     return {name: value}

@@ -1,10 +1,17 @@
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.metrics import classification_report, confusion_matrix, f1_score, roc_auc_score
+from sklearn.metrics import (
+    classification_report,
+    confusion_matrix,
+    f1_score,
+    precision_recall_fscore_support,
+    roc_auc_score,
+)
 from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
@@ -86,6 +93,19 @@ def test_a_matrix_or_a_text_is_one_value():
         assert trainer.manager.observation[f"val/{name}"].tolist() == found["val/own"].tolist()
 
 
+def test_a_result_may_have_gaps_or_be_a_table():
+    def three_scores(y, classes):
+        return precision_recall_fscore_support(y, classes, average="macro", zero_division=0)
+
+    functions = {"s": three_scores, "table": pd.crosstab, "n": lambda y, _: pd.Series([len(y), 0])}
+    metrics = {k: WholeSet(f, keep=lambda s, y: (y, s.argmax(1))) for k, f in functions.items()}
+    found = evaluator_of(make_model(), metrics=metrics).run(make_loader(10))
+    assert found.keys() == {
+        f"val/{k}" for k in ("loss", "s/0", "s/1", "s/2", "table", "n/0", "n/1")
+    }
+    assert found["val/table"].sum() == found["val/n/0"] == 10
+
+
 def test_in_batch_metrics_the_set_is_the_update():
     sizes = WholeSet(lambda scores, classes: len(classes))
     trainer = make_trainer(ppx.Handler(F.cross_entropy, accumulate=3), max_epochs=1)
@@ -102,3 +122,5 @@ def test_mistakes_name_their_cause():
     metrics = {"f1": WholeSet(macro_f1, keep=lambda scores, y: torch.argmax(scores, 1))}
     with pytest.raises(TypeError, match=r"must return \(output, target\)"):
         evaluator_of(make_model(), metrics=metrics).run(make_loader())
+    with pytest.raises(TypeError, match="'f1' gave a NoneType"):
+        evaluator_of(make_model(), metrics={"f1": WholeSet(lambda *_: None)}).run(make_loader())
