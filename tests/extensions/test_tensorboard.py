@@ -123,6 +123,7 @@ def test_hyperparameters():
     given = argparse.Namespace(
         lr=np.float32(0.5), net={"deep": True}, out=Path("a"), seed=None, act=torch.relu
     )
+    given.entropy, given.steps = 2**100, 3
     make_trainer(extensions=[ext.TensorBoard(hparams=given)]).run(make_loader())
     content = read_board().PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     found = metadata.parse_session_start_info_plugin_data(content).hparams
@@ -132,6 +133,8 @@ def test_hyperparameters():
         "out": "a",
         "seed": "None",
         "act": "relu",
+        "entropy": str(2**100),
+        "steps": 3,
     }
 
 

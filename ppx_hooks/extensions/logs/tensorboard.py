@@ -106,12 +106,9 @@ class TensorBoard(RowWriter):
     def write_config(self, manager: ExtensionsManager, config: Config) -> None:
         from tensorboardX.summary import hparams
 
-        # The HParams tab shows one set of values for a run, and knows only three types.
+        # The HParams tab shows one set of values for a run.
         if not self._is_continued and (settings := flattened(config) | self._hparams):
-            known = {
-                key: value if isinstance(value, str | int | float) else str(value)
-                for key, value in settings.items()
-            }
+            known = {key: _as_hparam(value) for key, value in settings.items()}
             # With no list of metrics, the tab offers every scalar of the run.
             _, session, _ = hparams(known, {})
             self._file.add_summary(session, 0)
@@ -146,3 +143,9 @@ class TensorBoard(RowWriter):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._saved, self._is_open = to_load, False
+
+
+def _as_hparam(value: Any) -> Any:
+    """The tab knows truth values, texts and doubles, which would round a long seed."""
+    fits = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
+    return value if fits else str(value)
