@@ -1,8 +1,10 @@
 """What the stock extensions share."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ppx_hooks._support.internals.ppe_core import Extension
+from ppx_hooks.manager.entries import Call
 
 if TYPE_CHECKING:
 
@@ -20,3 +22,16 @@ else:
         """Most of them look only at reports and weights, and the others say so."""
 
         reads_update = False
+
+
+def charged_to(part: str, call: Call, switch: Callable[[str], str]) -> Call:
+    """Return `call` with its time charged to `part`. `switch` begins a part, and gives the last."""
+
+    def timed(manager: Any) -> None:
+        outer = switch(part)
+        try:
+            call(manager)
+        finally:
+            switch(outer)
+
+    return timed

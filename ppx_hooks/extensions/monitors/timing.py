@@ -9,7 +9,7 @@ from ppx_hooks._support.console import printable
 from ppx_hooks._support.devices import wait_for
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.evaluation.evaluator import Evaluator
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, charged_to
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call, Entry
 
@@ -52,21 +52,12 @@ class Timing(StockExtension):
 
     def _timed_entry(self, entry: Entry | None, call: Call) -> Call:
         if entry is None:  # An action of the cut, such as a save, is charged to whoever asked.
-            return self._timed(self._part, call)
+            return charged_to(self._part, call, self._switch)
         if entry.extension is self:
             return call
         is_evaluator = isinstance(entry.extension, Evaluator)
-        return self._timed(EVALUATION if is_evaluator else f"time/extension/{entry.name}", call)
-
-    def _timed(self, part: str, call: Call) -> Call:
-        def timed(manager: ExtensionsManager) -> None:
-            outer = self._switch(part)
-            try:
-                call(manager)
-            finally:
-                self._switch(outer)
-
-        return timed
+        part = EVALUATION if is_evaluator else f"time/extension/{entry.name}"
+        return charged_to(part, call, self._switch)
 
     def _switch(self, part: str) -> str:
         """Charge the time since the last switch to the part that ends, and return that."""

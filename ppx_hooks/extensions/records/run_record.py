@@ -9,7 +9,7 @@ import psutil
 
 from ppx_hooks import storage
 from ppx_hooks.evaluation.evaluator import Evaluator
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, charged_to
 from ppx_hooks.extensions.records.life import Life, outcome_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call, Entry
@@ -85,16 +85,7 @@ class RunRecord(StockExtension):
         """Evaluations are entries, and checkpoints are actions of the cut."""
         if entry is not None and not isinstance(entry.extension, Evaluator):
             return call
-        part = CHECKPOINTS if entry is None else EVALUATION
-
-        def timed(manager: ExtensionsManager) -> None:
-            outer = self._switch(part)
-            try:
-                call(manager)
-            finally:
-                self._switch(outer)
-
-        return timed
+        return charged_to(CHECKPOINTS if entry is None else EVALUATION, call, self._switch)
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         if self._watch is not None and self._watch.part == CHECKPOINTS:
