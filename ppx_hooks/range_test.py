@@ -156,6 +156,8 @@ def _check(trainer: Trainer, loader: Any) -> None:
             "The loader can be read only once, so the run would miss what find_lr reads. Give "
             "find_lr a list of batches, or a stream whose __iter__ starts anew."
         )
+    if any(g.get("lr") is None for o in trainer.optimizers.values() for g in o.param_groups):
+        raise ValueError("An optimizer has lr=None, and so chooses its own rates. Give it a rate.")
     if any(modules.is_lazy(part) for model in trainer.models.values() for part in model.modules()):
         raise ValueError("The model has lazy layers. Call it on one batch before find_lr.")
 

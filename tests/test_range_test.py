@@ -224,5 +224,8 @@ def test_mistakes_name_their_cause():
         ppx.find_lr(idle_trainer(lambda manager, batch: {"g": 1.0}), make_loader())
     with pytest.raises(ValueError, match="lazy"):
         ppx.find_lr(trainer_of(nn.LazyLinear(3)), make_loader())
+    (trainer := make_trainer()).optimizers["main"].param_groups[0]["lr"] = None
+    with pytest.raises(ValueError, match="has lr=None"):
+        ppx.find_lr(trainer, make_loader())
     with pytest.raises(RuntimeError, match="under way"):
         make_trainer(extensions=[lambda m: ppx.find_lr(m.trainer, m.loader)]).run(make_loader())

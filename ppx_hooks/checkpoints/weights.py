@@ -120,7 +120,9 @@ def fitting_weights(
     covered = {own[key] for key, _ in fitting if key in own}
     left = {k: why for k, why in left.items() if k in weights or own.get(k) not in covered}
     if left and (strict or not fitting):
-        cure = "strict=False loads the keys that fit." if fitting else "No key fits."
+        cure = (
+            "load_weights with strict=False loads the keys that fit." if fitting else "No key fits."
+        )
         raise ValueError(f"{source} does not fit the model:{states.list_differences(left)}\n{cure}")
     return codec.rebuild(weights, fitting), left
 
