@@ -93,10 +93,10 @@ def _from_log(folder: Location) -> dict[str, Any]:
             file.seek(max(log.size() - _TAIL, 0))
             for row in _parsed(file):
                 latest |= row
-    elif not (saved := checkpoints(folder, "checkpoints", "")):
-        raise FileNotFoundError(_no_run(folder))
-    else:
+    elif saved := checkpoints(folder, "checkpoints", ""):
         latest["iteration"] = saved[0]["iteration"]
+    elif not is_run(folder):  # A run that is starting, or has failed to, has only empty folders.
+        raise FileNotFoundError(_no_run(folder))
     values = {key: value for key, value in latest.items() if key not in COUNTERS}
     return {"iteration": latest.get("iteration"), "epoch": latest.get("epoch"), "latest": values}
 

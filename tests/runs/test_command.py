@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import operator
 import os
 import shutil
 import subprocess
@@ -42,7 +43,9 @@ def test_the_status_of_a_live_run_and_of_its_end(monkeypatch):
 
 def test_the_time_left_of_a_budget_of_samples(monkeypatch):
     def look(manager):
-        until(lambda: ppx.run_status("result")["budgets"] == {"sample": [16, 40]})
+        # A status that is taken during an update may have one new counter and one old.
+        counters = operator.itemgetter("iteration", "budgets")
+        until(lambda: counters(ppx.run_status("result")) == (4, {"sample": [16, 40]}))
         seen.extend([answer("status", "result"), command("status", "result")[1]])
 
     monkeypatch.setenv("PPX_STATUS_SECONDS", "0.05")
@@ -116,6 +119,20 @@ def test_compare_shows_what_differs_beside_the_scores(sweep):
     assert header.split() == ["run", "state", "noise", "model.name", "iteration", "odd"]
     assert first.split() == ["a", "finished", "0.5", "[a]", "12", "nan"]
     assert "<svg" in Path("a.svg").read_text()
+
+
+def test_a_trial_that_failed_at_its_start_does_not_hide_the_others():
+    train(out_dir="sweep/a", epochs=1)
+    failing = make_trainer(out_dir="sweep/b", extensions=[ext.Checkpoint()])
+    failing.extend(lambda _: 1 / 0, trigger=ppx.triggers.On("before_train"))
+    with pytest.raises(ZeroDivisionError):
+        failing.run(make_loader())
+    runs = answer("compare", "sweep", "--min", "val/loss", "--plot", "a.png")["runs"]
+    assert [(run["state"], run["iteration"]) for run in runs] == [
+        ("finished", 6),
+        ("unknown", None),
+    ]
+    assert command("compare", "sweep")[0] == command("status", "sweep/b")[0] == 0
 
 
 @pytest.mark.parametrize("width", [24, 60, 200])
