@@ -14,7 +14,9 @@ _ALWAYS = re.compile(
 # In machine learning most tokens and keys are no secrets: eos_token, max_tokens, label_key.
 _PERHAPS = re.compile(r"[a-z]*(token|key|auth)s?|pass|pw")
 _QUALIFIERS = {"api", "access", "account", "auth", "bearer", "private", "hf", "hub", "wandb", "db"}
-_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.IGNORECASE)
+_RANDOM = re.compile(r"(?i)(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}|[a-f\d]{8}(-[a-f\d]{4}){3}")
+# A vocabulary's token is a word or stands in brackets, as eos_token and <extra_id_0> do.
+_NO_WORD = re.compile(r"(?=.*[\d-])(?=.*[A-Za-z])[\w-]{6,}")
 _BY_FORM = re.compile(
     r"""(?<![A-Za-z0-9])(?:
         (?:hf|gh[pousr])_[A-Za-z0-9]{20,} | (?:github_pat_|glpat-|wandb_v1_|xox[a-z]-)[\w-]{16,}
@@ -65,7 +67,8 @@ def is_secret(name: str, value: Any) -> bool:
     if is_qualified or is_random:
         return True
     is_token = words[-1].endswith(("token", "auth"))
-    return bool((is_one and _QUALIFIERS.intersection(words)) or (is_token and is_opaque))
+    is_token = is_token and bool(is_opaque or _NO_WORD.fullmatch(value))
+    return is_token or bool(is_one and _QUALIFIERS.intersection(words))
 
 
 class Masker:

@@ -87,6 +87,8 @@ def test_what_holds_no_settings_is_refused(wrong):
         *((name, "short", "***") for name in ("hf_token", "apiKey", "db.password", "AWS_SECRET")),
         ("token", KEY, "***"),
         ("key", KEY, "***"),
+        ("github_token", "t0p-s3cret", "***"),
+        ("search_key", "123e4567-e89b-12d3-a456-426614174000", "***"),
         ("password", 1234, "***"),
         ("api_keys_secret", [KEY, "b"], ["***", "***"]),
         ("credentials", {"user": "me"}, "***"),
@@ -127,6 +129,7 @@ def test_the_settings_of_machine_learning_are_no_secrets():
     settings |= {"hf_token_column": "words", "forward_pass": "fused", "api_tokens": 4096}
     settings |= {"token_cache": "/data/3f786850e387550fdab836ed7e", "secretion": 0.5}
     settings |= {"prompt": "Keep the secret safe", "server": "http://localhost:80/a@b"}
+    settings |= {"unk_token": "eos_token", "mask_token": "<extra_id_0>", "stop_token": "128001"}
     assert as_config(settings) == settings
 
 
