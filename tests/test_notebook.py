@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 from tests.support import child_environment
 
@@ -53,7 +53,12 @@ class Cell:
 def kernel(tmp_path_factory):
     home = str(tmp_path_factory.mktemp("jupyter"))
     environment = child_environment(IPYTHONDIR=home)
-    manager, client = start_new_kernel(200, env=environment, cwd=home)
+    # Jupyter picks its ports before the kernel binds them, and another test could come between.
+    manager = KernelManager(transport="ipc", ip=f"{home}/k")
+    manager.start_kernel(env=environment, cwd=home)
+    client = manager.client()
+    client.start_channels()
+    client.wait_for_ready(200)
     yield manager, client
     client.stop_channels()
     manager.shutdown_kernel(now=True)

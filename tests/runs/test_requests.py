@@ -27,7 +27,10 @@ def asking(kind, run="result"):
             ask.result = (
                 concurrent.futures.ThreadPoolExecutor(1).submit(requests.run, options).result
             )
-            until(lambda: manager.get_extension("RunRecord")._asked.requested(manager))
+            entry = manager.get_extension("RunRecord")
+            # The trigger alone may still be raised from an earlier request.
+            until(lambda: kind in [request.kind for request in entry._life.waiting()])
+            until(lambda: entry._asked.requested(manager))
 
     return ask
 

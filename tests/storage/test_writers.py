@@ -81,7 +81,16 @@ def test_a_live_run_is_refused_and_a_killed_one_is_cleaned_up_after(s3):
 
 
 def test_a_run_that_was_paused_past_its_lease_changes_nothing(s3, capsys):
+    def hold_a_renewal(request):
+        if request.method == "PUT" and request.key == "run/.lock" and not held.is_set():
+            held.set()
+            go_on.wait()
+
+    held = threading.Event()
     with held_in_its_second_upload(s3, 3) as (child, go_on):
+        # A renewal that was on its way at the pause would tell the next run that this one lives.
+        s3.proxy.fault = hold_a_renewal
+        wait_until(held.is_set)
         child.send_signal(signal.SIGSTOP)  # It has checked its lease, and is about to commit.
         job.train(s3.run, 6)
         before = {key: s3.read(f"run/{key}") for key in s3.names()}
