@@ -252,6 +252,33 @@ def test_what_cannot_be_one_graph_is_still_compiled_and_says_so_once(options, ca
     assert cause in note and graphs
 
 
+class Recurrent(nn.Module):
+    """Dynamo leaves an LSTM out, and what follows it then has sizes that do not vary."""
+
+    def __init__(self):
+        super().__init__()
+        self.early = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5))
+        self.lstm = nn.LSTM(4, 3)
+
+    def forward(self, inputs):
+        return self.lstm(self.early(inputs))[0]
+
+
+def test_a_graph_break_with_sizes_that_vary_makes_each_pass_once(notes):
+    batches = [(x[: 2 + n % 3], y[: 2 + n % 3]) for n, (x, y) in enumerate(BATCHES)]
+    assert_like_eager(make_model=Recurrent, batches=batches)
+    assert "only for the shapes of its first batch" in notes()[-1]
+
+
+def test_dropout_draws_the_eager_mask_for_a_transposed_tensor():
+    def make_model():
+        model = nn.Sequential(small_model(), nn.Dropout(0.5))
+        model[0].register_forward_hook(lambda _, __, output: output.T.contiguous().T)
+        return model
+
+    assert_like_eager(make_model=make_model)
+
+
 def test_without_a_cpp_compiler_everything_is_eager(graphs, notes):
     with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)}):
         assert_same(train(True), train(False))

@@ -32,7 +32,7 @@ def _dropout(inputs: Tensor, probability: float, training: bool | None) -> Any:
     """Draw the mask as eager dropout does, and leave the products to be fused."""
     if not inputs.is_cpu or training is False or not 0 < probability < 1:
         return NotImplemented
-    draws = torch.empty(inputs.shape, dtype=torch.int32, device="cpu")
+    draws = torch.empty_like(inputs, dtype=torch.int32)  # It is filled in the order of its memory.
     kept = draws.bernoulli_(1 - probability) != 0
     return inputs * kept * (1 / (1 - probability)), kept
 

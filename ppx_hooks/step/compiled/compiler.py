@@ -196,7 +196,9 @@ class CompiledLoss:
             return compute(batch)
         if (key := (varying, compiler.global_hooks())) not in self._in_parts:
             self.progress.begin()
-            self._in_parts[key] = compiler.Guarded(_passes, self._backend, whole=False)
+            # Sizes stop varying at a graph break. The compile would fail on that in the middle of
+            # a pass, which has drawn numbers, written buffers and sent messages by then.
+            self._in_parts[key] = compiler.Guarded(_passes, self._backend, whole=bool(varying))
         try:
             return self._in_parts[key].compiling(compute, plan.marked(batch) if varying else batch)
         except compiler.ERRORS as error:
