@@ -13,7 +13,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.step import language
 from tests.step.compiling import only_tracing
-from tests.step.losses import FORMS, LOSSES, flat, handler_for, make_batches, make_model
+from tests.step.losses import FORMS, LOSSES, V, flat, handler_for, make_batches, make_model
 from tests.support import make_dataset
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -130,15 +130,21 @@ def evaluation(out, name):
     return run(lambda manager, batch: None, model, range(2), out, evaluator=evaluator)
 
 
-def compiled(out, name, strategy="ddp", **options):
+def of_several_buckets():
+    embedding, _, _ = make_model()
+    return nn.Sequential(embedding, nn.Linear(6, 520), nn.Linear(520, 520), nn.Linear(520, V))
+
+
+def compiled(out, name, strategy="ddp", form="loss_fn", make=make_model, **options):
     """On two ranks it is compiled, and in one process it is not."""
     rows = make_batches([[1, 6, 2, 5, 3, 6, 1, 1, 4, 2, 6, 3] * 2])[0]
-    handler = ppx.Handler(LOSSES[name], compile=SIZE > 1, clip_norm=0.5, **options)
+    options |= {"compile": SIZE > 1, "clip_norm": 0.5}
+    handler, model = handler_for(form, make(), LOSSES[name], **options)
     with only_tracing() as graphs:
-        made = run(
-            handler, make_model(), DataLoader(TensorDataset(*rows), 4 // SIZE), out, 1, strategy
-        )
+        loader = DataLoader(TensorDataset(*rows), 4 // SIZE)
+        made = run(handler, model, loader, out, 1 if make is make_model else 0.01, strategy)
     assert SIZE == 1 or len(graphs) >= 1
+    assert SIZE == 1 or make is make_model or len(graphs) == 2  # The passes, and the step.
     return made
 
 
@@ -152,6 +158,8 @@ LIKE_ONE_PROCESS = {
     "compiled": partial(compiled, name="lambda"),
     "compiled and accumulated": partial(compiled, name="masked mean", accumulate=2),
     "compiled in parts": partial(compiled, name="two entropies"),
+    "compiled step function": partial(compiled, name="lambda", form="step"),
+    "compiled over buckets": partial(compiled, name="lambda", make=of_several_buckets),
     "compiled and sharded": partial(compiled, name="lambda", strategy="fsdp"),
     **{
         f"{kind}, padded {padded}": partial(own_backward, kind=kind, padded=padded)

@@ -108,7 +108,9 @@ class Guarded:
             pass
         finally:
             set_eval_frame(before)
-        return self.compiling(*args)
+        # Within DDP, Dynamo would cut the graph at each bucket of gradients.
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            return self.compiling(*args)
 
     def compiling(self, *args: Any) -> Any:
         """Call the function, and compile whatever has no graph yet."""

@@ -213,6 +213,9 @@ class Distribute(StockExtension):
         if manager.ranks.size > 2:
             wrapping.settle_buckets(wrapper)
         self._detours.enter_context(wrapping.Detour(wrapper, optimizers))
+        if getattr(getattr(manager.trainer, "handler", None), "compiled", None) is not None:
+            # Dynamo goes straight to the forward of a module without hooks, and misses the detour.
+            self._detours.enter_context(model.register_forward_pre_hook(_no_change))
         return wrapper
 
     def before_test(self, manager: ExtensionsManager) -> None:
@@ -258,6 +261,10 @@ class _OwnStepWeights:
         self._iteration.close()
 
     on_exception = finalize = after_train_iter
+
+
+def _no_change(*_: Any) -> None:
+    pass
 
 
 def _world_size() -> int:
