@@ -11,11 +11,18 @@ def _has_adapters(model: nn.Module) -> bool:
     return hasattr(type(model), "get_base_model")
 
 
+def _copies_in(layer: Any) -> list[nn.Module]:
+    """Return the copies that PEFT trains in place of a layer named in ``modules_to_save``."""
+    copies = dict(layer.named_children()).get("modules_to_save")
+    return [] if copies is None else list(copies.children())
+
+
 @contextlib.contextmanager
 def taken_out(model: nn.Module) -> Iterator[nn.Module]:
     """Yield the base model as it was built, or any other model as it is.
 
     Its own initialiser would take the adapters for ordinary layers, and its files lack them.
+    Afterwards, each layer that PEFT has copied gives its values to the copies.
     """
     if not _has_adapters(model):
         yield model
@@ -28,7 +35,14 @@ def taken_out(model: nn.Module) -> Iterator[nn.Module]:
                 if hasattr(type(child), "get_base_layer"):
                     stack.callback(setattr, parent, name, child)
                     setattr(parent, name, child.get_base_layer())
+                elif _copies_in(child):
+                    stack.callback(setattr, parent, name, child)
+                    setattr(parent, name, child.original_module)
         yield base
+    for layer in base.modules():
+        for copy in _copies_in(layer):
+            for name, value in layer.original_module.state_dict().items():
+                copy.state_dict()[name].copy_(value)
 
 
 def initialise(model: nn.Module) -> set[Tensor]:
@@ -51,9 +65,11 @@ def parts_to_split(name: str, layer: nn.Module, by_columns: bool) -> list[nn.Mod
 
     Of the two factors, only the one that has the divided features is split.
     """
+    adapted: Any = layer
+    if copies := _copies_in(layer):
+        return [adapted.original_module, *copies]
     if not hasattr(type(layer), "get_base_layer"):
         return [layer]
-    adapted: Any = layer
     factors = list(getattr(adapted, "lora_B" if by_columns else "lora_A", {}).values())
     if not factors or getattr(adapted, "lora_variant", None):
         raise TypeError(

@@ -189,7 +189,7 @@ class Mesh:
         Every parameter becomes a DTensor, also where only the tensor axis has several ranks,
         because an optimizer's fast paths cannot mix those with other tensors.
         """
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         if self.data.device_type == "cpu":
             allocator.return_large_blocks()
@@ -200,12 +200,18 @@ class Mesh:
         if self.tensor is not None:
             split.apply(model, self.tensor)
         inner = outer = dict(options)
+        norms: list[nn.Module] = []
         if isinstance(chosen := options.get("mp_policy"), _InBfloat16):
             # A loss in bfloat16 would have three digits.
             precise = dataclasses.replace(chosen.policy, output_dtype=torch.float32)
             inner, outer = inner | {"mp_policy": chosen.policy}, outer | {"mp_policy": precise}
+            # The weights of a norm must have the type of its running statistics.
+            norms = [p for p in model.modules() if getattr(p, "track_running_stats", False)]
+        for norm in norms:
+            fully_shard(norm, mesh=self.data, **{**options, "mp_policy": MixedPrecisionPolicy()})
         for unit in reversed(wrapping.units_of(model, units)):  # The innermost first.
-            fully_shard(unit, mesh=self.data, **inner)
+            if unit not in norms:
+                fully_shard(unit, mesh=self.data, **inner)
         fully_shard(model, mesh=self.data, **outer)
         for optimizer, state in states.items():
             optimizer.state.clear()

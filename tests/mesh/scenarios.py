@@ -169,7 +169,8 @@ def lora(out, device="cpu"):
     seed()
     with torch.device(device):
         model = Net()
-    config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False)
+    layers = {"target_modules": ["up", "down"], "modules_to_save": ["out"]}
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **layers)
     model = peft.inject_adapter_in_model(config, model)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
     handler = ppx.Handler(F.cross_entropy, clip_norm=0.05)
@@ -343,6 +344,7 @@ def bfloat16(out):
     trainer, seen = build(out, "shard", mixed_precision="bf16"), set()
     model = trainer.models["main"]
     model.scale = model.scale.bfloat16()
+    model.blocks[0].drop = nn.BatchNorm1d(5)  # Its running statistics stay in float32.
     model.blocks[0].up.register_forward_hook(lambda _, __, y: seen.add(f"layer {y.dtype}"))
     trainer.extend(lambda m: seen.add(f"output {m.outputs.output.dtype}"))
     trainer.run(loader_for("shard", 8))

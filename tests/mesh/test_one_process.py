@@ -136,7 +136,7 @@ def test_lora_on_the_meta_device_starts_as_its_pretrained_base():
     config = LlamaConfig(vocab_size=11, num_hidden_layers=1, **sizes)
     (base := LlamaForCausalLM(config)).save_pretrained("base")
     with torch.device("meta"):
-        lora = peft.LoraConfig(target_modules=["q_proj"])
+        lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
         model = peft.get_peft_model(LlamaForCausalLM(config), lora)
     optimizer, words = torch.optim.SGD(model.parameters(), 0.0), torch.arange(6)[None]
     trainer = ppx.Trainer(ppx.Handler(), models=model, optimizers=optimizer, max_epochs=1)
