@@ -106,6 +106,7 @@ def test_memory_is_flat():
     # Threads that other tests have left may allocate at any time, but not in these parts.
     parts = "data", "evaluation", "reporting", "step"
     sizes, own = [], [tracemalloc.Filter(True, f"*/ppx_hooks/{part}/*") for part in parts]
+    mean_evaluator().run([torch.ones(1)])  # It imports modules, which is slow while tracing.
     tracemalloc.start()
     try:
         mean_evaluator().run(batches())

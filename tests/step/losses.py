@@ -64,6 +64,50 @@ def chunked(scores, target):
     return sum(flat(*pair, reduction="sum") for pair in pairs) / kept(target).sum()
 
 
+def two_tasks(scores, target):
+    return [flat(scores, target), scores.square().mean()]
+
+
+def learned_weights(scores, target):
+    spread = torch.tensor([0.3, -0.2], requires_grad=True)
+    return (torch.stack(two_tasks(scores, target)) * (-spread).exp() + spread).sum()
+
+
+def filled_in(scores, target):
+    losses = torch.zeros(3)
+    losses[0], losses[2] = two_tasks(scores, target)
+    losses[0] *= 2
+    losses[1] += scores.abs().mean()
+    losses[1] *= 0.5
+    losses[1] += scores[:, 0].abs().mean()
+    return losses.sum()
+
+
+def of_one_element(scores, target):
+    first, second = torch.zeros(1), torch.zeros(1)
+    first += flat(scores, target)
+    second += scores.square().mean()
+    return torch.cat([first, second]).sum()
+
+
+def normalised_mask(scores, target):
+    mask = kept(target).float()
+    mask /= mask.mean()
+    errors = squares(scores, target) * mask
+    return torch.where(errors.isnan(), torch.zeros_like(errors), errors).mean()
+
+
+def weighted_chunks(scores, target):
+    pairs, total = zip(scores.chunk(2, 1), target.chunk(2, 1), strict=True), kept(target).sum()
+    parts = [flat(s, t) * kept(t).sum() / total for s, t in pairs if kept(t).any()]
+    return sum(parts) if parts else flat(scores, target)
+
+
+def sum_for_each_sample(scores, target):
+    pairs = zip(scores, target, strict=True)
+    return torch.stack([F.cross_entropy(s, t, reduction="sum") for s, t in pairs]).mean()
+
+
 LOSSES = {
     "lambda": lambda o, t: flat(o, t),
     "subclass": Subclass(),
@@ -103,6 +147,14 @@ LOSSES = {
     "heads in a loop": lambda o, t: sum(flat(o, each) for each in (t, even_classes(t))) / 2,
     "mean and sum": lambda o, t: flat(o, t) + 0.01 * o.square().sum(),
     "in place": in_place,
+    "stacked": lambda o, t: torch.stack(two_tasks(o, t)) @ torch.tensor([1.0, 0.3]),
+    "learned weights": learned_weights,
+    "filled in": filled_in,
+    "of one element": of_one_element,
+    "normalised mask": normalised_mask,
+    "weighted chunks": weighted_chunks,
+    "sum for each sample": sum_for_each_sample,
+    "in bits": lambda o, t: flat(o, t, reduction="sum") / 0.693 / kept(t).sum(),
     "sometimes": sometimes,
     "chunked": chunked,
     "declared": lambda o, t: (each(o, t).sum() / kept(t).sum(), kept(t).sum()),

@@ -179,6 +179,7 @@ class Expression:
             return {SUMS: Term(value, None, Kind.SUM)}
         if not (sums or means) or self._is_loop_over_samples(means):
             return {"samples": Term(value, self._samples)}
+        means = _with_one_for_each_divisor(means)
         if not sums and len(means) == 1:  # Any weights that add up to 1 suit a constant.
             return {_key(means[0].site, 1): Term(value, on_host(means[0].count), means[0].kind)}
         keyed: dict[str, Term] = {}
@@ -251,7 +252,7 @@ class Expression:
             if id(first) in self._unbounded:
                 self._unbounded[id(result)] = self._unbounded[id(first)]
             return self._terms.get(id(first))
-        if result.ndim and not any(map(self.knows, args)):
+        if result.ndim and name not in _FACTORIES and not any(map(self.knows, args)):
             return None
         if (name in ("mean", "nanmean") or name.strip("_") in SUMMING) and args:
             return self._reduction(call)
@@ -317,7 +318,10 @@ class Expression:
         if (parts := self._stacks.get(id(call.args[0]))) is not None:
             terms = [term for part in parts for term in self._of(part)]
             share = len(parts) if call.name == "mean" else 1
-            return [term._replace(value=term.value / share) for term in terms]
+            # What a loop has made of each sample's sums is an item of the mean, and not a term.
+            origins = {(t.kind, t.site) for t in terms if t.kind is not Kind.CONSTANT}
+            if call.name != "mean" or len(origins) != 1 or origins.pop()[0] is Kind.MEAN:
+                return [term._replace(value=term.value / share) for term in terms]
         if not self._reads_batch(call):
             return [Term(call.result, None, Kind.CONSTANT)]
         if call.divided_by is None and self._trace.knows_origins and max(call.from_batch) == POOLED:
@@ -327,6 +331,9 @@ class Expression:
             if call.name != "mean" or max(call.from_batch) == POOLED:
                 self.recounts |= call.name == "mean"
                 return [Term(call.result, self._count(call.divided_by), Kind.MEAN, site)]
+            if isinstance(call.divided_by, Tensor) and _is_mean(self._of(call.divided_by)):
+                self.recounts = True  # (errors * mask / mask.mean()).mean()
+                return [Term(call.result, call.divided_by * math.prod(shape), Kind.MEAN, site)]
         if call.name == "nanmean":
             return [Term(call.result, (~call.args[0].isnan()).sum(), Kind.MEAN, site)]
         if call.name == "mean" and call.divided_by is not UNDIVIDED:
@@ -390,6 +397,9 @@ class Expression:
             if type(divisor) is int and divisor == 1 and 1 not in _sizes(terms):
                 count = result.detach() != 0  # max(n, 1) hides a count of 0.
             return [Term(result, count, Kind.MEAN, site, terms[0].shape)]
+        if _is_scaled_sum(terms) and _are_sums(below) and not is_learned:  # sum / log(2) / count
+            self.recounts = True
+            return [terms[0]._replace(value=result, count=self._count(divisor))]
         if not self._is_constant(divisor):
             return None
         if _is_mean(terms) and type(divisor) is int and divisor in _sizes(terms):
@@ -435,6 +445,21 @@ def _sizes(terms: list[Term]) -> list[int]:
 
 def _is_mean(terms: list[Term]) -> bool:
     return len(terms) == 1 and terms[0].kind is Kind.MEAN
+
+
+def _is_scaled_sum(terms: list[Term]) -> bool:
+    """Return whether the terms are one sum that a plain number has divided."""
+    return _is_mean(terms) and bool(terms[0].shape) and not isinstance(terms[0].count, Tensor)
+
+
+def _with_one_for_each_divisor(means: list[Term]) -> list[Term]:
+    """Add up the terms that one and the same tensor has divided."""
+    joined: dict[int, Term] = {}
+    for term in means:
+        key = id(term.count if term.kind is Kind.MEAN and torch.is_tensor(term.count) else term)
+        first = joined.get(key)
+        joined[key] = first._replace(value=first.value + term.value) if first else term
+    return list(joined.values())
 
 
 def _are_sums(terms: list[Term]) -> bool:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppx_hooks.data.batches import leaves
+from ppx_hooks.step.counting.vectors import ASSEMBLING, Vectors
 
 #: The parameters and their defaults, for each of torch's loss functions.
 LOSSES: dict[str, dict[str, Any]] = {
@@ -39,7 +41,10 @@ UNDIVIDED = object()
 _ELSEWHERE, POOLED, _ITEMS = range(3)
 # Whatever has called these modules is the same for every loss.
 _CALLERS = f"{__package__}.", "ppx_hooks.trainer"
-_LINEAR = frozenset({"mul", "multiply", "neg", "float", "to", "view", "reshape", "flatten", "sum"})
+_LINEAR = frozenset(
+    {"mul", "mul_", "multiply", "neg", "float", "to", "view", "reshape", "flatten", "sum"}
+    | {"masked_fill", "nan_to_num", "where"}  # Scripts put zeros in the place of NaN.
+)
 
 
 class Call(NamedTuple):
@@ -86,6 +91,7 @@ class Trace(TorchFunctionMode):
         # By id. The entry of a freed tensor is overwritten by the result that takes its place.
         self._from_batch = dict.fromkeys(map(id, inputs or ()), _ITEMS)
         self._divided_by: dict[int, Any] = {}
+        self._vectors = Vectors(weakref.proxy(self))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -97,19 +103,23 @@ class Trace(TorchFunctionMode):
             if isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling():
                 self._from_batch[id(result)] = self.origin(args[0])
             return result
-        if name in _IN_PLACE and isinstance(args[0], Tensor) and args[0].ndim == 0:
+        if name in _IN_PLACE and isinstance(args[0], Tensor) and _is_scalar(args[0]):
             # The scalar is about to be overwritten, and may be a term of its own.
             self.calls.append(Call("overwrite", (args[0],), {}, args[0].clone()))
         result = func(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
-            self._note(name, args, kwargs, result)
+            is_followed = (name in ASSEMBLING or self._vectors.known) and self._vectors.follow(
+                name, args, kwargs, result
+            )
+            if not is_followed:
+                self.note(name, args, kwargs, result)
             return result
         self.compiled, self.knows_origins = True, False
         if isinstance(result, Tensor) and (result.ndim == 0 or self._is_needed(name, args)):
             self.calls.append(Call(name, self._kept(name, args), dict(kwargs), result))
         return result
 
-    def _note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Take note of a call that has just been made, outside compiled code."""
         if name in _ROW_TAKERS and self.origin(args[0]):
             index = args[1] if name == "__getitem__" else 0
@@ -121,6 +131,8 @@ class Trace(TorchFunctionMode):
                 kept = self._kept(name, args)
                 site = _site() if self._by_site else ()
                 self.calls.append(Call(name, kept, kwargs, result, origins, divided_by, site))
+                if result.ndim:
+                    self._vectors.note_single(args, result)
             origin = self.origin((*args, *kwargs.values()) if kwargs else args)
             pools = name in ("mean", "sum") and _reduces_rows(args, kwargs)
             if self._divided_by or pools or name in DIVISIONS or name in INVERSIONS:
@@ -154,7 +166,7 @@ class Trace(TorchFunctionMode):
     def _is_needed(self, name: str, args: Any) -> bool:
         """Return whether a call is recorded although it gives no scalar."""
         if name == "stack":
-            return bool(args) and args[0][0].ndim == 0
+            return bool(args) and (args[0][0].ndim == 0 or id(args[0][0]) in self._vectors.scalars)
         return self._keep_scores and name in CLASS_LOSSES
 
     def _kept(self, name: str, args: Any) -> tuple[Any, ...]:
@@ -164,9 +176,7 @@ class Trace(TorchFunctionMode):
         if name == "nanmean" or (name in ("mean", "sum") and args and args[0].ndim == 1):
             return tuple(args)
         return tuple(
-            value.shape
-            if isinstance(value, Tensor) and value.ndim and not _is_one(value)
-            else value
+            value.shape if isinstance(value, Tensor) and not _is_scalar(value) else value
             for value in args
         )
 
@@ -203,6 +213,10 @@ class Trace(TorchFunctionMode):
 def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:
     axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
     return 0 in (axes if isinstance(axes, tuple | list) else [axes])
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    return not tensor.ndim or _is_one(tensor)
 
 
 def _is_one(tensor: Tensor) -> bool:
