@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ppx_hooks.data.batches import fields_of, known_size, with_fields
+from ppx_hooks.data.batches import fields_of, known_size, leaves, with_fields
 
 
 class CannotSplitError(Exception):
@@ -47,6 +47,17 @@ def _cut(part: Any, size: int, rows: slice, outermost: bool = False) -> Any:
     if (fields := fields_of(part)) is None:
         raise CannotSplitError(f"it holds a {type(part).__name__}")
     return with_fields(part, {key: _cut(item, size, rows) for key, item in fields.items()})
+
+
+def lists_samples(part: Any, size: int, outermost: bool = True) -> bool:
+    """Return whether a batch has a list with tensors for each sample, as one of images may."""
+    if (fields := fields_of(part)) is not None:
+        part = list(fields.values())
+    elif not isinstance(part, list | tuple):
+        return False
+    elif len(part) == size and not outermost and not _are_fields(part, size, outermost):
+        return any(isinstance(leaf, Tensor) for leaf in leaves(part))
+    return any(lists_samples(item, size, outermost=False) for item in part)
 
 
 def _are_fields(items: Any, size: int, outermost: bool) -> bool:

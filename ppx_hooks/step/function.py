@@ -59,7 +59,7 @@ class FunctionStep:
         if size == 0:
             return StepResult(reported)
         named = {f"train/{key}": value for key, value in values.items()}
-        seen = Expression(trace, samples, self._loops, models).terms_of_each(named)
+        seen = Expression(trace, samples, self._loops, models, batch).terms_of_each(named)
         counts, addends = counts_of_means(seen), {}
         self._is_traced |= any(type(n) is not float or n != samples for n in counts.values())
         for key, terms in seen.items():

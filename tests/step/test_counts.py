@@ -92,6 +92,28 @@ def test_a_term_of_only_some_updates_counts_in_those_alone():
     assert row["train/loss"] == pytest.approx((3 * losses[0] + 17 * losses[1]) / 20)
 
 
+def test_a_loop_over_a_list_of_samples_shows_in_the_first_batch():
+    class Detector(nn.Linear):
+        def forward(self, images, names):
+            return sum(nn.Linear.forward(self, x).square().mean() for x in images) / len(images)
+
+    # The rows of every image divide by the size of the batch, as those of a whole batch would.
+    model, images = Detector(4, 1), [torch.randn(rows, 4) for rows in (2, 4, 8, 2)]
+    loader = torch.utils.data.DataLoader(images, 2, collate_fn=lambda xs: (xs, ["a", "b"]))
+    row = train(ppx.Handler(), model, loader, epochs=1)
+    assert row["train/loss"] == pytest.approx(model(images, None).item())
+
+
+def test_a_compiled_model_with_a_graph_break_that_computes_its_loss():
+    class Recurrent(nn.LSTM):
+        def forward(self, inputs, target):
+            return flat(super().forward(F.one_hot(inputs, 5).float())[0], target)
+
+    model = Recurrent(5, 5, batch_first=True)
+    row = train(ppx.Handler(), torch.compile(model, backend="eager"), BATCHES[:1], epochs=1)
+    assert row["train/loss"] == pytest.approx(model(*BATCHES[0]).item())
+
+
 def test_a_loss_for_each_sample_is_a_mean_over_samples():
     batches = make_batches([[2, 1], [6, 6, 5], [3]])
     handler = ppx.Handler(per_sample, accumulate=3)
@@ -245,6 +267,12 @@ def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
         ppx.Evaluator(ppx.Handler(loss_fn), make_model()).run(BATCHES)
     handler = ppx.Handler(loss_fn, accumulate=4, count=lambda batch: kept(batch[1]).sum())
     assert_joined(handler, make_model(), BATCHES, joined(flat, BATCHES))
+
+
+def test_a_weighted_stack_in_compiled_code_is_not_taken_for_a_sum_over_as_many_samples():
+    model = torch.compile(WithLoss(make_model(), LOSSES["stacked"]), backend="eager")
+    with pytest.raises(ValueError, match="cannot be seen"):
+        train(ppx.Handler(accumulate=2), model, BATCHES[:1] * 2)
 
 
 def test_a_function_of_the_whole_batch_is_named_once(capsys):

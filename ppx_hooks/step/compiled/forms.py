@@ -13,15 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support import modules
-from ppx_hooks._support.internals import calls, inlining, steps
+from ppx_hooks._support.internals import calls, steps
 from ppx_hooks.step.compiled.compiler import CompiledLoss, CompiledStep, Compiler
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.observer import Computation, Measured, Observer
-from ppx_hooks.step.counting.trace import Trace
-
-# After a graph break Dynamo would compile it for each call, with guards that do not tell a tensor's
-# properties apart: `x.dtype` would give what `x.ndim` gave.
-inlining.compile_only_inlined(Trace.__torch_function__)
 
 # The second form holds a batch's gradients beside the accumulated ones, and sends none before the
 # last is done. Beyond this many trained numbers that costs more than one graph saves.

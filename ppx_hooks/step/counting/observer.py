@@ -146,7 +146,7 @@ class Observer:
             with trace:
                 result = computation.compute(batch)
         loss = loss_in(result)
-        expression = Expression(trace, samples, self._loops, self._models)
+        expression = Expression(trace, samples, self._loops, self._models, batch)
         terms, declared = expression.terms_of(loss), declared_count(loss)
         beside = {key: v for key, v in observation.items() if earlier.get(key) is not v}
         beside |= result if type(result) is dict else {}

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals.autograd import denominator_of
+from ppx_hooks.data.splitting import lists_samples
 from ppx_hooks.step.counting.trace import (
     CLASS_LOSSES,
     DIVISIONS,
@@ -118,6 +119,7 @@ class Expression:
         loops: The calls that are known to be made once for each sample, which a batch of one
             sample does not show. Those that this trace shows are added.
         models: Those whose weights a sum may be a penalty on.
+        batch: The batch, if it is at hand. It may show that it holds its samples one by one.
 
     Attributes:
         scored: What each cross-entropy compared, if the trace kept that.
@@ -127,9 +129,14 @@ class Expression:
     """
 
     def __init__(
-        self, trace: Trace, samples: float, loops: set[Hashable], models: Collection[nn.Module]
+        self,
+        trace: Trace,
+        samples: float,
+        loops: set[Hashable],
+        models: Collection[nn.Module],
+        batch: Any = None,
     ) -> None:
-        self._models = models
+        self._models, self._batch = models, batch
         self.scored: list[Scored] = []
         self.class_options: tuple[Tensor | None, int] | None = None
         self.recounts = False
@@ -207,7 +214,9 @@ class Expression:
         """Tell a sum over items from a penalty on the weights, when only its shape is known."""
         if any(p.shape == term.shape for model in self._models for p in model.parameters()):
             return term._replace(kind=Kind.CONSTANT)
-        if self._samples > 1 and term.shape and term.shape[0] % self._samples == 0:
+        may_be_of_scalars = any(term.shape == (len(parts),) for parts in self._stacks.values())
+        has_rows = self._samples > 1 and term.shape and term.shape[0] % self._samples == 0
+        if has_rows and not may_be_of_scalars:
             return term
         return (
             term if term.shape[:1] == (1,) else term._replace(count=self._samples, kind=Kind.UNSEEN)
@@ -218,8 +227,11 @@ class Expression:
         sites = [term.site for term in terms]
         if self._samples > 1 and len(sites) >= self._samples:
             for site, repeats in collections.Counter(sites).items():
-                is_ragged = any(rows % self._samples for rows in self._rows.get(site, ()))
-                if repeats == self._samples and (self._trace.took_rows or is_ragged):
+                if repeats == self._samples and (
+                    self._trace.took_rows
+                    or any(rows % repeats for rows in self._rows.get(site, ()))
+                    or lists_samples(self._batch, repeats)
+                ):
                     self._loops.add(site)
         return not self._loops.isdisjoint(sites)
 
@@ -318,9 +330,8 @@ class Expression:
         if (parts := self._stacks.get(id(call.args[0]))) is not None:
             terms = [term for part in parts for term in self._of(part)]
             share = len(parts) if call.name == "mean" else 1
-            # What a loop has made of each sample's sums is an item of the mean, and not a term.
-            origins = {(t.kind, t.site) for t in terms if t.kind is not Kind.CONSTANT}
-            if call.name != "mean" or len(origins) != 1 or origins.pop()[0] is Kind.MEAN:
+            may_be_items = call.name == "mean" or len(parts) == self._samples
+            if not (may_be_items and _are_items(terms)):
                 return [term._replace(value=term.value / share) for term in terms]
         if not self._reads_batch(call):
             return [Term(call.result, None, Kind.CONSTANT)]
@@ -445,6 +456,13 @@ def _sizes(terms: list[Term]) -> list[int]:
 
 def _is_mean(terms: list[Term]) -> bool:
     return len(terms) == 1 and terms[0].kind is Kind.MEAN
+
+
+def _are_items(terms: list[Term]) -> bool:
+    """Return whether a loop has made the terms, and not as means, such as a sum for each sample."""
+    sites = [term.site for term in terms if term.kind is not Kind.CONSTANT]
+    is_loop = len(sites) == 1 or len(set(sites)) < len(sites)
+    return is_loop and all(term.kind is not Kind.MEAN for term in terms)
 
 
 def _is_scaled_sum(terms: list[Term]) -> bool:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ppx_hooks._support.internals import inlining
 from ppx_hooks.data.batches import leaves
 from ppx_hooks.step.counting.vectors import ASSEMBLING, Vectors
 
@@ -166,7 +167,10 @@ class Trace(TorchFunctionMode):
     def _is_needed(self, name: str, args: Any) -> bool:
         """Return whether a call is recorded although it gives no scalar."""
         if name == "stack":
-            return bool(args) and (args[0][0].ndim == 0 or id(args[0][0]) in self._vectors.scalars)
+            if not args:
+                return False
+            first = args[0][0]
+            return not first.ndim or (_is_one(first) and id(first) in self._vectors.scalars)
         return self._keep_scores and name in CLASS_LOSSES
 
     def _kept(self, name: str, args: Any) -> tuple[Any, ...]:
@@ -208,6 +212,11 @@ class Trace(TorchFunctionMode):
             self._divided_by.pop(id(result), None)
         else:
             self._divided_by[id(result)] = divisor
+
+
+# After a graph break Dynamo would compile it for each call, with guards that do not tell a tensor's
+# properties apart: `x.dtype` would give what `x.ndim` gave.
+inlining.compile_only_inlined(Trace.__torch_function__)
 
 
 def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:

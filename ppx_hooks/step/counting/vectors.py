@@ -15,6 +15,7 @@ from ppx_hooks._support.internals.tensors import version
 
 #: The calls that can make such a vector.
 ASSEMBLING = frozenset({"stack", "cat", "concat", "hstack", "__setitem__"})
+_LONGEST = 64  # A longer vector holds items, and following each would be slow.
 _ARITHMETIC = frozenset({"add", "div", "mul", "neg", "sub"})
 _PRODUCTS = frozenset({"dot", "inner", "matmul", "__matmul__"})
 
@@ -44,11 +45,11 @@ class Vectors:
             self.scalars.add(id(result))
 
     def follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
-        """Take note of a call that has just been made. Return whether that is all there is to it."""
+        """Take note of a call that has just been made. Return whether it needs no other note."""
         if name == "__setitem__":
             self._set(*args)
         elif name in ASSEMBLING:
-            if args and result.ndim == 1 and all(map(self._is_scalars, args[0])):
+            if args and _is_short(result) and all(map(self._is_scalars, args[0])):
                 self._keep(result, [each for part in args[0] for each in self._elements(part)])
         elif vectors := [value for value in args if id(value) in self.known]:
             return self._use(name, args, kwargs, result, vectors[0])
@@ -73,7 +74,11 @@ class Vectors:
             self._trace.note("stack", (elements,), {}, products)
             self._trace.note("sum", (products,), {}, result)
             return True
-        elif result.shape == vector.shape and not name.endswith("_like"):
+        elif (
+            result.shape == vector.shape
+            and not name.endswith("_like")
+            and "reduction" not in kwargs
+        ):
             self._keep(result, self._each(name, args, kwargs, result))
         return False
 
@@ -86,7 +91,7 @@ class Vectors:
         return value.shape == vector.shape and not self._trace.origin(value)
 
     def _keep(self, vector: Tensor, elements: list[Tensor]) -> None:
-        if len(elements) == len(vector) > 1:
+        if len(elements) == len(vector):
             self.known[id(vector)] = vector, version(vector), elements
 
     def _elements(self, value: Tensor, is_written: bool = False) -> list[Tensor]:
@@ -110,7 +115,7 @@ class Vectors:
     def _taken(
         self, name: str, rows: Sequence[Any], vector: Tensor, kwargs: Any = None
     ) -> list[Tensor]:
-        """Return a vector's elements as new scalars, each noted as a call with its row of arguments."""
+        """Return a vector's elements as new scalars, each noted as a call with its arguments."""
         elements = []
         for number, row in zip(range(len(vector)), itertools.cycle(rows)):
             if name.rstrip("_") in _ARITHMETIC and not kwargs:
@@ -123,7 +128,7 @@ class Vectors:
 
     def _set(self, vector: Tensor, index: Any, value: Any) -> None:
         is_scalar = isinstance(value, Tensor) and value.numel() == 1 and self._is_scalars(value)
-        if type(index) is not int or vector.ndim != 1 or not is_scalar:
+        if type(index) is not int or not _is_short(vector) or not is_scalar:
             return
         if id(vector) in self.known or (
             self._trace.origin(value) and not self._trace.origin(vector)
@@ -134,3 +139,7 @@ class Vectors:
             self._trace.note("clone", (value,), {}, copy)
             elements[index] = copy
             self._keep(vector, elements)
+
+
+def _is_short(tensor: Tensor) -> bool:
+    return tensor.ndim == 1 and 1 < len(tensor) <= _LONGEST
