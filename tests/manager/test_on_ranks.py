@@ -82,12 +82,23 @@ def seen_with(out_dir, as_peers):
     return seen, row["train/sum"], row["train/last"]
 
 
+def resumed_on_uneven_shards():
+    seen = []
+    for limit in (1, 3):
+        trainer = idle_trainer(lambda _, batch: seen.append(batch), max_iterations=limit)
+        trainer.extend(ext.Distribute())
+        trainer.extend(ext.Checkpoint())
+        trainer.run([[0, 1, 2], [3, 4, 5, 6]][RANK])
+    return seen
+
+
 def main():
     kinds = dict.fromkeys(case[:2] for case in CASES)
     results = {kind: rich("straight-{}-{}".format(*kind), *kind).run() for kind in kinds}
     results |= {case: interrupted(*case) for case in CASES}
     results |= {
         "rolled": rolled_back(),
+        "uneven": resumed_on_uneven_shards(),
         "apart": seen_with("a", False),
         "peers": seen_with("b", True),
     }
@@ -116,6 +127,10 @@ def test_a_fault_on_one_rank_is_saved_by_all(ranks, case):
 def test_ranks_roll_back_together(ranks):
     for results in ranks:
         assert_same(results["rolled"], results["ddp", False])
+
+
+def test_shards_of_different_lengths_resume(ranks):
+    assert [results["uneven"] for results in ranks] == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_data_is_divided_and_reports_are_joined_within_the_data_parallel_group(ranks):

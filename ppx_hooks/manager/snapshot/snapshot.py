@@ -62,7 +62,10 @@ class Snapshot:
     def note_script(self) -> None:
         """Record the run as the script has set it up, before any checkpoint changes it."""
         self._note_optimizers()
-        self._settings["data"] = self._parts.data.settings()
+        # A checkpoint holds rank 0's. Each other rank's shard is verified by its fingerprint.
+        self._settings["data"] = self._parts.ranks.from_main(
+            "the data", self._parts.data.settings()
+        )
         self._switches.note_script()
         if self._parts.own_step:
             self._gradients.watch(self._components.grouped_optimizers)
