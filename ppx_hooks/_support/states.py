@@ -73,7 +73,8 @@ def differences(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:
     parameters = {plain_name(model, k) for k, _ in model.named_parameters(remove_duplicate=False)}
     if any(key in saved and key not in parameters for key in found):
         # A module may resize or add its buffers as it loads, as quantization's observers do.
-        with contextlib.suppress(RuntimeError, TypeError):  # It cannot be copied: they differ.
+        # One that cannot be copied, as under FSDP, is taken to differ.
+        with contextlib.suppress(RuntimeError, TypeError, AssertionError):
             trial = _copy_sharing_parameters(modules.unwrap(model))
             with contextlib.suppress(RuntimeError):  # What did not fit shows below.
                 rest = ((key, value) for key, value in saved.items() if key not in parameters)
