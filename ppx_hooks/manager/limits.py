@@ -35,7 +35,8 @@ class Limits:
         self.epochs: Fraction | float = math.inf
         self.iterations: float = math.inf
         self.amounts: dict[str, int] = {}
-        if max_epochs is not None:
+        # ppe needs a max_epochs and ignores it beside a stop trigger, so a program may pass -1.
+        if max_epochs is not None and not (max_epochs == -1 and stop_trigger is not None):
             self.epochs = arguments.exact("max_epochs", max_epochs, zero=True)
         if max_iterations is not None:
             self.iterations = arguments.whole("max_iterations", max_iterations, least=0)

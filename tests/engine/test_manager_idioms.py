@@ -87,6 +87,15 @@ def test_file_names(filename):
     assert len(same(script)) == 3
 
 
+def test_max_epochs_may_be_minus_1_beside_a_stop_trigger():
+    def script(library):
+        run = Script(library, max_epochs=-1, stop_trigger=(1, "epoch"))
+        run.run()
+        return run.manager.iteration
+
+    assert same(script) == 6
+
+
 class Wrapper:
     """An optimizer without ``param_groups``."""
 
