@@ -11,6 +11,7 @@ import io
 import itertools
 import os
 import queue
+import sys
 import zlib
 from collections.abc import Collection, Iterator
 from multiprocessing import connection, queues
@@ -19,8 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
-from ppx_hooks._support.generators import Generator, owned_generators
+from ppx_hooks._support.generators import Generator, GlobalGenerators, owned_generators
+from ppx_hooks._support.internals.data_loader import has_waiting_iterator
 from ppx_hooks._support.reachable import (
     SCALARS,
     SHORT,
@@ -52,7 +55,8 @@ def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
 
 def one_shots(root: Any, skip: Collection[Any] = ()) -> list[Any]:
     """List the Python generators, files and queues below `root`, whose reading has no undo."""
-    return [part for _, part in parts_of(root, skip) if is_one_shot(part)]
+    parts = (part for _, part in parts_of(root, skip))
+    return [part for part in parts if is_one_shot(part) or has_waiting_iterator(part)]
 
 
 def is_one_shot(thing: Any) -> bool:
@@ -84,11 +88,15 @@ def _summary(value: Any, depth: int = 2) -> Any:
             if not value.is_cpu or value.layout != torch.strided or value.is_nested:
                 return None
         elif value.dtype.hasobject:
-            return value.shape
+            some = value[:: len(value) // 16 + 1].tolist() if value.ndim else None
+            return value.shape, _summary(some, depth)
         if not all(value.shape) or not value.ndim:
             return value.tolist()
         middle = tuple(size // 2 for size in value.shape[1:])
         return value[(slice(None, None, len(value) // 16 + 1), *middle)].tolist()
+    # A data frame keeps its rows where no attribute shows them.
+    if (pd := sys.modules.get("pandas")) and isinstance(value, (pd.DataFrame, pd.Series)):
+        return len(value), _summary(value.iloc[:: len(value) // 16 + 1].to_numpy().tolist(), depth)
     if isinstance(value, list | tuple) and depth:
         return len(value), [_of_item(item, depth - 1) for item in value[:: len(value) // 16 + 1]]
     if isinstance(value, dict) and depth and len(value) <= SHORT:
@@ -157,20 +165,48 @@ class Undo:
 
 
 class NewGenerators:
-    """Takes back the attributes of a dataset that has made itself a generator since now.
+    """Takes back the attributes of objects that have made themselves a generator since now.
 
     An evaluation puts generators back, and one that it has made has no state to go back to.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._known = dataset, owned_generators(dataset).keys()
-        self._undo = Undo(dataset, long=False, shared=False)
+    def __init__(self, *roots: Any) -> None:
+        self._roots, self._known = roots, owned_generators(roots).keys()
+        self._undo = Undo(roots, long=False, shared=False)
 
     def __call__(self) -> bool:
         """Return whether there was anything to take back."""
-        if has_new := not owned_generators(self._dataset).keys() <= self._known:
+        if has_new := not owned_generators(self._roots).keys() <= self._known:
             self._undo()
         return has_new
+
+
+def make_generators(dataset: Any, collate: Any, is_batched: bool) -> None:
+    """Collate a batch and drop it, so that generators which the first batch makes can be restored.
+
+    Hugging Face's masking collator makes its own in that way, if it has a seed.
+    """
+    count, is_stream = 2 if is_batched else 1, isinstance(dataset, IterableDataset)
+    if is_stream and one_shots(dataset):
+        return
+    generators = GlobalGenerators(owned_generators([dataset, collate]))
+    # A corrupt sample is raised by the fetch that needs it.
+    with generators.preserved(), contextlib.suppress(Exception):
+        with contextlib.ExitStack() as stack:
+            if is_stream:
+                stack.callback(Undo(dataset))
+                samples = list(itertools.islice(stack.enter_context(reading(dataset)), count))
+            else:
+                samples = [dataset[index] for index in range(count)]
+        collate(samples if is_batched else samples[0])
+
+
+@contextlib.contextmanager
+def reading(iterable: Any) -> Iterator[Iterator[Any]]:
+    """Give an iterator, and let it run its ``finally`` blocks before anything is undone."""
+    iterator = (item for item in iterable)
+    with contextlib.closing(iterator):
+        yield iterator
 
 
 def _items_of(container: Any, copies: Copies | None) -> Any:

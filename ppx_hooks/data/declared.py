@@ -68,6 +68,12 @@ def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:
     return found
 
 
+def sample_makers(loader: DataLoader[Any]) -> Declared:
+    """Return the parts of a map-style loader's dataset that have a state, and its collator."""
+    collator = {"collate_fn": loader.collate_fn} if _can_be_saved(loader.collate_fn) else {}
+    return Declared(parts_with_state(loader.dataset) | collator)
+
+
 def _can_be_saved(part: Any) -> bool:
     # Asked for its state before its first pass, torchdata's loader would start that pass.
     if not hasattr(type(part), "state_dict") or not has_state(part) or isinstance(part, DataLoader):

@@ -199,7 +199,7 @@ def _look_at_order(loader: DataLoader[Any], copies: attributes.Copies | None) ->
     undo = attributes.Undo(inner, skip, copies=copies)
 
     def draw(count: int | None) -> list[str]:
-        with _trial(inner, undo, skip=loader.dataset), _closing(inner) as drawn:
+        with _trial(inner, undo, skip=loader.dataset), attributes.reading(inner) as drawn:
             items = itertools.islice(drawn, count)
             is_batches = inner is loader.batch_sampler
             return list(map(ascii, itertools.chain.from_iterable(items) if is_batches else items))
@@ -215,14 +215,6 @@ def _look_at_order(loader: DataLoader[Any], copies: attributes.Copies | None) ->
     return {"order": zlib.crc32(ascii(first).encode()), "repeatable": repeatable}
 
 
-@contextlib.contextmanager
-def _closing(iterable: Any) -> Iterator[Iterator[Any]]:
-    """Give an iterator, and let it run its ``finally`` blocks before anything is undone."""
-    iterator = (item for item in iterable)
-    with contextlib.closing(iterator):
-        yield iterator
-
-
 def _look_at_stream(
     stream: Any, collate: Any, batched: bool, copies: attributes.Copies | None
 ) -> Fingerprint:
@@ -232,14 +224,14 @@ def _look_at_stream(
 
     def read() -> Generator[Digest, None, None]:
         snapshots[:] = [generators.snapshot()]
-        with _closing(stream) as items:
+        with attributes.reading(stream) as items:
             first: list[Any] = []
             for item in itertools.islice(items, _FIRST_SAMPLES if batched else _FIRST_BATCHES):
                 snapshots.append(generators.snapshot())
                 yield digest(item)
                 first += [item] * (len(first) < 2)
                 if collate is not None and len(snapshots) == 3:
-                    with generators.preserved():
+                    with _trial(collate, attributes.Undo(collate, [stream]), skip=stream):
                         collated.append(digest(collate(first if batched else item)))
 
     def look(own_seeds: bool = False) -> list[Digest]:

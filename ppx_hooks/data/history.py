@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, Sampler
 from ppx_hooks._support.console import warn_inexact
 from ppx_hooks._support.generators import Generators, GlobalGenerators, State, owned_generators
 from ppx_hooks.data import attributes, digests, loaders
-from ppx_hooks.data.declared import Declared, parts_with_state
+from ppx_hooks.data.declared import Declared, sample_makers
 from ppx_hooks.data.failures import Tolerance
 from ppx_hooks.data.fingerprints import Fingerprint
 from ppx_hooks.data.replay import Replayer
@@ -196,7 +196,7 @@ class History:
     ) -> None:
         self._loader, self.owner = loader, owner
         self._is_map_style = loaders.is_map_style(loader)
-        self._dataset = Declared(parts_with_state(loader.dataset) if self._is_map_style else None)
+        self._dataset = sample_makers(loader) if self._is_map_style else Declared()
         self._passes: _Passes | None = None
         self.has_batches = self.has_indices = False
         if loaders.is_indexed(loader):
@@ -242,8 +242,10 @@ class History:
             with Generators(owned_generators(self._loader)).preserved():
                 self._go_to(self._mark)
         self._mark, self._is_within = self._place(), True
-        dataset = self._loader.dataset if self._may_make_generators else None
-        undo = None if dataset is None else attributes.NewGenerators(dataset)
+        undo = None
+        if self._may_make_generators:
+            collate = None if self.has_batches else self._loader.collate_fn  # Or it is replayed.
+            undo = attributes.NewGenerators(self._loader.dataset, collate)
         put_back = self._new_undo and self._new_undo()
         try:
             yield

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
-from ppx_hooks.data import dealing, format_1
-from ppx_hooks.data.declared import Declared, parts_with_state
+from ppx_hooks.data import attributes, dealing, format_1
+from ppx_hooks.data.declared import sample_makers
 from ppx_hooks.data.loaders import sampler_attribute, set_epoch
 from ppx_hooks.data.order import Order
 from ppx_hooks.data.reader import Reader
@@ -64,7 +64,9 @@ class IndexedSource(Source):
         self._whole: list[Any] | None = None
         self._rest: Iterator[Any] = iter(())
         self._worker_random: dict[int, State] = {}
-        self._dataset = Declared(parts_with_state(loader.dataset))
+        self._dataset = sample_makers(loader)
+        self._has_collated = False
+        self._drop_new_generators = attributes.NewGenerators(loader.dataset, loader.collate_fn)
 
     def length(self) -> int | None:
         if self._ranks.size == 1:
@@ -144,6 +146,9 @@ class IndexedSource(Source):
                 self.fetching = False
             if batch is END:
                 return
+            if not self._has_collated:
+                self._has_collated = True
+                self._order.find_generators()
             is_filler = self._real is not None and self._read >= self._real
             self._read, self.size = self._read + 1, 0 if is_filler else self._reader.size
             yield batch
@@ -240,6 +245,9 @@ class IndexedSource(Source):
         if state["num_workers"] != self.loader.num_workers:
             self._worker_random = {}
         owned = saved["owned"]
+        if saved["tape"] is None and self._has_collated:
+            self._drop_new_generators()
+            self._has_collated = False
         if not midway:
             order.seek_end(saved)
         elif self._pass.offset and (whole := self._undivided(saved)) is not None:
@@ -254,7 +262,7 @@ class IndexedSource(Source):
         if "attributes" in state:
             format_1.restore_attributes(self.loader, state["attributes"])
         self._dataset.restore(state["dataset"])
-        order.owned.restore(owned)
+        order.restore_generators(owned)
         if not midway and self.loader.persistent_workers and saved["tape"] is not None:
             self._revive_workers(skips=0)
 

@@ -1,6 +1,6 @@
 """What can be told about a loader from outside."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -66,6 +66,13 @@ def iterates_as(thing: Any, kind: Any) -> bool:
 def is_ready_made(data: Any) -> bool:
     """Return whether `data` is a list or the like, which gives its items without running code."""
     return any(iterates_as(data, kind) for kind in (list, tuple, range))
+
+
+def is_single_pass(data: Any) -> bool:
+    """Return whether `data` is an iterator that stays where it is when ``iter`` is called."""
+    code = getattr(getattr(type(data), "__iter__", None), "__code__", None)
+    # An ``__iter__`` that uses no name at all is ``return self``. Any other may start anew.
+    return isinstance(data, Iterator) and not (code and code.co_names)
 
 
 def is_data_loader(loader: Any) -> bool:

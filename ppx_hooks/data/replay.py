@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.generators import (
+    GLOBAL,
     Generators,
     GlobalGenerators,
     State,
@@ -24,7 +25,7 @@ from ppx_hooks.data import attributes, format_1
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.digests import digest
 from ppx_hooks.data.draws import DrawLog, read_log
-from ppx_hooks.data.loaders import set_epoch
+from ppx_hooks.data.loaders import is_data_loader, is_map_style, set_epoch
 from ppx_hooks.data.sources import END, PlaceNotFound
 
 
@@ -143,6 +144,22 @@ class Replayer:
             return 0
         return attributes.checksum(self.root, [*self._skip, *self.declared.parts.values()])
 
+    def find_generators(self) -> None:
+        """Look again for the loader's generators, since its parts may have made some."""
+        self.owned = Generators(owned_generators(self.loader, "loader"))
+
+    def restore_generators(self, saved: State) -> None:
+        """Restore the loader's generators, also those that its parts have yet to make."""
+        self.find_generators()
+        loader, missing = self.loader, saved.keys() - self.owned.names - GLOBAL.keys()
+        if not is_map_style(loader):  # A replay brings back those of the stream itself.
+            missing = {name for name in missing if name.startswith("loader.collate_fn")}
+        if missing and is_data_loader(loader) and not loader.num_workers:
+            is_batched = loader.batch_sampler is not None
+            attributes.make_generators(loader.dataset, loader.collate_fn, is_batched)
+            self.find_generators()
+        self.owned.restore(saved)
+
     def note_beginning(self) -> None:
         """Note the object as it is before its first pass, unless that has been done."""
         if self._undo is None:
@@ -174,7 +191,7 @@ class Replayer:
         self._tell(epoch, saved)
         after = self._globals.snapshot() | self.owned.snapshot()
         told = {name: state for name, state in before.items() if not same_state(state, after[name])}
-        self.owned = Generators(owned_generators(self.loader, "loader"))
+        self.find_generators()
         carries = bool(self.declared) and self.has_memory
         self.tape = Tape(epoch, told, self.declared.capture(), carries=carries)
         self.read, self.ended, self.evidence = 0, False, None
@@ -214,7 +231,8 @@ class Replayer:
         if not read and self.has_memory:
             tape.head = self._checksum()
             tape.carries |= tape.head != self._at_begin
-            self.owned = Generators(owned_generators(self.loader, "loader"))
+        if not read and self.logs_every_fetch:
+            self.find_generators()
         return item
 
     def _logged(self, tape: Tape, call: Callable[..., Any], *arguments: Any) -> Any:
@@ -403,7 +421,7 @@ class Replayer:
         tape = self._start_tape(saved["epoch"], saved)
         tape.workers, tape.hidden = saved["workers"], saved["hidden"]
         tape.carries |= saved["carries"]
-        self.owned.restore(saved["start"])
+        self.restore_generators(saved["start"])
         self._globals.restore(saved["start"])
         log = read_log(saved["draws"])
         entry = next(log, None)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ppx_hooks._support.generators import GlobalGenerators, State
+from ppx_hooks._support.console import warn_inexact
+from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators, same_state
 from ppx_hooks._support.internals.data_loader import as_unfinished
 from ppx_hooks.data import digests, loaders
 from ppx_hooks.data.digests import Digest, digest
@@ -37,9 +38,14 @@ class _StatefulPasses(Passes):
 
     Attributes:
         anchor: The latest anchor, whose log is kept up.
+        opens_without_draws: Whether ``iter`` draws no random number at the start of a pass.
+        skips_opening_draws: Whether the next one draws only to reach a loaded end of a pass.
+        gives_state: False once ``state_dict`` has raised. Passes are then replayed.
     """
 
     anchor: _Anchor | None = None
+    opens_without_draws = skips_opening_draws = False
+    gives_state = True
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -60,6 +66,15 @@ class _StatefulPasses(Passes):
             self.anchor.draws.note(self.read, before, after)
 
     def _iterate(self) -> Iterator[Any]:
+        generators = GlobalGenerators(owned_generators(self.loader))
+        before, iterator = generators.snapshot(), self._start()
+        if self.skips_opening_draws:
+            generators.restore(before)
+        self.skips_opening_draws, after = False, generators.snapshot()
+        self.opens_without_draws = all(same_state(before[name], after[name]) for name in after)
+        return iterator
+
+    def _start(self) -> Iterator[Any]:
         if self.reader.is_started or not loaders.is_map_style(self.loader) or self.tape is None:
             return super()._iterate()
         # Persistent workers keep the dataset as it was in the epoch that started them.
@@ -89,7 +104,7 @@ class _StatefulPasses(Passes):
     @property
     def has_its_state(self) -> bool:
         """Whether `holder` follows the open pass. A dataset does not while workers read copies."""
-        return self.holder is self.loader or not self.reader.num_workers
+        return self.gives_state and (self.holder is self.loader or not self.reader.num_workers)
 
     def load(self, tape: State, own: Any, setup: State, random: dict[int, State]) -> Iterator[Any]:
         """Load a state from the middle or the end of a pass, and return the rest of that pass."""
@@ -97,7 +112,7 @@ class _StatefulPasses(Passes):
         self._start_tape(tape["epoch"], tape)
         self.holder.load_state_dict(copy.deepcopy(own))
         self.reader.worker_random = random
-        return self._iterate()
+        return self._start()
 
     def load_end(self, end: State, setup: State) -> None:
         """Load the state that a pass has left.
@@ -108,9 +123,21 @@ class _StatefulPasses(Passes):
         random = setup.get("random", {})
         rest = self.load(end, as_unfinished(end["own"]), setup | {"at_end": True}, random)
         self._setup = setup
-        has_begun = next(rest, END) is not END
+        try:
+            has_begun = next(rest, END) is not END
+        except Exception as error:
+            if not self.reader.num_workers:
+                raise
+            # Workers that end with their pass hand nothing on, so their state is not needed.
+            if self.reader.is_persistent:
+                warn_inexact(
+                    f"the loader's workers cannot load their own state ({type(error).__name__})",
+                    "Use persistent_workers=False.",
+                )
+            return self.restart(setup, {0: random} if self.reader.is_persistent else {})
         del rest
         if has_begun:
+            self.skips_opening_draws = self.opens_without_draws
             self.restart(setup, {0: random})
             self.holder.load_state_dict(copy.deepcopy(end["own"]))
         elif not self.reader.is_persistent:
@@ -148,9 +175,16 @@ class StatefulSource(StreamSource):
         self._anchor = self.passes.anchor = None
         return super().open(epoch)
 
-    def _new_anchor(self) -> _Anchor:
+    def _new_anchor(self) -> _Anchor | None:
         passes = self.passes
-        own = copy.deepcopy(passes.holder.state_dict())
+        if not passes.has_its_state:
+            return None
+        try:
+            own = copy.deepcopy(passes.holder.state_dict())
+        except (AttributeError, NotImplementedError):
+            # A wrapper, such as accelerate's, has the method even if its loader has no state.
+            passes.gives_state, passes.has_memory = False, True
+            return None
         return _Anchor(
             passes.read, own, passes.owned.snapshot(), passes.reader.worker_random, DrawLog()
         )
@@ -160,17 +194,17 @@ class StatefulSource(StreamSource):
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
         passes, began = self.passes, time.perf_counter()
-        is_due = began >= self._next_anchor and passes.read > 0 and passes.has_its_state
-        if is_due:
+        anchor = None
+        if began >= self._next_anchor and passes.read > 0:
             passes.anchor = anchor = self._new_anchor()
             cost = time.perf_counter() - began
         batch = passes.fetch(iterator)
-        if batch is END and passes.has_its_state:
-            assert passes.tape is not None
-            own, tape = self._new_anchor().own, passes.tape
-            self._end = {"epoch": tape.epoch, "told": tape.told, "own": own}
+        if batch is END and (last := self._new_anchor()) is not None:
+            tape = passes.tape
+            assert tape is not None
+            self._end = {"epoch": tape.epoch, "told": tape.told, "own": last.own}
             self._end["workers"] = tape.workers.get("count")
-        elif is_due and batch is not END:
+        elif anchor is not None and batch is not END:
             began = time.perf_counter()
             self._anchor = anchor._replace(witness=digest(batch))
             self._next_anchor = began + 100 * (cost + time.perf_counter() - began)
@@ -179,8 +213,8 @@ class StatefulSource(StreamSource):
     def place(self, position: int, will_save: bool = False) -> Any:
         exact = None
         if will_save and self._iterator is not None and self._end is None and self._held is END:
-            if not self._is_false_alarm() and self.passes.has_its_state:
-                exact = self._new_anchor(), self._globals.snapshot()
+            if not self._is_false_alarm() and (anchor := self._new_anchor()) is not None:
+                exact = anchor, self._globals.snapshot()
         return *super().place(position), self._anchor, exact, self._before, self._end
 
     def _is_false_alarm(self) -> bool:
@@ -200,11 +234,17 @@ class StatefulSource(StreamSource):
         saved = anchor and anchor._asdict() | {"draws": anchor.draws.state(), "random": {}}
         if exact is not None and next_batch is not END:
             saved = exact[0]._asdict() | {"draws": {}, "random": exact[1], "witness": state["next"]}
+        state["gives_state"] = self.passes.gives_state
+        state["opens_without_draws"] = self.passes.opens_without_draws
         return state | {"anchor": saved, "before": before, "end": end}
 
     def seek(self, state: State | None, midway: bool) -> None:
         self._anchor = self.passes.anchor = None
-        if state is not None:  # A dataset that was read by workers has left no state of its own.
+        self.passes.skips_opening_draws = False
+        if state is not None:
+            self.passes.has_memory |= not state.get("gives_state", True)
+            self.passes.opens_without_draws = state.get("opens_without_draws", False)
+            # A dataset that was read by workers has left no state of its own.
             without = {"anchor": None, "before": None, "end": None}
             state = state | without if _needs_replay(state) else without | state
         self._before, self._end = (None, None) if state is None else (state["before"], state["end"])
@@ -230,10 +270,13 @@ class StatefulSource(StreamSource):
         # Without a fingerprint, a batch that differs a little may be noise or its neighbour in a
         # shuffle buffer. A replay can tell, so it comes before the benefit of the doubt.
         is_in_doubt = self.fingerprint is None and bool(tape["opens"])
-        if is_telling and self._seek_anchor(
-            state, anchor, self.passes.is_noisy and not is_in_doubt
-        ):
-            return
+        is_noisy = self.passes.is_noisy and not is_in_doubt
+        try:
+            if is_telling and self._seek_anchor(state, anchor, is_noisy):
+                return
+        except Exception:  # A shuffled stream of Hugging Face raises on the state of its workers.
+            if not tape["opens"]:
+                raise
         self._anchor = self.passes.anchor = None
         if not tape["opens"]:
             raise PlaceNotFound(
@@ -248,6 +291,7 @@ class StatefulSource(StreamSource):
     def _seek_anchor(self, state: State, anchor: State, is_noisy: bool) -> bool:
         """Go on from an anchor. Return whether it led to the batch that it should."""
         passes, tape = self.passes, state["tape"]
+        passes.restore_generators(anchor["owned"])  # This may read the stream, so it comes first.
         iterator = passes.load(tape, anchor["own"], tape["workers"], anchor["worker_random"])
         passes.adopt(state | {"read": anchor["read"]})
         passes.owned.restore(anchor["owned"])

@@ -190,7 +190,7 @@ class StreamSource(Source):
         finally:
             passes.reader.hidden.is_reading = False
         if self._held is END:
-            passes.owned.restore(state["owned"])
+            passes.restore_generators(state["owned"])
         if not midway or self.last is not END:  # Otherwise a loaded state is yet to be used.
             forget_loaded_states(part for _, part in attributes.parts_of(self.loader))
 

@@ -92,39 +92,47 @@ class _Worker:
         self.seed, self.is_stream = info.seed, isinstance(info.dataset, IterableDataset)
         self._pass = -1
 
-    def begin_pass(self, make_fetcher: Callable[[], Any], collate: Any) -> Any:
+    def begin_pass(self, make_fetcher: Callable[[], Any], collate: Any, is_batched: bool) -> Any:
         briefing = self._briefing
         if briefing.task is not None:
             return _Task(briefing.task, self._dataset, collate)
         self._pass += 1
         if not self._pass:
-            self._generators = GlobalGenerators(owned_generators([self._dataset, collate]))
+            self._collate = collate
+            self._find_generators()
             self._at_first = self._generators.snapshot()
             self._undo = self._new_undo() if briefing.repeat else None
         elif self._undo is not None:
             end_stream(self._fetcher)
             self._undo()
             self._generators.restore(self._at_first)
-        self._generators.restore(briefing.random.get(self._pass, {}).get(self._number, {}))
+        saved = briefing.random.get(self._pass, {}).get(self._number, {})
+        if saved.keys() - self._generators.names:
+            attributes.make_generators(self._dataset, collate, is_batched)
+            self._find_generators()
+        self._generators.restore(saved)
         self._skip = self._number < briefing.skips.get(self._pass, 0)
         self._batches, self._ended = 0, False
         # torchdata reads the fetcher's attributes, so the fetcher stays and its method is replaced.
         self._fetcher: Any = make_fetcher()
         fetcher = self._fetcher
         self._counter = CountingCollate(collate)
-        if self.is_stream and fetcher.auto_collation:
+        if self.is_stream and is_batched:
             fetcher.collate_fn = self._counter
         if briefing.tolerance is not None:
             forgive(fetcher, briefing.tolerance, self.is_stream)
         self._fetch, fetcher.fetch = fetcher.fetch, self._next
-        self._is_batched = fetcher.auto_collation
+        self._is_batched = is_batched
         return fetcher
+
+    def _find_generators(self) -> None:
+        self._generators = GlobalGenerators(owned_generators([self._dataset, self._collate]))
 
     def _new_undo(self) -> Callable[[], Any]:
         # A map-style dataset may fill a cache, which is a reason to have workers that persist.
         if self.is_stream or has_state(self._dataset):
-            return attributes.Undo(self._dataset, shared=False)
-        return attributes.NewGenerators(self._dataset)
+            return attributes.Undo([self._dataset, self._collate], shared=False)
+        return attributes.NewGenerators(self._dataset, self._collate)
 
     def _next(self, index: Any) -> Any:
         briefing = self._briefing
@@ -143,6 +151,8 @@ class _Worker:
             return Parcel(None, None, self._number, *report, empty=True)
         self._batches += 1
         is_first = self._batches == 1
+        if is_first and not briefing.repeat:  # The first batch may have made generators.
+            self._find_generators()
         if is_first and briefing.rank and self.is_stream and not self._pass:
             diverge((self.seed, briefing.rank, 1), briefing.shared[1])
         if not briefing.parcels:
@@ -157,7 +167,7 @@ class _Worker:
     def _drawn_from(self) -> State:
         """Return the generators that are no longer as the worker's seed had made them."""
         now = self._generators.snapshot().items()
-        return {n: s for n, s in now if type(s) is not bytes or s != self._at_first[n]}
+        return {n: s for n, s in now if type(s) is not bytes or s != self._at_first.get(n)}
 
 
 class _Task:

@@ -18,7 +18,7 @@ from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, re
 from ppx_hooks.data.evaluation import evaluation_share, history_of
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.history import History
-from ppx_hooks.data.loaders import check_loader, length_of, samplers_of
+from ppx_hooks.data.loaders import check_loader, is_single_pass, length_of, samplers_of
 from ppx_hooks.data.prediction import check_prediction_loader, prediction_share
 from ppx_hooks.distributed import mesh, wrapping
 from ppx_hooks.distributed.topology import Ranks, everyone
@@ -117,7 +117,7 @@ class Evaluator(Extension):
                 f"Evaluator {self.prefix!r} has no data. Give run() a val_loader, or the "
                 "Evaluator a loader."
             )
-        if isinstance(self._loader, Iterator):
+        if is_single_pass(self._loader):
             raise TypeError(
                 "The validation loader is an iterator, which only the first evaluation could "
                 "read. Give a list, or an object whose __iter__ starts anew."

@@ -5,7 +5,8 @@ import random
 
 import numpy as np
 import torch
-from torch.utils.data import ChainDataset, DataLoader, SubsetRandomSampler
+from torch.utils.data import ChainDataset, DataLoader, RandomSampler, SubsetRandomSampler
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -82,6 +83,17 @@ IN_PROCESS = {
     "torchdata": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True),
     "torchdata chain": lambda: StatefulDataLoader(chained(), 4),
     "torchdata stream": lambda: StatefulDataLoader(Buffered(), 4),
+    "torchdata's nodes": lambda: nodes.Loader(
+        nodes.Batcher(nodes.SamplerWrapper(RandomSampler(range(24))), 4)
+    ),
+    "wrapper without a state": lambda: parts.OffersAState(DataLoader(CountsPasses(), 2)),
+    "late generator": lambda: DataLoader(Noisy(), 4, collate_fn=parts.Masking()),
+    "late generator, stream": lambda: DataLoader(
+        parts.KeepsItsPlace(False), 4, collate_fn=parts.Masking()
+    ),
+    "collator with a state": lambda: DataLoader(Noisy(), 4, collate_fn=parts.CountsBatches()),
+    "data frame": lambda: DataLoader(parts.ShufflesATable(is_frame=True), 4),
+    "array of objects": lambda: DataLoader(parts.ShufflesATable(is_frame=False), 4),
 }
 WITH_WORKERS = {
     "lazy sampler, workers": lambda: DataLoader(Noisy(), batch_sampler=parts.LazyBatches(), **TWO),

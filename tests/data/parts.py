@@ -7,7 +7,7 @@ import tarfile
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 
 def augmented(index):
@@ -244,6 +244,67 @@ class Wrapper:
 
     def __iter__(self):
         yield from self.inner
+
+
+class OffersAState(Wrapper):
+    """Has the methods even if its loader has no state, as accelerate's loaders do."""
+
+    def __init__(self, loader):
+        super().__init__(loader)
+        if hasattr(loader, "state_dict"):
+            loader.state_dict()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class Masking:
+    """A collator that makes its generator for the first batch, as Hugging Face's does."""
+
+    generator = None
+
+    def __call__(self, rows):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        return torch.rand(2, generator=self.generator), default_collate(rows)
+
+
+class CountsBatches:
+    count = 0
+
+    def __call__(self, rows):
+        self.count += 1
+        return self.count, default_collate(rows)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class ShufflesATable(IterableDataset):
+    def __init__(self, is_frame):
+        import pandas as pd
+
+        frame = pd.DataFrame({"name": list(map(str, range(24)))}, dtype=object)
+        self.rows = frame if is_frame else frame.to_numpy(copy=True)
+
+    def __iter__(self):
+        if isinstance(self.rows, np.ndarray):
+            np.random.shuffle(self.rows)
+        else:
+            self.rows = self.rows.sample(frac=1, ignore_index=True)
+        return (int(name) for (name,) in np.asarray(self.rows))
+
+
+class FailsToLoad(KeepsItsPlace):
+    """As a shuffled stream of Hugging Face does, given the state of one of several workers."""
+
+    def load_state_dict(self, state):
+        self.start = None
 
 
 class HoldsASampler(Sized):

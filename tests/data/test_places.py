@@ -1,8 +1,11 @@
 """Every kind of loader gives a hand-written loop's batches, and goes on from any place."""
 
 import pytest
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ppx_hooks.data.feed import Feed
+from tests.data import parts
 from tests.data.kinds import IN_PROCESS, KINDS, Run, by_hand
 
 pytestmark = [
@@ -50,6 +53,31 @@ def test_a_live_feed_goes_back_and_forth(kind):
             assert run.load(states[place]).steps(4) == seen[place : place + 4], place
             if place == 0:
                 run.feed.close()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(parts.Noisy(), 4, collate_fn=parts.Masking(), num_workers=1),
+        lambda: StatefulDataLoader(parts.FailsToLoad(False), 4, num_workers=1),
+    ],
+    ids=["a late generator", "a state that fails to load"],
+)
+def test_new_workers_go_on_exactly(make):
+    states = []
+    with Run(make) as run:
+        seen = run.steps(10, states)
+    for place in (6, 8):
+        with Run(make).load(states[place - 1]) as run:
+            assert run.steps(2) == seen[place : place + 2], place
+
+
+def test_a_pass_that_has_begun_inside_a_wrapper_loses_no_batch():
+    def make():
+        return parts.OffersAState(StatefulDataLoader(range(12), 2))
+
+    with Run(make) as run:
+        assert run.steps(STEPS) == by_hand(make)
 
 
 def test_without_a_fingerprint_a_similar_batch_is_not_taken_for_the_saved_one(monkeypatch):

@@ -133,6 +133,8 @@ KINDS = COUNTING | {
     "lazy loading": lambda: DataLoader(parts.LoadsLazily(), 8),
     "stream makes a generator": lambda: DataLoader(StreamMakesAGenerator(), 4),
     "dataset makes a generator": lambda: DataLoader(MakesAGenerator(12), 4),
+    "collator makes a generator": lambda: DataLoader(Samples(12), 4, collate_fn=parts.Masking()),
+    "torchdata makes a generator": lambda: StatefulDataLoader(MakesAGenerator(12), 4),
     "unseeded generator": lambda: DataLoader(OwnsUnseeded(), 4),
 }
 PERSISTING = {
@@ -250,6 +252,20 @@ def test_a_run_may_evaluate_on_its_training_data(kind):
     rolled = make()
     rolled.roll_back(EVALUATIONS, 2)
     assert rolled.seen == after(straight.seen, 2)
+
+
+def test_an_iterator_that_starts_anew_is_validation_data():
+    class Batches:
+        def __iter__(self):
+            self.left = [0, 1, 2]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+    assert list(Run(Batches).go().seen.values()) == [[2, 1, 0]] * EVALUATIONS
 
 
 def test_evaluators_may_share_a_loader():

@@ -41,10 +41,18 @@ def test_the_seed_is_drawn_as_a_loader_draws_it():
     assert own.generator.get_state().equal(loaders.generator.get_state()), CHANGED
 
 
+def test_torchdata_begins_a_pass_to_give_its_state():
+    loader = StatefulDataLoader([0])
+    loader.state_dict()
+    assert data_loader.has_waiting_iterator(loader), CHANGED
+    iter(loader)
+    assert not data_loader.has_waiting_iterator(loader), CHANGED
+
+
 def count_passes(worker):
-    def wrap(make_fetcher, collate):
+    def wrap(make_fetcher, collate, is_batched):
         fetcher = make_fetcher()
-        passes.append(fetcher.collate_fn is collate and fetcher.auto_collation)
+        passes.append(fetcher.collate_fn is collate and fetcher.auto_collation and is_batched)
         fetcher.fetch = lambda index: list(passes)
         return fetcher
 

@@ -51,8 +51,8 @@ def draw_worker_seed(loader: DataLoader[Any]) -> None:
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
-def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any], Any]) -> None:
-    """In a worker, have ``wrap(make_fetcher, collate_fn)`` make the fetcher of each pass.
+def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any, bool], Any]) -> None:
+    """In a worker, have ``wrap(make_fetcher, collate_fn, is_batched)`` make each pass's fetcher.
 
     A fetcher has ``fetch(index)``, which returns a batch, and ``collate_fn``. torch has no public
     hook for the start of a pass in a persistent worker, nor for the end of one.
@@ -60,7 +60,8 @@ def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any], Any]) -> None:
     create = _DatasetKind.create_fetcher
 
     def create_wrapped(kind: Any, dataset: Any, batched: Any, collate: Any, drop_last: Any) -> Any:
-        return wrap(functools.partial(create, kind, dataset, batched, collate, drop_last), collate)
+        make = functools.partial(create, kind, dataset, batched, collate, drop_last)
+        return wrap(make, collate, batched)
 
     _DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
 
@@ -100,6 +101,12 @@ def is_torchdata(loader: Any) -> bool:
     """Return whether `loader` iterates as a StatefulDataLoader does, without importing that."""
     module = getattr(getattr(type(loader), "__iter__", None), "__module__", None) or ""
     return isinstance(loader, DataLoader) and module.startswith("torchdata.")
+
+
+def has_waiting_iterator(loader: Any) -> bool:
+    """Return whether torchdata's loader has begun its next pass, as it does to give a state."""
+    attributes = vars(loader) if isinstance(loader, DataLoader) else {}
+    return bool(attributes.get("_initial_iter_for_state_dict"))
 
 
 def as_unfinished(state: Any) -> Any:

@@ -1,7 +1,7 @@
 """Capture and restore the state of a run."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ppx_hooks._support import codec, members, modules, states
 from ppx_hooks._support.console import warn_inexact
 from ppx_hooks._support.generators import GlobalGenerators, reseed
 from ppx_hooks._support.optimizers import load_optimizer, optimizer_state
+from ppx_hooks.data.loaders import is_single_pass
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.snapshot import differences, settings, unfinished
 from ppx_hooks.manager.snapshot.fit import check_fit
@@ -99,7 +100,7 @@ class Snapshot:
     def hold(self) -> None:
         """Keep what the end of a run would lose, so that it can go on in this process."""
         state = self._capture(all_ranks=False)
-        if isinstance(self._parts.data.loader, Iterator):  # It keeps its own place.
+        if is_single_pass(self._parts.data.loader):  # It keeps its own place.
             state["ranks"][0]["data"] = None
         self._pending = _without_weights(state)
         self._progress.resumed = self._progress.resumed_in_place = True
@@ -347,7 +348,7 @@ class Snapshot:
         data, progress = self._parts.data, self._progress
         place = self._own_or_first(state).get("data")
         if data.feed is None or place is None:
-            if not isinstance(data.loader, Iterator) or not state["ranks"]:
+            if not is_single_pass(data.loader) or not state["ranks"]:
                 self._seek_by_counters(warn=True)
             return
         every = [own for rank in _first_peers(state) if (own := rank.get("data")) is not None]
