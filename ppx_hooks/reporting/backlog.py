@@ -10,6 +10,7 @@ from torch import Tensor
 
 _NUMBERS = frozenset({float, int})
 _MOST_BYTES = 2**18
+_ONE = struct.Struct("d")
 
 
 class Backlog:
@@ -21,16 +22,22 @@ class Backlog:
     def __init__(self) -> None:
         self.keys: tuple[str, ...] = ()
         self.packed = bytearray()
-        self._layout = struct.Struct("")
+        self._layout = _ONE
 
-    def add(self, observation: Mapping[str, Any], counts: Mapping[str, Any]) -> bool:
-        """Keep an observation, or return False if it does not fit. A missing count is 1."""
+    def add(self, observation: Mapping[str, Any], counts: Mapping[str, Any], common: Any) -> bool:
+        """Keep an observation, or return False if it does not fit.
+
+        A missing count is 1. `common` is what all `counts` are, or None.
+        """
         keys = tuple(observation)
         if not self.packed:
             self.keys, self._layout = keys, struct.Struct(f"{len(keys)}d")
         elif keys != self.keys or len(self.packed) >= _MOST_BYTES:
             return False
-        weights = self._pack(list(map(counts.get, keys, itertools.repeat(1))))
+        if tuple(counts) == keys and type(common) in _NUMBERS:
+            weights: bytes | None = _ONE.pack(common) * len(keys)
+        else:
+            weights = self._pack(list(map(counts.get, keys, itertools.repeat(1))))
         if weights is None or (values := self._pack(observation.values())) is None:
             return False
         self.packed += values + weights

@@ -27,6 +27,7 @@ class Reports:
     Attributes:
         observation: What has been reported in this iteration.
         counts: The keys that the update reported, and what each is a mean over.
+        common_count: What all of `counts` are, if that is known to be one count.
         addends: By key, a value of the update that is a sum of several means, and those means.
         kinds: The keys of the observation that were reported as `Last` or as `Sum`.
         keys: Every key that the run has reported.
@@ -38,6 +39,7 @@ class Reports:
         self.reporter: reporting.Reporter = _Reporter(self)
         self.observation: dict[str, Any] = self.reporter.observation
         self.counts: Mapping[str, Any] = NO_COUNTS
+        self.common_count: Any = None
         self.addends: Mapping[str, tuple[Any, Addends]] = NO_ADDENDS
         self.kinds: dict[str, str] = {}
         self.keys: set[str] = set()
@@ -69,6 +71,7 @@ class Reports:
     ) -> None:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
         self.counts = counts = dict.fromkeys(self.observation, count)
+        self.common_count = None if exceptions else count
         if exceptions:
             counts.update(exceptions)
         if replays.are_possible():  # An evaluation may run the model before a log reads these.
@@ -99,7 +102,7 @@ class Reports:
         """Go on with a saved observation. If it is `counted`, the windows hold it already."""
         self.observation = self.reporter.observation = dict(values)
         self.counts, self.kinds, self.is_kept_open = dict(counts), dict(kinds), not counted
-        self.addends = NO_ADDENDS
+        self.common_count, self.addends = None, NO_ADDENDS
         if counted:
             self.windows.skip_current()
 

@@ -15,6 +15,7 @@ _MANY_SUMS = 12  # For fewer keys times windows, a backlog saves no time.
 class _Current(Protocol):
     observation: dict[str, Any]
     counts: Mapping[str, Any]
+    common_count: Any
     addends: Mapping[str, tuple[Any, Addends]]
     kinds: dict[str, str]
 
@@ -42,6 +43,7 @@ class Window:
         owner.catch_up()
         self.add_unread(self.summary)
         self.read, self.taken_from = (observation, len(observation)), observation
+        owner.last_read = observation
         sums, self.summary = self.summary.sums(), Summary()
         ranks = owner.ranks()  # Tensor peers report the same batch, so only the first one counts.
         row = means(ranks.exchange(self.name, sums if ranks.peers.is_main else {}))
@@ -66,6 +68,7 @@ class Windows:
         latest: By key, the last mean that any window gave.
         gauges: Functions that give values which hold at the moment a row is written.
         recorded: The latest observation that all windows have been given.
+        last_read: The latest observation that any window has read before it was finished.
     """
 
     def __init__(self, current: _Current, ranks: Callable[[], Ranks]) -> None:
@@ -73,6 +76,7 @@ class Windows:
         self.latest: dict[str, float] = {}
         self.gauges: list[Callable[[], Mapping[str, float]]] = []
         self.recorded: Mapping[str, Any] | None = None
+        self.last_read: Mapping[str, Any] | None = None
         self._open: dict[str, Window] = {}
         self._saved: dict[str, Sums] = {}
         self._late: set[str] = set()
@@ -92,8 +96,8 @@ class Windows:
         observation, counts = current.observation, current.counts
         kinds, addends = current.kinds, current.addends
         if len(observation) * len(self._open) >= _MANY_SUMS and not (kinds or addends):
-            is_read = any(window.read[0] is observation for window in self._open.values())
-            if not is_read and self._backlog.add(observation, counts):
+            is_unread = self.last_read is not observation
+            if is_unread and self._backlog.add(observation, counts, current.common_count):
                 self.recorded = observation
                 return
         if self._backlog.packed:
@@ -122,6 +126,7 @@ class Windows:
 
     def skip_current(self) -> None:
         """Note that every window holds what the current observation has so far."""
+        self.last_read = self.current.observation
         for window in self._open.values():
             window.read = self.current.observation, len(self.current.observation)
 
