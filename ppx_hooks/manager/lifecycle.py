@@ -87,7 +87,9 @@ class Lifecycle:
         if not is_new and not self.can_go_on:
             return
         if data.loader is None and data.epoch_length is None:
-            raise ValueError("Give iters_per_epoch, or wrap the loader with manager.resumable().")
+            raise ValueError(
+                "Give iters_per_epoch, or wrap the loader with manager.resumable() before the loop."
+            )
         self._progress.stage = "starting"
         with self.guard():
             if is_new:
