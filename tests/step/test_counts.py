@@ -269,6 +269,23 @@ def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
     assert_joined(handler, make_model(), BATCHES, joined(flat, BATCHES))
 
 
+def test_what_a_scripted_layer_gives_is_not_taken_for_a_tensor_that_has_been_freed():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.jit.script(make_model())
+
+        def forward(self, inputs, target):
+            constants = [torch.ones(2) for _ in range(1000)]
+            del constants[::2]
+            return self.layers(inputs).square().sum()
+
+    model = Model()
+    train(ppx.Handler(accumulate=4), model, BATCHES)
+    expected = joined(lambda output, target: output.square().sum(), BATCHES)[1]
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
 def test_a_weighted_stack_in_compiled_code_is_not_taken_for_a_sum_over_as_many_samples():
     model = torch.compile(WithLoss(make_model(), LOSSES["stacked"]), backend="eager")
     with pytest.raises(ValueError, match="cannot be seen"):

@@ -89,8 +89,9 @@ class Trace(TorchFunctionMode):
         self._by_site = by_site
         self.compiled = self.took_rows = False
         self.knows_origins, self._keep_scores = inputs is not None, keep_scores
-        # By id. The entry of a freed tensor is overwritten by the result that takes its place.
-        self._from_batch = dict.fromkeys(map(id, inputs or ()), _ITEMS)
+        # By id, which a tensor from code that cannot be watched may take over from a freed one.
+        self._origins: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._set_origin(inputs or (), _ITEMS)
         self._divided_by: dict[int, Any] = {}
         self._vectors = Vectors(weakref.proxy(self))
 
@@ -102,7 +103,7 @@ class Trace(TorchFunctionMode):
         if name == "__get__":
             result = func(*args)
             if isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling():
-                self._from_batch[id(result)] = self.origin(args[0])
+                self._set_origin((result,), self.origin(args[0]))
             return result
         if name in _IN_PLACE and isinstance(args[0], Tensor) and _is_scalar(args[0]):
             # The scalar is about to be overwritten, and may be a term of its own.
@@ -138,31 +139,41 @@ class Trace(TorchFunctionMode):
             pools = name in ("mean", "sum") and _reduces_rows(args, kwargs)
             if self._divided_by or pools or name in DIVISIONS or name in INVERSIONS:
                 self._follow_division(name, args, pools, result)
-            self._from_batch[id(result)] = min(origin, POOLED) if pools else origin
+            self._origins[id(result)] = (
+                weakref.ref(result),
+                min(origin, POOLED) if pools else origin,
+            )
         elif name in _READS:
             self.calls.append(Call(name, args, kwargs, result))
         elif name == "__setitem__":
-            self._from_batch[id(args[0])] = self.origin(args)
+            self._set_origin(args[:1], self.origin(args))
         elif isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
-            self._from_batch.update(dict.fromkeys(map(id, result), self.origin(args)))
+            self._set_origin(result, self.origin(args))
 
     def watch(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
         """Return ``function(output, target)``, and record only that."""
         inputs = [output, target]
         if type(output) is not Tensor or type(target) is not Tensor:
             inputs = list(leaves(inputs))
-        self._from_batch.update(dict.fromkeys(map(id, inputs), _ITEMS))
+        self._set_origin(inputs, _ITEMS)
         with self:
             return function(output, target)
 
     def origin(self, value: Any) -> int:
         """Return 0 unless `value`, or any part of it, was computed from the batch."""
         if isinstance(value, Tensor):
-            known = self._from_batch.get(id(value))
+            known = self._origins.get(id(value))
+            if known is not None and known[0]() is value:
+                return known[1]
             # Code that cannot be watched, such as TorchScript, is taken to have read the batch.
-            return _ITEMS * (value.grad_fn is not None) if known is None else known
+            return _ITEMS * (value.grad_fn is not None)
         is_sequence = type(value) in (tuple, list)
         return max(map(self.origin, value), default=_ELSEWHERE) if is_sequence else _ELSEWHERE
+
+    def _set_origin(self, values: Iterable[Any], origin: int) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                self._origins[id(value)] = weakref.ref(value), origin
 
     def _is_needed(self, name: str, args: Any) -> bool:
         """Return whether a call is recorded although it gives no scalar."""
@@ -192,7 +203,8 @@ class Trace(TorchFunctionMode):
 
     def _divisor_among(self, args: Any) -> Any:
         """Return the divisor of the one factor that has any. With two, nothing is linear."""
-        found = [self._divided_by[id(value)] for value in args if id(value) in self._divided_by]
+        held = (value for value in args if id(value) in self._divided_by)
+        found = [self._divided_by[id(v)] for v in held if self._origins[id(v)][0]() is v]
         return found[0] if len(found) == 1 else None
 
     def _follow_division(self, name: str, args: Any, pools: bool, result: Tensor) -> None:
