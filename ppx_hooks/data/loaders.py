@@ -71,8 +71,9 @@ def is_ready_made(data: Any) -> bool:
 def is_single_pass(data: Any) -> bool:
     """Return whether `data` is an iterator that stays where it is when ``iter`` is called."""
     code = getattr(getattr(type(data), "__iter__", None), "__code__", None)
-    # An ``__iter__`` that uses no name at all is ``return self``. Any other may start anew.
-    return isinstance(data, Iterator) and not (code and code.co_names)
+    # An ``__iter__`` that does more than ``return self`` may start anew.
+    is_unmoved = code is None or code.co_code == (lambda self: self).__code__.co_code
+    return isinstance(data, Iterator) and is_unmoved
 
 
 def is_data_loader(loader: Any) -> bool:
