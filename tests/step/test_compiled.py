@@ -270,15 +270,6 @@ def test_a_graph_break_with_sizes_that_vary_makes_each_pass_once(notes):
     assert "only for the shapes of its first batch" in notes()[-1]
 
 
-def test_dropout_draws_the_eager_mask_for_a_transposed_tensor():
-    def make_model():
-        model = nn.Sequential(small_model(), nn.Dropout(0.5))
-        model[0].register_forward_hook(lambda _, __, output: output.T.contiguous().T)
-        return model
-
-    assert_like_eager(make_model=make_model)
-
-
 def test_without_a_cpp_compiler_everything_is_eager(graphs, notes):
     with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)}):
         assert_same(train(True), train(False))

@@ -26,7 +26,13 @@ def test_a_killed_run_ends_bit_for_bit_as_the_straight_one_and_agrees_with_eager
     torch.testing.assert_close(straight, killed_job.run(False, "eager"), rtol=1e-3, atol=1e-4)
 
 
-def test_accumulation_with_buffers_and_an_evaluation(capsys):
+def test_accumulation_with_buffers_dropout_and_an_evaluation(capsys):
+    def make_model():
+        model = nn.Sequential(nn.BatchNorm1d(4), small_model(), nn.Dropout(0.5))
+        # Dropout gets a transposed tensor, as it does after torch's attention.
+        model[1].register_forward_hook(lambda _, __, output: output.T.contiguous().T)
+        return model
+
     def add(trainer):
         metrics = {"accuracy": ppx.metrics.accuracy}
         trainer.extend(
@@ -34,7 +40,7 @@ def test_accumulation_with_buffers_and_an_evaluation(capsys):
         )
 
     found = assert_like_eager(
-        make_model=lambda: nn.Sequential(nn.BatchNorm1d(4), *small_model()),
+        make_model=make_model,
         make_optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
         loss_fn=F.cross_entropy,
         accumulate=2,

@@ -32,8 +32,10 @@ def _dropout(inputs: Tensor, probability: float, training: bool | None) -> Any:
     """Draw the mask as eager dropout does, and leave the products to be fused."""
     if not inputs.is_cpu or training is False or not 0 < probability < 1:
         return NotImplemented
-    draws = torch.empty_like(inputs, dtype=torch.int32)  # It is filled in the order of its memory.
-    kept = draws.bernoulli_(1 - probability) != 0
+    # The mask is filled in the order of the input's memory, which Inductor would not keep.
+    order = inputs.dim_order()
+    draws = torch.empty(inputs.permute(order).shape, dtype=torch.int32, device="cpu")
+    kept = draws.bernoulli_(1 - probability).movedim(tuple(range(inputs.ndim)), order) != 0
     return inputs * kept * (1 / (1 - probability)), kept
 
 
