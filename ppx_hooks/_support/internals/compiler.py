@@ -31,8 +31,9 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, Shap
 from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals.kernels import REPLACEMENTS
 
-#: What is raised for code that cannot be traced or compiled.
-ERRORS = (torch._dynamo.exc.TorchDynamoException, ConstraintViolationError)
+#: What is raised for code that cannot be traced or compiled. Dynamo asserts that a new graph fits
+#: its first inputs, which it does not if a branch on a varying size went by the typical value.
+ERRORS = (torch._dynamo.exc.TorchDynamoException, ConstraintViolationError, AssertionError)
 #: Whether this torch can compile for sizes that vary, in a way that no first example decides.
 CAN_VARY = "hint_override" in inspect.signature(torch._dynamo.mark_dynamic).parameters
 #: The operator of ``tensor.to(dtype, copy=True)``, and one launch that copies many tensors.
