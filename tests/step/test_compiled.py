@@ -192,6 +192,23 @@ def test_uneven_counts_in_updates_logs_and_evaluations(name, accumulate, notes):
     assert bool(notes()) == (accumulate > 1)
 
 
+def test_a_mean_that_compiled_parts_would_take_for_a_sum_stays_a_mean(notes):
+    def loss_fn(output, target):
+        return F.cross_entropy(output, target) + output.square().mean(0).sum()
+
+    assert_like_eager(loss_fn=loss_fn, accumulate=2)
+    assert "return (mean, count)" in notes()[-1]
+
+
+def test_a_branch_on_a_size_that_varies(notes):
+    def loss_fn(output, target):
+        return F.cross_entropy(output * (2 if len(output) > 3 else 1), target)
+
+    batches = [(x[: 4 - n % 2], y[: 4 - n % 2]) for n, (x, y) in enumerate(BATCHES * 2)]
+    assert_like_eager(loss_fn=loss_fn, batches=batches)
+    assert "only for the shapes of its first batch" in notes()[-1]
+
+
 def test_a_short_last_batch_takes_no_compile(graphs):
     assert_like_eager(batches=make_loader(23, 4), epochs=3)
     assert len(graphs) == 1
@@ -265,7 +282,7 @@ class Recurrent(nn.Module):
 
 
 def test_a_graph_break_with_sizes_that_vary_makes_each_pass_once(notes):
-    batches = [(x[: 2 + n % 3], y[: 2 + n % 3]) for n, (x, y) in enumerate(BATCHES)]
+    batches = [(x[: 2 + n % 3], y[: 2 + n % 3]) for n, (x, y) in enumerate(BATCHES * 2)]
     assert_like_eager(make_model=Recurrent, batches=batches)
     assert "only for the shapes of its first batch" in notes()[-1]
 

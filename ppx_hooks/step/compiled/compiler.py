@@ -143,6 +143,11 @@ class CompiledLoss:
         self._graphs: dict[Any, LossGraph] = {}
         self._in_parts: dict[Any, compiler.Guarded] = {}
 
+    @property
+    def plan(self) -> Plan:
+        """What has happened to this loss so far."""
+        return self._owner.plan(self._subject)
+
     def is_one_graph(self, obstacle: str | None) -> bool:
         """Return whether to use `as_one_graph` and not `in_parts`. If not, say why."""
         if flops.is_watched():
@@ -188,7 +193,7 @@ class CompiledLoss:
         """Return ``compute(batch)``, with a backward pass that is compiled too."""
         if flops.is_watched():
             return compute(batch)
-        plan = self._owner.plan(self._subject)
+        plan = self.plan
         if plan.not_compiled:
             self.progress.fall_back(_EAGER, plan.not_compiled)
         varying = None if plan.not_compiled else self._checked(plan, plan.place(batch))

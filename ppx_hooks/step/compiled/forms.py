@@ -13,14 +13,38 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support import modules
-from ppx_hooks._support.internals import calls, steps
+from ppx_hooks._support.internals import calls, inlining, steps
 from ppx_hooks.step.compiled.compiler import CompiledLoss, CompiledStep, Compiler
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.observer import Computation, Measured, Observer
+from ppx_hooks.step.counting.terms import Expression, Term
+from ppx_hooks.step.counting.trace import Call, Trace
 
 # The second form holds a batch's gradients beside the accumulated ones, and sends none before the
 # last is done. Beyond this many trained numbers that costs more than one graph saves.
 _MOST_TRAINED = 30_000_000
+
+
+class _AsInParts(Trace):
+    """Records of eager code only what shows in compiled code, where no tensor can be followed."""
+
+    def __init__(self) -> None:
+        super().__init__(None, by_site=False)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and (not result.ndim or self._is_needed(name, args)):
+            self.calls.append(Call(name, self._kept(name, args), kwargs or {}, result))
+        return result
+
+
+inlining.compile_only_inlined(_AsInParts.__torch_function__)
+
+
+def _counts_of(terms: dict[str, Term]) -> list[Any]:
+    return [(key, term.kind, float(term.count or 0)) for key, term in terms.items()]
 
 
 class CompiledObserver(Observer):
@@ -53,9 +77,25 @@ class CompiledObserver(Observer):
             return self._within_wrapper(computation, batch, samples)
         elif self.loss.is_one_graph(self.obstacle):
             measured = self.loss.as_one_graph(computation.compute, batch, samples, self._scope)
+        elif not self.loss.plan.has_seen_terms:
+            return self._checking_terms(computation, batch, samples)
         else:
             computation = Computation(functools.partial(self.loss.in_parts, computation.compute))
         return measured or super().measure(computation, batch, samples)
+
+    def _checking_terms(self, computation: Computation, batch: Any, samples: float) -> Measured:
+        """Measure eagerly, and stay eager if compiled parts would show other terms."""
+        plan, trace = self.loss.plan, _AsInParts()
+        with trace:
+            measured = super().measure(computation, batch, samples)
+        terms = Expression(trace, samples, set(), self._models, batch).terms_of(measured.loss)
+        plan.has_seen_terms = True
+        if _counts_of(terms) != _counts_of(measured.terms):
+            plan.not_compiled = (
+                "compiled parts would not show what its loss is a mean over. Have the loss return "
+                "(mean, count)"
+            )
+        return measured
 
     def _within_wrapper(self, computation: Computation, batch: Any, samples: float) -> Measured:
         """Run the graph in place of the model that DDP calls, so that DDP works as ever."""
