@@ -313,12 +313,15 @@ def from_safetensors(out):
     weights = {k: v for k, v in Net().state_dict().items() if k != "out.weight"}
     if rank() == 0:
         safetensors.torch.save_file(weights, "pretrained.safetensors")
+        safetensors.torch.save_file(weights | {"head": torch.ones(1)}, "other.safetensors")
     dist.barrier()
     trainer = build(out, "shard-tensor", device="meta", init="pretrained.safetensors")
     seen = []
     note = lambda m: seen.append(whole(m.models["main"].state_dict()))  # noqa: E731
     trainer.extend(note, trigger=ppx.triggers.On("before_train"))
     trainer.run(loader_for("shard-tensor", 8))
+    left = ppx.load_weights(trainer.models["main"], "other.safetensors", strict=False)
+    assert left == {"head": "not in the model"}
     return seen[0], weights | {"out.weight": weights["embed.weight"]}
 
 
