@@ -225,7 +225,7 @@ class CompiledLoss:
         self.progress.traced = []
 
     def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        # After a graph break, code would be tuned for whatever size this process saw first.
+        # Without a typical size, code would be tuned for whatever this process saw first.
         if compiler.has_untuned_sizes(graph):
             return graph.forward
         digest = digest_of(graph, compiler.inputs_of(graph))
