@@ -98,8 +98,8 @@ def test_memory_is_flat():
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(own).traces)
 
     def batches():
-        for number in range(2000):
-            if number in (50, 1999):
+        for number in range(2500):
+            if number in (1100, 2499):  # Python 3.10 gives a function a cache at call 1,024.
                 sizes.append(held())
             yield torch.ones(1)
 

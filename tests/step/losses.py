@@ -111,6 +111,7 @@ def sum_for_each_sample(scores, target):
 LOSSES = {
     "lambda": lambda o, t: flat(o, t),
     "subclass": Subclass(),
+    "built each time": lambda o, t: nn.CrossEntropyLoss(WEIGHT, reduction="mean")(o.mT, t),
     "scaled": lambda o, t: flat(o, t) * 0.3 / 2,
     "smoothed": lambda o, t: flat(o, t, label_smoothing=0.1),
     "weighted": lambda o, t: flat(o, t, weight=WEIGHT),

@@ -105,11 +105,11 @@ def test_a_loop_over_a_list_of_samples_shows_in_the_first_batch():
 
 
 def test_a_compiled_model_with_a_graph_break_that_computes_its_loss():
-    class Recurrent(nn.LSTM):
+    class Recurrent(nn.ModuleList):
         def forward(self, inputs, target):
-            return flat(super().forward(F.one_hot(inputs, 5).float())[0], target)
+            return flat(self[1](self[0](inputs))[0], target)
 
-    model = Recurrent(5, 5, batch_first=True)
+    model = Recurrent([nn.Embedding(5, 5), nn.LSTM(5, 5, batch_first=True)])
     row = train(ppx.Handler(), torch.compile(model, backend="eager"), BATCHES[:1], epochs=1)
     assert row["train/loss"] == pytest.approx(model(*BATCHES[0]).item())
 
@@ -147,7 +147,9 @@ def test_a_term_that_the_model_makes_for_the_loss_function():
     assert_joined(handler, model, BATCHES, joined(loss_fn, BATCHES, model))
 
 
-@pytest.mark.parametrize("name", ["lambda", "two entropies", "masked mean", "own sum", "in place"])
+@pytest.mark.parametrize(
+    "name", ["lambda", "two entropies", "masked mean", "own sum", "in place", "built each time"]
+)
 def test_a_compiled_model_that_computes_its_loss(name):
     graphs = []
     torch.compiler.reset()
@@ -269,6 +271,8 @@ def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
     assert_joined(handler, make_model(), BATCHES, joined(flat, BATCHES))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_what_a_scripted_layer_gives_is_not_taken_for_a_tensor_that_has_been_freed():
     class Model(nn.Module):
         def __init__(self):
@@ -286,8 +290,10 @@ def test_what_a_scripted_layer_gives_is_not_taken_for_a_tensor_that_has_been_fre
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
 
 
-def test_a_weighted_stack_in_compiled_code_is_not_taken_for_a_sum_over_as_many_samples():
-    model = torch.compile(WithLoss(make_model(), LOSSES["stacked"]), backend="eager")
+@pytest.mark.parametrize("name", ["stacked", "mean, then sum", "divided, then summed"])
+def test_in_compiled_code_a_sum_of_means_is_not_taken_for_a_sum_over_the_samples(name):
+    torch.compiler.reset()
+    model = torch.compile(WithLoss(make_model(), LOSSES[name]), backend="eager")
     with pytest.raises(ValueError, match="cannot be seen"):
         train(ppx.Handler(accumulate=2), model, BATCHES[:1] * 2)
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support import modules
-from ppx_hooks._support.internals import calls, inlining, steps
+from ppx_hooks._support.internals import calls, dynamo, steps
 from ppx_hooks.step.compiled.compiler import CompiledLoss, CompiledStep, Compiler
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.observer import Computation, Measured, Observer
 from ppx_hooks.step.counting.terms import Expression, Term
-from ppx_hooks.step.counting.trace import Call, Trace
+from ppx_hooks.step.counting.trace import Trace
 
 # The second form holds a batch's gradients beside the accumulated ones, and sends none before the
 # last is done. Beyond this many trained numbers that costs more than one graph saves.
@@ -26,7 +26,7 @@ _MOST_TRAINED = 30_000_000
 
 
 class _AsInParts(Trace):
-    """Records of eager code only what shows in compiled code, where no tensor can be followed."""
+    """Records of eager code only what shows in compiled code."""
 
     def __init__(self) -> None:
         super().__init__(None, by_site=False)
@@ -34,13 +34,12 @@ class _AsInParts(Trace):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and (not result.ndim or self._is_needed(name, args)):
-            self.calls.append(Call(name, self._kept(name, args), kwargs or {}, result))
+        result = func(*args, **(kwargs or {}))
+        self.note_compiled(getattr(func, "__name__", ""), args, kwargs or {}, result)
         return result
 
 
-inlining.compile_only_inlined(_AsInParts.__torch_function__)
+dynamo.compile_only_inlined(_AsInParts.__torch_function__)
 
 
 def _counts_of(terms: dict[str, Term]) -> list[Any]:

@@ -214,13 +214,11 @@ class Expression:
         """Tell a sum over items from a penalty on the weights, when only its shape is known."""
         if any(p.shape == term.shape for model in self._models for p in model.parameters()):
             return term._replace(kind=Kind.CONSTANT)
-        may_be_of_scalars = any(term.shape == (len(parts),) for parts in self._stacks.values())
         has_rows = self._samples > 1 and term.shape and term.shape[0] % self._samples == 0
-        if has_rows and not may_be_of_scalars:
+        doubtful = {*map(math.prod, self._trace.shapes_of_means), *map(len, self._stacks.values())}
+        if (has_rows or term.shape[:1] == (1,)) and math.prod(term.shape) not in doubtful:
             return term
-        return (
-            term if term.shape[:1] == (1,) else term._replace(count=self._samples, kind=Kind.UNSEEN)
-        )
+        return term._replace(count=self._samples, kind=Kind.UNSEEN)
 
     def _is_loop_over_samples(self, terms: list[Term]) -> bool:
         """Return whether one call made a term for each sample, as against one for each head."""

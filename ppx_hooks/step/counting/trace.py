@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ppx_hooks._support.internals import inlining
+from ppx_hooks._support.internals import dynamo
 from ppx_hooks.data.batches import leaves
 from ppx_hooks.step.counting.vectors import ASSEMBLING, Vectors
 
@@ -80,12 +80,16 @@ class Trace(TorchFunctionMode):
         compiled: Whether compiled code ran.
         knows_origins: Whether it could follow what was computed from the batch.
         took_rows: Whether a tensor of the batch was taken apart along its first dimension.
+        shapes_of_means: In compiled code, those of the tensors whose sum may be a mean, because
+            they were pooled over their rows or divided by a count.
     """
 
     def __init__(
         self, inputs: Iterable[Any] | None, keep_scores: bool = False, by_site: bool = True
     ) -> None:
+        dynamo.show_cross_entropies()
         self.calls: list[Call] = []
+        self.shapes_of_means: list[torch.Size] = []
         self._by_site = by_site
         self.compiled = self.took_rows = False
         self.knows_origins, self._keep_scores = inputs is not None, keep_scores
@@ -116,10 +120,21 @@ class Trace(TorchFunctionMode):
             if not is_followed:
                 self.note(name, args, kwargs, result)
             return result
-        self.compiled, self.knows_origins = True, False
-        if isinstance(result, Tensor) and (result.ndim == 0 or self._is_needed(name, args)):
-            self.calls.append(Call(name, self._kept(name, args), dict(kwargs), result))
+        self.note_compiled(name, args, kwargs, result)
         return result
+
+    def note_compiled(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Take note of a call in compiled code, where no tensor can be followed."""
+        self.compiled, self.knows_origins = True, False
+        if not isinstance(result, Tensor):
+            return
+        if result.ndim == 0 or self._is_needed(name, args):
+            self.calls.append(Call(name, self._kept(name, args), dict(kwargs), result))
+        elif name in ("mean", "sum") and _reduces_rows(args, kwargs):
+            self.shapes_of_means.append(result.shape)
+        elif name in DIVISIONS and len(args) > 1 and isinstance(args[1], Tensor):
+            if args[1].ndim == 0 and not args[1].requires_grad:
+                self.shapes_of_means.append(result.shape)
 
     def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Take note of a call that has just been made, outside compiled code."""
@@ -228,7 +243,7 @@ class Trace(TorchFunctionMode):
 
 # After a graph break Dynamo would compile it for each call, with guards that do not tell a tensor's
 # properties apart: `x.dtype` would give what `x.ndim` gave.
-inlining.compile_only_inlined(Trace.__torch_function__)
+dynamo.compile_only_inlined(Trace.__torch_function__)
 
 
 def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:
