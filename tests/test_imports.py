@@ -50,6 +50,23 @@ assert type(adapted).__module__.startswith("ppx_hooks.engine")
 """
 
 
+COMPILED_RUN = """
+import sys
+from tests.step.compiling import only_tracing, train
+from tests.step.losses import LOSSES, WithLoss, make_batches, make_model
+
+assert "pytorch_pfn_extras" not in sys.modules
+with only_tracing():
+    model = WithLoss(make_model(), LOSSES["declared by key"])
+    train(True, lambda: model, loss_fn=None, batches=make_batches([[2, 3]] * 3))
+"""
+
+
+def test_an_update_is_one_graph_although_compiling_it_imports_ppe():
+    said = run_python("-c", COMPILED_RUN).stderr
+    assert "Compiled the update" in said and "in parts" not in said
+
+
 def test_a_usual_run_imports_nothing_heavy_and_ppe_still_works_afterwards():
     run_python("-c", USUAL_RUN)
 

@@ -20,7 +20,8 @@ _DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.
 
 def is_parallel(module: nn.Module) -> bool:
     """Return whether a module is a data-parallel wrapper, torch's or ppe's."""
-    ppe = ppe_core.imported("nn.parallel")
+    # A graph that had looked for ppe would be void at once, since compiling a report imports ppe.
+    ppe = hasattr(module, "module") and ppe_core.imported("nn.parallel")
     return isinstance(module, (*_PARALLEL, ppe.DistributedDataParallel) if ppe else _PARALLEL)
 
 
