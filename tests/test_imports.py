@@ -53,11 +53,11 @@ assert type(adapted).__module__.startswith("ppx_hooks.engine")
 COMPILED_RUN = """
 import sys
 from tests.step.compiling import only_tracing, train
-from tests.step.losses import LOSSES, WithLoss, make_batches, make_model
+from tests.step.losses import WithLoss, flat, make_batches, make_model
 
 assert "pytorch_pfn_extras" not in sys.modules
 with only_tracing():
-    model = WithLoss(make_model(), LOSSES["declared by key"])
+    model = WithLoss(make_model(), lambda output, target: {"loss": flat(output, target)})
     train(True, lambda: model, loss_fn=None, batches=make_batches([[2, 3]] * 3))
 """
 
