@@ -58,7 +58,7 @@ from tests.step.losses import WithLoss, flat, make_batches, make_model
 assert "pytorch_pfn_extras" not in sys.modules
 with only_tracing():
     model = WithLoss(make_model(), lambda output, target: {"loss": flat(output, target)})
-    train(True, lambda: model, loss_fn=None, batches=make_batches([[2, 3]] * 3))
+    train(True, lambda: model, loss_fn=None, batches=make_batches([[2, 3]] * 4), accumulate=2)
 """
 
 

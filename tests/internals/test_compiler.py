@@ -107,3 +107,47 @@ def test_graphs_that_differ_in_a_constant_do_not_share_a_cache_entry(monkeypatch
     key_of = autograd_cache.autograd_cache_key
     monkeypatch.setattr(autograd_cache, "autograd_cache_key", find)
     assert key(2.0) == key(2.0) != key(3.0)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def look_up(table, tokens):
+    rows = F.embedding(tokens, table, padding_idx=0) + table[tokens - 3]
+    return (rows + table.gather(0, tokens[:, None].expand(rows.shape))).sin().sum()
+
+
+def gradient_of(function, table, tokens):
+    table = table.detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(function(table, tokens), table)[0]
+
+
+def as_one_graph(*inputs):
+    with compiler.faking() as fake:
+        fakes = list(map(fake, inputs))
+        graph = compiler.trace(lambda given: [gradient_of(look_up, *given)], fakes)
+        compiled = compiler.compile_graph(graph, fakes)
+    return compiled(*inputs)[0]
+
+
+def as_passes(*inputs):
+    return gradient_of(torch.compile(look_up, backend=compiler.compile_passes), *inputs)
+
+
+@pytest.mark.parametrize("form", [as_one_graph, as_passes])
+def test_threads_do_not_race_to_add_up_the_gradient_of_a_table(form, two_threads):
+    from torch._inductor.utils import run_and_get_code
+
+    torch.manual_seed(0)
+    inputs = torch.randn(7, 64), torch.randint(7, (512,))
+    found, sources = run_and_get_code(form, *inputs)
+    torch.testing.assert_close(found, gradient_of(look_up, *inputs), rtol=1e-4, atol=1e-3)
+    # A race shows in the bits only now and then, so the test reads the code.
+    assert any("omp parallel" in source for source in sources)
+    assert not any("atomic_add" in source for source in sources)

@@ -23,13 +23,14 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._guards import TracingContext
 from torch._inductor import cpp_builder, exc
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.output_code import CompiledFxGraph
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 
 from ppx_hooks._support.garbage import collecting_rarely
-from ppx_hooks._support.internals.kernels import REPLACEMENTS
+from ppx_hooks._support.internals.kernels import ON_THREADS, REPLACEMENTS
 
 #: What is raised for code that cannot be traced or compiled. Dynamo asserts that a new graph fits
 #: its first inputs, which it does not if a branch on a varying size went by the typical value.
@@ -146,10 +147,19 @@ def computed_once(scalar: Tensor) -> Tensor:
     return stored
 
 
+def _settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Return Inductor's arguments for code that gives the same bits in every run."""
+    if (threads := torch.get_num_threads()) == 1:
+        return {"config_patches": options}
+    # The key of the cache holds the options, and not the decompositions.
+    options = options | {"cpp.threads": threads, "cpp.fallback_scatter_reduce_sum": True}
+    return {"config_patches": options, "decompositions": select_decomp_table() | ON_THREADS}
+
+
 def compile_passes(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile a forward graph and its backward pass, as ``torch.compile`` would, both at once."""
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        return compile_fx(graph, examples, config_patches=_OPTIONS)  # type: ignore[return-value]
+        return compile_fx(graph, examples, **_settings(_OPTIONS))  # type: ignore[return-value]
 
 
 @contextlib.contextmanager
@@ -224,7 +234,7 @@ def compile_graph(
     options["triton.cudagraphs"] = static is not None
     # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
     with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
-        return _Direct(compile_fx(graph, fakes, lower, config_patches=options))
+        return _Direct(compile_fx(graph, fakes, lower, **_settings(options)))
 
 
 class _Direct:

@@ -1,4 +1,4 @@
-"""Quicker CPU forms of a few operations, for the graphs that the toolkit traces.
+"""Quicker or repeatable CPU forms of a few operations, for the graphs that the toolkit traces.
 
 They are chosen by sizes alone, never by timing, so that every process makes the same choice.
 oneDNN's matrix product has no public operator.
@@ -68,4 +68,31 @@ REPLACEMENTS: dict[Any, Any] = {
     aten.native_dropout.default: _dropout,
     aten.mm.default: _product,
     aten.addmm.default: _product_with_bias,
+}
+
+
+def _added_at(target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:
+    """Add values at indices in a fixed order, as the backward pass of an eager embedding does.
+
+    Inductor would let its threads race for each element. It leaves ``scatter_add`` to torch.
+    """
+    has_mask = any(index is not None and index.element_size() == 1 for index in indices)
+    if not (accumulate and target.is_cpu) or has_mask:
+        return NotImplemented
+    places = aten.index(torch.arange(target.numel(), device="cpu").view(target.shape), indices)
+    added = values.to(target.dtype).expand(places.shape).flatten()
+    return target.flatten().scatter_add(0, places.flatten(), added).view(target.shape)
+
+
+def _added_where(target: Tensor, mask: Tensor, indices: list[Any], values: Tensor) -> Any:
+    """Do the same for an operator whose indices may be out of range where `mask` is false."""
+    sized = zip(indices, target.shape, strict=False)
+    indices = [index if index is None else index.clamp(-size, size - 1) for index, size in sized]
+    return _added_at(target, indices, values.where(mask, 0), True)
+
+
+#: The same for code with several threads. These also apply to what Inductor makes of an operator.
+ON_THREADS: dict[Any, Any] = {
+    aten.index_put.default: _added_at,
+    aten._unsafe_masked_index_put_accumulate.default: _added_where,
 }
