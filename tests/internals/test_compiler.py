@@ -144,6 +144,9 @@ def as_passes(*inputs):
 def test_threads_do_not_race_to_add_up_the_gradient_of_a_table(form, two_threads):
     from torch._inductor.utils import run_and_get_code
 
+    assert not compiler.ON_THREADS.keys() & compiler.decompositions, "Inductor now has its own."
+    counters = torch._dynamo.utils.counters["inductor"]
+    bypasses = counters["fxgraph_cache_bypass"]
     torch.manual_seed(0)
     inputs = torch.randn(7, 64), torch.randint(7, (512,))
     found, sources = run_and_get_code(form, *inputs)
@@ -151,3 +154,4 @@ def test_threads_do_not_race_to_add_up_the_gradient_of_a_table(form, two_threads
     # A race shows in the bits only now and then, so the test reads the code.
     assert any("omp parallel" in source for source in sources)
     assert not any("atomic_add" in source for source in sources)
+    assert counters["fxgraph_cache_bypass"] == bypasses, "The code is no longer cached."

@@ -23,7 +23,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._guards import TracingContext
 from torch._inductor import cpp_builder, exc
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.decomposition import decompositions
 from torch._inductor.output_code import CompiledFxGraph
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -147,19 +147,26 @@ def computed_once(scalar: Tensor) -> Tensor:
     return stored
 
 
-def _settings(options: dict[str, Any]) -> dict[str, Any]:
-    """Return Inductor's arguments for code that gives the same bits in every run."""
-    if (threads := torch.get_num_threads()) == 1:
-        return {"config_patches": options}
-    # The key of the cache holds the options, and not the decompositions.
-    options = options | {"cpp.threads": threads, "cpp.fallback_scatter_reduce_sum": True}
-    return {"config_patches": options, "decompositions": select_decomp_table() | ON_THREADS}
+def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], *lower: Any) -> Any:
+    """Have Inductor make code that gives the same bits in every run, on any number of threads."""
+    added = {}
+    if (threads := torch.get_num_threads()) > 1:
+        # These also set the code apart in the cache, whose key does not hold the decompositions.
+        options = options | {"cpp.threads": threads, "cpp.fallback_scatter_reduce_sum": True}
+        added = ON_THREADS
+    # A table that is passed to compile_fx would turn the cache off, so Inductor's own is extended.
+    decompositions.update(added)
+    try:
+        return compile_fx(graph, inputs, *lower, config_patches=options)
+    finally:
+        for operator in added:
+            del decompositions[operator]
 
 
 def compile_passes(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile a forward graph and its backward pass, as ``torch.compile`` would, both at once."""
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        return compile_fx(graph, examples, **_settings(_OPTIONS))  # type: ignore[return-value]
+        return _inductor(graph, examples, _OPTIONS)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -234,7 +241,7 @@ def compile_graph(
     options["triton.cudagraphs"] = static is not None
     # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
     with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
-        return _Direct(compile_fx(graph, fakes, lower, **_settings(options)))
+        return _Direct(_inductor(graph, fakes, options, lower))
 
 
 class _Direct:
