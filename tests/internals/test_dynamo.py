@@ -13,7 +13,8 @@ class Recording(TorchFunctionMode):
         self.seen = []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.seen.append((func.__name__, torch.compiler.is_dynamo_compiling()))
+        if torch.compiler.is_dynamo_compiling():
+            self.seen.append(func.__name__)
         return func(*args, **kwargs or {})
 
 
@@ -23,10 +24,10 @@ def test_a_mode_sees_a_cross_entropy_that_compiled_code_builds():
 
     compiled = torch.compile(loss, backend="eager", fullgraph=True)
     batch = torch.randn(3, 4), torch.tensor([0, 1, 2])
-    dynamo.show_cross_entropies()
+    dynamo.prepare_for_modes()
     with Recording() as mode:
         found = compiled(*batch)
-    assert ("cross_entropy", True) in mode.seen
+    assert "cross_entropy" in mode.seen
     assert found == compiled(*batch) == F.cross_entropy(*batch, ignore_index=1, label_smoothing=0.1)
 
 

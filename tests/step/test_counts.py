@@ -290,12 +290,31 @@ def test_what_a_scripted_layer_gives_is_not_taken_for_a_tensor_that_has_been_fre
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
 
 
-@pytest.mark.parametrize("name", ["stacked", "mean, then sum", "divided, then summed"])
+@pytest.mark.parametrize(
+    "name", ["stacked", "mean, then sum", "divided, then summed", "normalised mask"]
+)
 def test_in_compiled_code_a_sum_of_means_is_not_taken_for_a_sum_over_the_samples(name):
     torch.compiler.reset()
     model = torch.compile(WithLoss(make_model(), LOSSES[name]), backend="eager")
     with pytest.raises(ValueError, match="cannot be seen"):
         train(ppx.Handler(accumulate=2), model, BATCHES[:1] * 2)
+
+
+def test_a_compiled_model_may_scale_its_loss_by_a_float_that_varies():
+    torch.compiler.reset()
+    loss_fn = LOSSES["sum times a share"]
+    model = torch.compile(WithLoss(make_model(), loss_fn), backend="eager")
+    train(ppx.Handler(accumulate=4), model, BATCHES)
+    torch.testing.assert_close([p.grad for p in model.parameters()], joined(loss_fn, BATCHES)[1])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="Dynamo cannot resume this loop there.")
+def test_a_compiled_model_may_break_its_graph_within_its_loss():
+    torch.compiler.reset()
+    loss_fn = LOSSES["weighted chunks"]
+    model = torch.compile(WithLoss(make_model(), loss_fn), backend="eager")
+    train(ppx.Handler(accumulate=4), model, BATCHES)
+    torch.testing.assert_close([p.grad for p in model.parameters()], joined(loss_fn, BATCHES)[1])
 
 
 def test_a_function_of_the_whole_batch_is_named_once(capsys):

@@ -30,6 +30,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 
 from ppx_hooks._support.garbage import collecting_rarely
+from ppx_hooks._support.internals.dynamo import prepare_for_modes
 from ppx_hooks._support.internals.kernels import ON_THREADS, REPLACEMENTS
 
 #: What is raised for code that cannot be traced or compiled. Dynamo asserts that a new graph fits
@@ -54,6 +55,9 @@ _DYNAMO: dict[str, Any] = {"recompile_limit": 10**6, "accumulated_recompile_limi
 _DYNAMO["skip_nnmodule_hook_guards"] = False
 _DYNAMO["record_runtime_overhead"] = False  # Two profiler marks, which take 5 µs in each call.
 _DYNAMO = {name: value for name, value in _DYNAMO.items() if hasattr(torch._dynamo.config, name)}
+# Without this setting, as in torch 2.6, a backward pass is compiled when it first runs.
+_NOT_LAZY = "force_non_lazy_backward_lowering"
+_BOTH_PASSES = {_NOT_LAZY: True} if hasattr(torch._functorch.config, _NOT_LAZY) else {}
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -94,6 +98,7 @@ class Guarded:
     """
 
     def __init__(self, function: Any, backend: Callable[..., Any], whole: bool) -> None:
+        prepare_for_modes()
         # Dynamo keeps its graphs on the code object.
         code = function.__code__.replace()
         self._function = types.FunctionType(code, function.__globals__, function.__name__)
@@ -147,7 +152,7 @@ def computed_once(scalar: Tensor) -> Tensor:
     return stored
 
 
-def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], *lower: Any) -> Any:
+def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], **more: Any) -> Any:
     """Have Inductor make code that gives the same bits in every run, on any number of threads."""
     added = {}
     if (threads := torch.get_num_threads()) > 1:
@@ -157,7 +162,7 @@ def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], *lowe
     # A table that is passed to compile_fx would turn the cache off, so Inductor's own is extended.
     decompositions.update(added)
     try:
-        return compile_fx(graph, inputs, *lower, config_patches=options)
+        return compile_fx(graph, inputs, config_patches=options, **more)
     finally:
         for operator in added:
             del decompositions[operator]
@@ -165,7 +170,7 @@ def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], *lowe
 
 def compile_passes(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile a forward graph and its backward pass, as ``torch.compile`` would, both at once."""
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    with torch._functorch.config.patch(_BOTH_PASSES):
         return _inductor(graph, examples, _OPTIONS)  # type: ignore[no-any-return]
 
 
@@ -241,7 +246,7 @@ def compile_graph(
     options["triton.cudagraphs"] = static is not None
     # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
     with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
-        return _Direct(_inductor(graph, fakes, options, lower))
+        return _Direct(_inductor(graph, fakes, options, inner_compile=lower))
 
 
 class _Direct:

@@ -232,7 +232,7 @@ def refuse_unjoinable(measured: Measured, batch: Any) -> None:
     """Raise if a loss that is joined with others may be a mean over an unknown count."""
     kinds = {term.kind for term in measured.terms.values()}
     if Kind.UNSEEN in kinds and may_be_padded(batch):
-        cause = "is computed where its operations cannot be seen, as in TorchScript"
+        cause = "is computed where operations cannot be seen, as in TorchScript or compiled code"
     elif kinds == {Kind.NONLINEAR} and any(map(_shows_padding, leaves(batch))):
         cause = "is no sum of means, as far as its operations show"
     else:

@@ -343,11 +343,21 @@ class Expression:
             if isinstance(call.divided_by, Tensor) and _is_mean(self._of(call.divided_by)):
                 self.recounts = True  # (errors * mask / mask.mean()).mean()
                 return [Term(call.result, call.divided_by * math.prod(shape), Kind.MEAN, site)]
+        if call.name == "mean" and self._may_be_normalised(shape):
+            return [Term(call.result, self._samples, Kind.UNSEEN, site)]
         if call.name == "nanmean":
             return [Term(call.result, (~call.args[0].isnan()).sum(), Kind.MEAN, site)]
         if call.name == "mean" and call.divided_by is not UNDIVIDED:
             return [Term(call.result, math.prod(shape), Kind.MEAN, site)]
         return [Term(call.result, None, Kind.SUM, site, shape)]
+
+    def _may_be_normalised(self, shape: tuple[int, ...]) -> bool:
+        """Return whether compiled code may have weighted such a tensor by mask / mask.mean()."""
+        return any(
+            _is_mean(self._terms.get(id(divisor), []))
+            and (shape[:1] == divided[:1] or math.prod(shape) == math.prod(divided))
+            for divided, divisor in self._trace.divisions
+        )
 
     def _count(self, divisor: Any) -> Any:
         return self._unbounded.get(id(divisor), divisor)

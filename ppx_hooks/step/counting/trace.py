@@ -82,14 +82,16 @@ class Trace(TorchFunctionMode):
         took_rows: Whether a tensor of the batch was taken apart along its first dimension.
         shapes_of_means: In compiled code, those of the tensors whose sum may be a mean, because
             they were pooled over their rows or divided by a count.
+        divisions: The shape of each tensor that was so divided, with its divisor.
     """
 
     def __init__(
         self, inputs: Iterable[Any] | None, keep_scores: bool = False, by_site: bool = True
     ) -> None:
-        dynamo.show_cross_entropies()
+        dynamo.prepare_for_modes()
         self.calls: list[Call] = []
         self.shapes_of_means: list[torch.Size] = []
+        self.divisions: list[tuple[torch.Size, Tensor]] = []
         self._by_site = by_site
         self.compiled = self.took_rows = False
         self.knows_origins, self._keep_scores = inputs is not None, keep_scores
@@ -135,6 +137,7 @@ class Trace(TorchFunctionMode):
         elif name in DIVISIONS and len(args) > 1 and isinstance(args[1], Tensor):
             if args[1].ndim == 0 and not args[1].requires_grad:
                 self.shapes_of_means.append(result.shape)
+                self.divisions.append((result.shape, args[1]))
 
     def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Take note of a call that has just been made, outside compiled code."""
@@ -248,7 +251,7 @@ dynamo.compile_only_inlined(Trace.__torch_function__)
 
 def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:
     axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    return 0 in (axes if isinstance(axes, tuple | list) else [axes])
+    return 0 in (axes if isinstance(axes, (tuple, list)) else [axes])
 
 
 def _is_scalar(tensor: Tensor) -> bool:
@@ -269,7 +272,10 @@ def _site() -> tuple[Any, ...]:
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("torch.", "ppx_hooks.")):
-            positions.append(_position(frame.f_code, frame.f_lasti))
+            try:
+                positions.append(_position(frame.f_code, frame.f_lasti))
+            except TypeError:  # Code that Dynamo has rewritten may hold a dict, and has no hash.
+                positions.append(_position.__wrapped__(frame.f_code, frame.f_lasti))
         elif module.startswith(_CALLERS):
             break
         frame = frame.f_back
