@@ -57,6 +57,19 @@ def test_the_first_micro_batch_need_not_be_typical(name, lengths):
     assert_joined(handler, model, batches, joined(LOSSES[name], batches))
 
 
+@pytest.mark.parametrize("name", ["lambda", "masked mean", "mean over a mean", "two entropies"])
+def test_a_loss_may_close_over_what_the_step_made_of_its_batch(name):
+    model, loss_fn = make_model(), LOSSES[name]
+
+    def step(manager, batch):
+        inputs, target = (part.clone() for part in batch)
+        return {"loss": handler.update("main", lambda _: loss_fn(model(inputs), target))}
+
+    handler = ppx.Handler(step=step)
+    expected = joined(loss_fn, BATCHES)[0]
+    assert train(handler, model, BATCHES)["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
 SEVERAL_TERMS = {
     "auxiliary first": LOSSES["auxiliary first"],
     "masked mean last": lambda o, t: o.square().mean() + LOSSES["masked mean"](o, t),

@@ -5,6 +5,7 @@ over 7 tokens plus an auxiliary loss over 2 samples needs both counts.
 """
 
 import collections
+import copy
 import enum
 import functools
 import math
@@ -184,6 +185,8 @@ class Expression:
         means = [term for term in terms if term.kind not in (Kind.CONSTANT, Kind.SUM)]
         if sums and not means and not constants:
             return {SUMS: Term(value, None, Kind.SUM)}
+        if not (sums or means) and (of_other_data := self._means_of_other_data(value)):
+            return of_other_data
         if not (sums or means) or self._is_loop_over_samples(means):
             return {"samples": Term(value, self._samples)}
         means = _with_one_for_each_divisor(means)
@@ -209,6 +212,21 @@ class Expression:
         """Return the terms of each of the values that the trace saw being made."""
         made = ((key, self.made_as(value)) for key, value in values.items())
         return {key: self.terms_of(value) for key, value in made if value is not None}
+
+    def _means_of_other_data(self, value: Any) -> dict[str, Term] | None:
+        """Return the terms of a scalar that reads no batch, if they are all means.
+
+        A step function may mask or filter its batch first, and close over the result. If the means
+        are over weights after all, no harm is done, since any shares that add up to 1 suit those.
+        """
+        if not self._trace.knows_origins or not self.knows(value):
+            return None
+        trace = copy.copy(self._trace)
+        trace.knows_origins = False
+        expression = Expression(trace, self._samples, self._loops, self._models, self._batch)
+        terms = expression.terms_of(value)
+        self.recounts |= expression.recounts
+        return terms if all(term.kind is Kind.MEAN for term in terms.values()) else None
 
     def _by_shape(self, term: Term) -> Term:
         """Tell a sum over items from a penalty on the weights, when only its shape is known."""
