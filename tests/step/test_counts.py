@@ -70,6 +70,16 @@ def test_a_loss_may_close_over_what_the_step_made_of_its_batch(name):
     assert train(handler, model, BATCHES)["train/loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_mean_over_weights_is_no_mean_over_data_where_the_batch_was_read():
+    def loss_fn(output, target):
+        return flat(output, target) if kept(target).any() else 0 * model[2].weight.mean()
+
+    model, batches = make_model(), [BATCHES[2], BATCHES[1]]
+    row = train(ppx.Handler(), WithLoss(model, loss_fn), batches, epochs=1)
+    # The first batch counts as its 2 samples, and not as the 30 weights. The second has 17 tokens.
+    assert row["train/loss"] == pytest.approx(joined(flat, batches)[0] * 17 / 19)
+
+
 SEVERAL_TERMS = {
     "auxiliary first": LOSSES["auxiliary first"],
     "masked mean last": lambda o, t: o.square().mean() + LOSSES["masked mean"](o, t),

@@ -185,8 +185,11 @@ class Expression:
         means = [term for term in terms if term.kind not in (Kind.CONSTANT, Kind.SUM)]
         if sums and not means and not constants:
             return {SUMS: Term(value, None, Kind.SUM)}
-        if not (sums or means) and (of_other_data := self._means_of_other_data(value)):
-            return of_other_data
+        if not (sums or means) and self.knows(value) and self._of_other_data is not None:
+            # A sum may still be a penalty on the weights. Any shares that add up to 1 suit a mean.
+            other = self._of_other_data.terms_of(value)
+            if all(term.kind is Kind.MEAN for term in other.values()):
+                return other
         if not (sums or means) or self._is_loop_over_samples(means):
             return {"samples": Term(value, self._samples)}
         means = _with_one_for_each_divisor(means)
@@ -213,20 +216,19 @@ class Expression:
         made = ((key, self.made_as(value)) for key, value in values.items())
         return {key: self.terms_of(value) for key, value in made if value is not None}
 
-    def _means_of_other_data(self, value: Any) -> dict[str, Term] | None:
-        """Return the terms of a scalar that reads no batch, if they are all means.
+    @functools.cached_property
+    def _of_other_data(self) -> "Expression | None":
+        """If the trace never read its batch, the reading in which any tensor may hold items.
 
-        A step function may mask or filter its batch first, and close over the result. If the means
-        are over weights after all, no harm is done, since any shares that add up to 1 suit those.
+        A step function may mask or filter its batch first, and close over the result.
         """
-        if not self._trace.knows_origins or not self.knows(value):
+        if not self._trace.knows_origins or any(any(c.from_batch) for c in self._trace.calls):
             return None
         trace = copy.copy(self._trace)
         trace.knows_origins = False
         expression = Expression(trace, self._samples, self._loops, self._models, self._batch)
-        terms = expression.terms_of(value)
         self.recounts |= expression.recounts
-        return terms if all(term.kind is Kind.MEAN for term in terms.values()) else None
+        return expression
 
     def _by_shape(self, term: Term) -> Term:
         """Tell a sum over items from a penalty on the weights, when only its shape is known."""
