@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks.extensions.recovery.readings import unless_overflowed
 from tests.recovery.runs import SIZE, Run, Samples, brief, events, without
 from tests.support import assert_same, make_loader, make_trainer, seed
 
@@ -71,6 +72,14 @@ def test_a_batch_that_only_overflows_a_running_variance_is_skipped(name):
     run = Run("result", {5: "extreme"}, handler=HANDLERS[name](), **options).run()
     assert_same(run.learned(), without({5}, handler=HANDLERS[name](), **options).learned())
     assert "running variance has overflowed" in run.events("non_finite")[0]["message"]
+
+
+def test_running_variances_may_have_any_shapes():
+    layers = [torch.nn.BatchNorm1d(2) for _ in range(2)]
+    layers[1].running_var = torch.ones(1, 3, 1)
+    assert unless_overflowed(torch.ones(()), layers, torch.device("cpu")) == 1
+    layers[1].running_var[0, 2] = torch.inf
+    assert unless_overflowed(torch.ones(()), layers, torch.device("cpu")).isnan()
 
 
 @pytest.mark.parametrize("name", HANDLERS)

@@ -59,7 +59,7 @@ def unless_overflowed(loss: Any, layers: Sequence[Any], device: torch.device) ->
     """Return the loss, or NaN if a layer's running variance is not finite. This takes no wait."""
     variances = [layer.running_var for layer in layers if layer.training]
     variances = [each.to(device) for each in variances if each is not None and not is_lazy(each)]
-    return loss + 0 * torch.cat(variances).max() if variances else loss
+    return loss + 0 * torch.cat([v.flatten() for v in variances]).max() if variances else loss
 
 
 def reading_of(loss: Any, items: Any, norms: Sequence[Any]) -> Reading:
