@@ -66,7 +66,7 @@ def is_secret(name: str, value: Any) -> bool:
         return bool(is_opaque and (is_qualified or (is_random and "/" not in value)))
     if is_qualified or is_random:
         return True
-    if words == ["token"] and value.isalpha() and len(value) >= _SHORTEST_KNOWN:
+    if words == ["token"] and re.fullmatch(r"\w+", value) and len(value) >= _SHORTEST_KNOWN:
         return True  # A vocabulary's token has more to its name, as in pad_token.
     is_token = words[-1].endswith(("token", "auth"))
     is_token = is_token and bool(is_opaque or _NO_WORD.fullmatch(value))

@@ -89,6 +89,7 @@ def test_what_holds_no_settings_is_refused(wrong):
         ("key", KEY, "***"),
         ("github_token", "t0p-s3cret", "***"),
         ("token", "supersecret", "***"),
+        ("token", "super_secret", "***"),
         ("search_key", "123e4567-e89b-12d3-a456-426614174000", "***"),
         ("password", 1234, "***"),
         ("api_keys_secret", [KEY, "b"], ["***", "***"]),
