@@ -323,21 +323,20 @@ def test_in_compiled_code_a_sum_of_means_is_not_taken_for_a_sum_over_the_samples
         train(ppx.Handler(accumulate=2), model, BATCHES[:1] * 2)
 
 
-def test_a_compiled_model_may_scale_its_loss_by_a_float_that_varies():
-    torch.compiler.reset()
-    loss_fn = LOSSES["sum times a share"]
-    model = torch.compile(WithLoss(make_model(), loss_fn), backend="eager")
-    train(ppx.Handler(accumulate=4), model, BATCHES)
-    torch.testing.assert_close([p.grad for p in model.parameters()], joined(loss_fn, BATCHES)[1])
+RESUMES_LOOPS = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="Dynamo cannot resume it there."
+)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="Dynamo cannot resume this loop there.")
-def test_a_compiled_model_may_break_its_graph_within_its_loss():
+@pytest.mark.parametrize(
+    "name", ["sum times a share", pytest.param("weighted chunks", marks=RESUMES_LOOPS)]
+)
+def test_a_compiled_loss_may_have_a_float_that_varies_or_a_graph_break(name):
     torch.compiler.reset()
-    loss_fn = LOSSES["weighted chunks"]
-    model = torch.compile(WithLoss(make_model(), loss_fn), backend="eager")
+    model = torch.compile(WithLoss(make_model(), LOSSES[name]), backend="eager")
     train(ppx.Handler(accumulate=4), model, BATCHES)
-    torch.testing.assert_close([p.grad for p in model.parameters()], joined(loss_fn, BATCHES)[1])
+    expected = joined(LOSSES[name], BATCHES)[1]
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
 
 
 def test_a_function_of_the_whole_batch_is_named_once(capsys):

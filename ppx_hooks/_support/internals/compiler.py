@@ -153,7 +153,7 @@ def computed_once(scalar: Tensor) -> Tensor:
 
 
 def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], **more: Any) -> Any:
-    """Have Inductor make code that gives the same bits in every run, on any number of threads."""
+    """Have Inductor make code that gives the same bits in every run, also on several threads."""
     added = {}
     if (threads := torch.get_num_threads()) > 1:
         # These also set the code apart in the cache, whose key does not hold the decompositions.

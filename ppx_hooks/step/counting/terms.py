@@ -235,7 +235,8 @@ class Expression:
         if any(p.shape == term.shape for model in self._models for p in model.parameters()):
             return term._replace(kind=Kind.CONSTANT)
         has_rows = self._samples > 1 and term.shape and term.shape[0] % self._samples == 0
-        doubtful = {*map(math.prod, self._trace.shapes_of_means), *map(len, self._stacks.values())}
+        doubtful = {math.prod(shape) for shape, _ in self._trace.possible_means}
+        doubtful.update(map(len, self._stacks.values()))
         if (has_rows or term.shape[:1] == (1,)) and math.prod(term.shape) not in doubtful:
             return term
         return term._replace(count=self._samples, kind=Kind.UNSEEN)
@@ -376,7 +377,8 @@ class Expression:
         return any(
             _is_mean(self._terms.get(id(divisor), []))
             and (shape[:1] == divided[:1] or math.prod(shape) == math.prod(divided))
-            for divided, divisor in self._trace.divisions
+            for divided, divisor in self._trace.possible_means
+            if divisor is not None
         )
 
     def _count(self, divisor: Any) -> Any:

@@ -80,9 +80,8 @@ class Trace(TorchFunctionMode):
         compiled: Whether compiled code ran.
         knows_origins: Whether it could follow what was computed from the batch.
         took_rows: Whether a tensor of the batch was taken apart along its first dimension.
-        shapes_of_means: In compiled code, those of the tensors whose sum may be a mean, because
-            they were pooled over their rows or divided by a count.
-        divisions: The shape of each tensor that was so divided, with its divisor.
+        possible_means: In compiled code, the shape of each tensor whose sum may be a mean, with
+            the scalar that divided it, or None if it was pooled over its rows.
     """
 
     def __init__(
@@ -90,8 +89,7 @@ class Trace(TorchFunctionMode):
     ) -> None:
         dynamo.prepare_for_modes()
         self.calls: list[Call] = []
-        self.shapes_of_means: list[torch.Size] = []
-        self.divisions: list[tuple[torch.Size, Tensor]] = []
+        self.possible_means: list[tuple[torch.Size, Tensor | None]] = []
         self._by_site = by_site
         self.compiled = self.took_rows = False
         self.knows_origins, self._keep_scores = inputs is not None, keep_scores
@@ -133,11 +131,10 @@ class Trace(TorchFunctionMode):
         if result.ndim == 0 or self._is_needed(name, args):
             self.calls.append(Call(name, self._kept(name, args), dict(kwargs), result))
         elif name in ("mean", "sum") and _reduces_rows(args, kwargs):
-            self.shapes_of_means.append(result.shape)
+            self.possible_means.append((result.shape, None))
         elif name in DIVISIONS and len(args) > 1 and isinstance(args[1], Tensor):
             if args[1].ndim == 0 and not args[1].requires_grad:
-                self.shapes_of_means.append(result.shape)
-                self.divisions.append((result.shape, args[1]))
+                self.possible_means.append((result.shape, args[1]))
 
     def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Take note of a call that has just been made, outside compiled code."""
@@ -251,6 +248,7 @@ dynamo.compile_only_inlined(Trace.__torch_function__)
 
 def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:
     axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+    # The Dynamo of torch 2.6 would break its graph at `tuple | list`.
     return 0 in (axes if isinstance(axes, (tuple, list)) else [axes])
 
 
