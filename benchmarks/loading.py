@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.generators import GlobalGenerators
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.distributed.topology import Ranks
 

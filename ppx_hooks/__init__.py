@@ -7,7 +7,7 @@ from ppx_hooks._support import lazy
 # Each of these is imported when it is first used.
 if TYPE_CHECKING:
     from ppx_hooks import engine, extensions, hooks, metrics, triggers
-    from ppx_hooks._support.console import InexactResumeWarning
+    from ppx_hooks._support.console.messages import InexactResumeWarning
     from ppx_hooks._support.internals.ppe_core import (
         PRIORITY_EDITOR,
         PRIORITY_READER,

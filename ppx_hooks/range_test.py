@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppx_hooks import storage
-from ppx_hooks._support import arguments, codec, modes, modules
-from ppx_hooks._support.generators import GlobalGenerators, owned_generators
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
-from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks._support.models import modes, modules
+from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks._support.script_state import aside, variables_kept
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.data import attributes

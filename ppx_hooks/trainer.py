@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import Extension
-from ppx_hooks.data.batches import mover
+from ppx_hooks._support.models import modules
+from ppx_hooks.batches.structure import mover
 from ppx_hooks.data.loaders import check_loader
 from ppx_hooks.evaluation.evaluator import Evaluator, as_evaluator
 from ppx_hooks.manager import ExtensionsManager

@@ -14,7 +14,7 @@ import types
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from ppx_hooks._support.secrets import MASK, Masker
+from ppx_hooks._support.console.secrets import MASK, Masker
 
 Config = dict[str, Any]
 

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ppx_hooks._support import buffers, members, modules
-from ppx_hooks._support.generators import Generator, Generators
+from ppx_hooks._support.models import buffers, modules
 from ppx_hooks._support.reachable import attributes_of
+from ppx_hooks._support.rng import Generator, Generators
+from ppx_hooks._support.serialization import members
 from ppx_hooks._support.variables import MODULE_TABLES, Walk, is_framework
 
 _MOST_ITEMS = 10_000

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ppx_hooks._support import codec, modes
+from ppx_hooks._support.models import modes
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints.staging import identity, is_dense
 from ppx_hooks.manager import ExtensionsManager
 

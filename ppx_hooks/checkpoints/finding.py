@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.checkpoints import folders, store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.storage import Location, PathOrUrl

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import codec, modules
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.serialization import codec
 
 _CURE = "No checkpoint was written, and the last good one stays."
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import codec, modules, states
+from ppx_hooks._support.models import modules, states
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.digests import Digest, digest_of, digests_of

@@ -4,7 +4,7 @@ import collections
 
 from torch import Tensor
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager
 
 Keys = dict[str, set[str]]  # By the model's name.

@@ -6,7 +6,7 @@ from typing import Any
 import safetensors
 import torch
 
-from ppx_hooks._support import layouts
+from ppx_hooks._support.models import layouts
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.storage import Location
 

@@ -6,7 +6,7 @@ import os
 from typing import Any, Literal
 
 from ppx_hooks import storage
-from ppx_hooks._support import codec
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import finding, store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.start import StartFrom

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks import storage
-from ppx_hooks._support import codec, modules, states
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
+from ppx_hooks._support.models import modules, states
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import archive, evaluated, frozen, sharded
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors

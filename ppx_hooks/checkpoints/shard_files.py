@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ppx_hooks._support import layouts
-from ppx_hooks._support.layouts import Box
+from ppx_hooks._support.models import layouts
+from ppx_hooks._support.models.layouts import Box
 from ppx_hooks.checkpoints.archive import BLOCK, DamagedCheckpointError
 from ppx_hooks.storage import Location
 

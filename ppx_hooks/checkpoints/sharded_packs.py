@@ -7,7 +7,7 @@ from collections.abc import Collection
 import xxhash
 from torch import Tensor
 
-from ppx_hooks._support import layouts, modules
+from ppx_hooks._support.models import layouts, modules
 from ppx_hooks.checkpoints import sharded
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.frozen import Digests, Packs, Weights

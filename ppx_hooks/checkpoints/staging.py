@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks._support import codec, devices, modules
 from ppx_hooks._support.internals import sharded_tensors
+from ppx_hooks._support.models import devices, modules
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints.pinning import pinned_like
 
 

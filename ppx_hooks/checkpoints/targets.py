@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import codec, layouts, modules
-from ppx_hooks._support.codec import Place
-from ppx_hooks._support.layouts import Layout
+from ppx_hooks._support.models import layouts, modules
+from ppx_hooks._support.models.layouts import Layout
+from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization.codec import Place
 
 
 class Targets:

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from ppx_hooks import storage
-from ppx_hooks._support import arguments, codec, modules, states
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import modules, states
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import finding, pretrained, store
 from ppx_hooks.checkpoints.frozen import Thawer
 from ppx_hooks.checkpoints.targets import Targets

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from ppx_hooks import storage
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks.cli.rehearsal import verdict
 from ppx_hooks.cli.rehearsal.verdict import Trace
 from ppx_hooks.storage import Location

@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from ppx_hooks import storage
-from ppx_hooks._support.console import printable, say
+from ppx_hooks._support.console.messages import printable, say
 from ppx_hooks.records import files, status
 
 

@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, ValueError, TypeError, ImportError) as error:
-        from ppx_hooks._support.console import printable
+        from ppx_hooks._support.console.messages import printable
 
         print(f"ppx {options.command}: {printable(error)}", file=sys.stderr)
         if options.json:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 
 _UNLIMITED = 1_000_000
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks.extensions.logs import curves
 from ppx_hooks.records import status
 from ppx_hooks.storage import Location

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from ppx_hooks import storage
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks.records import files, status
 from ppx_hooks.records.files import Request
 from ppx_hooks.storage import Location

@@ -22,7 +22,6 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from ppx_hooks._support.generators import Generator, GlobalGenerators, owned_generators
 from ppx_hooks._support.internals.data_loader import has_waiting_iterator
 from ppx_hooks._support.reachable import (
     SCALARS,
@@ -33,6 +32,7 @@ from ppx_hooks._support.reachable import (
     reachable,
     slots_of,
 )
+from ppx_hooks._support.rng import Generator, GlobalGenerators, owned_generators
 
 #: Copies of lists, by the id of each list.
 Copies = dict[int, list[Any]]

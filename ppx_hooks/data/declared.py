@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
-from ppx_hooks._support import codec
-from ppx_hooks._support.generators import State
+from ppx_hooks._support.rng import State
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.data import attributes
 from ppx_hooks.data.loaders import has_state, samplers_of
 

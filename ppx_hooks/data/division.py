@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.internals.data_loader import copy_with
 from ppx_hooks._support.reachable import attributes_of, reachable
 from ppx_hooks.data import loaders, sharding

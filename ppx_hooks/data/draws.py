@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppx_hooks._support.generators import State
 from ppx_hooks._support.internals import generator_memory as memory
+from ppx_hooks._support.rng import State
 
 # All three global generators are Mersenne Twisters, which refill 624 words at a time. So an entry
 # holds the number of refills since the entry before, and the words only after a new seed.

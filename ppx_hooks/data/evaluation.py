@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import Apart, GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
+from ppx_hooks._support.rng import Apart, GlobalGenerators, State, owned_generators
 from ppx_hooks.data import attributes, dealing, loaders, sharding
 from ppx_hooks.data.failures import Tolerance
 from ppx_hooks.data.fingerprints import Fingerprint, fingerprint_data

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ppx_hooks._support.console import say, warn_inexact
-from ppx_hooks._support.generators import GlobalGenerators, State, global_snapshot
+from ppx_hooks._support.console.messages import say, warn_inexact
+from ppx_hooks._support.rng import GlobalGenerators, State, global_snapshot
 from ppx_hooks.data import division, format_1, leftovers, loaders, peers
 from ppx_hooks.data.failures import FailedRound, Failure, Failures, Origin, Tolerance
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data

@@ -15,8 +15,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler
 
-from ppx_hooks._support.generators import GLOBAL, Generators, GlobalGenerators, owned_generators
 from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.rng import GLOBAL, Generators, GlobalGenerators, owned_generators
 from ppx_hooks.data import attributes, digests, loaders, shield
 from ppx_hooks.data.digests import Digest, digest
 from ppx_hooks.data.draws import words_drawn

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
-from ppx_hooks._support import codec
-from ppx_hooks._support.generators import GLOBAL, State
 from ppx_hooks._support.reachable import reachable
-from ppx_hooks.data.batches import leaves
+from ppx_hooks._support.rng import GLOBAL, State
+from ppx_hooks._support.serialization import codec
+from ppx_hooks.batches.structure import leaves
 
 
 def upgrade(state: State, loader: Any) -> State:

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Sampler
 
-from ppx_hooks._support.console import warn_inexact
-from ppx_hooks._support.generators import Generators, GlobalGenerators, State, owned_generators
+from ppx_hooks._support.console.messages import warn_inexact
+from ppx_hooks._support.rng import Generators, GlobalGenerators, State, owned_generators
 from ppx_hooks.data import attributes, digests, loaders
 from ppx_hooks.data.declared import Declared, sample_makers
 from ppx_hooks.data.failures import Tolerance

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
+from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators
 from ppx_hooks.data import attributes, dealing, format_1
 from ppx_hooks.data.declared import sample_makers
 from ppx_hooks.data.loaders import sampler_attribute, set_epoch

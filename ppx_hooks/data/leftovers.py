@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ppx_hooks._support.generators import Apart, GlobalGenerators, State
+from ppx_hooks._support.rng import Apart, GlobalGenerators, State
 from ppx_hooks.data.division import Division
 from ppx_hooks.data.sources import END, Source
 from ppx_hooks.data.stateful import stream_source

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ppx_hooks._support.generators import (
+from ppx_hooks._support.rng import (
     GLOBAL,
     Apart,
     Generators,
@@ -18,8 +18,8 @@ from ppx_hooks._support.generators import (
     State,
     owned_generators,
 )
+from ppx_hooks.batches.structure import map_batch
 from ppx_hooks.data import sharding
-from ppx_hooks.data.batches import map_batch
 from ppx_hooks.data.failures import FailedRound, Failure
 from ppx_hooks.data.fingerprints import fingerprint_data
 from ppx_hooks.data.indexed import IndexedSource

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import State
 from ppx_hooks._support.internals import data_loader
+from ppx_hooks._support.rng import State
 from ppx_hooks.data import shield
 from ppx_hooks.data.failures import Forgiving, Tolerance, forgive
 from ppx_hooks.data.loaders import has_state, is_data_loader, is_map_style, is_ready_made, length_of

@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from ppx_hooks._support.generators import (
+from ppx_hooks._support.console.notebook import new_bar
+from ppx_hooks._support.rng import (
     GLOBAL,
     Generators,
     GlobalGenerators,
@@ -20,7 +21,6 @@ from ppx_hooks._support.generators import (
     owned_generators,
     same_state,
 )
-from ppx_hooks._support.notebook import new_bar
 from ppx_hooks.data import attributes, format_1
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.digests import digest

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.data import digests
 from ppx_hooks.data.fingerprints import Fingerprint, difference
 from ppx_hooks.data.loaders import batch_size_of, distributed_sampler, is_map_style

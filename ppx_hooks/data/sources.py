@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ppx_hooks._support.generators import GlobalGenerators, State
+from ppx_hooks._support.rng import GlobalGenerators, State
 from ppx_hooks.data.attributes import Copies
 from ppx_hooks.data.fingerprints import Fingerprint
 from ppx_hooks.data.loaders import is_ready_made, length_of

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ppx_hooks._support.console import warn_inexact
-from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators, same_state
+from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.internals.data_loader import as_unfinished
+from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators, same_state
 from ppx_hooks.data import digests, loaders
 from ppx_hooks.data.digests import Digest, digest
 from ppx_hooks.data.draws import DrawLog, read_log

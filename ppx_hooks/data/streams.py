@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from ppx_hooks._support.generators import State
 from ppx_hooks._support.internals.hugging_face import forget_loaded_states
+from ppx_hooks._support.rng import State
 from ppx_hooks.data import attributes, digests, format_1, loaders
 from ppx_hooks.data.digests import Digest, digest
 from ppx_hooks.data.reader import Reader

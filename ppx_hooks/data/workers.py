@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ppx_hooks._support.generators import GlobalGenerators, State, owned_generators
 from ppx_hooks._support.internals.data_loader import end_stream, wrap_fetchers
+from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators
 from ppx_hooks.data import attributes
 from ppx_hooks.data.failures import Tolerance, forgive
 from ppx_hooks.data.loaders import has_state, length_of

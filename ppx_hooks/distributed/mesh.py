@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.sharded_tensors import set_timeout
-from ppx_hooks._support.optimizers import load_optimizer
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.optimizers import load_optimizer
 from ppx_hooks.distributed import allocator, launch, tensor_parallel, wrapping
 from ppx_hooks.distributed.topology import Ranks
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ppx_hooks._support import codec, devices, layouts, modules
 from ppx_hooks._support.internals.tensors import version
+from ppx_hooks._support.models import devices, layouts, modules
+from ppx_hooks._support.serialization import codec
 from ppx_hooks._support.variables import MODULE_TABLES
 from ppx_hooks.distributed import adapters
 

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from ppx_hooks._support import buffers, modules
+from ppx_hooks._support.models import buffers, modules
 from ppx_hooks.distributed import wrapping
 
 

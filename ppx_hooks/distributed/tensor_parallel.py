@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import modules
 from ppx_hooks.distributed import adapters
 from ppx_hooks.distributed.topology import Ranks
 

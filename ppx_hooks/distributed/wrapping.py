@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals import calls
+from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.topology import everyone
 
 

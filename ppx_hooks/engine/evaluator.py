@@ -10,14 +10,14 @@ from pytorch_pfn_extras import training as ppe
 from pytorch_pfn_extras.training.extension import PRIORITY_WRITER
 from torch import nn
 
-from ppx_hooks._support import modes
+from ppx_hooks._support.console.notebook import new_bar
 from ppx_hooks._support.internals.ppe import (
     DistributedEvaluator,
     profile_of,
     wants_bar,
     with_metrics,
 )
-from ppx_hooks._support.notebook import new_bar
+from ppx_hooks._support.models import modes
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.evaluation.measurement import Measurement

@@ -7,8 +7,8 @@ from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras.training.extension import PRIORITY_READER
 from pytorch_pfn_extras.training.triggers import EarlyStoppingTrigger
 
-from ppx_hooks._support import members
 from ppx_hooks._support.internals import ppe
+from ppx_hooks._support.serialization import members
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager

@@ -11,8 +11,9 @@ from pytorch_pfn_extras.writing import Writer
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe import state_objects_of
+from ppx_hooks._support.models import modules
 from ppx_hooks.engine.evaluator import PpeEvaluator
 from ppx_hooks.engine.spans import Spans
 from ppx_hooks.evaluation.evaluator import Evaluator

@@ -9,11 +9,11 @@ from typing import Any
 from pytorch_pfn_extras import reporting
 from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 
-from ppx_hooks._support import modes
-from ppx_hooks._support.generators import GlobalGenerators, State
 from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
 from ppx_hooks._support.internals.ppe import logic_of, scaler_of
-from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks._support.models import modes
+from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.rng import GlobalGenerators, State
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager, StepResult

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ppx_hooks._support import states
 from ppx_hooks._support.internals.ppe_core import Extension, Trigger
+from ppx_hooks._support.models import states
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions import LRScheduler
 from ppx_hooks.extensions.base import StockExtension

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
-from ppx_hooks.data.batches import fields_of
+from ppx_hooks._support.models import modules
+from ppx_hooks.batches.structure import fields_of
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.sharded import FreeCalls
 from ppx_hooks.step import forward

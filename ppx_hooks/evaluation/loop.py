@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppx_hooks._support import modes, modules
-from ppx_hooks._support.generators import Generators, GlobalGenerators, owned_generators
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.models import modes, modules
+from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
+from ppx_hooks.batches.structure import mover
 from ppx_hooks.data import peers
-from ppx_hooks.data.batches import mover
 from ppx_hooks.data.loaders import is_ready_made
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppx_hooks.data.batches import batch_size
-from ppx_hooks.data.outputs import host_copy
+from ppx_hooks.batches.outputs import host_copy
+from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.calls import own_function
 from ppx_hooks.evaluation.loop import reporter_of

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ppx_hooks.data import outputs
-from ppx_hooks.data.batches import batch_size, fields_of, map_batch
+from ppx_hooks.batches import outputs
+from ppx_hooks.batches.structure import batch_size, fields_of, map_batch
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
 from ppx_hooks.metrics import Derived, TopK, WholeSet

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support.notebook import in_notebook, new_bar
-from ppx_hooks.data import outputs
-from ppx_hooks.data.batches import batch_size, known_size
+from ppx_hooks._support.console.notebook import in_notebook, new_bar
+from ppx_hooks.batches import outputs
+from ppx_hooks.batches.structure import batch_size, known_size
 from ppx_hooks.data.prediction import Share
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.loop import for_each_batch, reporter_of

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.topology import Ranks
 
 #: A batch, and its number of samples if the loader knows that.

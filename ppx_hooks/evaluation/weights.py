@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks import storage
-from ppx_hooks._support import modules, states
+from ppx_hooks._support.models import modules, states
 from ppx_hooks.checkpoints import evaluated
 from ppx_hooks.checkpoints.saver import saver_of
 from ppx_hooks.checkpoints.weights import fitting_weights

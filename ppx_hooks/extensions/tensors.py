@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager
 
 KINDS = ("weights", "gradients")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppx_hooks._support.events import EVENTS
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
-from ppx_hooks.data.batches import map_batch
+from ppx_hooks.batches.structure import map_batch
 from ppx_hooks.hooks.methods import MethodHook, default
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call

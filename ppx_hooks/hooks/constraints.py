@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import modules
 from ppx_hooks.hooks.state_hook import StateHook
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import psutil
 import torch
 
-from ppx_hooks._support import arguments, devices
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import devices
 from ppx_hooks.extensions import LineReport, Memory, TensorBoard, Timing
 from ppx_hooks.extensions.logs.line_report import line_writer
 from ppx_hooks.extensions.logs.rows import Row

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 from ppx_hooks.extensions import Distribute
 from ppx_hooks.hooks.methods import MethodHook, default
 from ppx_hooks.manager import ExtensionsManager

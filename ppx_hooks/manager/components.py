@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, devices, modules
-from ppx_hooks._support.generators import Generator, Saved
-from ppx_hooks._support.optimizers import load_optimizer
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import devices, modules
+from ppx_hooks._support.models.optimizers import load_optimizer
+from ppx_hooks._support.rng import Generator, Saved
 
 Transform = Callable[[str, nn.Module], nn.Module]
 

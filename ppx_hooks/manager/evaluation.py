@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ppx_hooks._support import codec
 from ppx_hooks._support.events import TEST_EVENTS
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.manager.parts import Parts
 
 T = TypeVar("T")

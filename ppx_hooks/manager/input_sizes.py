@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppx_hooks.data.batches import known_size
+from ppx_hooks.batches.structure import known_size
 
 
 class InputSizes:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ppx_hooks._support import codec, devices, modes, modules, states
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.events import TICK
+from ppx_hooks._support.models import devices, modes, modules, states
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.distributed.parting import Parting
 from ppx_hooks.manager.entries import Entry

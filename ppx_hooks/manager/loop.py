@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from ppx_hooks._support.events import GLANCE_PERIOD, TICK
-from ppx_hooks.data.batches import batch_size
+from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.manager.consensus import Agreed, Consensus
 from ppx_hooks.manager.interruption import Moment, Unfinished

@@ -13,11 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import adapters, arguments, modes
+from ppx_hooks._support import adapters, arguments
 from ppx_hooks._support.config import Config, as_config
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.internals.ppe_core import reporting, writing
-from ppx_hooks.data.batches import batch_size
+from ppx_hooks._support.models import modes
+from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.data.failures import Origin, Tolerance
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.distributed.topology import Ranks

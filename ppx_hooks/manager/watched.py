@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.manager.entries import Entry
 from ppx_hooks.triggers.base import ALWAYS

@@ -15,7 +15,7 @@ from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support.config import Config, flattened
-from ppx_hooks._support.secrets import Masker
+from ppx_hooks._support.console.secrets import Masker
 
 _GIT_SECONDS = 10
 _UNSET = "(not set)"

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reporter_stack
+from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import NO_ADDENDS, NO_COUNTS, Addends, Last, Sum
 from ppx_hooks.reporting.windows import Windows

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, float32, float64, zeros
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 
 Number = float | Tensor
 Sums = dict[str, list[float]]

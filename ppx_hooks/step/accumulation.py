@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import modes
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.models import modes
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import Summary
 from ppx_hooks.step import gradients

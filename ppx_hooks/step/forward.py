@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
-from ppx_hooks.data.batches import fields_of
+from ppx_hooks._support.models import modules
+from ppx_hooks.batches.structure import fields_of
 from ppx_hooks.step.counting.terms import declare_count
 
 TARGET_NAMES = ("target", "targets", "labels", "label", "y")

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from ppx_hooks.data.batches import batch_size
+from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step.counting.observer import unlike_samples

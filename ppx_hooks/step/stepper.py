@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.optimizers import step_quickly
 from ppx_hooks._support.internals.scaler import unscale
+from ppx_hooks._support.models import modules
 from ppx_hooks.step import gradients
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

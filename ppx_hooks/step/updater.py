@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks._support.internals.ppe_core import report
+from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.reporting.summaries import NO_ADDENDS
 from ppx_hooks.step import gradients

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import psutil
 
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.storage import names
 from ppx_hooks.storage.base import Location
 

@@ -10,8 +10,8 @@ from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from ppx_hooks._support import codec
-from ppx_hooks._support.generators import GlobalGenerators
+from ppx_hooks._support.rng import GlobalGenerators
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.distributed.topology import Ranks
 from tests.data import parts

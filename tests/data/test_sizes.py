@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ppx_hooks.data.batches import batch_size, known_size
+from ppx_hooks.batches.structure import batch_size, known_size
 from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.data.feed import Feed
 from ppx_hooks.data.loaders import set_epoch

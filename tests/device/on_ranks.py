@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.modules import laid_out_like
+from ppx_hooks._support.models.modules import laid_out_like
 from tests.device import DEVICE, Waits
 from tests.support import (
     Killed,

@@ -11,8 +11,8 @@ from torch import nn
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks._support.internals.replays import MODULE
+from ppx_hooks.batches.structure import mover
 from ppx_hooks.checkpoints.staging import Stage
-from ppx_hooks.data.batches import mover
 from tests.device import DEVICE, Waits
 from tests.support import (
     Killed,

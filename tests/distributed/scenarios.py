@@ -23,8 +23,8 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.codec import map_tensors
-from ppx_hooks._support.modules import is_sharded
+from ppx_hooks._support.models.modules import is_sharded
+from ppx_hooks._support.serialization.codec import map_tensors
 from ppx_hooks.triggers import ManualTrigger, MinValueTrigger, TimeTrigger
 from tests.data import parts
 from tests.support import Killed, kill_at, make_dataset, make_loader, read_log, seed

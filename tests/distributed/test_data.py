@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ppx_hooks as ppx
-from ppx_hooks._support import codec
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.distributed.launch import patient_threads
 from ppx_hooks.distributed.topology import Ranks

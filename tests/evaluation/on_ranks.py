@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.launch import patient_threads
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.metrics import WholeSet

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ppx_hooks._support.generators import (
+from ppx_hooks._support.rng import (
     GLOBAL,
     Apart,
     Generators,

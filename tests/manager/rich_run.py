@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.codec import map_tensors
-from ppx_hooks._support.modules import is_sharded, local_part
+from ppx_hooks._support.models.modules import is_sharded, local_part
+from ppx_hooks._support.serialization.codec import map_tensors
 from ppx_hooks.triggers import MinValueTrigger, On, OnceTrigger
 from tests.data.parts import Noisy, Stream
 from tests.support import make_trainer, read_log

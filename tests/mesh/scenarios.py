@@ -20,8 +20,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.codec import map_tensors
-from ppx_hooks._support.modules import is_sharded
+from ppx_hooks._support.models.modules import is_sharded
+from ppx_hooks._support.serialization.codec import map_tensors
 from ppx_hooks.checkpoints.shard_files import ShardFile
 from tests.mesh import streams
 from tests.mesh.launch import launch, rank, size

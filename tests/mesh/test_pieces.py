@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppx_hooks._support.layouts import Layout, slices
+from ppx_hooks._support.models.layouts import Layout, slices
 from ppx_hooks.checkpoints import shard_files
 from ppx_hooks.storage import location
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.codec import map_tensors
-from ppx_hooks._support.modules import is_sharded
+from ppx_hooks._support.models.modules import is_sharded
+from ppx_hooks._support.serialization.codec import map_tensors
 from tests.support import read_log, seed
 
 SIZE = 8

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.data.splitting import CannotSplitError, split
+from ppx_hooks.batches.splitting import CannotSplitError, split
 from tests.recovery.runs import Run, brief, events, run_out_of_memory
 from tests.recovery.test_skipping import HANDLERS
 from tests.step.losses import LOSSES, make_batches, make_model

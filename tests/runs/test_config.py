@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppx_hooks._support.config import as_config
-from ppx_hooks._support.secrets import Masker
+from ppx_hooks._support.console.secrets import Masker
 from tests.support import make_trainer
 
 KEY = "q7Zr2mK9xT4bW8nL5vC1"  # Made up, like every secret here.

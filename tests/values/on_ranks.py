@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from ppx_hooks import extensions as ext
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 from tests.support import assert_same, make_loader, make_model, seed
 from tests.values.parts import OPTIMIZERS, straight_and_resumed, trainer_of
 from tests.values.test_schedule_free import building

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from ppx_hooks._support import modes
+from ppx_hooks._support.models import modes
 from tests.support import assert_same, make_model, seed
 from tests.values.parts import OPTIMIZERS
 

@@ -14,7 +14,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support import codec, members, optimizers
+from ppx_hooks._support.models import optimizers
+from ppx_hooks._support.serialization import codec, members
 from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed, weights
 from tests.values.parts import straight_and_resumed, trainer_of
 

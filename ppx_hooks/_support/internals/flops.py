@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 
 #: Returns a true value while a dispatch mode is entered, to which compiled code would be invisible.
 is_watched = torch._C._len_torch_dispatch_stack

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 
 
 def training_groups(models: Iterable[nn.Module], of_all_ranks: bool = False) -> list[Any]:

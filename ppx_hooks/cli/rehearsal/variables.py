@@ -15,10 +15,10 @@ import xxhash
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 from ppx_hooks._support.script_state import declares_state
 from ppx_hooks._support.variables import Walk, is_framework
-from ppx_hooks.data.batches import fields_of
+from ppx_hooks.batches.structure import fields_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
 

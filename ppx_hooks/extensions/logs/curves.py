@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 
 MOST_PANELS = 60
 _MOST_LARGE_PANELS = 12

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks.extensions.logs.print_report import format_value
 from ppx_hooks.extensions.logs.rows import COUNTERS, Row, RowWriter
 from ppx_hooks.manager import ExtensionsManager

@@ -8,8 +8,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from ppx_hooks._support import notebook
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console import notebook
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.manager import ExtensionsManager
 

@@ -8,8 +8,8 @@ import torch
 from tqdm import tqdm
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.console import printable
-from ppx_hooks._support.notebook import Panel, in_notebook, new_bar
+from ppx_hooks._support.console.messages import printable
+from ppx_hooks._support.console.notebook import Panel, in_notebook, new_bar
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.logs.rows import COUNTERS
 from ppx_hooks.manager import ExtensionsManager

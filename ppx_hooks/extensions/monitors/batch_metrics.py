@@ -6,7 +6,7 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, reporting
-from ppx_hooks.data.batches import batch_size
+from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks._support.internals.flops import FlopCounter
-from ppx_hooks.data.batches import leaves
+from ppx_hooks.batches.structure import leaves
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.step.updater import MicroBatch

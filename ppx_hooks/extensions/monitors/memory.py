@@ -6,8 +6,8 @@ import sys
 import psutil
 import torch
 
-from ppx_hooks._support import devices
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
+from ppx_hooks._support.models import devices
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 

@@ -5,8 +5,8 @@ from time import perf_counter
 from typing import Any
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.devices import wait_for
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
+from ppx_hooks._support.models.devices import wait_for
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.monitors.flops import Flops
 from ppx_hooks.manager import ExtensionsManager

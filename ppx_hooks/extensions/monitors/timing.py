@@ -5,9 +5,9 @@ from time import perf_counter
 from typing import Any
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.console import printable
-from ppx_hooks._support.devices import wait_for
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
+from ppx_hooks._support.models.devices import wait_for
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension, charged_to
 from ppx_hooks.manager import ExtensionsManager

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ppx_hooks import storage
-from ppx_hooks._support.console import say
-from ppx_hooks._support.secrets import Masker
+from ppx_hooks._support.console.messages import say
+from ppx_hooks._support.console.secrets import Masker
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.records import files, setup
 from ppx_hooks.records.files import Document, Request

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ppx_hooks._support import codec, modules
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ppx_hooks.data.batches import known_size
+from ppx_hooks.batches.splitting import CannotSplitError, split
+from ppx_hooks.batches.structure import known_size
 from ppx_hooks.data.evaluation import evaluation_share
 from ppx_hooks.data.failures import Failure, Origin, Tolerance
-from ppx_hooks.data.splitting import CannotSplitError, split
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.evaluator import Share
 from ppx_hooks.evaluation.sharded import Sized

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from ppx_hooks import storage
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Journal

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.buffers import BufferBackup
+from ppx_hooks._support.models.buffers import BufferBackup
+from ppx_hooks.batches.splitting import CannotSplitError
+from ppx_hooks.batches.structure import known_size, leaves
 from ppx_hooks.checkpoints.finite import fault_of, normalising_layers
-from ppx_hooks.data.batches import known_size, leaves
-from ppx_hooks.data.splitting import CannotSplitError
 from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.history import Drift, History, Reading
 from ppx_hooks.extensions.recovery.ledger import Excuse, Finding, Record

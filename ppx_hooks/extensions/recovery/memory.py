@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals.process_groups import (
     collectives_started,
     forget_forward_pass,
     training_groups,
 )
 from ppx_hooks._support.internals.tensors import version
-from ppx_hooks.data.batches import known_size
-from ppx_hooks.data.splitting import split
+from ppx_hooks._support.models import modules
+from ppx_hooks.batches.splitting import split
+from ppx_hooks.batches.structure import known_size
 from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import AlarmError, Ranks
 from ppx_hooks.step import gradients

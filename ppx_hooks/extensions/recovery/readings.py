@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals.tensor_lists import flattened, norms_of, wide_norms_of
+from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.recovery.history import Reading
 

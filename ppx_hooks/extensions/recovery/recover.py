@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ppx_hooks._support import arguments, modules
+from ppx_hooks._support import arguments
+from ppx_hooks._support.models import modules
 from ppx_hooks.data.failures import Tolerance
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension

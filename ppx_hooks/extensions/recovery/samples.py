@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ppx_hooks.data.batches import fields_of
+from ppx_hooks.batches.structure import fields_of
 from ppx_hooks.data.failures import Failure, Origin
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.recovery.events import as_json

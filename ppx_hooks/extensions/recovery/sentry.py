@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ppx_hooks._support.console import printable
+from ppx_hooks._support.console.messages import printable
 from ppx_hooks._support.internals.frames import frame_of
 from ppx_hooks.extensions.recovery import lifeline
 from ppx_hooks.extensions.recovery.events import Events

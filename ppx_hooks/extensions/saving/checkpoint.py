@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks._support.generators import warn_of_hidden_generators
 from ppx_hooks._support.internals.ppe_core import PRIORITY_SNAPSHOT
+from ppx_hooks._support.rng import warn_of_hidden_generators
 from ppx_hooks.checkpoints import finding, store
 from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
 from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ppx_hooks._support.console import say
-from ppx_hooks._support.secrets import Masker
+from ppx_hooks._support.console.messages import say
+from ppx_hooks._support.console.secrets import Masker
 from ppx_hooks.extensions.logs.row_file import RowFile
 from ppx_hooks.extensions.logs.rows import Row
 from ppx_hooks.extensions.trackers import worker

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ppx_hooks._support import buffers, modules, states
 from ppx_hooks._support.inventory import Inventory
+from ppx_hooks._support.models import buffers, modules, states
 from ppx_hooks.extensions.training import running_statistics
 
 _mover = functools.lru_cache(maxsize=4)(get_ema_multi_avg_fn)

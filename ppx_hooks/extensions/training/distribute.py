@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import nn
 
 from ppx_hooks import storage
-from ppx_hooks._support import arguments, devices, modes, modules
-from ppx_hooks._support.generators import GlobalGenerators, reseed
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
+from ppx_hooks._support.models import devices, modes, modules
+from ppx_hooks._support.rng import GlobalGenerators, reseed
+from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.checkpoints import pretrained
 from ppx_hooks.checkpoints.weights import load_weights
-from ppx_hooks.data.batches import batch_size
 from ppx_hooks.distributed import adapters, launch, meta, recomputation, tensor_parallel, wrapping
 from ppx_hooks.distributed import mesh as meshes
 from ppx_hooks.extensions.base import StockExtension

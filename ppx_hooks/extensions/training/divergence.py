@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import devices, modules
 from ppx_hooks._support.events import GLANCE_PERIOD
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
+from ppx_hooks._support.models import devices, modules
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualTrigger

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import arguments, modes, modules
+from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
+from ppx_hooks._support.models import modes, modules
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.tensors import chosen_models
 from ppx_hooks.extensions.training.average import Average

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks._support import devices
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
+from ppx_hooks._support.models import devices
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh

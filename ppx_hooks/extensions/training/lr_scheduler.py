@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
-from ppx_hooks._support import codec, members
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
-from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.serialization import codec, members
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
 from ppx_hooks.extensions.training.schedule_length import objection_to_epochs

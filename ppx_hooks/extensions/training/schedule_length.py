@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
-from ppx_hooks._support.generators import GlobalGenerators
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.extensions.training.schedules import parts_of
 
 _FEW = 10  # A schedule of so many steps suits epochs, even in a shorter trial run.

@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.optimizers import IMPLEMENTATION, set_hyperparameter
+from ppx_hooks._support.models.optimizers import IMPLEMENTATION, set_hyperparameter
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import object_to
 from ppx_hooks.triggers import IntervalTrigger, Trigger

@@ -4,8 +4,8 @@ import copy
 import inspect
 from typing import Any
 
-from ppx_hooks._support import members
 from ppx_hooks._support.internals.optimizers import SCHEDULER_PROGRESS, inner_schedulers
+from ppx_hooks._support.serialization import members
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import object_to
 

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ppx_hooks._support import members, reach
-from ppx_hooks._support.optimizers import set_hyperparameter
+from ppx_hooks._support import reach
+from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.serialization import members
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
 from ppx_hooks.manager import ExtensionsManager

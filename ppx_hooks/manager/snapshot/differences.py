@@ -9,7 +9,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ppx_hooks._support import codec, modules
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.distributed.topology import Ranks
 
 # Stands for a sharded tensor. Every rank's part of it is saved under rank 0's name for it.

@@ -1,6 +1,6 @@
 """Whether a saved state fits the models and optimizers of a run."""
 
-from ppx_hooks._support import states
+from ppx_hooks._support.models import states
 from ppx_hooks.manager.components import Components
 from ppx_hooks.manager.snapshot.schema import State
 

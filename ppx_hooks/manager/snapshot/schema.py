@@ -1,11 +1,11 @@
-"""What the state of a run holds, and how that of an earlier format becomes the current one."""
+"""What the state of a run holds."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from torch import Tensor
 
-FORMAT = 2
+FORMAT = 3
 ByName = dict[str, Any]
 
 
@@ -78,35 +78,8 @@ def check_format(state: Any) -> None:
 
 def migrated(state: Any) -> State:
     """Return a decoded state in the current format."""
-    return _from_format_1(state) if state["format"] == 1 else state  # type: ignore[no-any-return]
+    if state["format"] < FORMAT:
+        from ppx_hooks import migrations
 
-
-def _from_format_1(state: ByName) -> Any:
-    ranks = {
-        rank: {**own, "stop_request": own["stop_wish"], "gradients": _ppe_gradients(own)}
-        for rank, own in state["ranks"].items()
-    }
-    return {
-        "config": {},
-        "optimizer_kinds": {},
-        "loose_parameters": {},
-        **state,
-        "format": 2,
-        "epoch_begun": state["iteration"] > state["epoch_starts"][1],
-        "stop": {"by": None, **state["stop"]},
-        "gradients": _ppe_gradients(state),
-        "reused_gradients": {},
-        "data_size": state["world_size"],
-        "ranks": ranks,
-    }
-
-
-def _ppe_gradients(part: ByName) -> dict[str, Tensor]:
-    """Format 1 saved gradients only under a handler of ppe, as the state of an extension."""
-    saved = part.get("extensions", {}).get("ppe_gradients", {}).get("extension") or {}
-    return {
-        f"{name}/{number}": gradient
-        for name, gradients in saved.items()
-        for number, gradient in enumerate(gradients)
-        if gradient is not None
-    }
+        state = migrations.upgraded(state)
+    return state  # type: ignore[no-any-return]

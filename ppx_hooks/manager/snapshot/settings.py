@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support.optimizers import IMPLEMENTATION, set_hyperparameter
+from ppx_hooks._support.models.optimizers import IMPLEMENTATION, set_hyperparameter
 
 CHOICES = ("raise", "keep", "adopt", "report")
 _NO_SETTING = ("params", "param_names", *IMPLEMENTATION)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppx_hooks._support import codec, members, modules, states
-from ppx_hooks._support.console import warn_inexact
-from ppx_hooks._support.generators import GlobalGenerators, reseed
-from ppx_hooks._support.optimizers import load_optimizer, optimizer_state
+from ppx_hooks._support.console.messages import warn_inexact
+from ppx_hooks._support.models import modules, states
+from ppx_hooks._support.models.optimizers import load_optimizer, optimizer_state
+from ppx_hooks._support.rng import GlobalGenerators, reseed
+from ppx_hooks._support.serialization import codec, members
 from ppx_hooks.data.loaders import is_single_pass
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.snapshot import differences, settings, unfinished

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ppx_hooks._support import modules
+from ppx_hooks._support.models import modules
 from ppx_hooks.manager.components import Components
 
 # A switch is named by its model, its path within that, and its kind.

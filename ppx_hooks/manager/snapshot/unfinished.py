@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ppx_hooks._support import codec
-from ppx_hooks.data.batches import map_batch
+from ppx_hooks._support.serialization import codec
+from ppx_hooks.batches.structure import map_batch
 from ppx_hooks.manager.interruption import Unfinished
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.snapshot.schema import ByName

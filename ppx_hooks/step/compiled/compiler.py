@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.generators import GlobalGenerators
 from ppx_hooks._support.internals import compiler, flops, steps
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import Plan, Varying

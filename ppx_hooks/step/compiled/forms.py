@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals import calls, dynamo, steps
+from ppx_hooks._support.models import modules
 from ppx_hooks.step.compiled.compiler import CompiledLoss, CompiledStep, Compiler
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.observer import Computation, Measured, Observer

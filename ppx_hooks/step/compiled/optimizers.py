@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals import steps
+from ppx_hooks._support.models import modules
 from ppx_hooks.step.compiled.scalars import ScalarsAsTensors
 from ppx_hooks.step.stepper import needs_closure
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks._support.internals import compiler
-from ppx_hooks.data.batches import leaves, map_batch
+from ppx_hooks.batches.structure import leaves, map_batch
 
 #: The most variants of one loss that are compiled in a run.
 MOST_VARIANTS = 16

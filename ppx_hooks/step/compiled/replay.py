@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ppx_hooks._support.internals import compiler
-from ppx_hooks.data.batches import leaves
+from ppx_hooks.batches.structure import leaves
 
 DEVICE_TYPES = ("cuda",)
 # An update that writes more bytes than this keeps a GPU busy while the host launches its kernels.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ppx_hooks._support.internals import compiler
-from ppx_hooks.data.batches import leaves
+from ppx_hooks.batches.structure import leaves
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.accumulation import Passes, accumulate
 from ppx_hooks.step.compiled.optimizers import OptimizerInputs

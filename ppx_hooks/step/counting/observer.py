@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import modes, modules
 from ppx_hooks._support.internals import flops
 from ppx_hooks._support.internals.autograd import denominator_of, ignored_class_of
 from ppx_hooks._support.internals.ppe_core import reporting
-from ppx_hooks.data.batches import leaves
+from ppx_hooks._support.models import modes, modules
+from ppx_hooks.batches.structure import leaves
 from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.counting.terms import (
     FEW_LABELS,

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals.autograd import denominator_of
-from ppx_hooks.data.splitting import lists_samples
+from ppx_hooks.batches.splitting import lists_samples
 from ppx_hooks.step.counting.trace import (
     CLASS_LOSSES,
     DIVISIONS,

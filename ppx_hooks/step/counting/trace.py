@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppx_hooks._support.internals import dynamo
-from ppx_hooks.data.batches import leaves
+from ppx_hooks.batches.structure import leaves
 from ppx_hooks.step.counting.vectors import ASSEMBLING, Vectors
 
 #: The parameters and their defaults, for each of torch's loss functions.

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.storage.lease import seconds_from
 from ppx_hooks.storage.remote.client import Client
 from ppx_hooks.storage.remote.errors import OutageError

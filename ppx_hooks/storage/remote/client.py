@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.storage.lease import Versioned
 from ppx_hooks.storage.remote import errors
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ppx_hooks._support.console import say
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.storage.lease import seconds_from
 from ppx_hooks.storage.remote.errors import OutageError
 

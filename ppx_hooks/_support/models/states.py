@@ -11,14 +11,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ppx_hooks._support import codec, modules
 from ppx_hooks._support.internals.modules import (
     COMPILED,
     buffer_slots,
     set_version_notes,
     version_notes,
 )
-from ppx_hooks._support.modules import laid_out_like, plain_name
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.modules import laid_out_like, plain_name
+from ppx_hooks._support.serialization import codec
 
 #: Objects whose ``forget(tensors)`` is called with the tensors that `load_new_weights` has set.
 WEIGHT_FOLLOWERS: "weakref.WeakSet[Any]" = weakref.WeakSet()

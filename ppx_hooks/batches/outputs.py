@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppx_hooks._support import modules
-from ppx_hooks.data.batches import fields_of, map_batch, with_fields
+from ppx_hooks._support.models import modules
+from ppx_hooks.batches.structure import fields_of, map_batch, with_fields
 
 _ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (numbers.Number, np.generic, str, bytes)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import modules
 from ppx_hooks._support.internals import tensors
 from ppx_hooks._support.internals.modules import buffer_slots, set_buffer_slots
 from ppx_hooks._support.internals.tensor_lists import copy_each
+from ppx_hooks._support.models import modules
 
 _LARGE = 1 << 22  # In elements. A smaller tensor is copied within a few milliseconds.
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ppx_hooks.data.batches import fields_of, known_size, leaves, with_fields
+from ppx_hooks.batches.structure import fields_of, known_size, leaves, with_fields
 
 
 class CannotSplitError(Exception):

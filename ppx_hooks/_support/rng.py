@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppx_hooks._support import devices
-from ppx_hooks._support.console import warn_inexact
+from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.internals import generator_memory as memory
+from ppx_hooks._support.models import devices
 from ppx_hooks._support.reachable import reachable
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks._support import codec, modules
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.serialization import codec
 
 _DEVICES = "__ppx_devices__"
 _HELD = "__ppx_held__"

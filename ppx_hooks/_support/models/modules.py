@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support import layouts
 from ppx_hooks._support.internals import ppe_core
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
 from ppx_hooks._support.internals.modules import parts_of as parts_of
+from ppx_hooks._support.models import layouts
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.

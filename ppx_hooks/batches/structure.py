@@ -10,7 +10,7 @@ import torch
 from torch import Size, Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ppx_hooks._support import devices
+from ppx_hooks._support.models import devices
 
 # Below this many bytes a copy is over about as soon as the calls that put it on another stream.
 _WORTH_A_STREAM = 2**20

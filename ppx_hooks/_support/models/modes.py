@@ -13,10 +13,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import buffers, modules
-from ppx_hooks._support.buffers import buffers_kept as buffers_kept
 from ppx_hooks._support.internals.modules import is_from_transformers
 from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
+from ppx_hooks._support.models import buffers, modules
+from ppx_hooks._support.models.buffers import buffers_kept as buffers_kept
 
 # For each optimizer whose run has ended: its training weights, and the fingerprints of the
 # weights that it was left with.

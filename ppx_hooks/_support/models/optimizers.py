@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppx_hooks._support import buffers, codec, layouts, modes, modules
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
+from ppx_hooks._support.models import buffers, layouts, modes, modules
+from ppx_hooks._support.serialization import codec
 
 #: The keys of a group that choose an implementation, and are no hyperparameters.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")

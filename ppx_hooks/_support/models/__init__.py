@@ -1,0 +1,1 @@
+"""Models and optimizers seen through their wrappers: modes, buffers, devices and states."""

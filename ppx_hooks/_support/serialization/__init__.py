@@ -1,0 +1,1 @@
+"""Saved values: the codec, and the walk over a state."""

@@ -1,0 +1,38 @@
+"""The top-level keys of a run's state in older formats."""
+
+from typing import Any
+
+from torch import Tensor
+
+ByName = dict[str, Any]
+
+
+def from_format_1(state: ByName) -> ByName:
+    """Add the keys that format 2 introduced."""
+    ranks = {
+        rank: {**own, "stop_request": own["stop_wish"], "gradients": _ppe_gradients(own)}
+        for rank, own in state["ranks"].items()
+    }
+    return {
+        "config": {},
+        "optimizer_kinds": {},
+        "loose_parameters": {},
+        **state,
+        "epoch_begun": state["iteration"] > state["epoch_starts"][1],
+        "stop": {"by": None, **state["stop"]},
+        "gradients": _ppe_gradients(state),
+        "reused_gradients": {},
+        "data_size": state["world_size"],
+        "ranks": ranks,
+    }
+
+
+def _ppe_gradients(part: ByName) -> dict[str, Tensor]:
+    """Format 1 saved gradients only under a handler of ppe, as the state of an extension."""
+    saved = part.get("extensions", {}).get("ppe_gradients", {}).get("extension") or {}
+    return {
+        f"{name}/{number}": gradient
+        for name, gradients in saved.items()
+        for number, gradient in enumerate(gradients)
+        if gradient is not None
+    }
