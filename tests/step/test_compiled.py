@@ -350,16 +350,3 @@ def test_checkpoints_move_between_compiled_and_eager_runs(first):
         train(first, add=checkpoints(4), out_dir="moved")
     moved = train(not first, add=checkpoints(), out_dir="moved")
     torch.testing.assert_close(moved, train(False), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_update_whose_flops_are_counted_runs_eagerly(accumulate, graphs, notes):
-    def add(trainer):
-        trainer.extend(ext.Throughput(peak_flops=1))
-        trainer.extend(lambda manager: compiled.append(len(graphs)))
-
-    compiled, options = [], {"make_optimizer": lambda m: optim.SGD(m.parameters())}
-    row = train(True, add=add, epochs=2, accumulate=accumulate, **options)["log"][-1]
-    assert compiled[:2] == [0, accumulate]
-    assert row["mfu"] / row["throughput"] == pytest.approx(2 * (2 * 4 * 5 + 3 * 5 * 3))
-    assert len(notes()) == accumulate - 1

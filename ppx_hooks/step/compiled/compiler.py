@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals import compiler, flops, steps
+from ppx_hooks._support.internals import compiler, steps
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
@@ -85,8 +85,6 @@ class CompiledStep:
 
     def __call__(self, clip_norm: float | None) -> Tensor | None:
         """Do what `clip_and_step` does."""
-        if flops.is_watched():
-            return clip_and_step(self.optimizers, clip_norm)
         plan = self._owner.plan(self._subject)
         why = self.untraceable or plan.not_compiled
         if not why and any(map(steps.has_hooks_before_step, self.optimizers)):
@@ -150,8 +148,6 @@ class CompiledLoss:
 
     def is_one_graph(self, obstacle: str | None) -> bool:
         """Return whether to use `as_one_graph` and not `in_parts`. If not, say why."""
-        if flops.is_watched():
-            return False
         plan = self._owner.plans.get(self._subject) or self._owner.plan(self._subject)
         why = obstacle or plan.not_whole
         if why and not plan.not_compiled:
@@ -191,8 +187,6 @@ class CompiledLoss:
 
     def in_parts(self, compute: Callable[[Any], Any], batch: Any) -> Any:
         """Return ``compute(batch)``, with a backward pass that is compiled too."""
-        if flops.is_watched():
-            return compute(batch)
         plan = self.plan
         if plan.not_compiled:
             self.progress.fall_back(_EAGER, plan.not_compiled)
