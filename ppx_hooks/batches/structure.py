@@ -1,8 +1,14 @@
-"""Batches of any nesting: their parts, their size and their device."""
+"""Batches of any nesting: their leaves, their size and their device.
+
+A batch nests tuples, lists, mappings and dataclasses. `flatten` is the one walk over it. A tensor
+or an array holds its samples along the first dimension. A list holds either fields, such as inputs
+and targets, or one item for each sample, and `holds_samples` decides which.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +18,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ppx_hooks._support.models import devices
 
+ARRAYS = (Tensor, np.ndarray)
+SCALARS = (numbers.Number, np.generic, str, bytes)
+
 # Below this many bytes a copy is over about as soon as the calls that put it on another stream.
 _WORTH_A_STREAM = 2**20
 _VALUES = frozenset({int, float, bool, str, bytes})
@@ -19,143 +28,13 @@ _VALUES = frozenset({int, float, bool, str, bytes})
 
 def fields_of(batch: Any) -> Mapping[Any, Any] | None:
     """Return the named parts of a mapping, a namedtuple or a dataclass."""
-    if type(batch) is dict or isinstance(batch, Mapping):
+    if isinstance(batch, Mapping):
         return batch
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
         return dict(zip(batch._fields, batch, strict=True))
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
     return None
-
-
-def leaves(batch: Any) -> Iterator[Any]:
-    """Yield everything in a batch that is no container."""
-    if isinstance(batch, list | tuple):
-        if _VALUES.issuperset(map(type, batch)):
-            yield from batch
-        else:
-            for item in batch:
-                yield from leaves(item)
-    elif not isinstance(batch, Tensor) and (fields := fields_of(batch)) is not None:
-        yield from leaves(list(fields.values()))
-    else:
-        yield batch
-
-
-def known_size(batch: Any) -> int | None:
-    """Return the number of samples that all parts of a batch agree on, or None if there is none."""
-    if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.ndim else None
-    if type(batch) in (list, tuple) and len(batch) == 2:  # The usual batch takes a short cut.
-        inputs, target = batch
-        if type(inputs) is type(target) is Tensor and (shape := target.shape):
-            if inputs.ndim and inputs.shape[0] == shape[0]:
-                return shape[0]
-    if type(batch) in _VALUES:
-        return None
-    if type(batch) in (list, tuple) and len(batch) == 2:  # The usual batch takes a short cut.
-        inputs, target = batch
-        if type(inputs) is type(target) is Tensor and target.ndim and not inputs.is_nested:
-            if inputs.ndim and (size := target.shape[0]) == inputs.shape[0]:
-                return size
-    return next(iter(_candidates(batch, outermost=True) or ()), None)
-
-
-def batch_size(batch: Any) -> int:
-    """Return `known_size`; failing that the length of the first tensor or array; else 1."""
-    if type(batch) in _VALUES:
-        return 1
-    size = known_size(batch)
-    if size is not None:
-        return size
-    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray))
-    return next((len(array) for array in arrays if array.ndim), 1)
-
-
-def _candidates(part: Any, outermost: bool = False) -> list[int] | None:
-    """List the sizes that a part allows, the likeliest first. None means that it allows any."""
-    if _is_row(part):
-        return [len(part)]
-    if isinstance(part, Tensor | np.ndarray):
-        return [len(part)] if part.ndim else None
-    if isinstance(part, PackedSequence):
-        return [int(part.batch_sizes[0])]
-    if type(part) not in (list, tuple, dict) and (declared := _declared_size(part)) is not None:
-        return [declared]
-    if (fields := fields_of(part)) is not None:
-        return _common(list(fields.values()))
-    if not isinstance(part, list | tuple) or not part:
-        return None
-    # A list holds either the fields of a batch, such as inputs and targets, or its samples.
-    as_fields = _common(part)
-    if as_fields is None:
-        return [len(part)]
-    if outermost:
-        # Up to three parts that agree on a size are taken for fields, such as a query and two
-        # documents. More than that, alike in all but their shapes, are samples.
-        is_samples = (not as_fields or len(part) > 3) and _is_ragged(part)
-        return [len(part)] if is_samples else as_fields
-    if not as_fields or isinstance(part[0], Mapping) or _is_ragged(part):
-        return [len(part), *as_fields]
-    return [*as_fields, len(part)]
-
-
-def _is_row(part: Any) -> bool:
-    """Return whether a part is a list of numbers or texts, by as many as a batch has fields."""
-    return type(part) is list and bool(part) and _VALUES.issuperset(map(type, part[:16]))
-
-
-def _declared_size(part: Any) -> int | None:
-    """Return the size that a graph batch or a TensorDict states."""
-    for name in ("num_graphs", "batch_size"):
-        size = getattr(part, name, None)
-        if isinstance(size, Size) and size:
-            return size[0]
-        if isinstance(size, int):
-            return size
-    return None
-
-
-def _common(parts: Sequence[Any]) -> list[int] | None:
-    common = None
-    for part in parts:
-        if (sizes := _candidates(part)) is not None:
-            # Where several sizes fit, the later part decides, since targets tell more than inputs.
-            common = sizes if common is None else [size for size in sizes if size in common]
-            if not common:
-                break
-    return common
-
-
-def _is_ragged(items: Sequence[Any]) -> bool:
-    """Return whether the items are built alike, and differ in the shapes of their arrays."""
-    shapes = set(map(_shapes, items))
-    return len(shapes) > 1 and len({tuple(map(len, shape)) for shape in shapes}) == 1
-
-
-def _shapes(part: Any) -> tuple[Any, ...]:
-    """List the shapes of a part's arrays. A list of tokens is one."""
-    if _is_row(part):
-        return ((len(part),),)
-    if not isinstance(part, list | tuple):
-        if isinstance(part, Tensor) or (fields := fields_of(part)) is None:
-            return (getattr(part, "shape", ()),)
-        part = fields.values()
-    return tuple(shape for item in part for shape in _shapes(item))
-
-
-def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Copy a batch's containers, with `change` applied to whatever has a ``to`` method."""
-    if isinstance(batch, Tensor | PackedSequence):
-        return change(batch)
-    if isinstance(batch, list | tuple):
-        is_flat = _VALUES.issuperset(map(type, batch))
-        items = batch if is_flat else [map_batch(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    fields = fields_of(batch)
-    if fields is None:
-        return change(batch) if callable(getattr(batch, "to", None)) else batch
-    return with_fields(batch, {key: map_batch(item, change) for key, item in fields.items()})
 
 
 def with_fields(record: Any, fields: dict[Any, Any]) -> Any:
@@ -172,6 +51,162 @@ def with_fields(record: Any, fields: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(result, key, item)
     return result
+
+
+def is_sequence(part: Any) -> bool:
+    """Return whether a part is a list or a tuple whose items have no names."""
+    return isinstance(part, list | tuple) and not hasattr(part, "_fields")
+
+
+def children(part: Any) -> Mapping[Any, Any] | None:
+    """Return what a container holds, by name or by index. Anything else gives None."""
+    if isinstance(part, Tensor):
+        return None
+    return dict(enumerate(part)) if is_sequence(part) else fields_of(part)
+
+
+def with_children(part: Any, items: dict[Any, Any]) -> Any:
+    """Return a container like `part` that holds other `children`."""
+    return type(part)(list(items.values())) if is_sequence(part) else with_fields(part, items)
+
+
+def flatten(
+    batch: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """Return a batch's leaves, and a function that builds the same containers around other leaves.
+
+    Args:
+        is_leaf: Picks containers that are to stay whole.
+    """
+    found: list[Any] = []
+    build = _flatten(batch, is_leaf, found)
+    return found, lambda others: build(iter(others))
+
+
+def _flatten(
+    part: Any, is_leaf: Callable[[Any], bool] | None, found: list[Any]
+) -> Callable[[Iterator[Any]], Any]:
+    items = None if is_leaf is not None and is_leaf(part) else children(part)
+    if items is None:
+        found.append(part)
+        return next
+    builders = {key: _flatten(item, is_leaf, found) for key, item in items.items()}
+    return lambda rest: with_children(part, {key: build(rest) for key, build in builders.items()})
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    """Yield everything in a batch that is no container."""
+    for leaf in flatten(batch, _is_row)[0]:
+        yield from leaf if _is_row(leaf) else (leaf,)
+
+
+def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Copy a batch's containers, with `change` applied to whatever has a ``to`` method."""
+
+    def changed(leaf: Any) -> Any:
+        if callable(getattr(leaf, "to", None)):
+            return change(leaf)
+        return list(leaf) if type(leaf) is list else leaf
+
+    found, rebuild = flatten(batch, lambda part: isinstance(part, PackedSequence) or _is_row(part))
+    return rebuild(map(changed, found))
+
+
+def _is_row(part: Any) -> bool:
+    """Return whether a part is a list of numbers or texts. It may be long, so no walk enters it."""
+    return type(part) is list and bool(part) and _VALUES.issuperset(map(type, part))
+
+
+def known_size(batch: Any) -> int | None:
+    """Return the number of samples that all parts of a batch agree on, or None if there is none."""
+    return next(iter(_sizes(batch, outermost=True) or ()), None)
+
+
+def batch_size(batch: Any) -> int:
+    """Return `known_size`; failing that the length of the first tensor or array; else 1."""
+    size = known_size(batch)
+    if size is not None:
+        return size
+    return next((len(leaf) for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim), 1)
+
+
+def holds_samples(items: Sequence[Any], size: int) -> bool | None:
+    """Return whether a list in a batch of `size` samples holds the samples, as opposed to fields.
+
+    None means that the shapes do not settle it, as with two tensors of two rows each.
+    """
+    if len(items) != size:
+        return False
+    return True if _are_alike(items) and size not in (_common_sizes(items) or ()) else None
+
+
+def look_like_samples(items: Sequence[Any], outermost: bool) -> bool:
+    """Return the likelier reading of a list that could hold either samples or fields."""
+    if outermost:  # Up to three parts are taken for fields, such as a query and two documents.
+        return len(items) > 3 and _is_ragged(items)
+    return _are_alike(items) and (isinstance(items[0], Mapping) or _is_ragged(items))
+
+
+def declared_size(part: Any) -> int | None:
+    """Return the size that a graph batch or a TensorDict states."""
+    for name in ("num_graphs", "batch_size"):
+        size = getattr(part, name, None)
+        if isinstance(size, Size) and size:
+            return size[0]
+        if isinstance(size, int):
+            return size
+    return None
+
+
+def _sizes(part: Any, outermost: bool = False) -> list[int] | None:
+    """List the sizes that a part allows, the likeliest first. None means that it allows any."""
+    if isinstance(part, ARRAYS):
+        return [part.size(0) if isinstance(part, Tensor) else len(part)] if part.ndim else None
+    if isinstance(part, PackedSequence):
+        return [int(part.batch_sizes[0])]
+    if not is_sequence(part):
+        if (declared := declared_size(part)) is not None:
+            return [declared]
+        return _common_sizes((fields_of(part) or {}).values())
+    if (as_fields := None if _is_row(part) else _common_sizes(part)) is None:
+        return [len(part)] if part else None
+    if not as_fields:
+        return [len(part)] if not outermost or _is_ragged(part) else []
+    is_samples = look_like_samples(part, outermost)
+    return [len(part), *as_fields] if is_samples else [*as_fields, len(part)]
+
+
+def _common_sizes(parts: Iterable[Any]) -> list[int] | None:
+    common = None
+    for part in parts:
+        if (sizes := _sizes(part)) is not None:
+            # Where several sizes fit, the later part decides, since targets tell more than inputs.
+            common = sizes if common is None else [size for size in sizes if size in common]
+            if not common:
+                break
+    return common
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """Return whether the items are of one kind, as samples are. Any of them may be None."""
+    kinds = {
+        (type(item), getattr(item, "ndim", 0), getattr(item, "dtype", None))
+        if not isinstance(item, SCALARS)
+        else SCALARS
+        for item in items
+        if item is not None
+    }
+    return len(kinds) <= 1
+
+
+def _is_ragged(items: Sequence[Any]) -> bool:
+    """Return whether the items are built alike, and differ in the shapes of their arrays."""
+    shapes = {tuple(map(_shape, flatten(item, _is_row)[0])) for item in items}
+    return len(shapes) > 1 and len({tuple(map(len, shape)) for shape in shapes}) == 1
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    return (len(leaf),) if type(leaf) is list else getattr(leaf, "shape", ())
 
 
 def mover(device: torch.device) -> Callable[[Any], Any] | None:

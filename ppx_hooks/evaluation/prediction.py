@@ -53,7 +53,7 @@ def predict_all(
 def _size_of(batch: Any, output: Any) -> int:
     """Return the samples of a batch whose loader does not tell them."""
     size = batch_size(batch)
-    return size if outputs.holds_samples(output, size) else known_size(output) or size
+    return size if outputs.has_rows(output, size) else known_size(output) or size
 
 
 class Collector:
