@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ppx_hooks._support.models import modules, states
 from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization.digests import TensorDigest, tensor_digest, tensor_digests
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.checkpoints.digests import Digest, digest_of, digests_of
 from ppx_hooks.checkpoints.staging import identity, is_dense
 from ppx_hooks.storage import Location, names
 from ppx_hooks.storage.base import UNFINISHED
@@ -36,7 +36,7 @@ class Watcher:
     """Finds the tensors that have the same bytes as when it last looked."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[str, str], Digest] = {}
+        self._last: dict[tuple[str, str], TensorDigest] = {}
 
     def look(self, weights: Weights, trained: Mapping[str, Collection[str]]) -> Digests:
         """Return the digests of the unchanged tensors. Those that are `trained` are not read."""
@@ -67,11 +67,13 @@ class Watcher:
         now = self._digests({(name, key): weights[name][key] for name, key in unchanged})
         return {place: text for place, text in unchanged.items() if now[place].text == text}
 
-    def _digests(self, tensors: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Digest]:
+    def _digests(
+        self, tensors: dict[tuple[str, str], Tensor]
+    ) -> dict[tuple[str, str], TensorDigest]:
         identities = {place: identity(tensor) for place, tensor in tensors.items()}
         distinct = {key: place for place, key in identities.items()}
         pairs = [(modules.local_part(tensors[at]), self._last.get(at)) for at in distinct.values()]
-        digests = dict(zip(distinct, digests_of(pairs), strict=True))
+        digests = dict(zip(distinct, tensor_digests(pairs), strict=True))
         return {place: digests[key] for place, key in identities.items()}
 
     @property
@@ -192,7 +194,7 @@ class Thawer:
     def _tensor(self, key: str, marker: dict[str, str], own: Any) -> Tensor:
         digest = marker[MARKER]
         if isinstance(own, Tensor) and is_dense(own) and not own.is_meta:
-            if digest_of(own).text == digest:
+            if tensor_digest(own).text == digest:
                 return own
         if marker["pack"] not in self._packs:
             self._packs[marker["pack"]] = self._open(key, marker["folder"], marker["pack"])

@@ -21,7 +21,7 @@ from torch import Tensor
 from ppx_hooks._support.models import layouts, modules
 from ppx_hooks._support.models.layouts import Box, Layout
 from ppx_hooks._support.serialization import codec
-from ppx_hooks._support.serialization.codec import Place
+from ppx_hooks._support.serialization.walk import Place
 from ppx_hooks.checkpoints import archive, folders, frozen, shard_files
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.targets import Targets

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ppx_hooks._support.models import layouts, modules
 from ppx_hooks._support.models.layouts import Layout
 from ppx_hooks._support.serialization import codec
-from ppx_hooks._support.serialization.codec import Place
+from ppx_hooks._support.serialization.walk import Place
 
 
 class Targets:

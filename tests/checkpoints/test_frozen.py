@@ -13,7 +13,6 @@ from torch import nn
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.checkpoints.digests import checksums, digest_of
 from tests.checkpoints.test_safety import flip, names
 from tests.storage.conftest import s3, server_port, session_proxy  # noqa: F401
 from tests.support import Killed, assert_same, kill_at, make_loader, seed
@@ -187,16 +186,3 @@ def test_the_adapter_of_a_lora_run_is_exported_alone():
     assert_same(other.state_dict(), model.state_dict())
     with pytest.raises(ValueError, match="which parameters were trained"):
         ppx.export_safetensors("adapter.safetensors", "again.safetensors", trained_only=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
-def test_digests_see_every_bit_and_the_order(dtype):
-    tensor = torch.arange(1, 9).to(dtype)
-    others = [tensor.flip(0)]
-    for bit in range(8 * tensor.nbytes):
-        others.append(tensor.clone())
-        others[-1].view(torch.uint8)[bit // 8] ^= 1 << bit % 8
-    assert len({digest_of(t).text for t in (tensor, tensor.view(2, 4), *others)}) == len(others) + 2
-    assert len({checksums(t).item() for t in (tensor, *others)}) == len(others) + 1
-    assert digest_of(tensor.view(2, 4).T).text == digest_of(tensor.view(2, 4).T.contiguous()).text
-    assert tensor.untyped_storage().resizable()

@@ -19,14 +19,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppx_hooks._support.internals.modules import set_version_notes, version_notes
 from ppx_hooks._support.internals.tensors import as_leaf_of_class
+from ppx_hooks._support.serialization import walk
+from ppx_hooks._support.serialization.walk import Place
+from ppx_hooks._support.serialization.walk import rebuild as rebuild
+from ppx_hooks._support.serialization.walk import replaced as replaced
 
 TAG = "__ppx__"
-#: The keys and indices that lead to a value in nested containers.
-Place = tuple[Any, ...]
 _AS_IS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
-_ALWAYS_AS_IS = _AS_IS - {int}  # torch does not load a very large integer.
+_MOST_BITS = 2000  # torch does not load a larger integer.
 _DICTS = dict, collections.OrderedDict
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 _BASES: dict[str, Any] = {
@@ -216,14 +217,6 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def rebuild(mapping: dict[Any, Any], items: Any) -> dict[Any, Any]:
-    """Make a dict of the same kind from `items`, keeping a module's version notes."""
-    result = type(mapping)(items)
-    if (notes := version_notes(mapping)) is not None:
-        set_version_notes(result, notes)
-    return result
-
-
 def is_thin_subclass(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's class is one that torch refuses, around ordinary storage."""
     return not _torch_loads(tensor) and not hasattr(tensor, "__tensor_flatten__")
@@ -237,8 +230,6 @@ def _torch_loads(tensor: torch.Tensor) -> bool:
 
 
 def _kind_of(value: Any) -> str:
-    if type(value) in (bytes, np.ndarray):  # Random states are these, and the search is slow.
-        return type(value).__name__
     if isinstance(value, torch.Tensor):
         return "tensor" if _torch_loads(value) or is_thin_subclass(value) else "wrapper"
     name, base = next((n, base) for n, (base, _, _) in _KINDS.items() if isinstance(value, base))
@@ -251,96 +242,58 @@ def _kind_of(value: Any) -> str:
     return "subclass" if isinstance(value, tuple(_BASES.values())) else name
 
 
+def _needs_packing(value: Any) -> bool:
+    kind = type(value)
+    if kind in _DICTS:
+        return TAG in value or not _AS_IS.issuperset(map(type, value))
+    if kind is int:
+        return bool(value.bit_length() >= _MOST_BITS)
+    return kind not in _AS_IS and kind not in (list, tuple)
+
+
 def encode(value: Any, where: str = "state", holders: tuple[int, ...] = ()) -> Any:
     """Return `value` in new containers that torch accepts. Tensors are shared, not copied.
 
     `where` names the value in an error, and `holders` are the ids of the objects that it is in.
     """
-    kind = type(value)
-    if kind in _AS_IS and (kind is not int or value.bit_length() < 2000):
-        return value
-    if kind is list or kind is tuple:
-        if set(map(type, value)) == {int} and max(map(abs, value)).bit_length() < 2000:
-            return kind(value)  # A sampler's indices may be millions.
-        items = [
-            item if type(item) in _ALWAYS_AS_IS else encode(item, f"{where}[{n}]", holders)
-            for n, item in enumerate(value)
-        ]
-        return items if kind is list else tuple(items)
-    if kind in _DICTS and TAG not in value and _AS_IS.issuperset(map(type, value)):
-        encoded = {
-            key: item if type(item) in _ALWAYS_AS_IS else encode(item, f"{where}[{key!r}]", holders)
-            for key, item in value.items()
-        }
-        return encoded if kind is dict else rebuild(value, encoded)
-    if isinstance(value, torch.Tensor) and _torch_loads(value):
-        if not (value.requires_grad and value.is_leaf and kind is torch.Tensor):
-            return value.detach() if value.requires_grad else value
-    if id(value) in holders:
-        raise TypeError(f"{where} holds itself, which a checkpoint cannot. Leave that link out.")
-    name = _kind_of(value)
-    try:
-        packed = _KINDS[name][1](value)
-    except TypeError as error:
-        raise TypeError(
-            f"{where} is {error}, which a checkpoint cannot hold safely. Have state_dict() "
-            "return tensors, arrays, numbers, text and containers of those."
-        ) from None
-    return {TAG: name, "value": encode(packed, where, (*holders, id(value)))}
+
+    def pack(place: Place, item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and _torch_loads(item):
+            if not (item.requires_grad and item.is_leaf and type(item) is torch.Tensor):
+                return item.detach() if item.requires_grad else item
+        name = where + "".join(f"[{key!r}]" for key in place)
+        if id(item) in holders:
+            raise TypeError(f"{name} holds itself, which a checkpoint cannot. Leave that link out.")
+        kind = _kind_of(item)
+        try:
+            packed = _KINDS[kind][1](item)
+        except TypeError as error:
+            raise TypeError(
+                f"{name} is {error}, which a checkpoint cannot hold safely. Have state_dict() "
+                "return tensors, arrays, numbers, text and containers of those."
+            ) from None
+        return {TAG: kind, "value": encode(packed, name, (*holders, id(item)))}
+
+    return walk.replaced(value, _needs_packing, pack)
 
 
 def decode(value: Any) -> Any:
     """Undo `encode`."""
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return kind(map(decode, value))
-    if kind not in _DICTS:
-        return value
-    if TAG in value:
-        return _KINDS[value[TAG]][2](decode(value["value"]))
-    return rebuild(value, ((key, decode(item)) for key, item in value.items()))
+
+    def unpack(_: Place, item: dict[str, Any]) -> Any:
+        return _KINDS[item[TAG]][2](decode(item["value"]))
+
+    return walk.replaced(value, walk.marked(TAG), unpack)
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """Copy the containers of encoded data, with `change` applied to each tensor."""
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return kind([item if type(item) in _AS_IS else map_tensors(item, change) for item in value])
-    if isinstance(value, dict):
-        changed = {k: v if type(v) in _AS_IS else map_tensors(v, change) for k, v in value.items()}
-        return changed if kind is dict else rebuild(value, changed)
-    return change(value) if isinstance(value, torch.Tensor) else value
-
-
-def replaced(
-    value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Place, Any], Any], at: Place = ()
-) -> Any:
-    """Copy the containers of encoded data, with ``change(place, leaf)`` for each leaf."""
-    if is_leaf(value):
-        return change(at, value)
-    if isinstance(value, dict):
-        items = value.items()
-        return rebuild(value, [(k, replaced(v, is_leaf, change, (*at, k))) for k, v in items])
-    if type(value) in (list, tuple):
-        return type(value)(replaced(v, is_leaf, change, (*at, n)) for n, v in enumerate(value))
-    return value
+    return walk.replaced(value, torch.is_tensor, lambda _, tensor: change(tensor))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """List the tensors in nested dicts, lists and tuples, in the order of `map_tensors`."""
-    found: list[torch.Tensor] = []
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if (kind := type(item)) in _AS_IS:
-            continue
-        if kind is list or kind is tuple:
-            pending += reversed(item)
-        elif isinstance(item, dict):
-            pending += reversed(item.values())
-        elif isinstance(item, torch.Tensor):
-            found.append(item)
-    return found
+    return [tensor for _, tensor in walk.leaves(value, torch.is_tensor)]
 
 
 def transformed(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

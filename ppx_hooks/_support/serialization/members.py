@@ -1,7 +1,8 @@
 """The state of any object with a ``state_dict``, saved so that it comes back as it was."""
 
-import collections
+import functools
 import inspect
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ppx_hooks._support.models import modules
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, walk
 
 _DEVICES = "__ppx_devices__"
 _HELD = "__ppx_held__"
 _RUN_DEVICE = "run"
+_is_held = walk.marked(_HELD)
 
 
 def is_scheduler(value: Any) -> bool:
@@ -71,52 +73,44 @@ def state_of(member: Any, holders: Sequence[Any] = ()) -> Any:
 def without_objects(state: Any, holders: Sequence[Any], of_scheduler: bool) -> Any:
     """Put a mark in place of each object that `load` takes from the script, and not the file."""
 
-    def replace(value: Any) -> Any:
-        if type(value) in (dict, collections.OrderedDict):
-            return codec.rebuild(value, ((key, replace(item)) for key, item in value.items()))
-        if type(value) in (list, tuple):  # A list of numbers may have millions.
-            return (
-                value
-                if value and type(value[0]) in (int, float)
-                else type(value)(map(replace, value))
-            )
-        if is_scheduler(value):
-            return {_HELD: None if any(value is h for h in holders) else state_of(value, holders)}
-        # A scheduler's state is all its attributes. The script builds these again.
-        built = inspect.isroutine(value) or isinstance(value, torch.optim.Optimizer)
-        return {_HELD: None} if built and of_scheduler else value
+    def is_object(value: Any) -> bool:
+        # A scheduler's state is all its attributes, with its functions and its optimizer.
+        is_built = inspect.isroutine(value) or isinstance(value, torch.optim.Optimizer)
+        return is_scheduler(value) or (is_built and of_scheduler)
 
-    return replace(state)
+    def mark(_: walk.Place, value: Any) -> Any:
+        has_state = is_scheduler(value) and not any(value is holder for holder in holders)
+        return {_HELD: state_of(value, holders) if has_state else None}
+
+    return walk.replaced(state, is_object, mark)
 
 
 def load(member: Any, state: Any) -> None:
     """Load what `state_of` gave. Each held scheduler stays the script's own object."""
     if holds_objects(state):
-        state = _with_held(state, member.state_dict())
+        own = member.state_dict()
+        state = walk.replaced(state, _is_held, lambda place, mark: _held(own, place, mark))
     member.load_state_dict(state)
 
 
 def holds_objects(state: Any) -> bool:
     """Return whether a state from `state_of` stands for objects that the script must build."""
-    if isinstance(state, dict):
-        return _HELD in state or any(map(holds_objects, state.values()))
-    return type(state) in (list, tuple) and any(map(holds_objects, state))
+    return any(walk.leaves(state, _is_held))
 
 
-def _with_held(saved: Any, own: Any) -> Any:
-    # A member that has called `state_of` itself will call `load` too.
-    if not holds_objects(saved) or (isinstance(own, dict) and _HELD in own):
-        return saved
-    if own is None:
+def _held(own: Any, place: walk.Place, mark: dict[str, Any]) -> Any:
+    """Return the object at `place` of the member's `own` state, with the saved state loaded."""
+    try:
+        held = functools.reduce(operator.getitem, place, own)
+    except (LookupError, TypeError):
+        held = None
+    if held is None:
         raise ValueError(
             "The checkpoint has a scheduler inside another object's state, and the script's "
             "object holds none there. Build it before the run, or use another out_dir."
         )
-    if not isinstance(saved, dict):
-        padded = [*own, *[None] * len(saved)]
-        return type(saved)(map(_with_held, saved, padded))
-    if _HELD not in saved:
-        return codec.rebuild(saved, ((k, _with_held(v, own.get(k))) for k, v in saved.items()))
-    if saved[_HELD] is not None:
-        load(own, saved[_HELD])
-    return own
+    if _is_held(held):  # A member that has called `state_of` itself will call `load` too.
+        return mark
+    if mark[_HELD] is not None:
+        load(held, mark[_HELD])
+    return held
