@@ -14,7 +14,7 @@ import types
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from ppx_hooks._support.console.secrets import MASK, Masker
+from ppx_hooks._support.console.secrets import Masker
 
 Config = dict[str, Any]
 
@@ -32,10 +32,9 @@ def as_config(given: Any, name: str = "config") -> Config:
             f"{name} must map names to values, not be a {type(given).__name__}. Give a mapping, "
             "a dataclass or a namespace."
         )
-    masker = Masker()
-    # The first pass meets every secret, so the second masks one wherever else it is used.
-    _Converter(masker).mapping(fields, (id(given),))
-    return _Converter(masker).mapping(fields, (id(given),))
+    config, masker = _as_json(fields, (id(given),)), Masker()
+    masker.value(config)  # This meets every secret, so that it is masked wherever else it is used.
+    return {key: _shortened(value) for key, value in masker.value(config).items()}
 
 
 def flattened(config: Mapping[str, Any], stem: str = "") -> Config:
@@ -67,60 +66,43 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-class _Converter:
-    def __init__(self, masker: Masker) -> None:
-        self._masker = masker
+def _as_json(fields: Mapping[Any, Any], holders: tuple[int, ...]) -> Config:
+    """Convert the fields of an object. `holders` are the ids of it and of those that it is in."""
+    converted = {}
+    for key in fields:
+        try:
+            value = fields[key]
+        except Exception:  # OmegaConf raises for a value that is yet to be set.
+            value = None
+        converted[str(key)] = _value(value, holders)
+    return converted
 
-    def mapping(self, fields: Mapping[Any, Any], holders: tuple[int, ...]) -> Config:
-        converted = {}
-        for key in fields:
-            try:
-                value = fields[key]
-            except Exception:  # OmegaConf raises for a value that is yet to be set.
-                value = None
-            name = str(key)
-            value = self._value(value, holders)
-            converted[self._masker.text(name)] = self._unless_secret(name, value)
-        return converted
 
-    def _unless_secret(self, name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._unless_secret(name, item) for item in value]
-        if isinstance(value, dict):  # Its name speaks for its parts, as in api_keys.openai.
-            value = {key: self._unless_secret(name, item) for key, item in value.items()}
-        return MASK if self._masker.note(name, value) else value
-
-    def _value(self, value: Any, holders: tuple[int, ...]) -> Any:
-        if isinstance(value, enum.Enum):
-            return value.name
-        if value is None or isinstance(value, bool):
-            return value
-        if isinstance(value, numbers.Integral):
-            return int(value)
-        if isinstance(value, numbers.Real):  # JSON has no NaN or infinity.
-            number = float(str(value)) if hasattr(value, "dtype") else float(value)
-            return number if math.isfinite(number) else str(number)
-        if isinstance(value, str | bytes | os.PathLike):
-            return self._text(value if isinstance(value, str) else str(value))
-        if id(value) in holders or len(holders) > _MOST_LEVELS:
-            return "..."
-        holders = (*holders, id(value))
-        if hasattr(value, "shape") and hasattr(value, "tolist") and not isinstance(value, type):
-            if math.prod(value.shape) > _MOST_ITEMS or getattr(value, "is_meta", False):
-                return f"{type(value).__name__} of shape {tuple(value.shape)}"
-            return self._value(value.tolist(), holders)
-        if (fields := _fields(value)) is not None:
-            return _shortened(self.mapping(fields, holders))
-        if isinstance(value, Sequence | Set) and not isinstance(value, range):
-            items = [self._value(item, holders) for item in value]
-            if all(isinstance(item, str) and len(item) <= _LONGEST_TEXT for item in items):
-                items = self._masker.command(items)  # They may be another program's arguments.
-            return _shortened(sorted(items, key=str) if isinstance(value, Set) else items)
-        return self._text(_described(value))
-
-    def _text(self, text: str) -> str:
-        text = self._masker.text(text)
-        return text if len(text) <= _LONGEST_TEXT else f"{text[:200]}... ({_digest(text)})"
+def _value(value: Any, holders: tuple[int, ...]) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):  # JSON has no NaN or infinity.
+        number = float(str(value)) if hasattr(value, "dtype") else float(value)
+        return number if math.isfinite(number) else str(number)
+    if isinstance(value, str | bytes | os.PathLike):
+        return str(value)
+    if id(value) in holders or len(holders) > _MOST_LEVELS:
+        return "..."
+    holders = (*holders, id(value))
+    if hasattr(value, "shape") and hasattr(value, "tolist") and not isinstance(value, type):
+        if math.prod(value.shape) > _MOST_ITEMS or getattr(value, "is_meta", False):
+            return f"{type(value).__name__} of shape {tuple(value.shape)}"
+        return _value(value.tolist(), holders)
+    if (fields := _fields(value)) is not None:
+        return _digest_if_many(_as_json(fields, holders))
+    if isinstance(value, Sequence | Set) and not isinstance(value, range):
+        items = [_value(item, holders) for item in value]
+        return _digest_if_many(sorted(items, key=str) if isinstance(value, Set) else items)
+    return _described(value)
 
 
 def _described(value: Any) -> str:
@@ -133,8 +115,18 @@ def _described(value: Any) -> str:
     return type(value).__name__ if "\n" in text else text
 
 
-def _shortened(items: Any) -> Any:
+def _digest_if_many(items: Any) -> Any:
     return items if len(items) <= _MOST_ITEMS else f"{len(items)} items ({_digest(items)})"
+
+
+def _shortened(value: Any) -> Any:
+    """Cut long texts. This comes after the masking, which would not know half a secret."""
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_shortened, value))
+    is_long = isinstance(value, str) and len(value) > _LONGEST_TEXT
+    return f"{value[:200]}... ({_digest(value)})" if is_long else value
 
 
 def _digest(value: Any) -> str:

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ppx_hooks._support.console.secrets import masked
+
 # These tell of a mistake in the code, or of the process, and not of what a file holds.
 _NEVER_THE_DATA = (
     ArithmeticError,
@@ -123,7 +125,7 @@ class Forgiving:
             self._ahead.append(later)
 
     def _failure(self, error: Exception, index: Any) -> Failure:
-        trace = "".join(traceback.format_exception(error))
+        trace = masked("".join(traceback.format_exception(error)))
         if self._is_stream:
             return Failure(_one_line(error), trace)
         at_fault = None if self._dataset is None else list(filter(self._fails, index))
@@ -166,5 +168,5 @@ def forgive(fetcher: Any, tolerance: Tolerance, is_stream: bool) -> Forgiving:
 
 def _one_line(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    text = " ".join(str(error).split())
+    text = " ".join(masked(str(error)).split())
     return f"{type(error).__name__}: {text[:300]} (in {frame.name}, line {frame.lineno})"

@@ -115,6 +115,19 @@ def test_what_holds_no_settings_is_refused(wrong):
         ("headers", [["X", f"Token {KEY}"]], [["X", "Token ***"]]),
         ("client", "Client(password = 'a b', n=1)", "Client(password = '***', n=1)"),
         ("uri", "postgres://me:a/b@db/x", "postgres://***@db/x"),
+        *((name, "short", "***") for name in ("smtp_pass", "ftpPass", "MAILPASS", "redis.pw")),
+        *((name, "a=b; c=d", "***") for name in ("Cookie", "Set-Cookie", "jwt")),
+        ("session_id", KEY, "***"),
+        ("cookies", {"sid": "abc"}, {"sid": "***"}),
+        ("auth", ("me", "mine"), ["***", "***"]),
+        ("curl", "curl -H 'Cookie: a=b; c=d' host", "curl -H 'Cookie: ***' host"),
+        ("env", [{"name": "HF_TOKEN", "value": "x"}], [{"name": "HF_TOKEN", "value": "***"}]),
+        ("tag", {"Value": "x", "Key": "db-password"}, {"Value": "***", "Key": "db-password"}),
+        ("headers", [("Cookie", "x"), ("Host", "y")], [["Cookie", "***"], ["Host", "y"]]),
+        ("pod", "{'name': 'HF_TOKEN', 'value': 'x'}", "{'name': 'HF_TOKEN', 'value': '***'}"),
+        ("yaml", "- name: HF_TOKEN\n  value: x\n", "- name: HF_TOKEN\n  value: ***\n"),
+        ("data", "GET /a?token=abc&key=d&page=2", "GET /a?token=***&key=***&page=2"),
+        ("data", "/a?X-Amz-Security-Token=a&code=b", "/a?X-Amz-Security-Token=***&code=***"),
     ],
 )
 def test_secrets_are_masked(name, value, masked):
@@ -132,6 +145,9 @@ def test_the_settings_of_machine_learning_are_no_secrets():
     settings |= {"token_cache": "/data/3f786850e387550fdab836ed7e", "secretion": 0.5}
     settings |= {"prompt": "Keep the secret safe", "server": "http://localhost:80/a@b"}
     settings |= {"unk_token": "eos_token", "mask_token": "<extra_id_0>", "stop_token": "128001"}
+    settings |= {"n_pass": "2", "lowpass": "butterworth", "pass_rate": 0.5, "pin_memory": True}
+    settings |= {"env": [{"name": "LANG", "value": "C"}], "columns": ["token", "sentiment"]}
+    settings |= {"session_id": "ses-01", "note": "It replays the pass: afterwards it goes on."}
     assert as_config(settings) == settings
 
 

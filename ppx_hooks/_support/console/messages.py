@@ -5,14 +5,16 @@ import warnings
 
 from tqdm import tqdm
 
+from ppx_hooks._support.console.secrets import masked
+
 
 class InexactResumeWarning(UserWarning):
     """A resumed run may differ from one that was never stopped."""
 
 
 def say(text: str) -> None:
-    """Print a line on standard error, above any progress bar."""
-    tqdm.write(f"ppx_hooks: {printable(text)}", file=sys.stderr)
+    """Print a line on standard error, above any progress bar. Schedulers keep it in a file."""
+    tqdm.write(f"ppx_hooks: {printable(masked(text))}", file=sys.stderr)
 
 
 def warn_inexact(cause: str, cure: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support.console.messages import printable
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Journal
@@ -81,7 +82,7 @@ class Events(StockExtension):
                 self._manager.claim_out_dir()
                 self._journal = self.path.journal()
                 self._journal.rewind(self._journal.size)
-            self._journal.append(json.dumps(as_json(event)).encode() + b"\n")
+            self._journal.append(json.dumps(masked(as_json(event))).encode() + b"\n")
             self._written.add(_identity(event))
 
     def sync_files(self) -> None:
