@@ -60,7 +60,7 @@ def replays(monkeypatch):
     Replayed.calls = 0
     if DEVICE == "sim":
         monkeypatch.setattr(compiler, "compile_graph", as_traced)
-        monkeypatch.setattr("ppx_hooks.step.compiled.replay.DEVICE_TYPES", ["sim"])
+        monkeypatch.setattr("ppx_hooks.step.compiled.accelerators.REPLAYING_DEVICES", ["sim"])
     else:
         replay = torch.cuda.CUDAGraph.replay
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counting)

@@ -43,7 +43,7 @@ def test_global_hooks_are_listed():
         assert compiler.global_hooks() == (handle.id,), "torch keeps global hooks elsewhere."
 
 
-def test_a_graph_is_called_directly_and_its_replaced_operations_agree_with_eager():
+def test_a_graph_writes_to_its_inputs_and_its_replaced_operations_agree_with_eager():
     rate = 0.5 if torch.__version__ >= "2.7" else 0  # Inductor 2.6 draws other masks than eager.
 
     def function(given):
@@ -56,7 +56,6 @@ def test_a_graph_is_called_directly_and_its_replaced_operations_agree_with_eager
         fakes = list(map(fake, inputs))
         compiled = compiler.compile_graph(compiler.trace(function, fakes), fakes)
     compiled(*inputs)
-    assert compiled._inner is not None, "Inductor's wrappers now change inputs or results."
     version = inputs[2]._version
     torch.manual_seed(0)
     (found,) = compiled(*inputs)

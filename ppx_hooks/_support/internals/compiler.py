@@ -11,7 +11,6 @@ import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
@@ -24,7 +23,6 @@ from torch._guards import TracingContext
 from torch._inductor import cpp_builder, exc
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.decomposition import decompositions
-from torch._inductor.output_code import CompiledFxGraph
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
@@ -53,7 +51,8 @@ _ON_HOST = {"cpp_wrapper": True, "layout_optimization": False, "pattern_matcher"
 _DYNAMO: dict[str, Any] = {"recompile_limit": 10**6, "accumulated_recompile_limit": 10**6}
 # By default Dynamo does not notice a hook that a module gets later.
 _DYNAMO["skip_nnmodule_hook_guards"] = False
-_DYNAMO["record_runtime_overhead"] = False  # Two profiler marks, which take 5 µs in each call.
+# By default torch 2.11 does not notice that a parameter has been frozen or thawed.
+_DYNAMO["skip_tensor_guards_with_matching_dict_tags"] = False
 _DYNAMO = {name: value for name, value in _DYNAMO.items() if hasattr(torch._dynamo.config, name)}
 # Without this setting, as in torch 2.6, a backward pass is compiled when it first runs.
 _NOT_LAZY = "force_non_lazy_backward_lowering"
@@ -246,55 +245,4 @@ def compile_graph(
     options["triton.cudagraphs"] = static is not None
     # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
     with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
-        return _Direct(_inductor(graph, fakes, options, inner_compile=lower))
-
-
-class _Direct:
-    """Calls a compiled graph without the wrappers around it, which take 20 µs.
-
-    The first call goes through them. It shows whether they change any input or result, and which
-    inputs they mark as written.
-    """
-
-    def __init__(self, wrapped: Any) -> None:
-        self._wrapped, self._is_checked = wrapped, False
-        self._inner: Any = None
-        self._written: list[int] = []
-
-    def __call__(self, *inputs: Any) -> Any:
-        if self._inner is not None and not torch._C._is_any_autocast_enabled():
-            if self._written:
-                torch._C._increment_version([inputs[number] for number in self._written])
-            if not torch.is_grad_enabled():
-                return self._inner(list(inputs))
-            torch._C._set_grad_enabled(False)
-            try:
-                return self._inner(list(inputs))
-            finally:
-                torch._C._set_grad_enabled(True)
-        with torch.no_grad():
-            return self._wrapped(*inputs) if self._is_checked else self._check(inputs)
-
-    def _check(self, inputs: Sequence[Any]) -> Any:
-        self._is_checked, calls, call = True, [], CompiledFxGraph.__call__
-        tensors = [(n, t, t._version) for n, t in enumerate(inputs) if _has_version(t)]
-
-        def noting(graph: Any, given: Any) -> Any:
-            calls.append((graph.current_callable, list(given), list(results := call(graph, given))))
-            return results
-
-        with mock.patch.object(CompiledFxGraph, "__call__", noting):
-            results = self._wrapped(*inputs)
-        if len(calls) == 1 and all(tensor.is_cpu for _, tensor, _ in tensors):
-            inner, *passed = calls[0]
-            if [list(map(id, each)) for each in passed] == [
-                [*map(id, inputs)],
-                [*map(id, results)],
-            ]:
-                self._inner = inner
-                self._written = [n for n, tensor, before in tensors if tensor._version != before]
-        return results
-
-
-def _has_version(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_inference()
+        return torch.no_grad()(_inductor(graph, fakes, options, inner_compile=lower))

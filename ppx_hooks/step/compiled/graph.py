@@ -16,9 +16,9 @@ from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals import compiler
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.reporting.summaries import NO_COUNTS
+from ppx_hooks.step.compiled.accelerators import HostAndDevice
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
 from ppx_hooks.step.compiled.progress import Progress
-from ppx_hooks.step.compiled.replay import compile_update
 from ppx_hooks.step.compiled.tracer import Scope, Slot, Tracer
 from ppx_hooks.step.counting.observer import Measured
 from ppx_hooks.step.counting.terms import Samples, Scored, Term, declared_count, on_host
@@ -100,8 +100,9 @@ class LossGraph:
         optimizers = self._scope.optimizers
         tracer = Tracer(forward, examples, self._scope, self._models, *self._given)
         inputs = [*compiler.inputs_of(forward), *(optimizers.tensors if optimizers else ())]
+        kept = self._kept(examples, len(inputs))
         try:
-            compiled = _compile(tracer, inputs, self._progress, self._kept(examples, len(inputs)))
+            compiled = _compile(tracer, inputs, self._progress, optimizers, kept)
         except MissingStateError:
             return _refuse
         tracer.finish()
@@ -195,7 +196,7 @@ class StepGraph:
                 norm = clip_and_step(twins, clip_norm)
             return [] if norm is None else [norm]
 
-        self._compiled = _compile(step, self._inputs(), progress)
+        self._compiled = _compile(step, self._inputs(), progress, optimizers)
 
     def _inputs(self) -> list[Any]:
         parameters = [self._optimizers.parameters[number] for number in self._stepped]
@@ -211,16 +212,21 @@ def _compile(
     function: Callable[[list[Any]], list[Any]],
     inputs: list[Any],
     progress: Progress,
+    optimizers: OptimizerInputs | None,
     kept: set[int] | None = None,
 ) -> Any:
-    """Trace and compile. `kept` is for a whole update: see `compile_update`."""
+    """Trace and compile. The optimizers' tensors come last, and `HostAndDevice` explains `kept`."""
     with compiler.faking() as fake, collecting_rarely():
         fakes = list(map(fake, inputs))
         graph = compiler.trace(lambda given: function(given), fakes)
-        digest = digest_of(graph, fakes)
-        if kept is None:
-            return progress.compiled(digest, graph, lambda: compiler.compile_graph(graph, fakes))
-        return progress.compiled(digest, graph, lambda: compile_update(graph, fakes, kept))
+
+        def build() -> Any:
+            if optimizers is None or optimizers.parameters[0].is_cpu:
+                return compiler.compile_graph(graph, fakes)
+            theirs = range(len(inputs) - len(optimizers.tensors), len(inputs))
+            return HostAndDevice(graph, fakes, [n for n in theirs if inputs[n].is_cpu], kept)
+
+        return progress.compiled(digest_of(graph, fakes), graph, build)
 
 
 def digest_of(graph: fx.GraphModule, inputs: Sequence[Any]) -> str:

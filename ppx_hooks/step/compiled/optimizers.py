@@ -39,6 +39,8 @@ def why_not_traceable(optimizers: Sequence[Optimizer]) -> str | None:
             return f"the step of {name} is not torch's own, and may keep state in Python"
         if any(map(modules.is_sharded, modules.parameters_of(optimizer))):
             return "the parameters are sharded"
+    if len({p.device for each in optimizers for p in modules.parameters_of(each)}) > 1:
+        return "the parameters are on several devices"
     return None
 
 
