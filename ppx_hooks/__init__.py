@@ -2,9 +2,41 @@
 
 from typing import TYPE_CHECKING
 
-from ppx_hooks._support import lazy
+from ppx_hooks._support import lazy, plugins
 
-# Each of these is imported when it is first used.
+# Each name is imported from its origin when it is first used.
+_ORIGINS = {
+    "DamagedCheckpointError": "ppx_hooks.checkpoints.archive",
+    "Evaluator": "ppx_hooks.evaluation.evaluator",
+    "Extension": "ppx_hooks._support.internals.ppe_core",
+    "ExtensionEntry": "ppx_hooks._support.internals.ppe_core",
+    "ExtensionsManager": "ppx_hooks.manager",
+    "Handler": "ppx_hooks.step.handler",
+    "InexactResumeWarning": "ppx_hooks._support.console.messages",
+    "Last": "ppx_hooks.reporting.summaries",
+    "Outputs": "ppx_hooks.step.forward",
+    "PRIORITY_EDITOR": "ppx_hooks._support.internals.ppe_core",
+    "PRIORITY_READER": "ppx_hooks._support.internals.ppe_core",
+    "PRIORITY_SNAPSHOT": "ppx_hooks._support.internals.ppe_core",
+    "PRIORITY_WRITER": "ppx_hooks._support.internals.ppe_core",
+    "RangeTest": "ppx_hooks.range_test",
+    "StartFrom": "ppx_hooks.checkpoints.start",
+    "Sum": "ppx_hooks.reporting.summaries",
+    "Trainer": "ppx_hooks.trainer",
+    "engine": "ppx_hooks.engine",
+    "export_safetensors": "ppx_hooks.checkpoints.weights",
+    "extensions": "ppx_hooks.extensions",
+    "find_lr": "ppx_hooks.range_test",
+    "hooks": "ppx_hooks.hooks",
+    "load_checkpoint": "ppx_hooks.checkpoints.weights",
+    "load_weights": "ppx_hooks.checkpoints.weights",
+    "make_extension": "ppx_hooks._support.internals.ppe_core",
+    "metrics": "ppx_hooks.metrics",
+    "report": "ppx_hooks._support.internals.ppe_core",
+    "run_status": "ppx_hooks.records.status",
+    "triggers": "ppx_hooks.triggers",
+}
+
 if TYPE_CHECKING:
     from ppx_hooks import engine, extensions, hooks, metrics, triggers
     from ppx_hooks._support.console.messages import InexactResumeWarning
@@ -30,7 +62,7 @@ if TYPE_CHECKING:
     from ppx_hooks.step.handler import Handler
     from ppx_hooks.trainer import Trainer
 else:
-    __getattr__, __dir__ = lazy.exports(__name__)
+    __getattr__, __dir__ = lazy.exports(__name__, _ORIGINS)
 
 __all__ = [
     "PRIORITY_EDITOR",
@@ -63,3 +95,12 @@ __all__ = [
     "run_status",
     "triggers",
 ]
+
+
+def _assemble() -> None:
+    from ppx_hooks._assembly import assemble
+
+    assemble()
+
+
+plugins.loaders.append(_assemble)

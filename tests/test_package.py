@@ -29,7 +29,7 @@ ROWS = [
     "extensions",
     "hooks engine range_test",
     "cli",
-    "__init__ __main__",
+    "__init__ __main__ _assembly",
 ]
 ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row.split()}
 FILES = {
@@ -39,11 +39,19 @@ FILES = {
 
 
 def imports_of(path):
+    """Yield our modules that a file imports, by a statement or by name."""
+    imports_by_name = re.search(r"import_module|__import__|lazy\.exports", path.read_text())
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("ppx_hooks"):
-            for alias in node.names:
-                inner = f"{node.module}.{alias.name}"
-                yield inner if inner in FILES else node.module
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import."
+            if node.module.startswith("ppx_hooks"):
+                for alias in node.names:
+                    inner = f"{node.module}.{alias.name}"
+                    yield inner if inner in FILES else node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in FILES)
+        elif imports_by_name and isinstance(node, ast.Constant) and node.value in FILES:
+            yield from {node.value} - {"ppx_hooks"}
 
 
 def row_of(module):
@@ -55,6 +63,12 @@ def test_imports_go_one_way():
     graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
     upwards = [(a, b) for a, imported in graph.items() for b in imported if row_of(b) > row_of(a)]
     assert upwards == []
+
+
+def test_an_import_by_name_counts_as_an_import(tmp_path):
+    file = tmp_path / "low.py"
+    file.write_text('importlib.import_module("ppx_hooks.cli.main")\nimport ppx_hooks.trainer')
+    assert set(imports_of(file)) == {"ppx_hooks.cli.main", "ppx_hooks.trainer"}
 
 
 @pytest.mark.parametrize("module", [ppx, ppx.extensions, ppx.triggers, ppx.hooks, ppx.engine])

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
 from ppx_hooks._support.models import devices, modes, modules
+from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.data.evaluation import evaluation_share, history_of
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data

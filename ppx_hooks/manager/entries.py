@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.console.messages import printable
 from ppx_hooks._support.events import EVENTS, TICK
 from ppx_hooks._support.internals.ppe_core import PRIORITY_READER, Extension, ExtensionEntry
+from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.triggers import Trigger, get_trigger
 
 Call = Callable[[Any], Any]

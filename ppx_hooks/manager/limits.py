@@ -4,8 +4,9 @@ import math
 from fractions import Fraction
 from typing import Any
 
+from pytorch_pfn_extras.training import triggers as ppe
+
 from ppx_hooks._support import arguments
-from ppx_hooks._support.internals import ppe_core
 from ppx_hooks.triggers import IntervalTrigger, get_trigger
 from ppx_hooks.triggers.base import Run
 from ppx_hooks.triggers.counted import AMOUNTS, epochs_done, require_length, wait_for_epochs
@@ -40,8 +41,7 @@ class Limits:
             self.epochs = arguments.exact("max_epochs", max_epochs, zero=True)
         if max_iterations is not None:
             self.iterations = arguments.whole("max_iterations", max_iterations, least=0)
-        ppe = ppe_core.imported("training.triggers")
-        if ppe and type(stop_trigger) is ppe.IntervalTrigger:
+        if type(stop_trigger) is ppe.IntervalTrigger:
             stop_trigger = stop_trigger.get_training_length()
         self.trigger = None if stop_trigger is None else get_trigger(stop_trigger)
         if isinstance(self.trigger, IntervalTrigger):
@@ -92,8 +92,6 @@ class Limits:
 
     def as_trigger(self, run: Run) -> Any:
         """Return the length of the run in the form that ppe's ProgressBar reads."""
-        from pytorch_pfn_extras.training import triggers as ppe
-
         given = getattr(self.trigger, "function", None)
         if hasattr(given, "get_training_length"):
             return given

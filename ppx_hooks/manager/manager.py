@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import adapters, arguments
+from ppx_hooks._support import arguments, plugins
 from ppx_hooks._support.config import Config, as_config
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.internals.ppe_core import reporting, writing
@@ -40,7 +40,6 @@ from ppx_hooks.manager.view import view
 from ppx_hooks.reporting.reports import Reports
 from ppx_hooks.reporting.windows import Window, Windows
 from ppx_hooks.storage import Location, PathOrUrl
-from ppx_hooks.storage.diversion import diversion
 from ppx_hooks.triggers import TriggerLike
 from ppx_hooks.triggers.counted import epochs_done
 
@@ -102,8 +101,9 @@ class ExtensionsManager:
         self.trainer: Any = None
         if self._parts.limits.trigger is not None:
             self.extend(StopTrigger(), "stop_trigger", self._parts.limits.trigger)
-        if (rehearsal := diversion()) is not None:
-            self.extend(adapters.director(rehearsal))
+        plugins.load()
+        for set_up in plugins.manager_setups:
+            set_up(self)
         for extension in extensions or ():
             self.extend(extension)
 
@@ -453,7 +453,9 @@ class ExtensionsManager:
         """
         changed = arguments.one_of("changed", changed, settings.CHOICES)
         self._lifecycle.preload()  # What the script loads must come second, so that it holds.
-        self._lifecycle.load(adapters.upgrade(self, to_load), changed, in_place, consume)
+        for convert in plugins.state_converters:
+            to_load = convert(self, to_load)
+        self._lifecycle.load(to_load, changed, in_place, consume)
 
     # A hand-written loop.
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import modules
+from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import UnderWay

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from ppx_hooks._support.adapters import Adaptable
 from ppx_hooks._support.events import TICK
 from ppx_hooks._support.internals import ppe_core
+from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.reporting.windows import Window
 
 

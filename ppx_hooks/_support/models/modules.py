@@ -7,22 +7,24 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from pytorch_pfn_extras.nn import parallel as ppe_parallel
 from torch import Tensor, nn
 
-from ppx_hooks._support.internals import ppe_core
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
 from ppx_hooks._support.internals.modules import parts_of as parts_of
 from ppx_hooks._support.models import layouts
 
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_PARALLEL = (
+    nn.parallel.DistributedDataParallel,
+    nn.DataParallel,
+    ppe_parallel.DistributedDataParallel,
+)
 _DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.
 
 
 def is_parallel(module: nn.Module) -> bool:
     """Return whether a module is a data-parallel wrapper, torch's or ppe's."""
-    # A graph that had looked for ppe would be void at once, since compiling a report imports ppe.
-    ppe = hasattr(module, "module") and ppe_core.imported("nn.parallel")
-    return isinstance(module, (*_PARALLEL, ppe.DistributedDataParallel) if ppe else _PARALLEL)
+    return isinstance(module, _PARALLEL)
 
 
 def without_parallel(name: str, model: nn.Module) -> nn.Module:
