@@ -93,6 +93,7 @@ nav:
       - api/extensions.md
       - api/triggers.md
       - api/metrics.md
+      - api/streams.md
       - api/hooks.md
       - api/engine.md
   - Project:
