@@ -28,7 +28,7 @@ class Stream(IterableDataset[Any]):
 
     def _reset(self, epoch: int) -> None:
         # The memory is shared, so that `set_epoch` reaches a loader's persistent workers.
-        self._epoch = torch.tensor(epoch).share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = torch.tensor(epoch).share_memory_()
         self._pass = SourcePass(self.source, self._first, self._step)
         self._held: list[Any] = []
         self._loaded: State | None = None
