@@ -33,7 +33,6 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.distributed.launch import patient_threads
 
 FORK = multiprocessing.get_context("fork")
 STEPS_PER_LIFE = 12
@@ -84,10 +83,7 @@ def train(setup, folder, rank, limit, progress):
     os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     if setup.ranks > 1:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(setup.ranks), GLOO_SOCKET_IFNAME="lo")
-        with patient_threads("gloo"):
-            dist.init_process_group(
-                "gloo", f"file://{folder}/store", rank=rank, world_size=setup.ranks
-            )
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=setup.ranks)
     torch.manual_seed(0)
     random.seed(0)
     np.random.seed(0)

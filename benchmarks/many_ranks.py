@@ -20,7 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.distributed import launch, sums
+from ppx_hooks.distributed import launch
 from ppx_hooks.triggers import On
 
 TENSORS, STEPS = 291, 4
@@ -32,9 +32,10 @@ class Echo:
     def __init__(self, size):
         self.size, self.counts = size, collections.Counter()
 
-    def start(self, values):
+    def all_to_all_single(self, received, sent, **_):
         self.counts["sums"] += 1
-        return lambda: [value * self.size for value in values]
+        received.copy_(sent)
+        return mock.Mock()  # It has completed.
 
     def gathered(self, value, receivers):
         data = pickle.dumps(value)
@@ -89,11 +90,10 @@ def run(out, size, echo, iterations):
 def measure(size):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     echo = Echo(size)
-    names = "all_gather_object", "gather_object", "broadcast_object_list"
+    names = "all_to_all_single", "all_gather_object", "gather_object", "broadcast_object_list"
     with (
         mock.patch.multiple(dist, **{name: getattr(echo, name) for name in names}),
         mock.patch.object(launch, "host_group", lambda *_, **__: dist.group.WORLD),
-        mock.patch.object(sums, "connect", lambda *_: echo),
         tempfile.TemporaryDirectory() as out,
     ):
         _, first, *_, plain, logged, save = run(out, size, echo, STEPS)

@@ -113,6 +113,8 @@ def main():
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        # glibc would keep the layers that FSDP has freed, which a device's allocator reuses.
+        environment["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
         for case in args.only:
             options = ["--case", case, "--folder", folder, "--optimizer", args.optimizer]
             subprocess.run([*launcher, __file__, *options], check=True, env=environment)

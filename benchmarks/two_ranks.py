@@ -1,8 +1,6 @@
 """Two ranks under Distribute, beside a hand-written DDP loop. It launches torchrun itself.
 
-Both log the mean loss every 100 steps. Set-up, which joins and wraps, is left out of both. The
-hand-written loop runs on a gloo group as torch makes it, and "tuned" on the one that Distribute
-makes, whose threads have another scheduling policy.
+Both log the mean loss every 100 steps. Set-up, which joins and wraps, is left out of both.
 """
 
 import datetime
@@ -53,9 +51,9 @@ class Shard(IterableDataset):
         return (self.dataset[i] for i in range(dist.get_rank(), len(self.dataset), 2))
 
 
-def by_hand(width, group, folder, stream=False):
+def by_hand(width, folder, stream=False):
     model, optimizer, dataset = parts(width)
-    model = nn.parallel.DistributedDataParallel(model, process_group=group)
+    model = nn.parallel.DistributedDataParallel(model)
     start = time.perf_counter()
     loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
     if stream:
@@ -68,7 +66,7 @@ def by_hand(width, group, folder, stream=False):
         optimizer.step()
         total += loss.detach()
         if step % 100 == 0:
-            dist.all_reduce(total, group=group)
+            dist.all_reduce(total)
             if dist.get_rank() == 0:
                 with open(f"{folder}/log.jsonl", "a") as log:
                     print(json.dumps({"loss": total.item() / 200}), file=log)
@@ -99,12 +97,11 @@ def ours(width, folder, variant):
 
 def on_each_rank(rounds):
     launch.join(torch.device("cpu"), datetime.timedelta(minutes=5))  # As Distribute does.
-    groups, times = {"by hand": dist.new_group(), "tuned": dist.group.WORLD}, {}
+    times = {}
     for width, (_, more) in MODELS.items():
         runs = {variant: partial(ours, width, variant=variant) for variant in VARIANTS}
-        for name, group in groups.items():
-            runs[name] = partial(by_hand, width, group)
-            runs[f"stream {name}"] = partial(by_hand, width, group, stream=True)
+        runs["by hand"] = partial(by_hand, width)
+        runs["stream by hand"] = partial(by_hand, width, stream=True)
         times[width] = interleave(runs, rounds * more)
     if dist.get_rank() == 0:
         print(json.dumps(times))
@@ -118,11 +115,10 @@ def rows(rounds):
     output = subprocess.check_output([*launcher, __file__, str(rounds)], env=environment, text=True)
     for width, times in json.loads(output.splitlines()[-1]).items():
         for variant, note in VARIANTS.items():
-            for name, label in (("by hand", "DDP by hand"), ("tuned", "tuned DDP by hand")):
-                own, hand = times[variant], times.get(f"{variant} {name}", times[name])
-                work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / {label}"
-                detail = f"{micros(own)} and {micros(hand)} a step"
-                yield Row(work, ratios(own, hand), detail, at_most=1.1)
+            own, hand = times[variant], times.get(f"{variant} by hand", times["by hand"])
+            work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / DDP by hand"
+            detail = f"{micros(own)} and {micros(hand)} a step"
+            yield Row(work, ratios(own, hand), detail, at_most=1.1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """How the processes of a launch find their devices and each other."""
 
-import atexit
-import contextlib
 import datetime
 import ipaddress
 import os
@@ -9,7 +7,7 @@ import resource
 import socket
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -59,44 +57,7 @@ def join(device: torch.device, timeout: datetime.timedelta) -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     _choose_interface()
     store, backend = store_of_this_launch(store, rank, size, timeout), backend_for(device)
-    with patient_threads(backend):
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-
-
-@contextlib.contextmanager
-def patient_threads(backend: str) -> Iterator[None]:
-    """Keep the threads that gloo starts in a block from pushing others off their cores.
-
-    Its thread for sockets spins on a lock. Where no core is spare, it would wake up, displace the
-    very thread that holds that lock, and spin for a whole time slice. Threads inherit their policy.
-    """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and may refuse.
-            if backend == "gloo" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-                atexit.register(let_threads_rest)
-        yield
-
-
-def let_threads_rest() -> None:
-    """Wait until gloo's threads have let go of their last message, or for two seconds.
-
-    One that frees a tensor while Python exits aborts the process. That can happen whenever a group
-    has not been destroyed, as after an error that the script has caught.
-    """
-    atexit.unregister(let_threads_rest)  # Each group has registered it.
-    for _ in range(200):
-        time.sleep(0.01)  # A thread that waits for the interpreter's lock gets it now.
-        if not any(_is_busy(thread.id) for thread in psutil.Process().threads()):
-            return
-
-
-def _is_busy(thread: int) -> bool:
-    with contextlib.suppress(OSError, psutil.Error):  # It has ended.
-        is_patient = os.sched_getscheduler(thread) == os.SCHED_BATCH
-        return is_patient and psutil.Process(thread).status() == psutil.STATUS_RUNNING
-    return False
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def store_of_this_launch(
@@ -142,10 +103,9 @@ def host_group(
     _choose_interface()
     _allow_sockets(dist.get_world_size())
     try:
-        with patient_threads("gloo"):
-            group: dist.ProcessGroup = dist.new_group(
-                ranks, _TIMEOUTS.get(dist.group.WORLD), backend="gloo"
-            )
+        group: dist.ProcessGroup = dist.new_group(
+            ranks, _TIMEOUTS.get(dist.group.WORLD), backend="gloo"
+        )
     except RuntimeError as error:
         raise RuntimeError(
             f"The ranks could not connect their hosts: {error}\nIf all of them are running, set "
@@ -153,11 +113,6 @@ def host_group(
             f"which here is one of {', '.join(_interfaces())}."
         ) from error
     return group
-
-
-def timeout_seconds() -> float:
-    """Return how long a rank waits for the others: what `host_group` was given, or torch's own."""
-    return _TIMEOUTS.get(dist.group.WORLD, dist.default_pg_timeout).total_seconds()
 
 
 def _allow_sockets(ranks: int) -> None:

@@ -15,7 +15,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.sharded_tensors import set_timeout
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.optimizers import load_optimizer
-from ppx_hooks.distributed import allocator, launch, tensor_parallel, wrapping
+from ppx_hooks.distributed import launch, tensor_parallel, wrapping
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -149,8 +149,7 @@ def _device_mesh(kind: str, axes: dict[str, int]) -> Any:
 
     made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, *axes.items())
     if key not in made:
-        with launch.patient_threads(launch.backend_for(torch.device(kind))):
-            made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
     return made[key]
 
 
@@ -192,8 +191,6 @@ class Mesh:
         """
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        if self.data.device_type == "cpu":
-            allocator.return_large_blocks()
         model = modules.unwrap(model)
         wrapping.copy_from_main(model)
         names = {parameter: name for name, parameter in model.named_parameters()}

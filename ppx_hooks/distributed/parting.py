@@ -61,7 +61,7 @@ class Parting:
             if store.check([key := f"parting/{other}"]):
                 their_tallies, their_collectives = json.loads(store.get(key))
                 if tallies > their_tallies and collectives < their_collectives:
-                    ranks.summer.abort(
+                    ranks.abort(
                         f"The ranks are out of step: rank {other} waits inside the model, in a "
                         f"collective that rank {ranks.rank} has not joined. {SKIP_TOGETHER}"
                     )

@@ -1,21 +1,30 @@
 """How the processes of one run talk to each other."""
 
+import contextlib
+import datetime
 import math
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from ppx_hooks.distributed import launch, sums
+from ppx_hooks._support.internals.gloo import disconnect
+from ppx_hooks.distributed import launch
 
 T = TypeVar("T")
 SKIP_TOGETHER = (
     "If only some ranks skip a step, have all decide together, as in "
     "`if manager.ranks.any('skip', is_bad): ...`, or leave it to extensions.Recover()."
 )
-_TOPICS, _STAMPS = 1 << 24, 1 << 16  # A code holds both, and their sum over the ranks is exact.
+_BETWEEN_CHECKS = datetime.timedelta(seconds=1)
+_BEFORE_LEAVING = datetime.timedelta(seconds=3)
+
+
+class OutOfStepError(RuntimeError):
+    """The ranks have taken different paths, so that a message can never be answered."""
 
 
 class AlarmError(RuntimeError):
@@ -23,37 +32,60 @@ class AlarmError(RuntimeError):
 
 
 class Tally:
-    """A sum over the ranks that is under way in the background."""
+    """A sum over the ranks that is under way in the background. All ranks get the same bits.
+
+    Every tally has one shape and starts with its topic. Ranks that take different paths then meet
+    in a tally and get an error, where they would otherwise wait for ever.
+    """
 
     def __init__(self, ranks: "Ranks", topic: str, values: Sequence[float]) -> None:
-        # Every message has one shape and starts with its topic. Ranks that take different paths
-        # then meet in a message and get an error, where they would otherwise wait for ever.
-        self._topic, self._size, self._count = topic, ranks.size, len(values)
-        self._code = zlib.crc32(topic.encode()) % _TOPICS + ranks.stamp % _STAMPS * _TOPICS
-        ranks.tallies += 1
-        padding = [0.0] * (ranks.width - len(values))
-        self._wait = ranks.summer.start([self._code, *values, *padding])
+        self._ranks, self._topic, self._count = ranks, topic, len(values)
+        self._header = [zlib.crc32(topic.encode()), ranks.stamp]
+        row = [*self._header, *values, *[0.0] * (ranks.width - len(values))]
+        sent = torch.tensor(row, dtype=torch.float64, device="cpu").repeat(ranks.size, 1)
+        self._rows = torch.empty_like(sent)
+        # This takes one hop. gloo's all-reduce would go twice round a ring of all ranks.
+        self._work: Any = dist.all_to_all_single(self._rows, sent, group=ranks.group, async_op=True)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether `result` would not wait."""
+        return bool(self._work.is_completed())
+
+    def ends_within(self, time: datetime.timedelta) -> bool:
+        """Wait for at most that long, and return `is_done`."""
+        with contextlib.suppress(RuntimeError):  # The time is up, or `result` will raise it.
+            self._work.wait(time)
+        return self.is_done
 
     def result(self) -> list[float]:
         """Wait for the sums."""
-        code, *totals = self._wait()
-        if code != self._code * self._size:
-            raise self._error(code - self._code * self._size)
-        return totals[: self._count]
-
-    def _error(self, difference: float) -> RuntimeError:
-        if difference == math.inf:
-            return AlarmError(f"Stopping because another rank has failed before {self._topic!r}.")
-        if not difference % _TOPICS:
-            return RuntimeError(
+        while not self.ends_within(_BETWEEN_CHECKS):
+            for check in list(self._ranks.checks):
+                check()
+        try:
+            self._work.wait()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Another rank has not answered at {self._topic!r}. If it has ended, its own "
+                "output says why. If it may take that long, raise the timeout of Distribute."
+            ) from error
+        topics, stamps, *columns = zip(*self._rows.tolist(), strict=True)
+        if math.inf in stamps:
+            raise AlarmError(f"Stopping because another rank has failed before {self._topic!r}.")
+        if others := [rank for rank, topic in enumerate(topics) if topic != self._header[0]]:
+            raise OutOfStepError(
+                f"The ranks are out of step: this one is at {self._topic!r} and rank {others[0]} "
+                f"is not. {SKIP_TOGETHER} Otherwise, register the same extensions on every rank, "
+                "report a watched key on all of them, and keep calls that need every rank out of "
+                "`if rank == 0`."
+            )
+        if len(set(stamps)) > 1:
+            raise OutOfStepError(
                 "The ranks are out of step: they have not all taken as many batches, or stepped "
                 f"their optimizers as often. {SKIP_TOGETHER}"
             )
-        return RuntimeError(
-            f"The ranks are out of step: this one is at {self._topic!r} and another is not. "
-            f"{SKIP_TOGETHER} Otherwise, register the same extensions on every rank, report a "
-            "watched key on all of them, and keep calls that need every rank out of `if rank == 0`."
-        )
+        return [sum(column) for column in columns[: self._count]]
 
 
 class Ranks:
@@ -67,6 +99,8 @@ class Ranks:
         width: The most numbers in a `tally`.
         tallies: How many this rank has started.
         stamp: A count of what all ranks must do equally often. Each tally checks it.
+        checks: A rank that waits long for a tally calls these once a second. One raises if the
+            wait cannot end.
     """
 
     def __init__(
@@ -84,9 +118,11 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.is_main = self.rank == 0
         self.width = 8
-        self.tallies = self.stamp = 0
+        self.tallies = 0
+        self.stamp: float = 0
         self._data, self._peers = data, peers
-        self._summer: sums.Summer | None = None
+        self.checks: list[Callable[[], None]] = []
+        self._under_way: list[Tally] = []
         self._shared_error: BaseException | None = None
 
     @property
@@ -113,22 +149,36 @@ class Ranks:
             raise RuntimeError("The ranks cannot talk: their process group has been destroyed.")
         return group
 
-    @property
-    def summer(self) -> sums.Summer:
-        """What carries the tallies. The ranks connect it at their first."""
-        group = self.group
-        if self._summer is None:
-            self._summer = sums.connect(group, launch.timeout_seconds())
-        return self._summer
-
     def tally(self, topic: str, values: Sequence[float] = ()) -> Tally:
         """Start summing up to `width` numbers over several ranks, and return at once."""
-        return Tally(self, topic, values)
+        tally = Tally(self, topic, values)
+        self.tallies += 1
+        self._under_way = [*(earlier for earlier in self._under_way if not earlier.is_done), tally]
+        return tally
 
     def alarm(self) -> None:
         """Answer whichever tally the other ranks come to next, so that it raises `AlarmError`."""
-        self.tallies += 1
-        self.summer.start([math.inf, *[0.0] * self.width])()
+        stamp, self.stamp = self.stamp, math.inf
+        tally, self.stamp = self.tally("an alarm"), stamp
+        with contextlib.suppress(AlarmError):
+            tally.result()
+
+    def abort(self, why: str) -> None:
+        """Have a tally that this rank waits for raise `OutOfStepError`. Any thread may call it."""
+
+        def give_up() -> None:
+            raise OutOfStepError(why)
+
+        self.checks.append(give_up)
+
+    def leave(self) -> None:
+        """After an error, give up the tallies that the other ranks do not answer.
+
+        A process cannot exit while a collective is under way, so the others would not learn of it.
+        """
+        for ranks in dict.fromkeys([self, self.data, self.peers]):
+            if not all(tally.ends_within(_BEFORE_LEAVING) for tally in ranks._under_way):
+                disconnect(ranks.group)
 
     def exchange(self, topic: str, value: T) -> list[T]:
         """Return every rank's `value`, in rank order. All ranks call it with the same `topic`."""
@@ -184,7 +234,10 @@ class Ranks:
         try:
             result = function()
         except BaseException as error:
-            self.tally(topic, [1, 0]).result()
+            try:
+                self.tally(topic, [1, 0]).result()
+            except RuntimeError:  # The others cannot be told, and the first error matters more.
+                raise error from error.__cause__
             cause = f"rank {dist.get_rank()} failed at {topic}: {error!r}"
             self.from_first(topic, lambda: cause)
             self._shared_error = error

@@ -1,6 +1,6 @@
-"""What the ranks run: ``torchrun scenarios.py LAUNCH``.
+"""What the ranks run: ``scenarios.py LAUNCH [SCENARIO...]``.
 
-Starting ranks is slow, so one launch runs many scenarios. Each returns what it saw on its rank,
+One launch runs many scenarios. Each returns what it saw on its rank,
 and the tests judge that. A scenario also runs in one process, which gives the reference.
 """
 
@@ -27,6 +27,7 @@ from ppx_hooks._support.models.modules import is_sharded
 from ppx_hooks._support.serialization.codec import map_tensors
 from ppx_hooks.triggers import ManualTrigger, MinValueTrigger, TimeTrigger
 from tests.data import parts
+from tests.ranks import error_of, run_scenarios
 from tests.support import Killed, kill_at, make_dataset, make_loader, read_log, seed
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -421,13 +422,6 @@ def resized(out, strategy, data, kill=None):
     return {"seen": seen, "arrived": arrived[0], "left": left[-1]}
 
 
-def error_of(function):
-    try:
-        function()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-
-
 def lopsided(out):
     trainer = build(out, extensions=[ext.LogReport()] if RANK else [])
     return error_of(lambda: trainer.run(make_loader()))
@@ -572,5 +566,4 @@ if __name__ == "__main__":
         "restarted": {"restarted": restarted},
         "crash": {"crash": crash},
     }
-    results = {name: scenario(name) for name, scenario in launches[sys.argv[1]].items()}
-    torch.save(results, f"{sys.argv[1]}{RANK}.pt")
+    run_scenarios(launches[sys.argv[1]], sys.argv[2:])

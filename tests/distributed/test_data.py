@@ -17,7 +17,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import ppx_hooks as ppx
 from ppx_hooks._support.serialization import codec
 from ppx_hooks.data.evaluation import evaluation_share
-from ppx_hooks.distributed.launch import patient_threads
 from ppx_hooks.distributed.topology import Ranks
 from tests.data import parts
 from tests.data.kinds import Run, listed
@@ -201,8 +200,7 @@ def rest_of_format_1(ranks):
 
 def main():
     warnings.simplefilter("ignore")
-    with patient_threads("gloo"):
-        dist.init_process_group("gloo")
+    dist.init_process_group("gloo")
     ranks, results = Ranks(dist.new_group(backend="gloo")), {}
     for name, make in LOADERS.items():
         results[name] = epochs(make, ranks)

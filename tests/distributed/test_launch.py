@@ -1,14 +1,10 @@
 """Ranks find their devices, their network and each other."""
 
 import datetime
-import os
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -121,38 +117,3 @@ def test_more_processes_than_devices_are_refused(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(ValueError, match="which has 2 cuda devices"):
         launch.own_device(torch.device("cuda"))
-
-
-@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="Only Linux has that policy.")
-def test_the_threads_of_a_group_displace_nobody_and_the_scripts_own_is_left_alone(monkeypatch):
-    def threads():
-        return {thread.id for thread in psutil.Process().threads()}
-
-    if os.sched_getscheduler(0) != os.SCHED_OTHER:
-        pytest.skip("A policy that the user has chosen is kept.")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        before = threads()
-        launch.host_group()
-        assert os.SCHED_BATCH in set(map(os.sched_getscheduler, threads() - before))
-        assert os.sched_getscheduler(0) == os.SCHED_OTHER
-    finally:
-        dist.destroy_process_group()
-
-
-@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="Only Linux has that policy.")
-def test_the_exit_waits_for_a_running_thread_of_gloo_but_not_for_ever(monkeypatch):
-    """The test's own thread stands in for gloo's, since it runs whenever it is looked at."""
-    if os.sched_getscheduler(0) != os.SCHED_OTHER:
-        pytest.skip("A policy that the user has chosen is kept.")
-    at_exit, waits, own = [], [], [mock.Mock(id=threading.get_native_id())]
-    monkeypatch.setattr(launch, "atexit", mock.Mock(register=at_exit.append))
-    monkeypatch.setattr(launch, "time", mock.Mock(sleep=waits.append))
-    monkeypatch.setattr(psutil.Process, "threads", lambda _: own)
-    with launch.patient_threads("gloo"):
-        at_exit[0]()
-    assert sum(waits) == pytest.approx(2)
-    waits.clear()
-    at_exit[0]()
-    assert len(waits) == 1

@@ -1,4 +1,4 @@
-"""Real torchrun launches on 127.0.0.1. Each has a time-out."""
+"""Runs on two and three real ranks, against one process."""
 
 import os
 import pickle
@@ -13,14 +13,10 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.checkpoints import store
 from ppx_hooks.storage import location
 from tests.distributed import scenarios
+from tests.ranks import on_ranks, results_of
 from tests.support import ROOT, assert_same, torchrun
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(400)]
-
-
-def launch(name, ranks=2, **options):
-    torchrun(ranks, scenarios.__file__, name, timeout=380, **options)
-    return [torch.load(f"{name}{rank}.pt") for rank in range(ranks)]
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +28,7 @@ def folder(tmp_path_factory):
 def ranks(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        results = launch("together")
-    return {name: [result[name] for result in results] for name in results[0]}
+        return results_of(2, scenarios.__file__, "together", timeout=380)
 
 
 @pytest.mark.parametrize("name", scenarios.LIKE_ONE_PROCESS)
@@ -169,11 +164,13 @@ def test_the_shards_of_format_1_are_verified_and_run_no_code():
 def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):
     for name in scenarios.RESIZES:
         shutil.copytree(folder / name, name)
-    on_three = launch("resized", ranks=3)
-    for rank in on_three:  # A sum of three depends on its order, which a sum of two does not.
-        assert_same(*rank["resume"])
+    on_three = results_of(3, scenarios.__file__, "resized")
+    for rank in on_three[
+        "resume"
+    ]:  # A sum of three depends on its order, which a sum of two does not.
+        assert_same(*rank)
     for name, scenario in scenarios.RESIZES.items():
-        two, three, one = ranks[name], [rank[name] for rank in on_three], scenario(name)
+        two, three, one = ranks[name], on_three[name], scenario(name)
         assert_same(three[0]["arrived"], two[0]["left"])
         assert_same(one["arrived"], three[0]["left"])
         seen = [index for part in (*two, *three, one) for index in part["seen"]]
@@ -181,15 +178,16 @@ def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):
 
 
 def test_a_killed_rank_is_restarted_and_ends_as_the_straight_run():
-    for rank in launch("restarted", restarts=1):
-        killed, straight, restarts = rank["restarted"]
+    torchrun(2, scenarios.__file__, "restarted", restarts=1)
+    for rank in range(2):
+        killed, straight, restarts = torch.load(f"rank{rank}.pt")["restarted"]
         assert restarts == "1"
         assert_same(killed, straight)
 
 
 def test_an_error_on_one_rank_ends_all():
-    done = torchrun(2, scenarios.__file__, "crash", check=False)
-    assert done.returncode != 0
+    done = on_ranks(2, scenarios.__file__, "crash", check=False)
+    assert done.returncode == [1, 1]
     assert "only rank 1 fails" in done.stderr
 
 

@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ppx_hooks as ppx
-from ppx_hooks.distributed.launch import patient_threads
 from tests.engine.scripts import (
     assert_same_run,
     assert_same_training,
@@ -23,8 +22,7 @@ from tests.engine.scripts import (
 )
 from tests.support import Killed, kill_at, make_dataset
 
-with patient_threads("gloo"):
-    dist.init_process_group("gloo")
+dist.init_process_group("gloo")
 RANK = dist.get_rank()
 
 

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks._support.models import modules
-from ppx_hooks.distributed.launch import patient_threads
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.metrics import WholeSet
 from tests.evaluation import parts
@@ -23,8 +22,7 @@ from tests.manager import test_totals
 from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed
 from tests.values.parts import trainer_of
 
-with patient_threads("gloo"):
-    dist.init_process_group("gloo")
+dist.init_process_group("gloo")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 identity = evaluator_of(nn.Identity())
 

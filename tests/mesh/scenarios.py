@@ -1,10 +1,12 @@
-"""What four ranks run: ``python -m tests.mesh.scenarios [NAME...]``.
+"""What four ranks run. Arguments choose among the scenarios.
 
 Each scenario returns what it saw on its rank. Many also run in one process, as the reference.
 """
 
 import contextlib
 import os
+import sys
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -24,7 +26,7 @@ from ppx_hooks._support.models.modules import is_sharded
 from ppx_hooks._support.serialization.codec import map_tensors
 from ppx_hooks.checkpoints.shard_files import ShardFile
 from tests.mesh import streams
-from tests.mesh.launch import launch, rank, size
+from tests.ranks import error_of, rank, run_scenarios, size
 from tests.support import Killed, kill_at, read_log, seed
 
 WORDS = 11  # No axis divides it.
@@ -368,13 +370,6 @@ def accumulating(out):
     return held
 
 
-def error_of(function):
-    try:
-        function()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-
-
 def refusals(out):
     def run(loader=None, **options):
         trainer = build(out, "replicate-tensor", **options)
@@ -422,6 +417,6 @@ OTHERS = [
 ]
 
 if __name__ == "__main__":
-    launch(
-        LIKE_ONE_PROCESS | streams.SCENARIOS | {scenario.__name__: scenario for scenario in OTHERS}
-    )
+    warnings.simplefilter("error", ppx.InexactResumeWarning)
+    others = {scenario.__name__: scenario for scenario in OTHERS}
+    run_scenarios(LIKE_ONE_PROCESS | streams.SCENARIOS | others, sys.argv[1:])

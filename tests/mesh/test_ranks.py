@@ -9,9 +9,10 @@ import ppx_hooks as ppx
 from ppx_hooks.checkpoints import store
 from ppx_hooks.storage import location
 from tests.mesh import scenarios, streams
-from tests.mesh.launch import RANKS
-from tests.support import assert_same, run_python
+from tests.ranks import results_of
+from tests.support import assert_same
 
+RANKS = 4
 pytestmark = [pytest.mark.xdist_group("mesh"), pytest.mark.timeout(600)]
 
 
@@ -27,10 +28,8 @@ def ranks(folder):
         first_step = scenarios.one_step_on("tour", "shard")
         streams.write_tars(folder)
         begun = streams.seen_in("begun alone", streams.hugging_face(), kill=4)
-        print(run_python("-m", scenarios.__name__, timeout=580).stdout)
-        results = [torch.load(f"rank{rank}.pt") for rank in range(RANKS)]
-    alone = {"first": first_step, "begun": begun}
-    return {name: [own[name] for own in results] for name in results[0]} | alone
+        results = results_of(RANKS, "-m", scenarios.__name__, timeout=580)
+    return results | {"first": first_step, "begun": begun}
 
 
 @pytest.mark.parametrize("name", scenarios.LIKE_ONE_PROCESS)

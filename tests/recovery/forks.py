@@ -6,8 +6,6 @@ import os
 
 import torch.distributed as dist
 
-from ppx_hooks.distributed.launch import patient_threads
-
 
 def in_processes(function, count=1, timeout=100):
     """Call `function` on each rank, and return the exit codes."""
@@ -17,8 +15,7 @@ def in_processes(function, count=1, timeout=100):
         if count > 1:
             os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank))
             store = f"file://{os.getcwd()}/store"
-            with patient_threads("gloo"):
-                dist.init_process_group("gloo", store, rank=rank, world_size=count)
+            dist.init_process_group("gloo", store, rank=rank, world_size=count)
         function()
 
     fork = multiprocessing.get_context("fork")

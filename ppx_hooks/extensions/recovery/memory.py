@@ -58,7 +58,7 @@ def short_ranks(error: BaseException, ranks: Ranks, models: Sequence[nn.Module])
         if not is_short:
             return []
         # The others may be in a collective that this rank will never join.
-        patience = threading.Timer(_PATIENCE, ranks.summer.abort, [_STUCK])
+        patience = threading.Timer(_PATIENCE, ranks.abort, [_STUCK])
         patience.start()
         try:
             ranks.alarm()

@@ -236,6 +236,8 @@ class Distribute(StockExtension):
             manager.error, SystemExit | KeyboardInterrupt
         ):
             atexit.unregister(_leave)  # Leaving in good order would wait for the other ranks.
+        if manager.error is not None:
+            manager.ranks.leave()
 
 
 class _OwnStepWeights:
