@@ -139,15 +139,15 @@ def run_scenarios(scenarios, names=()):
         began = time.process_time()
         with _groups_ended():
             results[name] = scenarios[name](name)
-        if os.environ["RANK"] == "0":
+        if rank() == 0:
             print(f"{name}: {time.process_time() - began:.1f} s of CPU", flush=True)
-    torch.save(results, f"rank{os.environ['RANK']}.pt")
+    torch.save(results, f"rank{rank()}.pt")
 
 
 def results_of(size, *arguments, **options):
     """Launch a script that calls `run_scenarios`. Return, by scenario, what each rank has got."""
     print(on_ranks(size, *arguments, **options).stdout)
-    results = [torch.load(f"rank{rank}.pt") for rank in range(size)]
+    results = [torch.load(f"rank{number}.pt") for number in range(size)]
     return {name: [own[name] for own in results] for name in results[0]}
 
 
@@ -170,11 +170,11 @@ def _groups_ended():
 
 
 def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
+    return int(os.environ.get("RANK", 0))
 
 
 def size():
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def error_of(function):

@@ -22,7 +22,7 @@ from tests.data import parts
 from tests.data.kinds import Run, listed
 from tests.data.parts import Samples, sample
 from tests.data.test_format_1 import FIXTURE
-from tests.support import torchrun
+from tests.ranks import on_ranks
 
 pytestmark = [pytest.mark.xdist_group("data ranks"), pytest.mark.timeout(300)]
 RANK = int(os.environ.get("RANK", 0))
@@ -227,7 +227,7 @@ def main():
 def ranks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("ranks"))
-        torchrun(2, __file__, timeout=150)
+        on_ranks(2, __file__, timeout=150)
         both = [torch.load(f"{rank}.pt") for rank in range(2)]
     return {name: [results[name] for results in both] for name in both[0]}
 

@@ -1,4 +1,4 @@
-"""A data-parallel script of ppe, under both engines. torchrun runs it on two ranks."""
+"""A data-parallel script of ppe, under both engines. Two ranks run it."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""Predictions, whole-set metrics, totals and find_lr on ranks. torchrun runs it."""
+"""Predictions, whole-set metrics, totals and find_lr on ranks. Two ranks run it."""
 
 import copy
 from unittest import mock

@@ -6,7 +6,8 @@ import torch
 from ppx_hooks.checkpoints.weights import read_weights
 from tests.extensions import stock_on_ranks as script
 from tests.extensions.boards import curve, read_board, steps
-from tests.support import assert_same, read_log, torchrun
+from tests.ranks import on_ranks
+from tests.support import assert_same, read_log
 
 
 def repeatable(path):
@@ -36,7 +37,7 @@ def check_strategy(strategy, seen, alone):
 
 
 def test_two_ranks(tmp_path):
-    torchrun(2, script.__file__)
+    on_ranks(2, script.__file__)
     seen = [torch.load(f"seen_{rank}.pt") for rank in range(2)]
     alone = script.everything("ddp", "alone", 8)
     for strategy in ("ddp", "fsdp"):

@@ -11,7 +11,8 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.distributed.topology import Ranks
 from tests.manager.rich_run import Fault, RichRun
-from tests.support import assert_same, idle_trainer, read_log, torchrun
+from tests.ranks import on_ranks
+from tests.support import assert_same, idle_trainer, read_log
 
 pytestmark = [pytest.mark.xdist_group("manager ranks"), pytest.mark.timeout(400)]
 
@@ -109,7 +110,7 @@ def main():
 def ranks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("ranks"))
-        torchrun(2, __file__, timeout=380)
+        on_ranks(2, __file__, timeout=380)
         return [torch.load(f"{rank}.pt") for rank in range(2)]
 
 

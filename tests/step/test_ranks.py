@@ -6,9 +6,10 @@ import os
 import pytest
 import torch
 
+from tests import ranks
 from tests.step import language, on_ranks
 from tests.step.losses import LOSSES, joined, make_model
-from tests.support import assert_same, torchrun
+from tests.support import assert_same
 
 pytestmark = pytest.mark.xdist_group("step ranks")
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -19,7 +20,7 @@ def two_ranks(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(tmp_path_factory.mktemp("ranks"))
-        torchrun(2, on_ranks.__file__)
+        ranks.on_ranks(2, on_ranks.__file__)
         first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert_same([weights for _, weights in first.values()], [w for _, w in second.values()])
     return first

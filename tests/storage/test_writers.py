@@ -21,9 +21,10 @@ import torch
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.storage import location
+from tests.ranks import on_ranks
 from tests.storage import job
 from tests.storage.servers import wait_until
-from tests.support import assert_same, child_environment, idle_trainer, torchrun, weights
+from tests.support import assert_same, child_environment, idle_trainer, weights
 
 
 @contextlib.contextmanager
@@ -133,7 +134,7 @@ def test_sharded_checkpoints_need_no_shared_disk_and_outlast_one_ranks_outage(s3
 
     (outage := Path("outage").resolve()).touch()
     s3.proxy.fault = fault
-    assert "No checkpoint at iteration 4" in torchrun(2, job.__file__, s3.url).stderr
+    assert "No checkpoint at iteration 4" in on_ranks(2, job.__file__, s3.url).stderr
     assert {key.partition("/")[0] for key in s3.names("straight/checkpoints/")} == {
         "iter_2.pt",
         "iter_6.pt",

@@ -1,4 +1,4 @@
-"""Schedule-free training, EMA and divergence on two ranks. torchrun runs it."""
+"""Schedule-free training, EMA and divergence on two ranks. Two ranks run it."""
 
 import functools
 import math

@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from tests.support import torchrun
+from tests.ranks import on_ranks
 
 
 def test_two_ranks_resume_exactly_and_stop_together():
-    output = torchrun(2, Path(__file__).with_name("on_ranks.py")).stdout
+    output = on_ranks(2, Path(__file__).with_name("on_ranks.py")).stdout
     assert "rank 0 agrees" in output
     assert "rank 1 agrees" in output
