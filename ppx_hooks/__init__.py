@@ -32,7 +32,7 @@ _ORIGINS = {
     "load_weights": "ppx_hooks.checkpoints.weights",
     "make_extension": "ppx_hooks._support.internals.ppe_core",
     "metrics": "ppx_hooks.metrics",
-    "report": "ppx_hooks._support.internals.ppe_core",
+    "report": "ppx_hooks.reporting.reports",
     "run_status": "ppx_hooks.records.status",
     "triggers": "ppx_hooks.triggers",
 }
@@ -48,7 +48,6 @@ if TYPE_CHECKING:
         Extension,
         ExtensionEntry,
         make_extension,
-        report,
     )
     from ppx_hooks.checkpoints.archive import DamagedCheckpointError
     from ppx_hooks.checkpoints.start import StartFrom
@@ -57,6 +56,7 @@ if TYPE_CHECKING:
     from ppx_hooks.manager import ExtensionsManager
     from ppx_hooks.range_test import RangeTest, find_lr
     from ppx_hooks.records.status import run_status
+    from ppx_hooks.reporting.reports import report
     from ppx_hooks.reporting.summaries import Last, Sum
     from ppx_hooks.step.forward import Outputs
     from ppx_hooks.step.handler import Handler

@@ -105,7 +105,7 @@ def test_an_entry_on_every_iteration_does_not_take_a_loaders_state_each_time(mon
 
 @given(st.data())
 @settings(max_examples=25, deadline=None, derandomize=True)
-def test_many_keys_give_the_sums_that_adding_one_by_one_gives(data):
+def test_windows_give_the_sums_of_one_summary_whenever_they_are_read_or_saved(data):
     numbers = st.floats(width=32) | st.integers(-9, 9) | st.floats(-9, 9).map(torch.tensor)
     counts = st.integers(0, 5) | st.floats(0, 5)
     steps = data.draw(st.lists(st.tuples(numbers, counts, st.sampled_from("....ats")), max_size=20))
@@ -113,8 +113,8 @@ def test_many_keys_give_the_sums_that_adding_one_by_one_gives(data):
     whole, part = reports.windows.open("whole", None), reports.windows.open("part", ["3"])
     for value, count, then in steps:
         reports.open()
-        reports.add({str(n): value * (n + 0.1) for n in range(30)})
-        reports.weigh(count, {"3": 7})
+        reports.add({str(n): value * (n + 0.1) for n in range(4)})
+        reports.weigh(count, {"3": 7}, {})
         reports.add({"late": value} | ({"another key": 1.0} if then == "a" else {}))
         one_by_one.observe(reports.observation, 1, reports.counts)
         if then == "t":

@@ -177,7 +177,7 @@ class Lifecycle:
             if entry.call_before_training and entry.call is not None and not progress.resumed:
                 entry.call(parts.manager)
         parts.reports.note_keys()
-        is_over = self._why_over() is not None and not self.snapshot.has_unfinished_tick
+        is_over = loop.why_over() is not None and not self.snapshot.has_unfinished_tick
         self.snapshot.restore_rng_and_data(seek=not is_over)
         if progress.resumed:  # Finding the place again is no training time.
             progress.set_clock(elapsed, running=True)
@@ -194,12 +194,9 @@ class Lifecycle:
         if progress.stopped:
             self.finish()
 
-    def _why_over(self) -> str | None:
-        return self._progress.stop_reason or self.parts.limits.reached(self.parts.manager)
-
     def say_why_over(self) -> None:
         """Tell the user why a run that is started again makes no update."""
-        why = self._why_over() or "it has been finalized"
+        why = self.loop.why_over() or "it has been finalized"
         self.parts.manager.say(
             f"Nothing to do at iteration {self._progress.iteration}: {why}. "
             "Raise the limit to go on."
@@ -262,7 +259,6 @@ class Lifecycle:
             raise error
         if not stalled:
             interruption.requested = interruption.requested or error
-            self.loop.wake()
 
     def finish(self) -> None:
         """Emit `after_train`, and finalize the extensions."""
@@ -325,6 +321,7 @@ class Lifecycle:
         parts = self.parts
         self._progress.stage = "ended"
         self._progress.halt()
+        parts.reports.admit_other_threads(False)
         calls: list[Callable[[], Any]] = [
             functools.partial(entry.optional, "finalize", parts.manager)
             for entry in self._registry.entries

@@ -9,7 +9,7 @@ from pytorch_pfn_extras.training import triggers as ppe
 from ppx_hooks._support import arguments
 from ppx_hooks.triggers import IntervalTrigger, get_trigger
 from ppx_hooks.triggers.base import Run
-from ppx_hooks.triggers.counted import AMOUNTS, epochs_done, require_length, wait_for_epochs
+from ppx_hooks.triggers.counted import AMOUNTS, epochs_done, require_length
 
 
 class StopTrigger:
@@ -69,18 +69,13 @@ class Limits:
         """Name the threshold that the run has reached, if any."""
         if run.iteration >= self.iterations:
             return f"it has reached its limit of {self.iterations} iterations"
-        if epochs_done(run) >= self.epochs:
+        # The first comparison spares the fractions in all epochs but the last.
+        if run.epoch + 1 > self.epochs and epochs_done(run) >= self.epochs:
             return f"it has reached its limit of {float(self.epochs):g} epochs"
         for unit, limit in self.amounts.items():
             if run.totals.now(unit) >= limit:
                 return f"it has reached its limit of {limit:,} {unit}s"
         return None
-
-    def next_iteration(self, run: Run) -> float:
-        """Return the first iteration, apart from epoch ends, at which `reached` may change."""
-        if isinstance(self.epochs, Fraction):
-            return min(self.iterations, wait_for_epochs(run, self.epochs).iteration)
-        return self.iterations
 
     def total_iterations(self, run: Run) -> int | None:
         """Return the iteration at which a threshold should end the run, if that is known."""

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import Any
 
 from ppx_hooks._support.events import GLANCE_PERIOD, TICK
@@ -12,11 +11,10 @@ from ppx_hooks.data.feed import Feed
 from ppx_hooks.manager.consensus import Agreed, Consensus
 from ppx_hooks.manager.interruption import Moment, Unfinished
 from ppx_hooks.manager.parts import Parts
-from ppx_hooks.manager.schedule import Schedule
+from ppx_hooks.manager.schedule import Schedule, Slot
 from ppx_hooks.manager.update import RunStep, StepResult, UnderWay
 from ppx_hooks.manager.watched import WatchedKeys
 
-_NOTHING_AGREED = Agreed()
 _NO_TOKENS = (
     "The run counts in tokens, which are what its loss is a mean over, but that is not known. Have "
     "the step return {'loss': loss, 'count': tokens}, or give run_iteration(count=tokens). With "
@@ -31,28 +29,19 @@ _NO_SAMPLES = (
 class Loop:
     """What the Trainer and a hand-written loop call around each update.
 
-    An iteration in which nothing is due costs a few comparisons: `next_work` is the first
-    iteration with work, and `_deadline` the first time. `wake` asks for a tick sooner.
-
-    Attributes:
-        next_work: It is 0 whenever a cut has anything to do.
+    An iteration is `fetch`, `begin_iteration`, the update and `end_iteration`. The last runs the
+    tick and the cut only if something is due, so entries that wait cost nothing.
     """
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._progress, self._reports, self._update = parts.progress, parts.reports, parts.update
-        self._emit = parts.registry.emit
-        self._before_iter = parts.registry.listeners["before_train_iter"]
-        self._after_iter = parts.registry.listeners["after_train_iter"]
+        self._totals, self._emit = parts.totals, parts.registry.emit
         self.watched = WatchedKeys(parts.manager)
         self._consensus: Consensus | None = None
-        self.next_work: float = 0
-        self._next_limit_check: float = 0
-        self._deadline = 0.0
-        self._totals = parts.totals
         self._earlier: list[tuple[Any, int | None]] = []  # The micro-batches before the last.
         self._given_count: float | None = None
-        self._drops_outputs = False
+        self._step_gave_outputs = False
 
     # An iteration.
 
@@ -90,10 +79,10 @@ class Loop:
         update.batch, update.size, update.count = batch, size, size if count is None else count
         self._given_count = count
         self._reports.open()
-        if self._before_iter:
-            self._emit("before_train_iter")
-        if self._drops_outputs:  # They may be as large as all that the next update computes.
+        self._emit("before_train_iter")
+        if self._step_gave_outputs:  # They may be as large as all that the next update computes.
             update.outputs = None
+        self._reports.admit_other_threads(True)
 
     def showing(self, run: RunStep, under_way: Callable[[], UnderWay]) -> RunStep:
         """Return `run`, during which the manager shows what the step has made so far."""
@@ -110,91 +99,76 @@ class Loop:
     def end_iteration(self, result: StepResult | None) -> bool:
         """Count the update, and run the tick and the cut if anything is due.
 
-        Returns whether the epoch or the run has ended.
+        Returns whether the run has ended, or stands before an epoch, as it may after a roll-back.
         """
-        progress, reports = self._progress, self._reports
-        progress.iteration = iteration = progress.iteration + 1
-        update, totals = self._update, self._totals
-        if result is None and update.count is None and not totals.units:
-            if update.batch is not None:  # There is nothing to count but its samples.
-                update.count = size = batch_size(update.batch)
-                totals.add(self._with_earlier(size) if self._earlier else size, None)
-        else:
-            self._count(result)
-        if result is not None or reports.observation:
-            self._take(result)
-        if self._after_iter:
-            self._emit("after_train_iter")
-        if self._glances and not iteration % GLANCE_PERIOD:
+        progress, feed = self._progress, self._feed
+        self._reports.admit_other_threads(False)
+        progress.iteration += 1
+        result = result or StepResult({})
+        self._add_to_totals(result)
+        self._publish(result)
+        self._emit("after_train_iter")
+        if not progress.iteration % GLANCE_PERIOD:
             for glance in self._glances:
                 glance(self._parts.manager)
-        due = iteration >= self.next_work or (self._deadline and perf_counter() >= self._deadline)
-        if self._watched and not due:
-            due = not self._watched.keys().isdisjoint(reports.observation)
-        epoch_over = iteration >= self._epoch_end
-        feed = self._feed
+        epoch_over = progress.iteration >= self._epoch_end
+        due = epoch_over or self._is_due()
         if feed is not None and feed.position >= feed.guaranteed:
-            will_save = bool(due or epoch_over or self._may_always_save)
+            # A hand-written loop may ask for the state after any iteration.
+            will_save = due or self._parts.manager.trainer is None
             epoch_over = self.pass_ends_epoch(will_save) or epoch_over
         if due or epoch_over:
             self.tick(epoch_over)
-        elif self._polling:
-            self._poll()
         else:
-            if reports.observation:
-                reports.close()
-            return False
+            self._reports.close()
         return progress.stopped or not progress.epoch_begun
 
-    def _count(self, result: StepResult | None) -> None:
+    def _is_due(self) -> bool:
+        """Return whether this iteration needs a tick and a cut."""
+        has_request = self._consensus is not None or self.has_cut_work
+        return has_request or self._schedule.is_due() or self.why_over() is not None
+
+    def why_over(self) -> str | None:
+        """Return the reason for a stop, or the limit that the run has reached. Otherwise None."""
+        return self._progress.stop_reason or self._parts.limits.reached(self._parts.manager)
+
+    def _add_to_totals(self, result: StepResult) -> None:
         """Add the update's samples and tokens to the totals."""
-        totals, update = self._totals, self._update
-        samples, tokens = None, self._given_count
-        if result is not None:
-            _, counts, items, _, _, samples, joined, _ = result
-            if not counts and type(items) is int and not items:  # The update was given up.
-                samples = tokens = 0
-            elif joined is not None:
-                totals.is_shared, (samples, tokens) = True, joined
-            else:
-                tokens = counts.get("train/loss", tokens)
-        if samples is None and (update.size is not None or update.batch is not None):
-            size = batch_size(update.batch) if update.size is None else update.size
-            samples = self._with_earlier(size) if self._earlier else size
-            if update.count is None:  # This spares a second look at the batch.
-                update.count = size
-        totals.add(samples, tokens)
-        if totals.units:
-            self._follow_units(samples, 0 if samples == 0 else tokens)
-
-    def _with_earlier(self, size: int) -> int:
-        return size + sum(batch_size(batch) if n is None else n for batch, n in self._earlier)
-
-    def _follow_units(self, samples: Any, tokens: Any) -> None:
-        totals = self._totals
-        if tokens is None and "token" in totals.units:
-            raise ValueError(_NO_TOKENS)
+        totals, samples = self._totals, result.samples
+        if not result.counts and type(result.items) is int and result.items == 0:
+            samples = tokens = 0  # The update was given up.
+        elif result.totals is not None:
+            totals.is_shared, (samples, tokens) = True, result.totals
+        else:
+            tokens = result.counts.get("train/loss", self._given_count)
+        if samples is None:
+            samples = self._fetched_samples()
         if samples is None and "sample" in totals.units:
             raise ValueError(_NO_SAMPLES)
-        totals.sum_units()
-        for unit in totals.units:
-            self._schedule.note_total(unit, total := totals.now(unit))
-            if total >= totals.limits.get(unit, math.inf):
-                self.wake(check_limits=True)
+        if tokens is None and samples != 0 and "token" in totals.units:
+            raise ValueError(_NO_TOKENS)
+        totals.add(samples, tokens)
 
-    def _take(self, result: StepResult | None) -> None:
-        update, reports = self._update, self._reports
-        counts = addends = None
-        if result is not None:
-            values, counts, items, outputs, update.skipped, _, _, addends = result
-            reports.add(values)
-            if items is not None:
-                update.count = items
-            if outputs is not None:
-                update.outputs, self._drops_outputs = outputs, True
-        if update.count is None:
+    def _fetched_samples(self) -> int | None:
+        """Return the samples of all micro-batches. None if the script keeps them to itself."""
+        update = self._update
+        if update.size is None and update.batch is None:
+            return None
+        fetched = [*self._earlier, (update.batch, update.size)]
+        return sum(batch_size(batch) if size is None else size for batch, size in fetched)
+
+    def _publish(self, result: StepResult) -> None:
+        """Show the update to extensions, and weight what it has reported by its count."""
+        update = self._update
+        update.skipped = result.skipped
+        if result.outputs is not None:
+            update.outputs, self._step_gave_outputs = result.outputs, True
+        if result.items is not None:
+            update.count = result.items
+        elif update.count is None:
             update.count = 1 if update.batch is None else batch_size(update.batch)
-        reports.weigh(update.count, counts, addends)
+        self._reports.add(result.values)
+        self._reports.weigh(update.count, result.counts, result.addends)
 
     def pass_ends_epoch(self, will_save: bool = True) -> bool:
         """Return, once for each pass, whether it is over and ends the epoch."""
@@ -221,14 +195,14 @@ class Loop:
     def tick(self, epoch_over: bool, poll: bool = True, rest: Unfinished | None = None) -> None:
         """End the epoch if it is over, run the entries that fire, and make the cut.
 
-        With `rest`, the schedule was made after this update, so every entry is asked.
+        Without `poll`, the entries that are asked in every iteration are left out. `rest` is what
+        an interruption has left undone, and every entry that has not had its turn is then asked.
         """
         if epoch_over:
             self._progress.end_epoch()
             self._epoch_end = self._progress.iteration + (self._parts.data.epoch_length or math.inf)
-            self._next_limit_check = 0
             self._emit("after_train_epoch")
-        agreed = _NOTHING_AGREED if self._consensus is None else self._consensus.receive()
+        agreed = Agreed() if self._consensus is None else self._consensus.receive()
         self._take_turns(epoch_over, poll, agreed, rest)
 
     def _take_turns(
@@ -236,11 +210,10 @@ class Loop:
     ) -> None:
         schedule = self._schedule
         try:
-            eventful = (
-                schedule.tick(poll)
-                if rest is None
-                else schedule.finish_tick(rest.entry, rest.done, poll)
-            )
+            if rest is None:
+                any_waited = schedule.tick(poll)
+            else:
+                any_waited = schedule.finish_tick(rest.entry, rest.done, poll)
         except BaseException as error:
             tick = Unfinished("tick", epoch_over=epoch_over, poll=poll, stop_agreed=agreed.stop)
             self._note_failed_entry(error, tick)
@@ -248,20 +221,8 @@ class Loop:
         self._reports.close()
         self.vote(agreed.stop)
         self.cut(interrupt=agreed.interrupt)
-        if self.watched.missing and (eventful or epoch_over):
+        if self.watched.missing and (any_waited or epoch_over):
             self.watched.check(self._parts.registry.entries, run_done=False)
-
-    def _poll(self) -> None:
-        """The tick when nothing is due but the entries that are asked in every iteration."""
-        try:
-            eventful = self._schedule.poll()
-        except BaseException as error:
-            self._note_failed_entry(error, Unfinished("tick"))
-            raise
-        if self._reports.observation:
-            self._reports.close()
-        if eventful or not self.next_work:
-            self.cut()
 
     def vote(self, stop_agreed: bool = False) -> None:
         """Send this rank's requests to the others, and note a stop that all have heard of."""
@@ -272,41 +233,25 @@ class Loop:
         if stop_agreed or self._consensus.send(*requests):
             reasons = parts.ranks.exchange("a stop", progress.stop_request)
             progress.stop_reason = next(filter(None, reasons), "another rank asked for it")
-            progress.stop_request, self._next_limit_check = None, 0
+            progress.stop_request = None
 
     def cut(self, last: bool = False, interrupt: bool = False) -> None:
-        """Check the limits, run the actions that wait for the cut, and plan the next tick."""
+        """Check the limits, and run the actions that wait for the cut."""
         parts, progress, cuts = self._parts, self._progress, self._parts.cuts
-        if (progress.iteration >= self._next_limit_check or last) and not progress.stopped:
-            self._next_limit_check = parts.limits.next_iteration(parts.manager)
-            if last or progress.stop_reason or parts.limits.reached(parts.manager):
-                progress.halt()
-                cuts.begin_last()
+        if not progress.stopped and (last or self.why_over()):
+            progress.halt()
+            cuts.begin_last()
         self._interrupt_agreed |= interrupt
         if progress.stopped or not cuts.held:
             cuts.run(parts.manager)
             if self._interrupt_agreed or (parts.interruption.requested and not self._consensus):
                 self._interrupt()
-        seconds = self._schedule.next_seconds
-        self._deadline = 0 if seconds == math.inf else progress.moment_of(seconds)
-        self.next_work = self._next_limit_check
-        # These are read after the write above, so that a call from another thread is never lost.
-        if self._consensus or cuts or parts.interruption.requested or not self._next_limit_check:
-            self.next_work = 0
-        elif (first := self._schedule.next_iteration) < self.next_work:
-            self.next_work = first
 
     @property
     def has_cut_work(self) -> bool:
         """Whether a cut would do anything now."""
         parts = self._parts
         return bool(parts.cuts or parts.interruption.requested or self._interrupt_agreed)
-
-    def wake(self, check_limits: bool = False) -> None:
-        """Have the next iteration run the tick and the cut. Any thread may call it."""
-        if check_limits:
-            self._next_limit_check = 0
-        self.next_work = 0
 
     # Interruptions.
 
@@ -326,7 +271,8 @@ class Loop:
             interruption.savable = error
 
     def _note_failed_entry(self, error: BaseException, tick: Unfinished) -> None:
-        parts, (entry, done) = self._parts, self._schedule.failure
+        parts, done = self._parts, self._schedule.asked()
+        entry = done.pop() if done else None
         answers = parts.registry.tick_answers(self._progress.iteration)
         parts.interruption.unfinished = dataclasses.replace(
             tick, entry=entry.name if entry else None, done=[e.name for e in done], answers=answers
@@ -372,8 +318,9 @@ class Loop:
         self._interrupt_agreed = False
         if consensus is not None:
             consensus.restart()
+        wrapped = parts.registry.wrapped
         slots = [
-            (e, consensus.asker(e) if consensus else e.trigger, parts.registry.wrapped(e, e.call))
+            Slot(e, consensus.asker(e) if consensus else e.trigger, wrapped(e, e.call))
             for e in parts.registry.entries
             if e.call is not None and TICK in e.trigger.events
         ]
@@ -383,9 +330,5 @@ class Loop:
         ]
         if self._totals.row not in (gauges := parts.reports.windows.gauges):
             gauges.append(self._totals.row)
-        self._schedule = Schedule(parts.manager, slots, self.wake)
-        self._polling, self._watched = self._schedule.is_polling, self._schedule.watched
-        # A hand-written loop may ask for the state after any iteration.
-        self._may_always_save = self._polling or parts.manager.trainer is None
+        self._schedule = Schedule(parts.manager, slots)
         parts.registry.answers.clear()
-        self.wake(check_limits=True)

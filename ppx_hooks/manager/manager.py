@@ -212,9 +212,17 @@ class ExtensionsManager:
 
     # The current iteration, or the current batch of an evaluation.
 
-    observation: dict[str, Any] = view("reports.observation", "This iteration's reports.")
     counts: Mapping[str, Any] = view("reports.counts", "What the update's keys are means over.")
     batch_size: int | None = view("update.size", "The samples in `batch`, if the loader knows.")
+
+    @property
+    def observation(self) -> dict[str, Any]:
+        """This iteration's reports. An assignment replaces them."""
+        return self._parts.reports.observation
+
+    @observation.setter
+    def observation(self, values: Mapping[str, Any]) -> None:
+        self._parts.reports.replace(values)
 
     @property
     def skipped(self) -> Collection[Optimizer]:
@@ -348,7 +356,6 @@ class ExtensionsManager:
     def at_cut(self, action: Call, *, phase: str = "main") -> None:
         """Call ``action(manager)`` at the next cut, where the state is whole. Any thread may."""
         self._parts.cuts.add(action, arguments.one_of("phase", phase, PHASES))
-        self._lifecycle.loop.wake()
 
     def at_last_cut(self, action: Call, *, phase: str = "main") -> None:
         """Call ``action(manager)`` at the cut of the run's last iteration."""
@@ -380,7 +387,6 @@ class ExtensionsManager:
         calls `withdraw_stop`. `agreed` promises that all ranks call this now, and spares a vote.
         """
         self._progress.ask_to_stop(reason, by, agreed or self.ranks.size == 1)
-        self._lifecycle.loop.wake(check_limits=True)
 
     def withdraw_stop(self, by: str) -> None:
         """Let a resumed run go on, if the extension that is named `by` had stopped it."""

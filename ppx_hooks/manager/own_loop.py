@@ -1,20 +1,19 @@
 """A hand-written loop: `run_iteration`, `stop_trigger` and the loader of `resumable`."""
 
 import atexit
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals.optimizers import step_quickly
-from ppx_hooks._support.internals.reporters import reporter_stack
 from ppx_hooks.data.loaders import length_of
 from ppx_hooks.manager.input_sizes import InputSizes
 from ppx_hooks.manager.lifecycle import Lifecycle
 from ppx_hooks.manager.update import StepResult
 
 # The loops whose latest block raised. Nobody can tell yet whether the script catches that.
-_IN_DOUBT: list["OwnLoop"] = []
+_MAY_HAVE_FAILED: list["OwnLoop"] = []
 
 
 class OwnLoop:
@@ -30,17 +29,13 @@ class OwnLoop:
         self._between_passes = self._left_pass = self._has_notified = False
         self._block_error: Exception | None = None
         self._size: int | None = None
-        self._optimizers: Sequence[Optimizer] = ()
-        self._count: float | None = None
-        self._reporters: list[Any] = []
-        # Whether the latest block has ended well, within an epoch, and left nothing to settle.
-        self._is_routine = self._has_new_batch = False
+        self._has_new_batch = False
         self._inputs, self._has_asked_for_count = InputSizes(), False
 
     def start(self) -> None:
         """Start the run, or have one that was interrupted go on."""
         end_failed_loops(self._parts.folder.path)
-        self._is_routine = self._has_new_batch = False
+        self._has_new_batch = False
         parts, lifecycle, stage = self._parts, self._lifecycle, self._progress.stage
         lifecycle.start()
         if stage != self._progress.stage == "training" and parts.manager.trainer is None:
@@ -66,7 +61,7 @@ class OwnLoop:
             self.start()
         if progress.stage == "ended" and progress.error is not None:
             raise RuntimeError(FAILED) from progress.error
-        self._forgive()
+        self._forget_error()
         if progress.stop_reason is not None and not progress.stopped:
             with lifecycle.guard():  # stop() was called between two iterations.
                 self._loop.cut()
@@ -76,59 +71,30 @@ class OwnLoop:
                 self._release_cut()
         return progress.stopped
 
-    def iteration(self, optimizers: Sequence[Optimizer], count: float | None) -> "OwnLoop":
-        """Return a context that makes its block one iteration."""
-        self._optimizers, self._count = optimizers, count
-        return self
-
-    # The next two methods do what `Lifecycle.guard` does, and enter it only with an error. A
-    # generator's context would cost more than all else that an iteration does.
-
-    def __enter__(self) -> None:
-        loop, progress = self._loop, self._progress
+    @contextlib.contextmanager
+    def iteration(self, optimizers: Sequence[Optimizer], count: float | None) -> Iterator[None]:
+        """Make the block one iteration."""
+        loop, progress, update = self._loop, self._progress, self._parts.update
         # No cut may come between a fetch and its iteration: its checkpoint would skip the batch.
-        is_ready = self._has_new_batch or (self._is_routine and loop.next_work)
-        if not (is_ready and progress.epoch_begun) or progress.stopped:
+        if not (self._has_new_batch and progress.epoch_begun) or progress.stopped:
             self._prepare_block()
-        self._is_routine = self._has_new_batch = False
-        self._lifecycle.busy = True
-        self._reporters = reporter_stack()
-        self._reporters.append(self._parts.reports.reporter)
-        try:
-            loop.begin_iteration(self._parts.update.batch, self._size, self._count)
-            for optimizer in self._optimizers:
+        self._has_new_batch = False
+        with self._lifecycle.guard():
+            loop.begin_iteration(update.batch, self._size, count)
+            for optimizer in optimizers:
                 optimizer.zero_grad()
-            if self._parts.update.batch is None:
-                self._inputs.reset()
-        except BaseException:
-            self._lifecycle.busy = False
-            self._reporters.pop()
-            with self._lifecycle.guard():
-                raise
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        parts = self._parts
-        try:
+            self._inputs.reset()
             try:
-                if error is not None:
-                    raise error
-                for optimizer in self._optimizers:
-                    step_quickly(optimizer)
-            except Exception as raised:
-                self._doubt(raised)
+                yield
+                for optimizer in optimizers:
+                    optimizer.step()
+            except Exception as error:
+                self._drop_iteration(error)
             else:
-                self._cuts.held, update = parts.data.feed is not None, parts.update
-                if self._loop.end_iteration(self._result() if update.batch is None else None):
-                    self._finish_if_over()
-                else:
-                    self._is_routine = True
-        except BaseException:
-            with self._lifecycle.guard():
-                raise
-        finally:
-            self._lifecycle.busy = False
-            self._reporters.pop()
-        if error is None and self._block_error is not None:
+                self._cuts.held = self._parts.data.feed is not None
+                loop.end_iteration(self._result(count) if update.batch is None else None)
+                self._finish_if_over()
+        if self._block_error is not None:  # Outside the guard, which would end the run.
             raise self._block_error
 
     def _prepare_block(self) -> None:
@@ -138,18 +104,16 @@ class OwnLoop:
             self._release_cut()
             self._loop.begin_epoch()
 
-    def _result(self) -> StepResult | None:
+    def _result(self, count: float | None) -> StepResult | None:
         """Count the samples of a block that has no loader, and weight its reports by them."""
         parts = self._parts
         size = self._inputs.size
-        if self._count is not None:
+        if count is not None:
             return StepResult({}, samples=size)
         if size is not None:
             return StepResult({}, items=size, samples=size)
-        if (
-            parts.reports.windows.weighs(parts.reports.observation)
-            and not self._has_asked_for_count
-        ):
+        needs_count = parts.reports.windows.weighs(parts.reports.observation)
+        if needs_count and not self._has_asked_for_count:
             self._has_asked_for_count = True
             parts.manager.say(
                 "The size of a batch is not known, so each counts the same in the logs. For true "
@@ -157,7 +121,7 @@ class OwnLoop:
             )
         return None
 
-    def _doubt(self, error: Exception) -> None:
+    def _drop_iteration(self, error: Exception) -> None:
         """Drop the iteration, and keep the run open: the script may catch the error and go on."""
         self._block_error = error
         self._parts.reports.discard()
@@ -165,17 +129,18 @@ class OwnLoop:
             self._has_notified = True
             self._lifecycle.notify(error)
         self._progress.error = error
-        _IN_DOUBT.append(self)
+        _MAY_HAVE_FAILED.append(self)
 
-    def _forgive(self) -> None:
+    def _forget_error(self) -> None:
+        """Note that the script has caught the error of its latest block, if there was one."""
         if self._block_error is not None:
             self._block_error = self._progress.error = None
-            _IN_DOUBT.remove(self)
+            _MAY_HAVE_FAILED.remove(self)
 
     def fail(self, error: BaseException) -> None:
         """End the run, because `error` has left the loop."""
         is_known = error is self._block_error and self._has_notified
-        self._forgive()
+        self._forget_error()
         self._progress.error = self._progress.error or error
         if self._progress.stage != "new":
             self._lifecycle.fail(error, notify=not is_known)
@@ -187,7 +152,7 @@ class OwnLoop:
 
     def finalize(self) -> None:
         """End the run now."""
-        self._forgive()
+        self._forget_error()
         self._settle_left_pass()
         if self._progress.stage == "training":
             with self._lifecycle.guard():
@@ -228,34 +193,24 @@ class OwnLoop:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the rest of one pass over the data."""
-        guard, loop, progress = self._lifecycle.guard, self._loop, self._progress
-        update, data = self._parts.update, self._parts.data
-        while True:
-            is_ready = self._is_routine and loop.next_work and progress.epoch_begun
-            if (not is_ready or progress.stopped) and not self._prepare_fetch():
-                return
-            try:
+        guard, loop, update = self._lifecycle.guard, self._loop, self._parts.update
+        while self._prepare_fetch():
+            with guard():
                 (update.batch,), (self._size,) = loop.fetch()
-            except BaseException:
-                with guard():
-                    raise
             self._has_new_batch = True
             self._parts.ranks.stamp += 1  # A rank that passes over a batch alone is then noticed.
             try:
                 yield update.batch
             except GeneratorExit:  # The script has left its ``for``, perhaps on the last batch.
-                self._left_pass, self._is_routine = True, False
+                self._left_pass = True
                 raise
             finally:
                 self._has_new_batch = False
-            feed: Any = data.feed
-            if self._is_routine and (feed.position < feed.guaranteed or feed.ahead is not None):
-                continue
-            self._forgive()
+            self._forget_error()
             with guard():
-                if not progress.stopped and loop.pass_is_over():
+                if not self._progress.stopped and loop.pass_is_over():
                     self._end_skipped_pass()
-                    self._between_passes, self._is_routine = True, False
+                    self._between_passes = True
                     return
 
     def _prepare_fetch(self) -> bool:
@@ -276,5 +231,5 @@ FAILED = "This run has failed. Build it anew: a Checkpoint resumes it."
 @atexit.register
 def end_failed_loops(folder: object = None) -> None:
     """End the loops that an error has left, so that they finish their files and free `folder`."""
-    for loop in list(_IN_DOUBT):
+    for loop in list(_MAY_HAVE_FAILED):
         loop.end_if_failed(folder)

@@ -69,7 +69,3 @@ class Progress:
         """Note that no iteration follows, and stop the clock."""
         self.stopped = True
         self.set_clock(self.elapsed_time, running=False)
-
-    def moment_of(self, elapsed: float) -> float:
-        """Return the value of ``perf_counter`` at which the clock will show `elapsed`."""
-        return (self._clock_zero or 0) + elapsed

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ppx_hooks._support import arguments
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager.progress import Progress
 from ppx_hooks.triggers.counted import AMOUNTS
-
-_MOST_ON_DEVICE = 256  # So many counts wait on a device before they are added up there.
 
 
 class Totals:
@@ -39,7 +36,6 @@ class Totals:
         # What has been added since the last sum.
         self._samples: float = 0
         self._tokens: int | Tensor = 0
-        self._on_device: list[Tensor] = []
 
     def use(self, unit: str) -> None:
         """Keep a unit, "sample" or "token", summed after every update. All ranks call this."""
@@ -70,26 +66,18 @@ class Totals:
         return {f"{unit}s": self.now(unit) for unit in self.units}
 
     def add(self, samples: Any, tokens: Any) -> None:
-        """Count an update. Either may be None if it is not known."""
+        """Count an update, together with the other ranks. Either may be None if it is not known."""
         if samples is not None:
             self._samples += samples
-        if type(tokens) is Tensor and not tokens.is_cpu:
-            self._on_device.append(tokens)
-            if len(self._on_device) == _MOST_ON_DEVICE:
-                self._add_up_on_device()
+        if isinstance(tokens, Tensor) and not tokens.is_cpu:
+            # A sum of integers stays exact where one in float32 would not.
+            whole = tokens.round() if tokens.is_floating_point() else tokens
+            self._tokens = self._tokens + whole.long()
         elif tokens is not None:
             self._tokens = self._tokens + round(float(tokens))
-
-    def _add_up_on_device(self) -> None:
-        """Add the waiting counts as integers, whose sum stays exact where float32's would not."""
-        counts, self._on_device = torch.stack(self._on_device), []
-        whole = counts.round() if counts.is_floating_point() else counts
-        self._tokens = whole.sum(dtype=torch.int64) + self._tokens
-
-    def sum_units(self) -> None:
-        """Sum the units in use after an update, together with the other ranks."""
-        self._before = {unit: self._sums[unit] for unit in self.units}
-        self._settle(self.units)
+        if self.units:
+            self._before = {unit: self._sums[unit] for unit in self.units}
+            self._settle(self.units)
 
     def sum_all(self) -> None:
         """Sum all that has been counted, together with the other ranks."""
@@ -107,8 +95,6 @@ class Totals:
         if unit == "sample":
             amount, self._samples = round(self._samples), 0
             return amount
-        if self._on_device:
-            self._add_up_on_device()
         amount, self._tokens = int(self._tokens), 0
         return amount
 
@@ -124,6 +110,6 @@ class Totals:
         """Go back to what `state_dict` gave. A checkpoint of format 1 has none, and starts at 0."""
         state = state or {"sums": dict.fromkeys(AMOUNTS, 0), "before": {}, "own": [0, 0]}
         self._sums, self._before = dict(state["sums"]), dict(state["before"])
-        (self._samples, self._tokens), self._on_device = state["own"], []
+        self._samples, self._tokens = state["own"]
         summed = () if any(state["own"]) else AMOUNTS
         self._summed_at = dict.fromkeys(summed, self._progress.iteration)

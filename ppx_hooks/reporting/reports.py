@@ -15,7 +15,23 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import NO_ADDENDS, NO_COUNTS, Addends, Last, Sum
 from ppx_hooks.reporting.windows import Windows
 
-_BARE = frozenset({Tensor, float, int})
+# For each run that is making an update, the reporters of the thread that makes it.
+_UPDATING: dict["Reports", list[reporting.Reporter]] = {}
+
+
+def report(values: Mapping[str, Any], observer: Any = None) -> None:
+    """Put values into the current observation, from which the logs take their means::
+
+        report({"train/entropy": entropy, "train/accuracy": (accuracy, count)})
+
+    Another thread may report during an update, as a gradient hook does on an accelerator. Outside
+    a run it does nothing. With an `observer`, a module of a model, its name prefixes the keys.
+    """
+    reporters = reporter_stack()
+    if not reporters and len(updating := list(_UPDATING.values())) == 1:
+        reporters = updating[0][:]
+    if reporters:
+        reporters[-1].report(values, observer)
 
 
 class Reports:
@@ -27,7 +43,6 @@ class Reports:
     Attributes:
         observation: What has been reported in this iteration.
         counts: The keys that the update reported, and what each is a mean over.
-        common_count: What all of `counts` are, if that is known to be one count.
         addends: By key, a value of the update that is a sum of several means, and those means.
         kinds: The keys of the observation that were reported as `Last` or as `Sum`.
         keys: Every key that the run has reported.
@@ -39,7 +54,6 @@ class Reports:
         self.reporter: reporting.Reporter = _Reporter(self)
         self.observation: dict[str, Any] = self.reporter.observation
         self.counts: Mapping[str, Any] = NO_COUNTS
-        self.common_count: Any = None
         self.addends: Mapping[str, tuple[Any, Addends]] = NO_ADDENDS
         self.kinds: dict[str, str] = {}
         self.keys: set[str] = set()
@@ -56,44 +70,46 @@ class Reports:
 
     def add(self, values: Mapping[str, Any]) -> None:
         """Put values into the observation. A `Last` or a `Sum` shows there as its bare value."""
-        self.observation.update(values)
-        if not _BARE.issuperset(map(type, values.values())):
-            for key, value in values.items():
-                if type(value) is Last or type(value) is Sum:
-                    self.kinds[key], value = value.kind, value.value
-                self.observation[key] = _joined(value)
+        for key, value in values.items():
+            if type(value) is Last or type(value) is Sum:
+                self.kinds[key], value = value.kind, value.value
+            self.observation[key] = _joined(value)
+
+    def replace(self, values: Mapping[str, Any]) -> None:
+        """Make the observation hold just these values. It stays the same dict for its readers."""
+        values = dict(values)
+        self.observation.clear()
+        self.add(values)
+
+    def admit_other_threads(self, admit: bool) -> None:
+        """Begin or end the time in which `report` on another thread reaches this one's reporter."""
+        if admit:
+            _UPDATING[self] = reporter_stack()
+        else:
+            _UPDATING.pop(self, None)
 
     def weigh(
-        self,
-        count: Any,
-        exceptions: Mapping[str, Any] | None,
-        addends: Mapping[str, Addends] | None = None,
+        self, count: Any, exceptions: Mapping[str, Any], addends: Mapping[str, Addends]
     ) -> None:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
-        self.counts = counts = dict.fromkeys(self.observation, count)
-        self.common_count = None if exceptions else count
-        if exceptions:
-            counts.update(exceptions)
+        self.counts = counts = {**dict.fromkeys(self.observation, count), **exceptions}
         if replays.are_possible():  # An evaluation may run the model before a log reads these.
             replays.make_lasting(self.observation)
             replays.make_lasting(counts)
-            addends = addends and {key: replays.lasting(own) for key, own in addends.items()}
-        if addends:
-            self.addends = {key: (self.observation[key], own) for key, own in addends.items()}
+            addends = {key: replays.lasting(own) for key, own in addends.items()}
+        self.addends = {key: (self.observation[key], own) for key, own in addends.items()}
 
     def close(self) -> None:
         """Add the finished iteration's observation to every window."""
-        if not self.keys.issuperset(self.observation):
-            self.note_keys()
+        self.note_keys()
         self.windows.record()
-        self.counts, self.addends = NO_COUNTS, NO_ADDENDS
-        if self.kinds:
-            self.kinds = {}
+        self.counts, self.addends, self.kinds = NO_COUNTS, NO_ADDENDS, {}
 
     def discard(self) -> None:
         """Drop the observation of an iteration that is given up."""
         self.is_kept_open, self.counts, self.kinds = False, NO_COUNTS, {}
         self.addends = NO_ADDENDS
+        self.admit_other_threads(False)
         self.open()
 
     def reopen(
@@ -102,18 +118,18 @@ class Reports:
         """Go on with a saved observation. If it is `counted`, the windows hold it already."""
         self.observation = self.reporter.observation = dict(values)
         self.counts, self.kinds, self.is_kept_open = dict(counts), dict(kinds), not counted
-        self.common_count, self.addends = None, NO_ADDENDS
+        self.addends = NO_ADDENDS
         if counted:
             self.windows.skip_current()
 
     def note_keys(self) -> None:
         """Add the observation's keys to `keys`."""
-        for key in self.observation:
+        for key in self.observation.keys() - self.keys:
             if not isinstance(key, str):
                 raise TypeError(
                     f"A value was reported under {key!r}. Keys must be text, as in 'class/{key}'."
                 )
-        self.keys.update(self.observation)
+            self.keys.add(key)
 
     def basis_of(self, key: str) -> str | None:
         """Return the token of the evaluator whose prefix `key` has, if there is one."""

@@ -1,7 +1,7 @@
 """Count-weighted means that take no device wait until they are read."""
 
 import numbers
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -59,9 +59,9 @@ def as_number(value: Any) -> Number | None:
 
     Anything else, such as text or an image, gives None.
     """
-    if type(value) is float:
-        return value
-    if type(value) is Tensor or isinstance(value, Tensor):  # The first test is the quicker.
+    if type(value) in (float, int):
+        return float(value)
+    if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
             return None
         if type(value) is not Tensor:
@@ -81,18 +81,15 @@ def weigh(
     observation: Mapping[str, Any], counts: Mapping[str, float], default: float = 1
 ) -> list[tuple[str, Number, Number]]:
     """List an observation's scalars as (key, value, count). A ``(value, count)`` has its own."""
-    weighed: list[tuple[str, Number, Number]] = []
-    for key, value in observation.items():
-        count: Number | None
-        if type(value) is tuple and len(value) == 2:
-            value, count = value[0], as_number(value[1])
-        else:
-            count = counts.get(key, default)
-            count = as_number(count) if isinstance(count, Tensor) else count
-        number = as_number(value)
-        if number is not None and count is not None:
-            weighed.append((key, number, count))
-    return weighed
+    pairs = ((k, _weighed(value, counts.get(k, default))) for k, value in observation.items())
+    return [(key, *pair) for key, pair in pairs if pair is not None]
+
+
+def _weighed(value: Any, count: Any) -> tuple[Number, Number] | None:
+    if type(value) is tuple and len(value) == 2:
+        value, count = value
+    value, count = as_number(value), as_number(count)
+    return None if value is None or count is None else (value, count)
 
 
 class Summary:
@@ -104,18 +101,6 @@ class Summary:
     def __init__(self) -> None:
         self._sums: Sums = {}
         self._on_device: dict[str, Tensor] = {}
-
-    def add(self, weighed: Iterable[tuple[str, Any, Any]]) -> None:
-        """Add (key, value, count) triples. A value with a count of 0 has no effect."""
-        sums = self._sums
-        for key, value, count in weighed:
-            pair = sums.get(key) or sums.setdefault(key, [0.0, 0.0])
-            if type(value) is float and type(count) is not Tensor:
-                if count:
-                    pair[0] += value * count
-                    pair[1] += count
-            else:
-                self._add_on_device(key, value, count)
 
     def observe(
         self,
@@ -131,55 +116,31 @@ class Summary:
         `kinds` names the values that were reported as a `Last` or a `Sum`, and are bare now.
         `addends` has those that are summed addend by addend, unless they have been replaced since.
         """
-        pair_of, count_of, checked, weight = self._sums.get, counts.get, None, 0.0
-        if keys is not None:
-            observation = {key: value for key, value in observation.items() if key in keys}
-        for key, value in observation.items():
-            if addends and key in addends and addends[key][0] is value:
+        # A copy, since another thread may report meanwhile.
+        for key, value in list(observation.items()):
+            if keys is not None and key not in keys:
+                continue
+            if key in addends and addends[key][0] is value:
                 own = addends[key][1]
                 for place, addend in enumerate(own):
                     self.add_one(f"{key}{_ADDEND}{len(own)}{_ADDEND}{place}", *addend)
-                continue
-            count = count_of(key, default)
-            if count is not checked:  # Most keys share one count, which is looked at once.
-                checked = count
-                weight = float(count) if type(count) is int or type(count) is float else 0.0
-            # The usual types, which come in every iteration, take a short cut.
-            if type(value) is Tensor and value.is_cpu and not value.ndim:
-                value = value.item()
-            if kinds and key in kinds:
-                self._add_marked(key, kinds[key], value, count)
-            elif weight and type(value) is float and (pair := pair_of(key)) is not None:
-                pair[0] += value * weight
-                pair[1] += weight
+            elif key in kinds:
+                self._add_marked(key, kinds[key], value, counts.get(key, default))
             else:
-                self.add_one(key, value, count)
+                self.add_one(key, value, counts.get(key, default))
 
     def add_one(self, key: str, value: Any, count: Any) -> None:
-        """Add one value of any kind that may be reported."""
-        if type(value) is Tensor and value.is_cpu and not value.ndim:
-            value = value.item()
-        elif type(value) is tuple and len(value) == 2 and type(value[0]) is float:
-            if type(value[1]) is int or type(value[1]) is float:
-                value, count = value
-        if type(value) is float and (type(count) is int or type(count) is float):
-            pair = self._sums.get(key) or self._sums.setdefault(key, [0.0, 0.0])
-            if count:
+        """Add one value of any kind that may be reported. With a count of 0 it has no effect."""
+        if isinstance(value, _Marked):
+            self._add_marked(key, value.kind, value.value, count)
+        elif (weighed := _weighed(value, count)) is not None:
+            value, count = weighed
+            pair = self._sums.setdefault(key, [0.0, 0.0])
+            if type(value) is not float or type(count) is not float:
+                self._add_on_device(key, value, count)
+            elif count:
                 pair[0] += value * count
                 pair[1] += count
-        elif isinstance(value, _Marked):
-            self._add_marked(key, value.kind, value.value, count)
-        else:
-            self.add(weigh({key: value}, NO_COUNTS, count))
-
-    def add_rows(self, keys: Sequence[str], rows: Any) -> None:
-        """Add what `Backlog.take` gave. The sums are those of adding row after row."""
-        pairs = [self._sums.get(key) or self._sums.setdefault(key, [0.0, 0.0]) for key in keys]
-        start = np.array([[pair[0] for pair in pairs], [pair[1] for pair in pairs]]).T
-        with np.errstate(all="ignore"):
-            totals, counts = np.add.accumulate(np.concatenate([start[None], rows]))[-1].T.tolist()
-        for pair, total, count in zip(pairs, totals, counts, strict=True):
-            pair[0], pair[1] = total, count
 
     def _add_marked(self, key: str, kind: str, value: Any, count: Any) -> None:
         is_filler = not isinstance(count, Tensor) and not count
@@ -188,7 +149,7 @@ class Summary:
         if kind == "last" or key not in self._sums:
             self._on_device.pop(key, None)
             self._sums[key] = [0.0, 0.0, _CODES[kind]]
-        self.add([(key, number, 1)])
+        self.add_one(key, number, 1)
 
     def _add_on_device(self, key: str, value: Any, count: Any) -> None:
         if key not in self._on_device:

@@ -6,16 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.reporting.backlog import Backlog
 from ppx_hooks.reporting.summaries import Addends, Summary, Sums, means, weigh
-
-_MANY_SUMS = 12  # For fewer keys times windows, a backlog saves no time.
 
 
 class _Current(Protocol):
     observation: dict[str, Any]
     counts: Mapping[str, Any]
-    common_count: Any
     addends: Mapping[str, tuple[Any, Addends]]
     kinds: dict[str, str]
 
@@ -40,10 +36,8 @@ class Window:
         Means are weighted by count, over all ranks, which all make this call together.
         """
         owner, observation = self._owner, self._owner.current.observation
-        owner.catch_up()
         self.add_unread(self.summary)
         self.read, self.taken_from = (observation, len(observation)), observation
-        owner.last_read = observation
         sums, self.summary = self.summary.sums(), Summary()
         ranks = owner.ranks()  # Tensor peers report the same batch, so only the first one counts.
         row = means(ranks.exchange(self.name, sums if ranks.peers.is_main else {}))
@@ -68,7 +62,6 @@ class Windows:
         latest: By key, the last mean that any window gave.
         gauges: Functions that give values which hold at the moment a row is written.
         recorded: The latest observation that all windows have been given.
-        last_read: The latest observation that any window has read before it was finished.
     """
 
     def __init__(self, current: _Current, ranks: Callable[[], Ranks]) -> None:
@@ -76,49 +69,25 @@ class Windows:
         self.latest: dict[str, float] = {}
         self.gauges: list[Callable[[], Mapping[str, float]]] = []
         self.recorded: Mapping[str, Any] | None = None
-        self.last_read: Mapping[str, Any] | None = None
         self._open: dict[str, Window] = {}
         self._saved: dict[str, Sums] = {}
         self._late: set[str] = set()
-        self._backlog = Backlog()
 
     def open(self, name: str, keys: Collection[str] | None) -> Window:
         """Return the window of that name, which is new or continues a saved one."""
         if name not in self._open:
-            self.catch_up()
             self._open[name] = Window(self, name, keys)
             self._open[name].summary.merge(self._saved.pop(name, {}))
         return self._open[name]
 
     def record(self) -> None:
         """Add the finished iteration's observation to every window."""
-        current = self.current
-        observation, counts = current.observation, current.counts
-        kinds, addends = current.kinds, current.addends
-        if len(observation) * len(self._open) >= _MANY_SUMS and not (kinds or addends):
-            is_unread = self.last_read is not observation
-            if is_unread and self._backlog.add(observation, counts, current.common_count):
-                self.recorded = observation
-                return
-        if self._backlog.packed:
-            self.catch_up()
-        for window in self._open.values():
-            if window.read[0] is not observation:
-                window.summary.observe(observation, 1, counts, window.keys, kinds, addends)
-            elif unread := window.add_unread(window.summary):
-                if window.taken_from is observation and window.keys is None:
-                    self._warn_late([key for key, _, _ in weigh(unread, {})], window.name)
+        observation = self.current.observation
+        for window in self._open.values() if observation else ():
+            unread = window.add_unread(window.summary)
+            if unread and window.taken_from is observation and window.keys is None:
+                self._warn_late([key for key, _, _ in weigh(unread, {})], window.name)
         self.recorded = observation
-
-    def catch_up(self) -> None:
-        """Add the observations that wait in the backlog to every window."""
-        if self._backlog.packed:
-            keys, rows = self._backlog.keys, self._backlog.take()
-            for window in self._open.values():
-                if window.keys is None:
-                    window.summary.add_rows(keys, rows)
-                elif kept := [n for n, key in enumerate(keys) if key in window.keys]:
-                    window.summary.add_rows([keys[n] for n in kept], rows[:, kept])
 
     def weighs(self, observation: Mapping[str, Any]) -> bool:
         """Return whether a window would take a value of `observation` that has no count."""
@@ -126,7 +95,6 @@ class Windows:
 
     def skip_current(self) -> None:
         """Note that every window holds what the current observation has so far."""
-        self.last_read = self.current.observation
         for window in self._open.values():
             window.read = self.current.observation, len(self.current.observation)
 
@@ -142,7 +110,6 @@ class Windows:
     def state_dict(self, with_current: bool) -> dict[str, Sums]:
         """Return each window's sums. `with_current`: as they will be after this iteration."""
         state = {}
-        self.catch_up()
         for name, window in self._open.items():
             copy = Summary()
             copy.merge(window.summary.sums())
@@ -154,7 +121,6 @@ class Windows:
     def load_state_dict(self, *states: dict[str, Sums]) -> None:
         """Continue saved windows. Several states, from several ranks, are joined."""
         joined: dict[str, Summary] = {}
-        self._backlog = Backlog()
         for name, sums in itertools.chain.from_iterable(state.items() for state in states):
             joined.setdefault(name, Summary()).merge(sums)
         for name, window in self._open.items():

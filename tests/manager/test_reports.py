@@ -1,5 +1,7 @@
 """What a row shows of the values that are no means."""
 
+import threading
+
 import pytest
 import torch
 
@@ -85,3 +87,46 @@ def test_a_key_that_looks_misspelt_gives_a_hint_and_may_still_come(capsys):
     trainer.run(range(2))
     assert trainer.iteration == 8
     assert capsys.readouterr().err.count("Did you mean 'train/loss'?") == 1
+
+
+def report_from_a_thread(values):
+    """As a gradient hook does on CUDA, whose backward pass has a thread of its own."""
+    thread = threading.Thread(target=ppx.report, args=[values])
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_report_from_a_gradient_hook_on_another_thread_is_logged_like_any_other(accumulate):
+    trainer = make_trainer(ppx.Handler(torch.nn.functional.cross_entropy, accumulate=accumulate))
+
+    def hook(gradient):
+        report_from_a_thread({"there": gradient.norm()})
+        ppx.report({"here": gradient.norm()})
+
+    trainer.models["main"][0].weight.register_hook(hook)
+    trainer.extend(ext.LogReport())
+    trainer.run(make_loader(23))
+    assert [row["there"] - row["here"] for row in read_log()] == [0, 0]
+
+
+def test_another_thread_reaches_an_own_loop_only_during_its_update():
+    manager = ppx.ExtensionsManager(torch.nn.Linear(1, 1), None, 1, iters_per_epoch=2)
+    manager.extend(ext.LogReport())
+    while not manager.stop_trigger:
+        with manager.run_iteration(count=1):
+            report_from_a_thread({"within": manager.iteration})
+        report_from_a_thread({"between": 1})
+    assert read_log() == [{"epoch": 1, "iteration": 2, "within": 0.5}]
+    assert "between" not in manager.observation
+
+
+def test_the_observation_can_be_assigned_as_in_ppe():
+    def replace(manager):
+        manager.observation = {**manager.observation, "added": 2.0}
+
+    trainer = make_trainer(max_epochs=1, extensions=[ext.LogReport()])
+    trainer.extend(replace, priority=ppx.PRIORITY_WRITER)
+    trainer.run(make_loader(23))
+    make_trainer(max_epochs=1, extensions=[ext.LogReport()], out_dir="plain").run(make_loader(23))
+    assert read_log() == [read_log("plain/log.jsonl")[0] | {"added": 2.0}]
