@@ -34,11 +34,12 @@ _ORIGINS = {
     "metrics": "ppx_hooks.metrics",
     "report": "ppx_hooks.reporting.reports",
     "run_status": "ppx_hooks.records.status",
+    "streams": "ppx_hooks.streams",
     "triggers": "ppx_hooks.triggers",
 }
 
 if TYPE_CHECKING:
-    from ppx_hooks import engine, extensions, hooks, metrics, triggers
+    from ppx_hooks import engine, extensions, hooks, metrics, streams, triggers
     from ppx_hooks._support.console.messages import InexactResumeWarning
     from ppx_hooks._support.internals.ppe_core import (
         PRIORITY_EDITOR,
@@ -93,6 +94,7 @@ __all__ = [
     "metrics",
     "report",
     "run_status",
+    "streams",
     "triggers",
 ]
 

@@ -19,7 +19,7 @@ ROWS = [
     "reporting",
     "batches",
     "data",
-    "triggers",
+    "triggers streams",
     "migrations",
     "manager",
     "step metrics",

@@ -164,10 +164,12 @@ class Lifecycle:
     def _begin_training(self) -> None:
         parts, progress, loop = self.parts, self._progress, self.loop
         loop.join_ranks()
-        if parts.ranks.size > 1 and parts.own_step:  # The script may skip a step on one rank.
+        if parts.ranks.size > 1:
             components = parts.components
-            models, optimizers = components.raw_models.values(), components.optimizers.values()
-            self.closers.append(Parting(parts.ranks, models, optimizers).close)
+            # A script that makes its own updates may skip a step on one rank.
+            optimizers = components.optimizers.values() if parts.own_step else ()
+            parting = Parting(parts.ranks, components.raw_models.values(), optimizers)
+            self.closers.append(parting.close)
         self._switch_modes(modes.begin_training)
         elapsed = progress.elapsed_time
         progress.set_clock(elapsed, running=True)

@@ -6,7 +6,7 @@ import ppx_hooks as ppx
 class Clock:
     def __init__(self, monkeypatch):
         self.now = 100.0
-        manager = "manager.loop", "manager.progress"
+        manager = "manager.progress"
         for module in (
             "extensions.monitors.timing",
             "extensions.monitors.throughput",
