@@ -6,12 +6,11 @@ import ppx_hooks as ppx
 class Clock:
     def __init__(self, monkeypatch):
         self.now = 100.0
-        manager = "manager.progress"
         for module in (
             "extensions.monitors.timing",
             "extensions.monitors.throughput",
             "hooks.timer",
-            *manager,
+            "manager.progress",
         ):
             monkeypatch.setattr(f"ppx_hooks.{module}.perf_counter", lambda: self.now)
 
