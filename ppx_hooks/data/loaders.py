@@ -97,6 +97,12 @@ def has_state(thing: Any) -> bool:
     return all(map(callable, methods))
 
 
+def can_seek(loader: Any) -> bool:
+    """Return whether the data can be brought back to any place in it, also within one process."""
+    stream = loader.dataset if is_data_loader(loader) else loader
+    return is_ready_made(loader) or is_map_style(loader) or has_state(stream)
+
+
 def index_sampler(loader: DataLoader[Any]) -> Any:
     """Return the sampler whose items become batches."""
     return getattr(loader, sampler_attribute(loader))
