@@ -91,7 +91,7 @@ class Handler:
             with collecting_rarely():  # The compiler takes seconds to import.
                 from ppx_hooks.step.compiled import forms
 
-            self.compiled = forms.Compiled(say)
+            self.compiled = forms.Compiled(say, loss_fn)
         self._default_loss: Computation | None = None
 
     def overrides(self, method: str) -> bool:
@@ -268,7 +268,7 @@ class Handler:
         if self._updater is not None and self._updater.manager is not manager:
             self.listeners.clear()  # They belong to the run that this handler served before.
             if self.compiled is not None:
-                self.compiled = type(self.compiled)(say)
+                self.compiled = type(self.compiled)(say, self.loss_fn)
         if self.compiled is not None:
             self.compiled.say = manager.say
         self._updater = Updater(self, manager, self._precision)

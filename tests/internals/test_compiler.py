@@ -22,9 +22,11 @@ def guarded(graphs):
 def test_a_guarded_function_runs_its_graph_and_notices_a_new_hook():
     graphs, module = [], torch.nn.Identity()
     function = guarded(graphs)
-    found = [function(module, torch.ones(())).item() for _ in range(2)]
+    found = [run(module, torch.ones(())).item() for run in (function.compiling, function)]
     module.register_forward_hook(lambda _, __, value: value * 5)
-    found.append(function(module, torch.ones(())).item())
+    with pytest.raises(compiler.NotCompiledError):
+        function(module, torch.ones(()))
+    found.append(function.compiling(module, torch.ones(())).item())
     assert (found, len(graphs)) == ([2, 2, 6], 2), "Dynamo's run-only mode or its guards changed."
 
 
@@ -32,7 +34,7 @@ def test_a_guarded_function_runs_its_graph_and_notices_a_new_hook():
 def test_a_varying_size_has_the_typical_value_that_it_is_given():
     graphs, value = [], torch.ones(3)
     compiler.mark_varying(value, 0, 40)
-    guarded(graphs)(torch.nn.Identity(), value)
+    guarded(graphs).compiling(torch.nn.Identity(), value)
     size = compiler.inputs_of(graphs[0])[0]
     assert size.node.hint == 40, "mark_dynamic's hint_override no longer replaces the first size."
     assert not compiler.has_untuned_sizes(graphs[0])

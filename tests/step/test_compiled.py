@@ -15,30 +15,14 @@ from tests.step.compiling import (
     adamw,
     assert_like_eager,
     at,
-    only_tracing,
     small_model,
     train,
     varying_batches,
 )
 from tests.step.losses import LOSSES, make_batches, make_model
-from tests.support import Killed, assert_same, kill_at, make_loader, seed
+from tests.support import Killed, assert_same, kill_at, make_dataset, make_loader, seed
 
-pytestmark = pytest.mark.xdist_group("compiled")
-
-
-@pytest.fixture(autouse=True)
-def graphs():
-    with only_tracing() as traced:
-        yield traced
-
-
-@pytest.fixture
-def notes(capsys):
-    """Return what has been said about falling back."""
-    lines = lambda: capsys.readouterr().err.splitlines()  # noqa: E731
-    return lambda: [
-        line for line in lines() if line.startswith(("ppx_hooks: The", "ppx_hooks: Ev"))
-    ]
+pytestmark = [pytest.mark.xdist_group("compiled"), pytest.mark.usefixtures("graphs")]
 
 
 OPTIMIZERS = {
@@ -218,7 +202,14 @@ def test_a_short_last_batch_takes_no_compile(graphs):
 def test_varying_sizes_share_one_graph(accumulate, graphs, notes):
     options = {"loss_fn": LOSSES["lambda"], "batches": varying_batches(), "accumulate": accumulate}
     assert_like_eager(make_model=make_model, **options)
-    assert (len(graphs), len(notes())) == (1 + accumulate, accumulate - 1)
+    assert (len(graphs), len(notes())) == (accumulate, accumulate - 1)
+
+
+def test_the_first_batch_gets_no_graph_of_its_own_if_its_shape_is_rare(graphs):
+    inputs, target = make_dataset(40).tensors
+    sizes = [30, *range(2, 14), 30, *range(2, 14), 30]
+    assert_like_eager(batches=[(inputs[:n].clone(), target[:n].clone()) for n in sizes])
+    assert len(graphs) == 1
 
 
 def test_a_value_that_keeps_changing_ends_the_compiles(graphs, notes, monkeypatch):
@@ -284,7 +275,7 @@ class Recurrent(nn.Module):
 def test_a_graph_break_with_sizes_that_vary_makes_each_pass_once(notes):
     batches = [(x[: 2 + n % 3], y[: 2 + n % 3]) for n, (x, y) in enumerate(BATCHES * 2)]
     assert_like_eager(make_model=Recurrent, batches=batches)
-    assert "only for the shapes of its first batch" in notes()[-1]
+    assert "only for the shapes of its first batch" in "".join(notes())
 
 
 def test_without_a_cpp_compiler_everything_is_eager(graphs, notes):

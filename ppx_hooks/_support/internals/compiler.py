@@ -98,6 +98,8 @@ class Guarded:
 
     def __init__(self, function: Any, backend: Callable[..., Any], whole: bool) -> None:
         prepare_for_modes()
+        # Within DDP, Dynamo would cut a whole graph at each bucket of gradients.
+        self._settings = _DYNAMO | {"optimize_ddp": False} if whole else _DYNAMO
         # Dynamo keeps its graphs on the code object.
         code = function.__code__.replace()
         self._function = types.FunctionType(code, function.__globals__, function.__name__)
@@ -106,21 +108,19 @@ class Guarded:
         )
 
     def __call__(self, *args: Any) -> Any:
-        """Run a graph whose guards pass, at a third of the cost of `compiling`, or compile one."""
+        """Run a graph whose guards pass, at a third of the cost of `compiling`.
+
+        If there is none, it raises `NotCompiledError` and has done nothing.
+        """
         before = set_eval_frame(False)  # False: look for a graph, and compile nothing.
         try:
             return self._function(*args)
-        except NotCompiledError:
-            pass
         finally:
             set_eval_frame(before)
-        # Within DDP, Dynamo would cut the graph at each bucket of gradients.
-        with torch._dynamo.config.patch(optimize_ddp=False):
-            return self.compiling(*args)
 
     def compiling(self, *args: Any) -> Any:
         """Call the function, and compile whatever has no graph yet."""
-        with torch._dynamo.config.patch(_DYNAMO), collecting_rarely():
+        with torch._dynamo.config.patch(self._settings), collecting_rarely():
             return self._compiled(*args)
 
 
@@ -169,7 +169,8 @@ def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], **mor
 
 def compile_passes(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile a forward graph and its backward pass, as ``torch.compile`` would, both at once."""
-    with torch._functorch.config.patch(_BOTH_PASSES):
+    # A check keeps the autograd graph, which a backward pass must then not overwrite.
+    with torch._functorch.config.patch(_BOTH_PASSES | {"donated_buffer": False}):
         return _inductor(graph, examples, _OPTIONS)  # type: ignore[no-any-return]
 
 
@@ -245,4 +246,5 @@ def compile_graph(
     options["triton.cudagraphs"] = static is not None
     # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
     with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
-        return torch.no_grad()(_inductor(graph, fakes, options, inner_compile=lower))
+        compiled: Callable[..., Any] = _inductor(graph, fakes, options, inner_compile=lower)
+    return torch.no_grad()(compiled)

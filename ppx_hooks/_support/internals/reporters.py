@@ -1,5 +1,7 @@
-"""The private stack of ppe's reporters."""
+"""The private stack of ppe's reporters, and the names that they give to models."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from ppx_hooks._support.internals.ppe_core import reporting
@@ -12,3 +14,15 @@ def reporter_stack() -> list[Any]:
     run in which a reporter could catch the reports between two iterations.
     """
     return reporting._get_reporters()
+
+
+@contextlib.contextmanager
+def reports_apart() -> Iterator[dict[str, Any]]:
+    """Yield what the block reports, which reaches nothing else.
+
+    The block gets one of ppe's own reporters, whose code any version of Dynamo can trace.
+    """
+    plain = reporting.Reporter()
+    plain._observer_names = reporting.get_current_reporter()._observer_names
+    with plain:
+        yield plain.observation

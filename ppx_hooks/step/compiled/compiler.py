@@ -1,7 +1,8 @@
-"""Runs each loss and each step in the most compiled form that is right."""
+"""Runs each loss and each step in the most compiled form that a check finds right."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,24 +11,31 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support.internals import compiler, steps
 from ppx_hooks._support.rng import GlobalGenerators
+from ppx_hooks.step.compiled.check import Check, Made, Mismatch
 from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import Plan, Varying
 from ppx_hooks.step.compiled.progress import Progress
+from ppx_hooks.step.compiled.sandbox import CannotCheckError
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.observer import Measured
 from ppx_hooks.step.stepper import clip_and_step
 
 _IN_PARTS = "is compiled in parts, not as one graph"
 _EAGER = "runs without the compiler"
+_UNCHECKED = "cannot be checked against eager code"
 _ODD_SHAPES = "is compiled only for the shapes of its first batch"
 
 
 class Compiler:
-    """Everything that one Handler compiles, by a name that is the same in every process."""
+    """Everything that one Handler compiles, by a name that is the same in every process.
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self.say = say
+    Args:
+        loss_fn: The Handler's, which a check must leave as it was.
+    """
+
+    def __init__(self, say: Callable[[str], None], loss_fn: Any) -> None:
+        self.say, self.loss_fn = say, loss_fn
         self.plans: dict[str, Plan] = {}
         self._losses: dict[str, CompiledLoss] = {}
         self._steps: dict[str, CompiledStep] = {}
@@ -65,6 +73,32 @@ class Compiler:
         self.plans = {subject: Plan(**fields) for subject, fields in state.items()}
 
 
+class _Call:
+    """One call of compiled code, which its plan hears of at the end."""
+
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self._plan, self._progress, self._was_checked = plan, progress, False
+
+    def __enter__(self) -> "_Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._plan.note(self._progress.traced, self._was_checked)
+        self._progress.traced = []
+
+    def mismatch(self, check: Callable[[], Mismatch | None]) -> Mismatch | None:
+        """Make the check if one is due, and return what it has found."""
+        if not self._plan.needs_check(self._progress.traced):
+            return None
+        try:
+            found = check()
+        except CannotCheckError as error:
+            found = None
+            self._progress.fall_back(_UNCHECKED, str(error))
+        self._was_checked = found is None
+        return found
+
+
 class CompiledStep:
     """The step of some optimizers, for gradients that a separate backward pass has left.
 
@@ -91,11 +125,19 @@ class CompiledStep:
             why = "a hook must run before it"
         if why:
             self._progress.fall_back(_EAGER, why)
-        elif (graph := self._graph(plan, clip_norm)) is not None:
-            norm = graph()
-            self.inputs.after_step()
-            return norm
-        return clip_and_step(self.optimizers, clip_norm)
+            return clip_and_step(self.optimizers, clip_norm)
+        with _Call(plan, self._progress) as call:
+            graph = self._graph(plan, clip_norm)
+            if graph and (found := call.mismatch(lambda: self._check(graph, clip_norm))):
+                plan.not_compiled, graph = found.why, None
+        if graph is None:
+            return clip_and_step(self.optimizers, clip_norm)
+        norm = graph()
+        self.inputs.after_step()
+        return norm
+
+    def _check(self, graph: Any, clip_norm: float | None) -> Mismatch | None:
+        return Check((), self.optimizers, clip_norm).of_step(graph)
 
     def _graph(self, plan: Plan, clip_norm: float | None) -> StepGraph | None:
         inputs = self.inputs
@@ -116,8 +158,6 @@ class CompiledStep:
                 pass
             except Exception as error:  # Tracing raises whatever the optimizer's code runs into.
                 plan.not_compiled = compiler.cause_of(error)
-            plan.note(self._progress.traced)
-            self._progress.traced = []
         return self._graphs.get(key)
 
 
@@ -160,7 +200,7 @@ class CompiledLoss:
         """Run one graph. If that returns None, it has done nothing, and the caller must."""
         plan, optimizers = self._owner.plans[self._subject], scope.optimizers
         varying = plan.place(batch)
-        if varying != () and (varying := self._checked(plan, varying)) is None:
+        if varying != () and (varying := self._if_possible(plan, varying)) is None:
             return None
         key = varying, scope, optimizers and optimizers.layout, compiler.global_hooks()
         if (graph := self._graphs.get(key)) is None:
@@ -168,29 +208,52 @@ class CompiledLoss:
                 return None
             self.progress.begin()
             graph = self._graphs[key] = LossGraph(self.models, scope, self.progress)
-        self.latest = graph
-        try:
-            batch = plan.marked(batch) if varying else batch
+        self.latest, batch = graph, plan.marked(batch) if varying else batch
+        with _Call(plan, self.progress) as call:
             try:
-                result = graph(compute, batch, samples)
-            except OtherParametersError:
-                self.latest = self._graphs[key] = LossGraph(self.models, scope, self.progress)
-                result = self.latest(compute, batch, samples)
-        except MissingStateError:
-            return None
-        except compiler.ERRORS as error:
-            setattr(plan, "not_varying" if varying else "not_whole", compiler.cause_of(error))
-            return None
-        if self.progress.traced or plan.recompiled:
-            self._note(plan)
-        return result
+                if not plan.checks:
+                    with suppress(compiler.NotCompiledError, OtherParametersError):
+                        return graph(compute, batch, samples, may_compile=False)
+                try:
+                    graph.prepare(compute, batch, samples)
+                except OtherParametersError:
+                    self.latest = self._graphs[key] = LossGraph(self.models, scope, self.progress)
+                    self.latest.prepare(compute, batch, samples)
+                found = call.mismatch(lambda: self._check_graph(compute, batch, samples, scope))
+                if found is None:
+                    return self.latest(compute, batch, samples)
+            except MissingStateError:
+                return None
+            except compiler.ERRORS as error:
+                found = Mismatch(compiler.cause_of(error), False)
+            if found.is_of_the_step and optimizers is not None:
+                plan.give_up("not_joined", found.why)
+            else:
+                plan.give_up("not_varying" if varying else "not_whole", found.why)
+        return None
+
+    def _check_graph(
+        self, compute: Callable[[Any], Any], batch: Any, samples: float, scope: Scope
+    ) -> Mismatch | None:
+        def compiled() -> Made:
+            measured = self.latest(compute, batch, samples)
+            return Made(measured.result, measured.loss, self.latest.norm)
+
+        owners, eager = self._owners(compute), functools.partial(compute, batch)
+        if scope.optimizers is None:
+            return Check(owners).of_passes(eager, compiled, scope.has_backward)
+        check = Check(owners, scope.optimizers.optimizers, scope.clip_norm)
+        return check.of_update(eager, compiled)
+
+    def _owners(self, compute: Callable[[Any], Any]) -> list[Any]:
+        return [*self.models, self._owner.loss_fn, compute]
 
     def in_parts(self, compute: Callable[[Any], Any], batch: Any) -> Any:
         """Return ``compute(batch)``, with a backward pass that is compiled too."""
         plan = self.plan
         if plan.not_compiled:
             self.progress.fall_back(_EAGER, plan.not_compiled)
-        varying = None if plan.not_compiled else self._checked(plan, plan.place(batch))
+        varying = None if plan.not_compiled else self._if_possible(plan, plan.place(batch))
         if varying is None:
             return compute(batch)
         if (key := (varying, compiler.global_hooks())) not in self._in_parts:
@@ -198,25 +261,31 @@ class CompiledLoss:
             # Sizes stop varying at a graph break. The compile would fail on that in the middle of
             # a pass, which has drawn numbers, written buffers and sent messages by then.
             self._in_parts[key] = compiler.Guarded(_passes, self._backend, whole=bool(varying))
-        try:
-            return self._in_parts[key].compiling(compute, plan.marked(batch) if varying else batch)
-        except compiler.ERRORS as error:
-            setattr(plan, "not_varying" if varying else "not_compiled", compiler.cause_of(error))
-        finally:
-            self._note(plan)
+        run = functools.partial(
+            self._in_parts[key].compiling, compute, plan.marked(batch) if varying else batch
+        )
+        with _Call(plan, self.progress) as call:
+            try:
+                if (found := call.mismatch(lambda: self._check_parts(compute, batch, run))) is None:
+                    return run()
+            except compiler.ERRORS as error:
+                found = Mismatch(compiler.cause_of(error), False)
+            plan.give_up("not_varying" if varying else "not_compiled", found.why)
         return compute(batch)  # An error of the script's own shows here as it would eagerly.
 
-    def _checked(self, plan: Plan, varying: Varying | None) -> Varying | None:
+    def _check_parts(
+        self, compute: Callable[[Any], Any], batch: Any, run: Callable[[], Any]
+    ) -> Mismatch | None:
+        check, has_backward = Check(self._owners(compute)), torch.is_grad_enabled()
+        return check.of_passes(lambda: compute(batch), lambda: Made.of(run()), has_backward)
+
+    def _if_possible(self, plan: Plan, varying: Varying | None) -> Varying | None:
         """Return `varying` if sizes can vary, and otherwise say why not."""
         if varying and not compiler.CAN_VARY:
             plan.not_varying, varying = "sizes that vary need a later version of torch", None
         if plan.not_varying:
             self.progress.fall_back(_ODD_SHAPES, plan.not_varying)
         return varying
-
-    def _note(self, plan: Plan) -> None:
-        plan.note(self.progress.traced)
-        self.progress.traced = []
 
     def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
         # Without a typical size, code would be tuned for whatever this process saw first.

@@ -132,7 +132,7 @@ class CompiledUpdate:
         """Return whether the whole update can be one graph now. If not, say why."""
         if not self._loss.is_one_graph(self.observer.obstacle):
             return False
-        if not (why := self._between):
+        if not (why := self._between or self._loss.plan.not_joined):
             inputs = self._step.inputs
             inputs.refresh()
             if steps.have_gradient_hooks(inputs.parameters):

@@ -7,6 +7,7 @@ has a `Tracer` add the rest, and Inductor compiles the whole.
 import hashlib
 import operator
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor, fx, nn
 from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals import compiler
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.internals.reporters import reports_apart
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.compiled.accelerators import HostAndDevice
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
@@ -28,6 +31,10 @@ from ppx_hooks.step.stepper import clip_and_step
 
 class OtherParametersError(Exception):
     """A graph was given other parameters than it was traced with, and has done nothing."""
+
+
+class _PreparedError(Exception):
+    """Ends a call at the moment when its graph would run."""
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -59,17 +66,29 @@ class LossGraph:
         self._passes_gradients = scope.has_backward and scope.optimizers is None
         self._given: Any = None
         self._latest: Any = None
+        self._only_prepares = False
         self.norm: Tensor | None = None
 
-    def __call__(self, compute: Callable[[Any], Any], batch: Any, samples: float) -> Measured:
-        """Run the graph. Without optimizers, the loss's backward pass hands out the gradients."""
-        # Dynamo would guard on the keys that have been reported so far.
-        reporter = reporting.get_current_reporter()
-        outer, reporter.observation, self._given = reporter.observation, {}, (batch, samples)
+    def prepare(self, compute: Callable[[Any], Any], batch: Any, samples: float) -> None:
+        """Compile the graph for a batch, if there is none, and run nothing."""
+        self._given, self._only_prepares = (batch, samples), True
         try:
-            result = self._guarded(compute, batch)
+            # Dynamo makes the draws of Python's `random` before it calls the graph.
+            with GlobalGenerators().preserved(), reports_apart(), suppress(_PreparedError):
+                self._guarded.compiling(compute, batch)
         finally:
-            reported, reporter.observation, self._given = reporter.observation, outer, None
+            self._given, self._only_prepares = None, False
+
+    def __call__(
+        self, compute: Callable[[Any], Any], batch: Any, samples: float, may_compile: bool = True
+    ) -> Measured:
+        """Run the graph. Without optimizers, the loss's backward pass hands out the gradients."""
+        self._given = batch, samples
+        try:
+            with reports_apart() as reported:  # Dynamo would guard on what has been reported.
+                result = (self._guarded.compiling if may_compile else self._guarded)(compute, batch)
+        finally:
+            self._given = None
         (where, inputs, values), self._latest = self._latest, None
         loss, counts, terms = values[0], NO_COUNTS, {}
         if self._passes_gradients:
@@ -82,7 +101,7 @@ class LossGraph:
                 Term, (value, _count(count, values, samples), kind, None, ())
             )
         if reported:
-            reporter.report(reported)
+            reporting.report(reported)
             by_id = {id(values[slot]): count for slot, count in where.counts.items()}
             known = ((key, by_id.get(id(value))) for key, value in reported.items())
             counts = {key: _count(n, values, samples) for key, n in known if n is not None}
@@ -125,16 +144,21 @@ class LossGraph:
         positions, read = list(where.read), list(where.read.values())
         del where.read
 
+        def is_for(inputs: Sequence[Any]) -> bool:
+            # Dynamo guards the form of a parameter, but its optimizer state is its own.
+            now = optimizers.parameters if optimizers else parameters
+            if now is not parameters and not all(map(operator.is_, now, parameters)):
+                return False
+            return all(map(operator.is_, map(inputs.__getitem__, positions), read))
+
         def run(*inputs: Any) -> Any:
+            if optimizers is not None and not is_for(inputs):
+                raise OtherParametersError
+            if self._only_prepares:
+                raise _PreparedError
             if optimizers is None:
                 values = compiled(*inputs)
             else:
-                # Dynamo guards the form of a parameter, but its optimizer state is its own.
-                now = optimizers.parameters
-                if not all(map(operator.is_, map(inputs.__getitem__, positions), read)) or not (
-                    now is parameters or all(map(operator.is_, now, parameters))
-                ):
-                    raise OtherParametersError
                 for parameter in parameters:  # Their memory is free for the new ones.
                     parameter.grad = None
                 values = compiled(*inputs, *optimizers.tensors)

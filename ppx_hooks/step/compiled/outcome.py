@@ -1,0 +1,108 @@
+"""What an update has made, and whether two of those differ by more than rounding."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppx_hooks.step.compiled.sandbox import is_plain
+
+#: The kinds of value that only an optimizer's step decides.
+OF_THE_STEP = ("the change of", "the optimizer's state for")
+LOSS, REPORT, GRADIENT, BUFFER = "the", "the value", "the gradient of", "the buffer"
+WEIGHT, STATE = OF_THE_STEP
+_SAMPLE_SIZE = 16_384
+_STRIDE = 2_654_435_761  # A large prime, whose multiples spread over all dimensions of a tensor.
+_NEGLIGIBLE = 1e-6  # A loss, report or buffer this close to 0 may be nothing but rounding.
+
+
+class Key(NamedTuple):
+    """Names a value: its kind, its own name or its parameter's, and which part of that it is."""
+
+    kind: str
+    name: str
+    part: str = ""
+
+
+class Sample(NamedTuple):
+    """Elements of a tensor on the host, with the epsilon of the type that held them."""
+
+    values: Tensor
+    epsilon: float
+
+
+Outcome = Mapping[Key, Sample]
+
+
+def sample(tensor: Any) -> Sample | None:
+    """Take elements at places that depend only on the size. A special tensor gives None."""
+    if isinstance(tensor, Tensor) and tensor.is_sparse:
+        tensor = tensor.to_dense()
+    if not is_plain(tensor) or tensor.is_quantized:
+        return None
+    tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    values = tensor.flatten()
+    if len(values) > _SAMPLE_SIZE:
+        places = torch.arange(_SAMPLE_SIZE, device="cpu") * _STRIDE % len(values)
+        values = values[places.to(values.device)]
+    epsilon = torch.finfo(values.dtype).eps if values.is_floating_point() else 0
+    return Sample(values.to("cpu", copy=True).float(), epsilon)
+
+
+class Comparison:
+    """Measures other outcomes against the eager one.
+
+    Args:
+        before: The weights and buffers that the update began with.
+        tolerance: The share of its size by which a value may be off.
+    """
+
+    def __init__(self, before: Outcome, eager: Outcome, tolerance: float) -> None:
+        self._before, self._eager, self._tolerance = before, eager, tolerance
+        found = [each.values for key, each in eager.items() if key == Key(GRADIENT, key.name)]
+        elements = torch.cat(found).nan_to_num(0, 0, 0) if found else torch.zeros(1, device="cpu")
+        self._typical_gradient = _norm(elements) / math.sqrt(max(len(elements), 1))
+
+    def errors(self, other: Outcome) -> dict[Key, float]:
+        """Return the distance from the eager value of each value that is beyond the tolerance."""
+        measured = {key: self._measure(key, other) for key in {**self._eager, **other}}
+        return {key: error for key, (error, allowed) in measured.items() if not error <= allowed}
+
+    def distance(self, key: Key, other: Outcome) -> float:
+        """Return how far one value is from the eager one."""
+        return self._measure(key, other)[0]
+
+    def _measure(self, key: Key, other: Outcome) -> tuple[float, float]:
+        expected, found = self._eager.get(key), other.get(key)
+        if expected is None and found is not None and key.kind == GRADIENT:
+            # Compiled code may give zeros where eager code gives no gradient.
+            expected = Sample(torch.zeros_like(found.values), 0)
+        if expected is None or found is None or expected.values.shape != found.values.shape:
+            return math.inf, 0
+        compared = expected.values.isfinite()
+        if key.kind in OF_THE_STEP:
+            compared &= self._has_same_gradient(key.name, other, compared)
+        values, root = expected.values[compared], math.sqrt(compared.sum())
+        size, start = _norm(values), self._before.get(key)
+        allowed = 2 * expected.epsilon * size
+        if start is not None and start.values.shape == compared.shape:
+            size = _norm((values - start.values[compared]).nan_to_num(0, 0, 0))
+        if key.kind == GRADIENT:
+            # A true gradient of 0, as of a bias before BatchNorm, is nothing but rounding errors.
+            size = max(size, self._typical_gradient * root)
+        elif key.kind not in OF_THE_STEP:
+            allowed += _NEGLIGIBLE * root
+        return _norm(found.values[compared] - values), allowed + self._tolerance * size
+
+    def _has_same_gradient(self, name: str, other: Outcome, like: Tensor) -> Tensor | bool:
+        """Tell where a step can be compared. Adam makes a full step out of a rounding error."""
+        expected, found = self._eager.get(Key(GRADIENT, name)), other.get(Key(GRADIENT, name))
+        if expected is None or found is None or expected.values.shape != like.shape:
+            return True
+        return torch.isclose(found.values, expected.values, rtol=self._tolerance, atol=0)
+
+
+def _norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
