@@ -5,24 +5,25 @@ while another waits inside the model, each for a message that the other has left
 """
 
 import contextlib
-import json
-import threading
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals.process_groups import collectives_started, training_groups
+from ppx_hooks.distributed import lookout
 from ppx_hooks.distributed.topology import SKIP_TOGETHER, Ranks
 
 _PERIOD = 1.0
 _LOOKS_AT_A_STANDSTILL = 3
+_CURES = (
+    f"{SKIP_TOGETHER} If a forward pass may leave out some parameters, DDP needs "
+    "find_unused_parameters=True, and under FSDP all ranks must run the same sharded modules."
+)
 
 
 class Parting:
-    """Stamps the tallies with the optimizers' steps, and breaks a deadlock with an error.
+    """Stamps the tallies with the steps of `optimizers`, and breaks a deadlock with an error.
 
     All ranks send their tallies and their collectives in one order. So a rank that is ahead of
     another in the one and behind it in the other has left something out, however slow either is.
@@ -31,43 +32,44 @@ class Parting:
     def __init__(
         self, ranks: Ranks, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]
     ) -> None:
-        self._ranks, self._store = ranks, ranks.group.get_group_store()
-        # A loop that is never finalized must not keep the groups from being destroyed.
-        self._groups = list(map(weakref.ref, training_groups(models, of_all_ranks=True)))
-        self._hooks, self._closed = contextlib.ExitStack(), threading.Event()
+        self._ranks, self._board = ranks, lookout.Board("parting", ranks, models)
+        self._senders = list(dict.fromkeys([ranks, ranks.data]))
+        self._last: Any = None
+        self._looks = 0
+        self._open = contextlib.ExitStack()
         for optimizer in optimizers:
             with contextlib.suppress(AttributeError):  # A wrapper may take no hook.
-                self._hooks.callback(optimizer.register_step_post_hook(self._stamp).remove)
-        self._thread = threading.Thread(target=self._watch, name="ppx_hooks parting", daemon=True)
-        self._thread.start()
+                self._open.callback(optimizer.register_step_post_hook(self._stamp).remove)
+        self._open.callback(lookout.every(_PERIOD, self._look))
 
     def _stamp(self, *_: Any) -> None:
         self._ranks.stamp += 1
 
-    def _watch(self) -> None:
-        last, looks = None, 0
-        with contextlib.suppress(RuntimeError):  # The store's host has ended, and so will the run.
-            while not self._closed.wait(_PERIOD):
-                groups = filter(None, (group() for group in self._groups))
-                now = self._ranks.tallies, sum(map(collectives_started, groups))
-                last, looks = now, looks + 1 if now == last else 0
-                if looks >= _LOOKS_AT_A_STANDSTILL:
-                    self._compare(*now)
+    def _look(self) -> None:
+        now = sum(sender.tallies for sender in self._senders), self._board.collectives()
+        self._last, self._looks = now, self._looks + 1 if now == self._last else 0
+        if self._looks >= _LOOKS_AT_A_STANDSTILL:
+            with contextlib.suppress(RuntimeError):  # The store's host has ended the run already.
+                self._compare(*now)
 
-    def _compare(self, tallies: int, collectives: int) -> None:
-        ranks, store = self._ranks, self._store
-        store.set(f"parting/{ranks.rank}", json.dumps([tallies, collectives]))
-        for other in {(ranks.rank + step) % ranks.size for step in (1, -1)}:
-            if store.check([key := f"parting/{other}"]):
-                their_tallies, their_collectives = json.loads(store.get(key))
-                if tallies > their_tallies and collectives < their_collectives:
-                    ranks.abort(
-                        f"The ranks are out of step: rank {other} waits inside the model, in a "
-                        f"collective that rank {ranks.rank} has not joined. {SKIP_TOGETHER}"
-                    )
+    def _compare(self, tallies: int, collectives: dict[tuple[int, ...], int]) -> None:
+        """Compare this rank with its two neighbours in each group, which finds any split of it."""
+        own = self._ranks.rank
+        self._board.post([tallies, {str(members): n for members, n in collectives.items()}])
+        for members, count in collectives.items():
+            for other in {members[(members.index(own) + n) % len(members)] for n in (1, -1)}:
+                for their_tallies, theirs in self._board.read([other]) or ():
+                    if tallies > their_tallies and count < theirs.get(str(members), 0):
+                        return self._abort(other)
+        return None
+
+    def _abort(self, other: int) -> None:
+        for sender in self._senders:
+            sender.abort(
+                f"The ranks are out of step: rank {other} waits inside the model, in a collective "
+                f"that rank {self._ranks.rank} has not joined. {_CURES}"
+            )
 
     def close(self) -> None:
         """Stop watching."""
-        self._closed.set()
-        self._thread.join()
-        self._hooks.close()
+        self._open.close()

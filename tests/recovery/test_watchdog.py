@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.recovery.stalls import Heart, Phase, Status, Stopwatch, verdict_on
+from ppx_hooks.extensions.recovery.stalls import Heart, Phase, Status, Stopwatch, hang_among
 from ppx_hooks.extensions.recovery.stragglers import lag_shares
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import events
@@ -189,10 +189,10 @@ def test_a_real_compile_shows_on_the_stack():
 
 def test_nobody_hangs_while_the_awaited_rank_is_within_its_limit():
     waiting = Status("step", 7, seconds=90, limit=60, messages=5)
-    assert verdict_on([Status("save", 7, 90, 1800, messages=4), waiting]) is None
-    assert verdict_on([Status("save", 7, 90, 60, messages=4), waiting])[:2] == (0, "save")
+    assert hang_among([Status("save", 7, 90, 1800, messages=4), waiting]) is None
+    assert hang_among([Status("save", 7, 90, 60, messages=4), waiting])[:2] == (0, "save")
     stuck = Status("step", 7, 90, 60, messages=5, is_in_message=True)
-    assert verdict_on([stuck, stuck])[:2] == (None, "collective")
+    assert hang_among([stuck, stuck])[:2] == (None, "collective")
 
 
 def test_ranks_that_take_turns_at_being_last_have_equal_shares():

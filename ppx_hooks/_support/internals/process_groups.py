@@ -14,13 +14,12 @@ from torch import nn
 from ppx_hooks._support.models import modules
 
 
-def training_groups(models: Iterable[nn.Module], of_all_ranks: bool = False) -> list[Any]:
+def training_groups(models: Iterable[nn.Module]) -> list[Any]:
     """List the world's process group, and those over which the models are sharded."""
     parameters: Any = (p for model in models for p in model.parameters())
     meshes = {p.device_mesh: None for p in parameters if modules.is_sharded(p)}
-    groups = dict.fromkeys([dist.group.WORLD, *(g for m in meshes for g in m.get_all_groups())])
-    size = dist.get_world_size()
-    return [group for group in groups if not of_all_ranks or dist.get_world_size(group) == size]
+    groups = [dist.group.WORLD, *(group for mesh in meshes for group in mesh.get_all_groups())]
+    return list(dict.fromkeys(groups))
 
 
 def collectives_started(group: Any) -> int:

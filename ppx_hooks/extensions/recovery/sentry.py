@@ -1,4 +1,4 @@
-"""The watchdog's thread, which ends the process when the run hangs."""
+"""Looks at the training thread, and ends the process when the run hangs."""
 
 import contextlib
 import dataclasses
@@ -11,27 +11,28 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from typing import Any
 
 from ppx_hooks._support.console.messages import printable
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks._support.internals.frames import frame_of
+from ppx_hooks.distributed import lookout
 from ppx_hooks.extensions.recovery import lifeline
 from ppx_hooks.extensions.recovery.events import Events
-from ppx_hooks.extensions.recovery.stalls import Status, Stopwatch, Verdict, verdict_on
+from ppx_hooks.extensions.recovery.stalls import Hang, Status, Stopwatch, hang_among
 from ppx_hooks.manager import ExtensionsManager
 
 #: That of the command ``timeout``.
 EXIT_CODE = 124
 _SECONDS_TO_WRITE = 10
-_RUN_AT_WORK = ("/ppx_hooks/data/feed.py", "/ppx_hooks/manager/")
+_LOOKS_TO_HEAR_ALL = 4
+_RUN_AT_WORK = ("/ppx_hooks/data/", "/ppx_hooks/manager/")
 
 
 class Sentry:
-    """Looks at the training thread every `period` seconds.
+    """Looks every `period` seconds. Without a `board`, the process is the whole run.
 
-    Ranks post their status in the process group's store, since their own channels may be what
-    hangs. The first that is overdue reads them all, and posts the verdict on which all exit.
+    Ranks post their status on the board. The first that is overdue becomes the judge: it reads them
+    all, and posts the hang on which all exit.
     """
 
     def __init__(
@@ -39,45 +40,37 @@ class Sentry:
         manager: ExtensionsManager,
         stopwatch: Stopwatch,
         events: Events,
-        messages: Callable[[], int],
+        board: lookout.Board | None,
         period: float,
     ) -> None:
         self._manager, self._ranks, self._events = manager, manager.ranks, events
-        self._stopwatch, self._messages, self._period = stopwatch, messages, period
-        self._store: Any = self._ranks.group.get_group_store() if self._ranks.size > 1 else None
-        self._watched, self._serial = threading.get_ident(), 0
-        self._is_judge = False
+        self._stopwatch, self._board, self._period = stopwatch, board, period
+        self._watched, self._last_look = threading.get_ident(), time.monotonic()
+        self._serial, self._is_judge = 0, board is None
         self._serials: list[list[int]] = []
-        self._closed = threading.Event()
         faulthandler.register(lifeline.DUMP, file=2)
         arguments = [lifeline.__file__, str(os.getpid()), f"rank {self._ranks.rank}"]
         self._lifeline = subprocess.Popen(
             [sys.executable, "-I", "-S", *arguments], stdin=subprocess.PIPE, bufsize=0
         )
-        self._thread = threading.Thread(target=self._watch, name="ppx_hooks watchdog", daemon=True)
-        self._thread.start()
+        self._stop_looking = lookout.every(period, self._look)
 
-    def _watch(self) -> None:
-        last = time.monotonic()
-        while not self._closed.wait(self._period):
-            before, last = last, time.monotonic()
-            status = self._look(min(last - before, 2 * self._period))
-            with contextlib.suppress(OSError):  # A signal to the group may have ended it early.
-                assert self._lifeline.stdin is not None
-                self._lifeline.stdin.write(f"{2 * status.limit + 10 * self._period}\n".encode())
-            if self._store is None:
-                verdict = verdict_on([status])
-            else:
-                try:
-                    verdict = self._confer(status)
-                except RuntimeError:  # The store's host is gone, so this rank decides alone.
-                    self._is_judge = True
-                    verdict = self._alone(status)
-            if verdict is not None:
-                self._end(verdict)
+    def _look(self) -> None:
+        status = self._status()
+        with contextlib.suppress(OSError):  # A signal to the group may have ended it early.
+            assert self._lifeline.stdin is not None
+            self._lifeline.stdin.write(f"{2 * status.limit + 10 * self._period}\n".encode())
+        try:
+            hang = self._confer(self._board, status) if self._board else hang_among([status])
+        except RuntimeError:  # The store's host is gone, so this rank decides alone.
+            self._is_judge, hang = True, self._cut_off(status)
+        if hang is not None:
+            self._exit(hang)
 
-    def _look(self, passed: float) -> Status:
+    def _status(self) -> Status:
         manager, frame = self._manager, frame_of(self._watched)
+        before, self._last_look = self._last_look, time.monotonic()
+        passed = min(self._last_look - before, 2 * self._period)  # It may have been suspended.
         is_ending = manager.stopped or manager.stage != "training"
         status = self._stopwatch.look(passed, frame, manager.iteration, is_ending)
         is_watched = manager.stage != "starting"
@@ -90,58 +83,59 @@ class Sentry:
             status.limit = math.inf
         return status
 
-    def _confer(self, status: Status) -> Verdict | None:
-        store, self._serial = self._store, self._serial + 1
-        status.serial, status.messages = self._serial, self._messages()
-        store.set(f"watchdog/{self._ranks.rank}", json.dumps(dataclasses.asdict(status)))
-        if status.seconds and store.check(["watchdog/verdict"]):
-            return Verdict(*json.loads(store.get("watchdog/verdict")))
+    def _confer(self, board: lookout.Board, status: Status) -> Hang | None:
+        store, self._serial = board.store, self._serial + 1
+        status.serial, status.messages = self._serial, board.messages()
+        board.post(dataclasses.asdict(status))
+        if status.seconds and store.check(["watchdog/hang"]):
+            return Hang(*json.loads(store.get("watchdog/hang")))
         if not status.is_overdue:
             if self._is_judge:
                 self._is_judge, self._serials = False, []
                 store.set("watchdog/judge", "0")
             return None
         self._is_judge = self._is_judge or store.add("watchdog/judge", 1) == 1
-        verdict = self._judge(status) if self._is_judge else None
-        if verdict is None:
-            self._stopwatch.excuse()
+        hang = self._judge(board, status) if self._is_judge else None
+        if hang is None:
+            self._stopwatch.learn_nothing()  # This wait is for another rank's first slow work.
         else:
-            store.set("watchdog/verdict", json.dumps(verdict._replace(stacks=[])))
-        return verdict
+            store.set("watchdog/hang", json.dumps(hang._replace(stacks=[])))
+        return hang
 
-    def _judge(self, own: Status) -> Verdict | None:
-        keys = [f"watchdog/{rank}" for rank in range(self._ranks.size)]
-        if not self._store.check(keys):
+    def _judge(self, board: lookout.Board, own: Status) -> Hang | None:
+        if (posted := board.read(range(self._ranks.size))) is None:
             return None
-        everyone = [Status(**json.loads(text)) for text in self._store.multi_get(keys)]
-        self._serials = [*self._serials[-3:], [status.serial for status in everyone]]
-        if len(self._serials) < 4:  # It takes a few looks to tell who has fallen silent.
+        everyone = [Status(**fields) for fields in posted]
+        self._serials = [*self._serials[1 - _LOOKS_TO_HEAR_ALL :], [s.serial for s in everyone]]
+        if len(self._serials) < _LOOKS_TO_HEAR_ALL:
             return None
         for status, serial in zip(everyone, self._serials[0], strict=True):
             if status.serial == serial:
                 status.is_silent, status.seconds = True, own.seconds
-        return verdict_on(everyone)
+        return hang_among(everyone)
 
-    def _alone(self, status: Status) -> Verdict | None:
+    def _cut_off(self, status: Status) -> Hang | None:
         if not status.is_overdue:
             return None
         rank, phase = self._ranks.rank, "collective" if status.is_in_message else status.phase
         text = f"Hang: rank {rank} stands still in phase '{phase}', and cannot reach the others."
-        return Verdict(rank, phase, status.iteration, text, [status.stack])
+        return Hang(rank, phase, status.iteration, text, [status.stack])
 
-    def _end(self, verdict: Verdict) -> None:
+    def _exit(self, hang: Hang) -> None:
         """Say why, and exit. The training thread may hold any lock, so none is waited for."""
-        if self._store is None or self._is_judge:
-            lines = "\n".join([*verdict.stacks, f"ppx_hooks: {verdict.message}"]).split("\n")
-            for line in ["", *lines]:
-                os.write(2, f"{printable(line)}\n".encode())
-        writer = threading.Thread(target=self._write_event, args=[verdict], daemon=True)
+        parts = [*hang.stacks, f"ppx_hooks: {hang.message}"] if self._is_judge else []
+        if (error := self._manager.error) is not None:  # The exit would hide it.
+            story = "".join(traceback.format_exception(error))
+            parts.append(f"Rank {self._ranks.rank} was ending after this error:\n{story}")
+        for line in masked("\n".join(["", *parts])).split("\n") if parts else ():
+            os.write(2, f"{printable(line)}\n".encode())
+        writer = threading.Thread(target=self._write_event, args=[hang], daemon=True)
         writer.start()
         writer.join(_SECONDS_TO_WRITE)
         os._exit(EXIT_CODE)
 
-    def _write_event(self, verdict: Verdict) -> None:
-        rank, phase, iteration, message, _ = verdict
+    def _write_event(self, hang: Hang) -> None:
+        rank, phase, iteration, message, _ = hang
         with contextlib.suppress(OSError, RuntimeError):
             if self._ranks.is_main:
                 self._events.write(
@@ -149,16 +143,15 @@ class Sentry:
                 )
                 self._events.finalize(self._manager)
                 self._events.wait()
-                if self._store is not None:
-                    self._store.set("watchdog/written", "")
+                if self._board:
+                    self._board.store.set("watchdog/written", "")
             # The exit of any rank ends the others, so all give rank 0 time to write.
-            while self._store is not None and not self._store.check(["watchdog/written"]):
+            while self._board and not self._board.store.check(["watchdog/written"]):
                 time.sleep(0.05)
 
     def close(self) -> None:
         """Stop watching."""
-        self._closed.set()
-        self._thread.join()
+        self._stop_looking()
         self._lifeline.kill()
         self._lifeline.communicate()
         faulthandler.unregister(lifeline.DUMP)

@@ -12,7 +12,7 @@ _VISITS_TO_LEARN = 2
 _COMPILER = ("/torch/_dynamo/", "/torch/_inductor/", "/torch/_functorch/")
 _COMPILING = {"compile_inner", "_compile", "compile_fx", "compile_graph", "compile_to_module"}
 _DEBUGGERS = ("/bdb.py", "/pydevd.py")
-_MESSAGES = ("/torch/distributed/distributed_c10d.py", "/ppx_hooks/distributed/sums.py")
+_MESSAGES = ("/torch/distributed/distributed_c10d.py", "/ppx_hooks/distributed/topology.py")
 
 
 class Phase(NamedTuple):
@@ -122,8 +122,8 @@ class Stopwatch:
             status.stack = "".join(traceback.StackSummary.extract(reversed(frames)).format())
         return status
 
-    def excuse(self) -> None:
-        """Learn nothing from this wait, which is for another rank's first slow work."""
+    def learn_nothing(self) -> None:
+        """Do not take the length of this wait for what its phase usually needs."""
         self._is_typical = False
 
     def reset(self) -> None:
@@ -131,8 +131,8 @@ class Stopwatch:
         self._seconds, self._moved_at, self._is_typical = 0.0, 0.0, False
 
 
-class Verdict(NamedTuple):
-    """A hang: the rank at fault, unless all wait for each other, and what to print."""
+class Hang(NamedTuple):
+    """The rank at fault, unless all wait for each other, and what to print."""
 
     rank: int | None
     phase: str
@@ -141,7 +141,7 @@ class Verdict(NamedTuple):
     stacks: list[str]
 
 
-def verdict_on(everyone: Sequence[Status]) -> Verdict | None:
+def hang_among(everyone: Sequence[Status]) -> Hang | None:
     """Return who hangs. None if a rank that the others wait for is still within its limit."""
     fewest = min((s.messages for s in everyone if not s.is_silent), default=math.inf)
     is_any_silent = any(status.is_silent for status in everyone)
@@ -159,7 +159,7 @@ def verdict_on(everyone: Sequence[Status]) -> Verdict | None:
     if not suspects:
         first = max(everyone, key=lambda status: status.seconds)
         text = f"every rank has waited in a collective for {first.seconds:.0f} s"
-        return Verdict(None, "collective", first.iteration, _message(first, text), stacks)
+        return Hang(None, "collective", first.iteration, _message(first, text), stacks)
     first = everyone[suspects[0]]
     who = f"rank {suspects[0]} has" if len(suspects) == 1 else f"ranks {suspects[:8]} have"
     what = "given no sign of life" if first.is_silent else f"stood still in phase '{first.phase}'"
@@ -167,7 +167,7 @@ def verdict_on(everyone: Sequence[Status]) -> Verdict | None:
     if any(waiting):
         text += ", and the others wait in a collective"
     rank = suspects[0] if len(suspects) == 1 else None
-    return Verdict(rank, first.phase, first.iteration, _message(first, text), stacks)
+    return Hang(rank, first.phase, first.iteration, _message(first, text), stacks)
 
 
 def _doing(status: Status, waits: bool) -> str:

@@ -5,10 +5,10 @@ moment, the rank that the others wait for has started fewer collectives than the
 """
 
 import statistics
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from ppx_hooks.distributed import lookout
 from ppx_hooks.distributed.topology import Ranks
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 20, 256
@@ -16,46 +16,40 @@ _LEAST_SHARE = 0.2
 
 
 class Stragglers:
-    """Has all ranks note their `messages` at the same moments, every `period` seconds."""
+    """Has all ranks note their messages at the same moments, every `period` seconds."""
 
-    def __init__(self, ranks: Ranks, messages: Callable[[], int], period: float) -> None:
-        self._ranks, self._messages, self._period = ranks, messages, period
+    def __init__(self, ranks: Ranks, board: lookout.Board, period: float) -> None:
+        self._ranks, self._board, self._period = ranks, board, period
         self._suspects: set[int] = set()
-        self._closed = threading.Event()
         self._begin()
-        self._thread = threading.Thread(target=self._sample, name="ppx_hooks pace", daemon=True)
-        self._thread.start()
 
     def _begin(self) -> None:
         # All ranks leave a message at nearly the same moment, whatever their clocks show.
         self._ranks.tally("the pace of the ranks").result()
-        self._round: tuple[float, int, dict[int, int]] = time.monotonic(), self._messages(), {}
+        self._origin, self._before = time.monotonic(), self._board.messages()
+        self._samples: dict[int, int] = {}
+        self._stop_sampling = lookout.every(self._period, self._sample)
 
     def _sample(self) -> None:
-        while True:
-            current = origin, before, samples = self._round
-            slot = int((time.monotonic() - origin) / self._period) + 1
-            if self._closed.wait(origin + slot * self._period - time.monotonic()):
-                return
-            if current is self._round:
-                samples[slot] = self._messages() - before
-                samples.pop(slot - _MOST_SAMPLES, None)
+        slot = int((time.monotonic() - self._origin) / self._period)
+        self._samples[slot] = self._board.messages() - self._before
+        self._samples.pop(slot - _MOST_SAMPLES, None)
 
     def compare(self) -> dict[int, float]:
         """Return the ranks that have lagged twice running, and for what share of the time."""
-        shares = lag_shares(self._ranks.exchange("the pace of the ranks", self._round[2].copy()))
+        shares = lag_shares(self._ranks.exchange("the pace of the ranks", self._samples.copy()))
         if shares is None:
             return {}
+        self.close()
         self._begin()
-        usual = statistics.median_low(shares)
-        earlier = self._suspects
+        usual, earlier = statistics.median_low(shares), self._suspects
         self._suspects = {n for n, share in enumerate(shares) if share >= usual + _LEAST_SHARE}
         return {rank: shares[rank] for rank in sorted(earlier & self._suspects)}
 
     def close(self) -> None:
         """Stop sampling."""
-        self._closed.set()
-        self._thread.join()
+        stop, self._stop_sampling = self._stop_sampling, lambda: None
+        stop()
 
 
 def lag_shares(everyone: Sequence[Mapping[int, int]]) -> list[float] | None:

@@ -3,7 +3,7 @@
 import contextlib
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.internals.process_groups import collectives_started, training_groups
+from ppx_hooks.distributed.lookout import Board
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.recovery.events import Events
@@ -52,7 +52,7 @@ class Watchdog(StockExtension):
         self._heart = Heart(_NEW_EPOCH)
         self._stragglers: Stragglers | None = None
         self._named: set[int] = set()
-        self._threads = contextlib.ExitStack()
+        self._watchers = contextlib.ExitStack()
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         if any(
@@ -84,20 +84,15 @@ class Watchdog(StockExtension):
 
     def before_train(self, manager: ExtensionsManager) -> None:
         ranks = manager.ranks
-        models = manager.raw_models.values()
-        groups = training_groups(models, of_all_ranks=True) if ranks.size > 1 else []
-
-        def messages() -> int:
-            return sum(map(collectives_started, groups)) + ranks.tallies
-
+        board = Board("watchdog", ranks, manager.raw_models.values()) if ranks.size > 1 else None
         self._heart.visits.clear()
         self._heart.enter(_NEW_EPOCH)
         stopwatch = Stopwatch(self._heart, self._factor, self._at_least, self._at_first)
-        sentry = Sentry(manager, stopwatch, self._events, messages, min(self._at_least / 10, 2))
-        self._threads.callback(sentry.close)
-        if ranks.size > 1:
-            self._stragglers = Stragglers(ranks, messages, min(self._at_least / 200, 0.25))
-            self._threads.callback(self._stragglers.close)
+        sentry = Sentry(manager, stopwatch, self._events, board, min(self._at_least / 10, 2))
+        self._watchers.callback(sentry.close)
+        if board is not None:
+            self._stragglers = Stragglers(ranks, board, min(self._at_least / 200, 0.25))
+            self._watchers.callback(self._stragglers.close)
 
     def before_train_iter(self, manager: ExtensionsManager) -> None:
         self._heart.enter(_STEP)
@@ -125,7 +120,7 @@ class Watchdog(StockExtension):
                 self._events.add("slow_rank", manager.iteration, rank, text, share=share)
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        self._threads.close()
+        self._watchers.close()
 
 
 def _name_of(entry: Entry) -> str:
