@@ -1,5 +1,6 @@
-"""Keep a state that has gone bad from replacing a good checkpoint."""
+"""Find NaN and infinity: in one tensor, and in the state of a run before it is saved."""
 
+import collections
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.models import modules
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, walk
 
 _CURE = "No checkpoint was written, and the last good one stays."
+_FLOAT8_AT_ONCE = 1 << 22  # torch has no arithmetic on them, so they are widened piece by piece.
 
 
 class FiniteCheck:
@@ -96,53 +98,73 @@ def _weights(state: Mapping[str, Any]) -> Iterator[tuple[tuple[str | None, str],
 
 def _slots(state: Mapping[str, Any]) -> dict[tuple[str, str], list[Any]]:
     """Return the optimizers' tensors and floats, by the optimizer and the nearest name."""
-    slots: dict[tuple[str, str], list[Any]] = {}
-
-    def gather(name: str, slot: str, value: Any) -> None:
-        if isinstance(value, Tensor | float):
-            slots.setdefault((name, slot), []).append(value)
-        elif isinstance(value, dict):
-            for key, item in value.items():
-                gather(name, key if isinstance(key, str) else slot, item)
-        elif isinstance(value, list | tuple):
-            for item in value:
-                gather(name, slot, item)
-
-    for name, optimizer in state["optimizers"].items():
-        gather(name, "state", optimizer)
+    slots = collections.defaultdict(list)
+    numbers = walk.leaves(state["optimizers"], lambda value: isinstance(value, Tensor | float))
+    for (name, *keys), value in numbers:
+        # A tensor that the codec has packed keeps the name that the optimizer gave it.
+        keys = keys[:3] if keys[:1] == ["state"] else keys
+        slots[name, next((k for k in reversed(keys) if isinstance(k, str)), "state")].append(value)
     return slots
 
 
 def _mirrors_a_weight(values: list[Any], fault: str | None, state: Mapping[str, Any]) -> bool:
     """Return whether the fault is only where a weight has it too, as in a master copy."""
-    masks = [_dense(w).isfinite() for _, w in _weights(state) if fault_of(w) == fault]
+    weights = (part for _, w in _weights(state) if fault_of(w) == fault for part in floats_in(w))
+    masks = [weight.isfinite() for weight in weights]
     return all(
-        isinstance(value, Tensor) and any(torch.equal(_dense(value).isfinite(), m) for m in masks)
+        isinstance(value, Tensor)
+        and any(torch.equal(part.isfinite(), mask) for part in floats_in(value) for mask in masks)
         for value in values
         if fault_of(value) == fault
     )
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    tensor = modules.local_part(tensor).detach()
-    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
-
-
 def _is_all_inf(value: Any) -> bool:
     if isinstance(value, float):
         return math.isinf(value)
-    return fault_of(value) == "inf" and bool(_dense(value).isinf().all())
+    return fault_of(value) == "inf" and all(part.isinf().all() for part in floats_in(value))
 
 
 def fault_of(value: Any) -> str | None:
-    """Return "NaN" or "inf" if a float or a tensor holds one, and otherwise None."""
+    """Return "NaN" or "inf" if a float or a tensor of any kind holds one, and otherwise None."""
     if isinstance(value, float):
         return "NaN" if math.isnan(value) else "inf" if math.isinf(value) else None
-    if torch.nn.parameter.is_lazy(value) or value.is_meta or value.element_size() < 2:
-        return None
-    if not (value.is_floating_point() or value.is_complex()):
-        return None
-    tensor = _dense(value)
-    if tensor.sum().isfinite():  # This clears a tensor without the memory of a mask.
-        return None
-    return "NaN" if tensor.isnan().any() else "inf" if tensor.isinf().any() else None
+    # A finite sum clears a tensor without the memory of a mask.
+    suspects = [part for part in floats_in(value) if not part.sum().isfinite()]
+    if any(part.isnan().any() for part in suspects):
+        return "NaN"
+    return "inf" if any(part.isinf().any() for part in suspects) else None
+
+
+def floats_in(tensor: Any) -> Iterator[Tensor]:
+    """Yield the floating-point numbers that this rank stores for a tensor, as ordinary tensors.
+
+    Sparse, nested, sharded and quantized tensors and subclasses support few operations, so they
+    are taken apart. What cannot be looked into, or cannot hold NaN, yields nothing.
+    """
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from floats_in(inner)
+        return
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return
+    values = _stored_values(tensor.detach())
+    if values.is_complex():
+        yield torch.view_as_real(values.conj() if values.is_conj() else values)
+    elif "float8" in str(values.dtype):
+        yield from (part.float() for part in values.flatten().split(_FLOAT8_AT_ONCE))
+    elif values.is_floating_point() and values.element_size() > 1:
+        yield values
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.values()
+    return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)

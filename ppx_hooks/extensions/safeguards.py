@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from ppx_hooks.extensions.records.run_record import RunRecord
-from ppx_hooks.extensions.training.divergence import DivergenceCheck
+from ppx_hooks.extensions.training.guard import DivergenceCheck
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
 

@@ -44,7 +44,7 @@ def test_it_does_not_wait_for_the_device():
     trainer.extend(lambda _: waits.append(Far.waits))
     with pytest.raises(FloatingPointError):
         trainer.run(batches(31))
-    assert (len(set(waits)), trainer.iteration) == (1, 40)
+    assert (len(set(waits)), trainer.iteration) == (1, 35)
 
 
 def test_a_mean_over_nothing_is_no_alarm():

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from ppx_hooks._support.internals.tensors import as_leaf_of_class
+from ppx_hooks._support.models.modules import is_sharded
 from ppx_hooks._support.serialization import walk
 from ppx_hooks._support.serialization.walk import Place
 from ppx_hooks._support.serialization.walk import rebuild as rebuild
@@ -226,6 +227,9 @@ def _torch_loads(tensor: torch.Tensor) -> bool:
     kind = type(tensor)
     if kind is torch.Tensor or torch.nn.parameter.is_lazy(tensor):
         return True
+    # Its own copies may share the tensors inside it, as torchao's do, so it is always taken apart.
+    if hasattr(tensor, "__tensor_flatten__") and not (is_sharded(tensor) or tensor.is_nested):
+        return False
     return kind in torch.serialization.get_safe_globals()
 
 

@@ -17,7 +17,7 @@ from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.history import Drift, History, Reading
 from ppx_hooks.extensions.recovery.ledger import Excuse, Finding, Record
 from ppx_hooks.extensions.recovery.readings import Reader, joined, reading_of, unless_overflowed
-from ppx_hooks.extensions.training.divergence import LOWEST_SCALE
+from ppx_hooks.extensions.training.guard import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.update import RunStep

@@ -24,8 +24,7 @@ from ppx_hooks.extensions.recovery.policy import PATIENCE, Budgets, Policy
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.extensions.saving.keep_best import KeepBest
-from ppx_hooks.extensions.training.divergence import DivergenceCheck
-from ppx_hooks.extensions.training.guard import is_loss
+from ppx_hooks.extensions.training.guard import DivergenceCheck, is_loss
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import RunStep
 from ppx_hooks.reporting.summaries import weigh

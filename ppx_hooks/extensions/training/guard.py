@@ -1,4 +1,8 @@
-"""NonFiniteGuard: end a run whose loss is no longer a number."""
+"""End a run that has met NaN, on all ranks, without ever waiting for the device.
+
+`NonFiniteGuard` looks at every loss. `DivergenceCheck`, which comes with any log or checkpoint,
+looks at a weight now and then.
+"""
 
 import math
 import warnings
@@ -6,16 +10,67 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ppx_hooks._support.events import GLANCE_PERIOD
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
-from ppx_hooks._support.models import devices
+from ppx_hooks._support.models import devices, modules
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.triggers import ManualTrigger
 from ppx_hooks.triggers.values import check_key
+
+_PROBES = 16
+#: From its usual start, a gradient scaler gets here after 32 overflows in a row.
+LOWEST_SCALE = 2.0**-16
+
+
+class _Alarm:
+    """The first iteration at which each of some things was bad.
+
+    A device keeps that number itself, and a copy trails it on the host.
+
+    Attributes:
+        trigger: The ranks vote on it, and so all raise together.
+    """
+
+    def __init__(self) -> None:
+        self.trigger = ManualTrigger()
+        self.reset({})
+
+    def reset(self, found: dict[str, int]) -> None:
+        self._on_host = found
+        self._on_devices: dict[tuple[str, torch.device], tuple[Tensor, Tensor]] = {}
+
+    def note(self, what: str, is_bad: Any, iteration: int) -> None:
+        if not isinstance(is_bad, Tensor) or is_bad.is_cpu:
+            if is_bad:
+                self._on_host.setdefault(what, iteration)
+            return
+        if (key := (what, is_bad.device)) not in self._on_devices:
+            first = torch.zeros_like(is_bad, dtype=torch.int64)
+            self._on_devices[key] = first, devices.host_scalar(is_bad, torch.int64)
+        first, copy = self._on_devices[key]
+        first.masked_fill_(is_bad & (first == 0), iteration)
+        copy.copy_(first, non_blocking=True)
+
+    def fire_if_bad(self) -> None:
+        # A number changes once, so a copy that is still under way needs no waiting for.
+        if self._on_host or any(copy for _, copy in self._on_devices.values()):
+            self.trigger.fire()
+
+    def found(self) -> dict[str, int]:
+        """Return the first bad iterations of this rank. This waits for the device."""
+        read = ((what, int(first)) for (what, _), (first, _) in self._on_devices.items())
+        return {what: iteration for what, iteration in read if iteration} | self._on_host
+
+    def earliest(self, manager: ExtensionsManager) -> tuple[int, int, str] | None:
+        """Return the iteration, the rank and the name of the first bad thing on any rank."""
+        everyone = enumerate(manager.ranks.exchange("the first NaN", self.found()))
+        found = ((at, rank, what) for rank, own in everyone for what, at in own.items())
+        return min(found, default=None)
 
 
 class NonFiniteGuard(StockExtension):
@@ -38,14 +93,12 @@ class NonFiniteGuard(StockExtension):
     def __init__(self, keys: str | Iterable[str] | None = None) -> None:
         listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
         self._keys = None if keys is None else [check_key(key) for key in listed]
-        self._first_bad: dict[str, int] = {}
-        self._flags: dict[str, _Flag] = {}
         self._has_seen = keys is not None  # The manager checks keys that are named.
-        self._alarm = ManualTrigger()  # The ranks vote on it, and so all raise together.
+        self._alarm = _Alarm()
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         priority = manager.entry_of(self).priority
-        manager.extend(self._raise_if_bad, f"{self.name}/stop", self._alarm, priority)
+        manager.extend(self._raise_if_bad, f"{self.name}/stop", self._alarm.trigger, priority)
         for key in self._keys or ():
             manager.require(key, self.name)
 
@@ -60,17 +113,9 @@ class NonFiniteGuard(StockExtension):
             watched = {"The loss": manager.outputs.loss}
         for key, value, count in weigh(watched, manager.counts):
             self._has_seen = True
+            is_bad = ~value.isfinite() if isinstance(value, Tensor) else not math.isfinite(value)
             # A mean over no items is a NaN that does no harm.
-            if isinstance(value, Tensor) or isinstance(count, Tensor):
-                bad = not math.isfinite(value) if isinstance(value, float) else ~value.isfinite()
-                self._note(key, bad & (count != 0), manager.iteration)
-            elif count and not math.isfinite(value):
-                self._first_bad.setdefault(key, manager.iteration)
-
-    def _note(self, key: str, bad: Any, iteration: int) -> None:
-        if key not in self._flags:
-            self._flags[key] = _Flag(bad)
-        self._flags[key].note(bad, iteration)
+            self._alarm.note(key, is_bad & (count != 0), manager.iteration)
 
     def after_train_epoch(self, manager: ExtensionsManager) -> None:
         if not self._has_seen:
@@ -82,33 +127,25 @@ class NonFiniteGuard(StockExtension):
             )
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        if self._first_bad or any(flag.has_arrived() for flag in self._flags.values()):
-            self._alarm.fire()
+        self._alarm.fire_if_bad()
 
     def after_train(self, manager: ExtensionsManager) -> None:
         self._raise_if_bad(manager)
 
     def _raise_if_bad(self, manager: ExtensionsManager) -> None:
-        everyone = manager.ranks.exchange(self.name, self._findings())
-        found = [(at, rank, key) for rank, part in enumerate(everyone) for key, at in part.items()]
-        if found:
-            iteration, rank, key = min(found)
+        if found := self._alarm.earliest(manager):
+            iteration, rank, key = found
             where = f" on rank {rank}" if manager.ranks.size > 1 else ""
             raise FloatingPointError(
                 f"{key} was NaN or infinite at iteration {iteration}{where}. Lower the learning "
                 "rate, clip the gradients, or look at that iteration's batch."
             )
 
-    def _findings(self) -> dict[str, int]:
-        """Return each key's first bad iteration. This waits for the device."""
-        on_device = {key: int(flag.first) for key, flag in self._flags.items()}
-        return {key: at for key, at in on_device.items() if at} | self._first_bad
-
     def state_dict(self) -> dict[str, Any]:
-        return {"first_bad": self._findings()}
+        return {"first_bad": self._alarm.found()}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._first_bad, self._flags = to_load["first_bad"], {}
+        self._alarm.reset(to_load["first_bad"])
 
 
 def is_loss(key: object) -> bool:
@@ -116,17 +153,67 @@ def is_loss(key: object) -> bool:
     return "loss" in str(key).lower()
 
 
-class _Flag:
-    """The first bad iteration, or 0, on the device, with a copy that trails it on the host."""
+class DivergenceCheck(StockExtension):
+    """Raises FloatingPointError, on every rank, soon after the weights have become NaN.
 
-    def __init__(self, like: Tensor) -> None:
-        self.first = torch.zeros_like(like, dtype=torch.int64)
-        self._copy = devices.host_scalar(like, torch.int64)
+    A NaN loss spreads to nearly every weight with the next update, so one weight every few
+    iterations tells enough. The loss itself would tell less: a mean over nothing is NaN too, and a
+    gradient scaler or the step may leave a bad update out.
+    """
 
-    def note(self, bad: Tensor, iteration: int) -> None:
-        self.first.masked_fill_(bad & (self.first == 0), iteration)
-        self._copy.copy_(self.first, non_blocking=True)
+    priority = PRIORITY_WRITER + 190  # After NonFiniteGuard, whose error says more.
+    needs_all_ranks = same_on_all_ranks = glances = True
+    reports = False
 
-    def has_arrived(self) -> bool:
-        # The value changes once, so a copy that is still under way needs no waiting for.
-        return bool(self._copy)
+    def __init__(self) -> None:
+        self._alarm = _Alarm()
+        self.trigger = self._alarm.trigger
+        self._probes: list[Tensor] = []
+
+    def before_train(self, manager: ExtensionsManager) -> None:
+        self._alarm.reset({})
+        self._choose(manager)
+
+    after_rollback = before_train
+
+    def _choose(self, manager: ExtensionsManager) -> None:
+        """Pick some trained weights, from all over the models, that are numbers now."""
+        held = [p for o in manager.optimizers.values() for p in modules.parameters_of(o)]
+        weights = held or [p for model in manager.raw_models.values() for p in model.parameters()]
+        weights = [p for p in reversed(weights) if p.requires_grad and _can_be_indexed(p)]
+        chosen = weights[:: math.ceil(len(weights) / _PROBES) or 1]
+        self._probes = [weight for weight in chosen if not _starts_with_nan(weight)]
+
+    def glance(self, manager: ExtensionsManager) -> None:
+        """Look at the next weight in turn."""
+        now = manager.iteration
+        if manager.skipped and any(s.get_scale() < LOWEST_SCALE for s in manager.scalers.values()):
+            self._alarm.note("Dozens of updates in a row have been skipped", True, now)
+        if self._probes:
+            weight = self._probes[now // GLANCE_PERIOD % len(self._probes)]
+            self._alarm.note("The weights have become NaN", _starts_with_nan(weight), now)
+        else:
+            self._choose(manager)  # Lazy layers had no weights at the start.
+        self._alarm.fire_if_bad()
+
+    def __call__(self, manager: ExtensionsManager) -> None:
+        if found := self._alarm.earliest(manager):
+            iteration, _, what = found
+            raise FloatingPointError(
+                f"{what} by iteration {iteration}: the loss or its gradient was NaN or infinite. "
+                "Lower the learning rate, clip the gradients, or add NonFiniteGuard() to learn the "
+                "first bad iteration. Recover() skips such updates."
+            )
+
+
+def _can_be_indexed(weight: Tensor) -> bool:
+    if nn.parameter.is_lazy(weight) or weight.is_meta or weight.is_nested:
+        return False
+    local = modules.local_part(weight)
+    is_plain = type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_plain and local.layout == torch.strided and local.numel() > 0
+
+
+def _starts_with_nan(weight: Tensor) -> Tensor:
+    local = modules.local_part(weight.detach())
+    return local[(0,) * local.ndim].isnan()
