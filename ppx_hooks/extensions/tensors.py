@@ -1,9 +1,7 @@
 """A run's weights and gradients by name, for the extensions that look at them."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support import arguments
@@ -11,7 +9,6 @@ from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager
 
 KINDS = ("weights", "gradients")
-_USUAL = (Tensor, nn.Parameter)
 
 
 def choices(name: str, given: str | Iterable[str], known: tuple[str, ...]) -> list[str]:
@@ -36,44 +33,21 @@ def chosen_models(
 def whole_tensors(
     manager: ExtensionsManager, kind: str, model: str | nn.Module | None = None
 ) -> Iterator[tuple[str, str, Tensor]]:
-    """Yield (stem of a key, parameter name, values). Sharded ones are gathered from all ranks."""
-    for name, module in chosen_models(manager, model).items():
-        stem = stem_of(manager, kind, name)
-        keys, parameters = plain_parameters(module)
-        for key, tensor in zip(keys, values_of(manager, kind, parameters), strict=True):
-            if tensor is not None:
-                yield stem, key, tensor.detach()
+    """Yield (stem of a key, parameter name, values in float32) for each tensor that has values.
 
-
-def stem_of(manager: ExtensionsManager, kind: str, model_name: str) -> str:
-    """Return what the keys for a model's weights or gradients begin with."""
-    return kind if len(manager.raw_models) == 1 else f"{kind}/{model_name}"
-
-
-def plain_parameters(model: nn.Module) -> tuple[list[str], list[Tensor]]:
-    """List the names that a model's parameters have without wrappers, and the parameters."""
-    named = dict(model.named_parameters())
-    return [modules.plain_name(model, key) for key in named], list(named.values())
-
-
-def values_of(manager: ExtensionsManager, kind: str, parameters: list[Tensor]) -> Iterator[Any]:
-    """Yield each parameter or its gradient, whole and in float32, or None if it has no values."""
+    Sharded ones are gathered from all ranks.
+    """
     # After an overflow, the gradients are those of an update that was never made.
     overflowed = {p for optimizer in manager.skipped for p in modules.parameters_of(optimizer)}
-    for parameter in parameters:
-        if kind == "weights":
-            tensor: Any = parameter
-        else:
-            tensor = None if overflowed and parameter in overflowed else parameter.grad
-        if (
-            type(tensor) in _USUAL
-            and tensor.dtype is torch.float32
-            and tensor.layout is torch.strided
-        ):
-            yield tensor if tensor.numel() else None
-        elif tensor is None or nn.parameter.is_lazy(tensor) or not tensor.numel():
-            yield None
-        else:
-            tensor = tensor.detach()
-            tensor = modules.joined(tensor) if modules.is_sharded(tensor) else tensor.to_dense()
-            yield (tensor.abs() if tensor.is_complex() else tensor).float()
+    for name, module in chosen_models(manager, model).items():
+        stem = kind if len(manager.raw_models) == 1 else f"{kind}/{name}"
+        for key, parameter in module.named_parameters():
+            gradient = None if parameter in overflowed else parameter.grad
+            tensor = parameter if kind == "weights" else gradient
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.numel():
+                yield stem, modules.plain_name(module, key), _whole(tensor.detach())
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    tensor = modules.joined(tensor) if modules.is_sharded(tensor) else tensor.to_dense()
+    return (tensor.abs() if tensor.is_complex() else tensor).float()

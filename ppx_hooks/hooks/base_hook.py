@@ -200,8 +200,7 @@ def _train_results(manager: ExtensionsManager) -> list[Any]:
     output, label, loss = _results(manager)
     loss = manager.observation.get("train/loss", loss)  # That of all the micro-batches.
     # A hook that keeps one must not keep the graph.
-    output = output.detach() if type(output) is Tensor else map_batch(output, _detached)
-    return [output, _detached(label), _detached(loss)]
+    return [map_batch(output, _detached), _detached(label), _detached(loss)]
 
 
 _RESULTS: dict[str, Callable[[Any], Any]] = {

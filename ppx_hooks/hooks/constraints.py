@@ -1,7 +1,6 @@
 """Clamp and Normalize: StateHooks that keep an attribute of a module within bounds."""
 
 import abc
-import functools
 import math
 import numbers
 import weakref
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.models import modules
@@ -83,37 +83,48 @@ class _Constraint(StateHook):
 
     def register(self) -> None:
         super().register()
-        _listen(self)
+        _STEPS.add(self)
 
     def deregister(self) -> None:
         super().deregister()
-        _REGISTERED.pop(self, None)
+        _STEPS.remove(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if self.registered:
-            _listen(self)
+            _STEPS.add(self)
 
 
-# Alone, a hook knows no optimizer, so one listener hears them all. It keeps no model alive.
-_REGISTERED: "weakref.WeakKeyDictionary[_Constraint, None]" = weakref.WeakKeyDictionary()
+class _StepListener:
+    """Runs the registered constraints after the steps of optimizers. It keeps no model alive.
 
+    A constraint is given no optimizer, so this hears them all, until the last one is deregistered.
+    """
 
-def _listen(constraint: _Constraint) -> None:
-    _REGISTERED[constraint] = None
-    _install()
+    def __init__(self) -> None:
+        self._constraints: weakref.WeakKeyDictionary[_Constraint, None]
+        self._constraints = weakref.WeakKeyDictionary()
+        self._handle: RemovableHandle | None = None
 
+    def add(self, constraint: _Constraint) -> None:
+        self._constraints[constraint] = None
+        if self._handle is None:
+            self._handle = register_optimizer_step_post_hook(self._after_step)
 
-@functools.cache
-def _install() -> None:
-    register_optimizer_step_post_hook(_after_step)
+    def remove(self, constraint: _Constraint) -> None:
+        self._constraints.pop(constraint, None)
+        if self._handle is not None and not self._constraints:
+            self._handle.remove()
+            self._handle = None
 
-
-def _after_step(optimizer: Optimizer, *_: object) -> None:
-    for constraint in list(_REGISTERED):
-        if constraint._is_allowed and (parameter := constraint._trainable()) is not None:
-            if id(parameter) in map(id, modules.parameters_of(optimizer)):
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        held = set(modules.parameters_of(optimizer))
+        for constraint in list(self._constraints):
+            if constraint._is_allowed and constraint._trainable() in held:
                 constraint.forward()
+
+
+_STEPS = _StepListener()
 
 
 class Clamp(_Constraint):

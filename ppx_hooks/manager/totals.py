@@ -106,9 +106,8 @@ class Totals:
         own = [self._samples, self._tokens]
         return {"sums": dict(self._sums), "before": dict(self._before), "own": own}
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """Go back to what `state_dict` gave. A checkpoint of format 1 has none, and starts at 0."""
-        state = state or {"sums": dict.fromkeys(AMOUNTS, 0), "before": {}, "own": [0, 0]}
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` gave."""
         self._sums, self._before = dict(state["sums"]), dict(state["before"])
         self._samples, self._tokens = state["own"]
         summed = () if any(state["own"]) else AMOUNTS

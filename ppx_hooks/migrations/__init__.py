@@ -7,7 +7,7 @@ returns it with that subject's part as format N + 1 has it.
 from collections.abc import Callable
 from typing import Any
 
-from ppx_hooks.migrations import run
+from ppx_hooks.migrations import extensions, run
 
 State = dict[str, Any]
 
@@ -15,6 +15,7 @@ State = dict[str, Any]
 _STEPS: dict[int, list[Callable[[State], State]]] = {
     1: [
         run.from_format_1,
+        extensions.from_format_1,
     ],
     2: [],
 }

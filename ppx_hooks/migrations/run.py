@@ -15,6 +15,7 @@ def from_format_1(state: ByName) -> ByName:
     }
     return {
         "config": {},
+        "totals": {"sums": {"sample": 0, "token": 0}, "before": {}, "own": [0, 0]},
         "optimizer_kinds": {},
         "loose_parameters": {},
         **state,

@@ -93,7 +93,7 @@ class _BestValue(Trigger):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best = state["best"] if state["key"] == self.key else None
-        self._basis = state.get("basis")
+        self._basis = state["basis"]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key!r})"

@@ -170,3 +170,12 @@ def test_a_constraint_breaks_no_graph():
     with Clamp(model[0], "running_mean", max=0.01):
         torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2, 4))
     assert model[0].running_mean.max() <= 0.01
+
+
+def test_optimizers_are_left_alone_once_no_constraint_is_registered():
+    from torch.optim.optimizer import _global_optimizer_post_hooks as listeners
+
+    gc.collect()  # Other tests have left their constraints registered.
+    with Clamp(nn.Linear(1, 1), "weight", max=0):
+        assert len(listeners) == 1
+    assert not listeners

@@ -1,99 +1,69 @@
-"""The FLOPs of each iteration: counted in a few of them, and scaled to the others."""
+"""The FLOPs of a batch: counted in one extra forward pass, and scaled to the other batches."""
 
-import contextlib
-import math
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ppx_hooks._support.internals.flops import FlopCounter
+from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.models import modules
 from ppx_hooks.batches.structure import leaves
+from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
-from ppx_hooks.step.updater import MicroBatch
 
-# Attention grows faster than its batch, so a count serves only batches within this factor.
-_ALIKE = 1.25
 _LOOK_AT_PARAMETERS = 100  # Once in this many iterations.
 
 
-class Flops:
-    """Knows the FLOPs of the iteration that has just ended.
+def can_count(manager: ExtensionsManager) -> bool:
+    """Return whether the run's forward pass can be made on its own, outside an update."""
+    handler = getattr(manager.trainer, "handler", None)
+    if not isinstance(handler, Handler):
+        return False
+    return not (handler.has_own_step or handler.overrides("eval_step"))
 
-    A counted iteration runs eagerly, and so may round otherwise than a compiled one. Which are
-    counted therefore follows from the saved state alone, and is the same in a resumed run.
 
-    Args:
-        formula: Gives the FLOPs of a batch. Then nothing is counted.
+class CountedFlops:
+    """Gives the FLOPs of a batch, in proportion to its elements."""
 
-    Attributes:
-        latest: The FLOPs on this rank, or None if the iteration was slowed down to count them.
-    """
+    def __init__(self) -> None:
+        self._per_element = 0.0
+        self._trained: int | None = None
 
-    same_on_all_ranks, reports, reads_update = True, False, False
+    def __call__(self, batch: Any) -> float:
+        return self._per_element * _elements(batch)
 
-    def __init__(self, formula: Callable[[Any], float] | None) -> None:
-        self._formula, self._measure = formula, formula or _elements
-        self.latest: float | None = None
-        self._rates: dict[int, float] = {}  # By the elements of a batch, the FLOPs for each.
-        self._trained = self._size = 0
-        self._sizes: dict[int, float] = {}
-        self._counter: FlopCounter | None = None
-        self._counting = contextlib.ExitStack()
+    def update(self, manager: ExtensionsManager) -> bool:
+        """Count on the current batch, at first and after a layer has been frozen or thawed.
 
-    def before_train(self, manager: ExtensionsManager) -> None:
-        handler = getattr(manager.trainer, "handler", None)
-        if isinstance(handler, Handler) and handler.accumulate > 1:
-            if self._note not in handler.listeners:
-                handler.listeners.append(self._note)
+        All ranks count in the same iteration, as sharded models need. Returns whether it counted.
+        """
+        if self._trained is not None and manager.iteration % _LOOK_AT_PARAMETERS:
+            return False
+        models = manager.models.values()
+        trained = sum(p.requires_grad for model in models for p in model.parameters())
+        if trained == self._trained:
+            return False
+        self._trained, self._per_element = trained, _count(manager) / _elements(manager.batch)
+        return True
 
-    def _note(self, micro_batch: MicroBatch) -> None:
-        self._sizes[micro_batch.number] = self._measure(micro_batch.batch)
 
-    def begin(self, manager: ExtensionsManager) -> None:
-        """Start an iteration, and count it if no batch of its size has been counted."""
-        self._counting.close()  # A hand-written loop may have given its last iteration up.
-        self._sizes, self._counter = {}, None
-        if self._formula is not None:
-            return
-        if not manager.iteration % _LOOK_AT_PARAMETERS or not self._rates:
-            models = manager.raw_models.values()
-            trained = sum(p.requires_grad for model in models for p in model.parameters())
-            if trained != self._trained:  # A layer that has thawed has a backward pass now.
-                self._trained, self._rates = trained, {}
-        self._size = size = _elements(manager.batch)
-        if size not in self._rates and not any(_distance(size, n) < 1 for n in self._rates):
-            self._counter = FlopCounter()
-            self._counting.enter_context(self._counter.counting())
+def _count(manager: ExtensionsManager) -> float:
+    from ppx_hooks._support.internals import flops  # It imports Triton, which takes a while.
 
-    def after_train_iter(self, manager: ExtensionsManager) -> None:
-        self._counting.close()
-        if self._formula is not None:
-            self.latest = float(sum(self._sizes.values()) or self._formula(manager.batch))
-            return
-        size = self._size
-        whole = sum(self._sizes.values()) or size
-        if self._counter is not None:
-            self._rates[size], self.latest = self._counter.total / whole, None
-        else:
-            self.latest = whole * self._rates[min(self._rates, key=lambda n: _distance(size, n))]
-
-    def finalize(self, manager: ExtensionsManager) -> None:
-        self._counting.close()
-
-    on_exception = finalize
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rates": dict(self._rates), "trained": self._trained}
-
-    def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._rates, self._trained = to_load["rates"], to_load["trained"]
+    models = manager.models.values()
+    with (
+        leaving_no_trace(models, None, training=True),
+        modules.kept_local(models),
+        reporting.report_scope({}),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        total = flops.count(
+            lambda: manager.trainer.handler.eval_step(manager.models, manager.batch)
+        )
+    modules.reshard(models)
+    return total
 
 
 def _elements(batch: Any) -> int:
     return sum(leaf.numel() for leaf in leaves(batch) if isinstance(leaf, Tensor)) or 1
-
-
-def _distance(size: int, other: int) -> float:
-    return abs(math.log(size / other, _ALIKE))

@@ -1,8 +1,7 @@
 """ParameterStatistics: the size and spread of weights and gradients."""
 
 import collections
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +9,8 @@ from torch import Tensor, nn
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks._support.internals.tensors import norms
-from ppx_hooks._support.inventory import Inventory
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.tensors import (
-    KINDS,
-    choices,
-    chosen_models,
-    plain_parameters,
-    stem_of,
-    values_of,
-)
+from ppx_hooks.extensions.tensors import KINDS, choices, chosen_models, whole_tensors
 from ppx_hooks.manager import ExtensionsManager
 
 STATISTICS = ("mean", "std", "min", "max", "norm")
@@ -59,60 +50,45 @@ class ParameterStatistics(StockExtension):
         self._model, self._kinds = model, choices("of", of, KINDS)
         self._statistics = choices("A statistic", statistics, STATISTICS)
         self._depth = None if depth is None else arguments.whole("depth", depth, least=0)
-        self._known: dict[str, tuple[Inventory, list[str], list[Tensor]]] = {}
 
     def initialize(self, manager: ExtensionsManager) -> None:
         chosen_models(manager, self._model)  # A wrong name is an error now, not an epoch later.
 
     @torch.no_grad()
     def __call__(self, manager: ExtensionsManager) -> None:
-        norms_alone = self._statistics == ["norm"]
+        # Norms alone take one call for all tensors, which allows them in every iteration.
+        tabulate = _norms if self._statistics == ["norm"] else _all_statistics
         for kind in self._kinds:
-            for name, model in chosen_models(manager, self._model).items():
-                stems, parameters = self._parameters(stem_of(manager, kind, name), model)
-                named = zip(stems, values_of(manager, kind, parameters), strict=True)
-                stems, columns = _norms(named) if norms_alone else _all_statistics(named)
+            for name in chosen_models(manager, self._model):
+                tensors = whole_tensors(manager, kind, name)
+                stems, columns = tabulate((self._group(stem, key), t) for stem, key, t in tensors)
                 for statistic in self._statistics if stems else ():
                     column = columns[statistic]
                     values = column.tolist() if column.is_cpu else column.unbind()
-                    keys = _keys(stems, statistic)
+                    keys = (f"{stem}/{statistic}" for stem in stems)
                     manager.observation.update(zip(keys, values, strict=True))
 
-    def _parameters(self, stem: str, model: nn.Module) -> tuple[Sequence[str], list[Tensor]]:
-        """List the start of the keys that each parameter counts towards, and the parameters."""
-        known = self._known.get(stem)
-        if known is None or known[0].model is not model or not known[0].is_current():
-            names, parameters = plain_parameters(model)
-            groups = (".".join(name.split(".")[: self._depth]) for name in names)
-            stems = [f"{stem}/{group}" if group else stem for group in groups]
-            known = self._known[stem] = Inventory(model), stems, parameters
-        return known[1], known[2]
+    def _group(self, stem: str, parameter: str) -> str:
+        """Return the start of the keys that a parameter counts towards."""
+        group = ".".join(parameter.split(".")[: self._depth])
+        return f"{stem}/{group}" if group else stem
 
 
-@functools.lru_cache(maxsize=32)
-def _keys(stems: tuple[str, ...], statistic: str) -> list[str]:
-    return [f"{stem}/{statistic}" for stem in stems]
-
-
-def _norms(named: Iterable[tuple[str, Tensor | None]]) -> _Table:
+def _norms(named: Iterable[tuple[str, Tensor]]) -> _Table:
     """Return each stem's norm. The norms of a tensor's pieces stand for it, having its norm."""
-    joined: dict[str, Tensor] = {}
-    more = collections.defaultdict(list)
-    for stem, tensor in named:
-        if tensor is not None:
-            if tensor.numel() > _PIECE:
-                tensor = norms(list(tensor.flatten().split(_PIECE)) if tensor.is_cpu else [tensor])
-            if joined.setdefault(stem, tensor) is not tensor:
-                more[stem].append(tensor)
-    joined.update({stem: norms([joined[stem], *rest]) for stem, rest in more.items()})
-    return tuple(joined), {"norm": norms(list(joined.values()))} if joined else {}
-
-
-def _all_statistics(named: Iterable[tuple[str, Tensor | None]]) -> _Table:
     groups = collections.defaultdict(list)
     for stem, tensor in named:
-        if tensor is not None:
-            groups[stem].append(_moments(tensor))
+        if tensor.numel() > _PIECE:
+            tensor = norms(list(tensor.flatten().split(_PIECE)) if tensor.is_cpu else [tensor])
+        groups[stem].append(tensor)
+    joined = [parts[0] if len(parts) == 1 else norms(parts) for parts in groups.values()]
+    return tuple(groups), {"norm": norms(joined)} if joined else {}
+
+
+def _all_statistics(named: Iterable[tuple[str, Tensor]]) -> _Table:
+    groups = collections.defaultdict(list)
+    for stem, tensor in named:
+        groups[stem].append(_moments(tensor))
     if not groups:
         return (), {}
     rows = [parts[0] if len(parts) == 1 else _joined(parts) for parts in groups.values()]

@@ -1,6 +1,6 @@
 """Throughput: items a second, and the share of the device's peak that they use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -8,8 +8,9 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks._support.models.devices import wait_for
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.monitors.flops import Flops
+from ppx_hooks.extensions.monitors.flops import CountedFlops, can_count
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager.update import RunStep, StepResult
 from ppx_hooks.triggers import On
 from ppx_hooks.triggers.counted import AMOUNTS, singular
 
@@ -27,7 +28,7 @@ class Throughput(StockExtension):
         peak_flops: The most FLOPs a second that one device can do in the run's precision. With it
             ``mfu`` is reported too: the model's FLOPs a second, as a fraction of the peak.
         flops: ``flops(batch)``, the FLOPs of one batch's forward and backward pass on one device.
-            By default they are counted, in one eager iteration for each size of batch.
+            With a plain `Handler` they can be left out, and are counted in one extra forward pass.
     """
 
     trigger: Any = (1, "iteration")
@@ -50,17 +51,31 @@ class Throughput(StockExtension):
         if flops is not None and peak_flops is None:
             raise ValueError("flops is for the utilisation, which needs peak_flops too.")
         self._peak = 0.0 if peak_flops is None else float(arguments.exact("peak_flops", peak_flops))
-        self._flops = Flops(flops) if self._peak else None
+        self._flops = flops
+        self._batches: Sequence[Any] = ()
         self._items = self._seconds = self._work = 0.0
         self._mark = self._paused_at = 0.0
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         # Last, so that the others' preparations are no part of the first iteration.
         manager.extend(self._start, f"{self.name}/start", On("before_train"), phase="last")
-        if (flops := self._flops) is not None:
-            # Innermost, so that what other extensions compute is not counted.
-            manager.extend(flops.begin, f"{self.name}/count", On("before_train_iter"), phase="last")
-            manager.extend(flops, f"{self.name}/flops", phase="first")
+        if self._peak and self._flops is None:
+            if can_count(manager):
+                self._flops = CountedFlops()
+            else:
+                manager.say(
+                    f"{self.name} reports no mfu: it cannot count the FLOPs of a step of your own. "
+                    "Give it flops=lambda batch: 6 * parameters * tokens_in(batch), say."
+                )
+        if self._flops is not None:
+            manager.wrap_step(self._noting_batches)
+
+    def _noting_batches(self, run: RunStep) -> RunStep:
+        def noted(batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult | None:
+            self._batches = batches
+            return run(batches, sizes)
+
+        return noted
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._unit = self._unit or next(iter(manager.totals.limits), None)
@@ -79,14 +94,17 @@ class Throughput(StockExtension):
 
     def after_train_iter(self, manager: ExtensionsManager) -> None:
         now = perf_counter()
-        work = 0.0 if self._flops is None else self._flops.latest
+        # A hand-written loop has no step to wrap, and one batch an iteration.
+        batches, self._batches = self._batches or [manager.batch], ()
+        seconds, self._mark = now - self._mark, now
+        if isinstance(self._flops, CountedFlops) and self._flops.update(manager):
+            self._mark = perf_counter()
         if self._warmup:
             self._warmup -= 1
-        elif work is not None:
-            self._work += work
+        else:
             self._items += self._own_items(manager)
-            self._seconds += now - self._mark
-        self._mark = now
+            self._seconds += seconds
+            self._work += 0 if self._flops is None else float(sum(map(self._flops, batches)))
 
     def before_test(self, manager: ExtensionsManager) -> None:
         wait_for(manager.device)  # What the device still has to do is training.
@@ -100,7 +118,7 @@ class Throughput(StockExtension):
             # Weighted by seconds, the mean over iterations and ranks is one rank's true rate.
             rate = manager.ranks.data.size * self._items / self._seconds
             manager.observation["throughput"] = (rate, self._seconds)
-            if self._peak:
+            if self._flops is not None:
                 manager.observation["mfu"] = self._work / self._seconds / self._peak, self._seconds
             self._items = self._seconds = self._work = 0.0
 
@@ -109,4 +127,4 @@ class Throughput(StockExtension):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._items, self._seconds = to_load["items"], to_load["seconds"]
-        self._work = to_load.get("work", 0.0)  # Checkpoints of format 1 have none.
+        self._work = to_load["work"]

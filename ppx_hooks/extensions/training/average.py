@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ppx_hooks._support.inventory import Inventory
 from ppx_hooks._support.models import buffers, modules, states
+from ppx_hooks._support.models.inventory import Inventory
+from ppx_hooks._support.serialization.digests import checksums
 from ppx_hooks.extensions.training import running_statistics
 
 _mover = functools.lru_cache(maxsize=4)(get_ema_multi_avg_fn)
@@ -35,19 +36,19 @@ class Average:
         self._sharded: list[nn.Module] = []
         self._final: dict[str, tuple[Any, ...]] = {}
         self._is_applied = False
-        self._plan: _Plan | None = None
+        self._pairs: _Pairs | None = None
         states.WEIGHT_FOLLOWERS.add(self)
 
     def start(self, saved: dict[str, Any] | None) -> None:
         """Begin anew, or from what `state_dict` gave."""
-        self._plan = None
+        self._pairs = None
         self._sharded = [self.model] if modules.sharded_units([self.model]) else []
         saved = saved or {"updates": 0, "values": {}, "observed": {}}
         self._values, self._final, self.updates = {}, {}, saved["updates"]
-        # Format 1 averaged every buffer, and kept no samples.
-        self._observed = saved.get("observed", dict.fromkeys(saved["values"], True))
         live = self._live()
-        self._observed = {k: v for k, v in self._observed.items() if k in live and not live[k][1]}
+        self._observed = {
+            k: v for k, v in saved["observed"].items() if k in live and not live[k][1]
+        }
         for name, value in saved["values"].items():
             if name in live:
                 tensor = live[name][0]
@@ -78,19 +79,19 @@ class Average:
 
     def update(self, decay: float) -> None:
         """Move the average towards the model, without waiting for the device."""
-        plan = self._plan
-        if plan is None or not plan.holds():
+        pairs = self._pairs
+        if pairs is None or not pairs.holds():
             with torch.no_grad():
-                plan = self._make_plan()
-        for (_, dtype, live_dtype), (averages, lives) in plan.groups.items():
+                pairs = self._pair_up()
+        for (_, dtype, live_dtype), (averages, lives) in pairs.groups.items():
             values = lives if live_dtype == dtype else [live.to(dtype) for live in lives]
             _mover(decay)(averages, values, self.updates)
         self.updates += 1
 
-    def _make_plan(self) -> "_Plan":
+    def _pair_up(self) -> "_Pairs":
         """Start an average for each new tensor, and pair the others with theirs."""
         found, is_settled = self._live(), not self._sharded
-        plan, before, self._values = _Plan(self.model), self._values, {}
+        pairs, before, self._values = _Pairs(self.model), self._values, {}
         for name, (live, certain) in found.items():
             if not certain:
                 if not self._observe(name, live):
@@ -100,14 +101,14 @@ class Average:
             average = before.get(name)
             if average is not None and average.shape == live.shape:
                 self._values[name] = average = average.to(live.device)
-                plan.add(average, live)
+                pairs.add(average, live)
             elif live.requires_grad or not isinstance(live, nn.Parameter):
                 self._values[name] = live.detach().to(_precise(live), copy=True)
                 is_settled = False
             else:
-                plan.frozen.append(live)
-        self._plan = plan if is_settled else None
-        return plan
+                pairs.frozen.append(live)
+        self._pairs = pairs if is_settled else None
+        return pairs
 
     def _observe(self, name: str, buffer: Tensor) -> bool:
         """Sample a buffer while it is new. Return False once it is known to be no statistic."""
@@ -126,12 +127,12 @@ class Average:
             return seen
         verdict = running_statistics.behaves_like_one(seen)
         if len(seen) == running_statistics.SAMPLES:
-            self._observed[name], self._plan = verdict, None
+            self._observed[name], self._pairs = verdict, None
         return verdict
 
     def forget(self, tensors: set[Tensor]) -> None:
         """Start again for tensors that have been given new weights."""
-        self._plan = None
+        self._pairs = None
         for name, (live, _) in self._live().items():
             if live in tensors:
                 self._values.pop(name, None)
@@ -139,14 +140,16 @@ class Average:
     def note_final_weights(self) -> None:
         """Note the weights that the run has ended with, which the average belongs to."""
         live = self._live()
-        self._final = {name: _mark(live[name][0]) for name in self._values.keys() & live.keys()}
+        self._final = {
+            name: _fingerprint(live[name][0]) for name in self._values.keys() & live.keys()
+        }
 
     def _is_current(self, name: str, live: Tensor) -> bool:
         """Return False for a tensor that the script has set to something else since the run."""
         final = self._final.get(name)
         if final is None:
             return True
-        return final[:2] != (live.device, live.dtype) or final == _mark(live)
+        return final[:2] != (live.device, live.dtype) or final == _fingerprint(live)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -192,13 +195,15 @@ class Average:
             if isinstance(seen, list) and name in self._values:
                 self._is_averaged(name)
                 if not modules.local_part(self._values[name]).isfinite().all():
-                    self._observed[name], self._plan = False, None
+                    self._observed[name], self._pairs = False, None
         values = {k: v for k, v in self._values.items() if self._observed.get(k) is not False}
         return {"updates": self.updates, "values": values, "observed": self._observed}
 
 
-class _Plan:
+class _Pairs:
     """The tensors of an update, which serve again for as long as the model stays as it is.
+
+    Pairing them anew in each update would add a tenth to the step of a deep, narrow model.
 
     Attributes:
         groups: By device and the two dtypes, some averages and the model's tensors for them.
@@ -211,14 +216,14 @@ class _Plan:
         self.frozen: list[Tensor] = []
         self._inventory = Inventory(model)
         self._tensors: list[Tensor] = []
-        self._marks: list[int] | None = None
+        self._addresses: list[int] | None = None
         tensors = list(itertools.chain(model.parameters(), model.buffers()))
         # A subclass, such as a lazy or a sharded tensor, may change and keep its address.
         if all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in tensors):
             self._tensors = [t for t in tensors if t.is_floating_point() or t.is_complex()]
-            self._marks = self._read_marks()
+            self._addresses = self._read_addresses()
 
-    def _read_marks(self) -> list[int]:
+    def _read_addresses(self) -> list[int]:
         """Return what changes when a tensor is given other memory, by ``to`` or through ``data``.
 
         No address can come a second time, because `groups` holds on to the old memory.
@@ -235,7 +240,7 @@ class _Plan:
         """Return whether the model has the same tensors as before, and trains no further one."""
         if not self._inventory.is_current() or any(p.requires_grad for p in self.frozen):
             return False
-        return self._marks == self._read_marks()
+        return self._addresses == self._read_addresses()
 
 
 def _can_average(tensor: Tensor) -> bool:
@@ -248,5 +253,6 @@ def _precise(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _mark(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.dtype, modules.fingerprint(tensor)
+def _fingerprint(tensor: Tensor) -> tuple[Any, ...]:
+    sums = checksums(modules.local_part(tensor.detach())).tolist()
+    return tensor.device, tensor.dtype, tensor.shape, sums

@@ -83,6 +83,6 @@ class EarlyStopping(StockExtension):
         }
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._basis, self._latest = to_load.get("basis"), to_load.get("latest")
+        self._basis, self._latest = to_load["basis"], to_load["latest"]
         if to_load["watched"] == [self.key, self.mode]:
             self.best, self._waited = to_load["best"], to_load["waited"]

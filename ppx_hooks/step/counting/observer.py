@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support.internals import flops
 from ppx_hooks._support.internals.autograd import denominator_of, ignored_class_of
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.models import modes, modules
@@ -224,7 +223,7 @@ def repeating(models: Collection[nn.Module], device: torch.device, random: Any) 
         torch.default_generator.set_state(random[0])
         if random[1] is not None:
             torch.get_device_module(device).set_rng_state(random[1], device)
-    with modes.buffers_kept(models), modules.kept_local(models), flops.repeated():
+    with modes.buffers_kept(models), modules.kept_local(models):
         yield
 
 
