@@ -167,10 +167,16 @@ def _inductor(graph: fx.GraphModule, inputs: Any, options: dict[str, Any], **mor
             del decompositions[operator]
 
 
+def retaining_graphs() -> contextlib.AbstractContextManager[Any]:
+    """Allow ``retain_graph=True`` in a compiled backward pass. Its compile needs this too."""
+    patch: contextlib.AbstractContextManager[Any]
+    patch = torch._functorch.config.patch(donated_buffer=False)
+    return patch
+
+
 def compile_passes(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile a forward graph and its backward pass, as ``torch.compile`` would, both at once."""
-    # A check keeps the autograd graph, which a backward pass must then not overwrite.
-    with torch._functorch.config.patch(_BOTH_PASSES | {"donated_buffer": False}):
+    with torch._functorch.config.patch(_BOTH_PASSES), retaining_graphs():
         return _inductor(graph, examples, _OPTIONS)  # type: ignore[no-any-return]
 
 

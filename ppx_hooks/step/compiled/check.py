@@ -239,7 +239,8 @@ def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tenso
         return {}
     try:
         # Part of the graph may have been made before, and the real backward pass still needs that.
-        found = torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True)
+        with compiler.retaining_graphs():
+            found = torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise
