@@ -13,31 +13,30 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from measure import Row, interleave, micros, millis, quiet, ratios, table
+import models
+from measure import Row, interleave, millis, quiet, ratios, table
 from s3 import bucket_on
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
-TARGET, STEPS = 0.5, 4000
+TARGET, STEPS = 0.5, 20
 
 
 def train(out_dir, extensions, steps):
-    """Return the seconds of a step of a small MLP, without the start and the end."""
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+    """Return the seconds of a step of the Llama with a row in each, without start and end."""
     trainer = ppx.Trainer(
-        ppx.Handler(torch.nn.functional.cross_entropy),
-        models=model,
-        optimizers=torch.optim.SGD(model.parameters(), lr=0.01),
+        ppx.Handler(),
+        models=models.llama(),
+        optimizers=models.adamw(models.llama()),
         max_iterations=steps,
         out_dir=out_dir,
         config={f"setting_{number}": str(out_dir)[-1] * (number < 5) for number in range(100)},
     )
     for extension in extensions:
-        trainer.extend(extension, trigger=(100, "iteration"))
+        trainer.extend(extension, trigger=(1, "iteration"))
     with quiet():
-        trainer.run([(torch.randn(32, 64), torch.randint(10, (32,)))] * steps)
+        trainer.run([models.text()] * steps)
     return trainer.manager.elapsed_time / steps
 
 
@@ -53,19 +52,16 @@ def command_row(work, rounds, *arguments):
 def command_rows(rounds):
     with tempfile.TemporaryDirectory() as folder:
         run, sweep = Path(folder, "long"), Path(folder, "sweep")
-        train(run, [ext.LogReport(), ext.Checkpoint()], 300)
+        train(run, [ext.LogReport(), ext.Checkpoint(keep=1)], 3)
         for number in range(100):
             shutil.copytree(run, sweep / str(number))
         record = json.loads((run / "run.json").read_text())
         (run / "run.json").write_text(json.dumps(record | {"lives": record["lives"] * 1000}))
         (run / "log.jsonl").write_text((run / "log.jsonl").read_text() * 333_334)
         yield command_row("`ppx status`, 1,000 lives and a million rows", rounds, "status", run)
-        yield command_row(
-            "`ppx compare`, 10 runs", rounds, "compare", *sorted(sweep.iterdir())[:10]
-        )
         yield command_row("`ppx compare`, 100 runs", rounds, "compare", sweep)
     with bucket_on() as (_, _, bucket):
-        train(url := f"s3://{bucket}/run", [ext.LogReport(), ext.Checkpoint()], 100)
+        train(url := f"s3://{bucket}/run", [ext.LogReport(), ext.Checkpoint()], 1)
         yield command_row("`ppx status`, S3 on 127.0.0.1", rounds, "status", url)
 
 
@@ -81,11 +77,11 @@ def tracker_rows(rounds):
             "W&B offline": lambda folder: ext.WandB(mode="offline", dir=folder),
         }
         sides = {n: lambda f, log=log: train(f, [log(f)], STEPS) for n, log in logs.items()}
-        times = interleave(sides, rounds)
+        times = interleave(sides, min(rounds, 2))
     plain = times.pop("LogReport")
     for name, own in times.items():
-        detail = f"{micros(own)} and {micros(plain)} a step"
-        yield Row(f"MLP step with {name} / with `LogReport`", ratios(own, plain), detail, 1.1)
+        detail = f"{millis(own)} and {millis(plain)} a step"
+        yield Row(f"Llama's step with {name} / with `LogReport`", ratios(own, plain), detail, 1.1)
 
 
 def rows(rounds):

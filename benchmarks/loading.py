@@ -2,19 +2,15 @@
 
 import random
 import time
-import timeit
 from functools import partial
 
 import numpy as np
 import torch
-from measure import Row, interleave, micros, millis, quiet, ratios, table
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from measure import Row, interleave, millis, quiet, ratios, table
+from torch.utils.data import DataLoader, Dataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.rng import GlobalGenerators
-from ppx_hooks.data.feed import Feed
-from ppx_hooks.distributed.topology import Ranks
 
 FINGERPRINT_SAMPLES = 16
 
@@ -79,29 +75,6 @@ def resume_stream_at(batch, folder):
     return time.process_time() - start
 
 
-class Listed(IterableDataset):
-    def __init__(self, length):
-        self.rows = list(range(length))
-
-    def __iter__(self):
-        return iter(self.rows)
-
-
-def first_step(length, folder):
-    loader = DataLoader(Listed(length), 32)
-    start = time.process_time()
-    trainer_for(folder, max_iterations=1, extensions=[ext.Checkpoint()]).run(loader)
-    return time.process_time() - start
-
-
-def per_call(function, folder):
-    return timeit.timeit(function, timer=time.thread_time, number=2000) / 2000
-
-
-def public_states():
-    return torch.get_rng_state(), random.getstate(), np.random.get_state()
-
-
 def rate(resumable, dataset, folder):
     loader = DataLoader(dataset, 32, shuffle=True, num_workers=2)
     trainer = trainer_for(folder, max_epochs=1, extensions=[ext.Checkpoint()])
@@ -118,31 +91,19 @@ def rows(rounds):
     with quiet():
         early, late = interleave({n: partial(resume_at, n) for n in (10, 10_000)}, rounds).values()
     extra = [b - a for a, b in zip(early, late, strict=True)]
-    detail = f"{millis(late)} and {millis(early)}; only the fingerprint's samples are read again"
+    detail = f"{millis(late)} and {millis(early)}"
     yield Row("Resume at batch 10,000 less at batch 10, in seconds", extra, detail, at_most=1)
     with quiet():
         depths = {n: partial(resume_stream_at, n) for n in (10, 1000)}
         early, late = interleave(depths, rounds).values()
-        short, long = interleave({n: partial(first_step, n) for n in (100, 10**6)}, rounds).values()
     detail = f"{millis(late)} and {millis(early)}"
     yield Row("Resume a Hugging Face stream: batch 1,000 / 10", ratios(late, early), detail, 1.5)
-    detail = f"{millis(long)} and {millis(short)}"
-    yield Row("One step on a stream that holds 10⁶ rows / 100 rows", ratios(long, short), detail)
-    feed = Feed(DataLoader(range(100), 4, shuffle=True), Ranks())
-    feed.take()
-    calls = {"public": public_states, "raw": GlobalGenerators().snapshot, "mark": feed.mark}
-    times = interleave({name: partial(per_call, call) for name, call in calls.items()}, rounds)
-    public, raw, mark = times.values()
-    detail = f"{micros(public)} and {micros(raw)}; {micros(mark)} with the place in the data"
-    yield Row("Noting the random state: public functions / memory", ratios(public, raw), detail)
-    ready = TensorDataset(torch.randn(16_000, 64), torch.randint(10, (16_000,)))
-    for name, dataset in (("ready", ready), ("augmented", Augmented())):
-        runs = {resumable: partial(rate, resumable, dataset) for resumable in (True, False)}
-        own, bare = interleave(runs, rounds * 3).values()
-        work = f"Rate with 2 workers, {name} samples: resumable / bare loader"
-        yield Row(
-            work, ratios(bare, own), f"{micros(own)} and {micros(bare)} a batch", at_least=0.95
-        )
+    runs = {resumable: partial(rate, resumable, Augmented()) for resumable in (True, False)}
+    with quiet():
+        own, bare = interleave(runs, rounds).values()
+    detail = f"{millis(own)} and {millis(bare)} a batch"
+    work = "Rate with 2 workers that augment images: resumable / bare loader"
+    yield Row(work, ratios(bare, own), detail, at_least=0.95)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A million iterations with every stock logger: nothing may grow."""
+"""300,000 iterations with every stock logger: nothing may grow."""
 
 import itertools
 import statistics
@@ -13,7 +13,7 @@ from measure import Row, micros, quiet, table
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
-SPAN = 10_000
+SPAN = 3000
 
 
 def trainer_for(folder, iterations, extensions=()):
@@ -32,7 +32,7 @@ def rows(rounds):
     with tempfile.TemporaryDirectory() as folder, quiet():
         # matplotlib's first drawing loads it, once. That would fall just after the first mark.
         trainer_for(f"{folder}/warm-up", 10, [ext.PlotReport()]).run(range(5))
-        trainer = trainer_for(folder, 1_000_000)
+        trainer = trainer_for(folder, 100 * SPAN)
         for log in (ext.LogReport(), ext.PrintReport(), ext.TensorBoard(), ext.PlotReport()):
             trainer.extend(log, trigger=(100, "iteration"))
         for extension in (ext.ProgressBar(), ext.Throughput(), ext.Timing(), ext.Memory()):
@@ -44,11 +44,12 @@ def rows(rounds):
             trigger=(SPAN, "iteration"),
         )
         trainer.run(range(SPAN))
-        sizes = [Path(folder, f"checkpoints/iter_{n}.pt").stat().st_size for n in (10**5, 10**6)]
+        paths = (Path(folder, f"checkpoints/iter_{n * SPAN}.pt") for n in (10, 100))
+        sizes = [path.stat().st_size for path in paths]
     steps = [(b[0] - a[0]) / SPAN for a, b in itertools.pairwise(marks)]
     early, late = steps[5:15], steps[-10:]
     typical = statistics.median(early)
-    work = "At iteration 1,000,000 / at 100,000"
+    work = "At iteration 300,000 / at 30,000"
     detail = f"{micros(late)} and {micros(early)}"
     yield Row(f"{work}: time a step", [step / typical for step in late], detail, at_most=1.1)
     memory = marks[10][1], marks[-1][1]

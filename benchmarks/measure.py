@@ -66,7 +66,8 @@ def micros(seconds):
 
 
 def millis(seconds):
-    return f"{statistics.median(seconds) * 1e3:.0f} ms"
+    value = statistics.median(seconds) * 1e3
+    return f"{value:.3g} ms" if value < 1000 else f"{value:,.0f} ms"
 
 
 class Terminal(io.TextIOBase):
@@ -97,7 +98,7 @@ def table(rows):
     lines = ["| Work | Ratio | Quartiles | Target | Medians |", "|---|---|---|---|---|"]
     for row in rows:
         target = (
-            f"≤ {row.at_most:g}" if row.at_most else f"≥ {row.at_least:g}" if row.at_least else ""
+            f"≤ {row.at_most:.3g}" if row.at_most else f"≥ {row.at_least:g}" if row.at_least else ""
         )
         target += {True: ", met", False: ", **missed**", None: ""}[row.met]
         spread = " to ".join(map(figure, row.quartiles)) if len(row.ratios) > 1 else ""

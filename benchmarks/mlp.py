@@ -6,6 +6,7 @@ hand-written loop also draw a progress bar.
 """
 
 import json
+import statistics
 import time
 from functools import partial
 
@@ -23,6 +24,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
 STEPS, EPOCHS = 1000, 2
+BUDGET = 60e-6  # The seconds that the loop may add to a step.
 
 
 def parts():
@@ -131,54 +133,18 @@ def train(contender, data, folder):
     return (time.process_time() - start) / (len(data) * EPOCHS)
 
 
-def evaluate_by_hand(model, data):
-    model.eval()
-    loss = right = count = 0
-    with torch.no_grad():
-        for inputs, target in data:
-            output = model(inputs)
-            loss += F.cross_entropy(output, target).item() * len(target)
-            right += (output.argmax(1) == target).sum().item()
-            count += len(target)
-    model.train()
-    return {"val/loss": loss / count, "val/accuracy": right / count}
-
-
-def evaluate_ours(model, data):
-    metrics = {"accuracy": ppx.metrics.accuracy}
-    return ppx.Evaluator(ppx.Handler(F.cross_entropy), model, metrics=metrics).run(data)
-
-
-def evaluate(contender, model, data, folder):
-    start = time.process_time()
-    contender(model, data)
-    return (time.process_time() - start) / len(data)
-
-
 def rows(rounds):
     data = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(STEPS)]
     close = {"by hand": by_hand, "ppx_hooks": ours}
-    peers = {
-        "by hand": by_hand,
-        "Ignite": with_ignite,
-        "ppe": with_ppe,
-        "Lightning": with_lightning,
-    }
-    for contenders, times_over in ((close, 6), (peers, 1)):
-        runs = {name: partial(train, run, data) for name, run in contenders.items()}
+    peers = {"Ignite": with_ignite, "ppe": with_ppe, "Lightning": with_lightning}
+    times = {}
+    for contenders, repeats in ((close, 2 * rounds), (peers, 2)):
         with quiet():
-            times = interleave(runs, rounds * times_over)
-        hand = times.pop("by hand")
-        for name, own in times.items():
-            detail = f"{micros(own)} and {micros(hand)} a step"
-            target = 1.1 if name == "ppx_hooks" else None
-            yield Row(f"MLP training: {name} / by hand", ratios(own, hand), detail, at_most=target)
-    model = parts()[0]
-    torch.testing.assert_close(evaluate_ours(model, data), evaluate_by_hand(model, data))
-    runs = {run: partial(evaluate, run, model, data) for run in (evaluate_ours, evaluate_by_hand)}
-    own, hand = interleave(runs, rounds * 6).values()
-    detail = f"{micros(own)} and {micros(hand)} a batch"
-    yield Row("MLP evaluation: ppx_hooks / by hand", ratios(own, hand), detail, at_most=1.1)
+            runs = {name: partial(train, run, data) for name, run in contenders.items()}
+            times |= interleave(runs, repeats)
+    hand, detail = times["by hand"], ", ".join(f"{n} {micros(own)}" for n, own in times.items())
+    target = 1 + BUDGET / statistics.median(hand)
+    yield Row("Small MLP: ppx_hooks / by hand", ratios(times["ppx_hooks"], hand), detail, target)
 
 
 if __name__ == "__main__":

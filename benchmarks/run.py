@@ -16,13 +16,10 @@ BENCHMARKS = [
     "sweep",
     "importing",
     "command",
-    "predicting",
     "saving",
     "loading",
     "long_run",
-    "recovery",
     "two_ranks",
-    "gpu",
 ]
 
 

@@ -113,7 +113,7 @@ def stall_rows(rounds):
         "torch.save": torch_save,
         "dcp.async_save": async_save,
     }
-    times = interleave(contenders, rounds * 3)
+    times = interleave(contenders, rounds)
     floor = times.pop("copy")
     for name, own in times.items():
         work = f"Loop held by {size / 1e6:.0f} MB: {name} / a copy into kept buffers"
@@ -254,7 +254,7 @@ def frozen_rows(rounds):
 
 def rows(rounds):
     for group in (stall_rows, best_rows, loading_rows, frozen_rows):
-        yield from group(rounds)
+        yield from group(min(rounds, 3))  # A round writes gigabytes.
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Two ranks under Distribute, beside a hand-written DDP loop. It launches torchrun itself.
 
-Both log the mean loss every 100 steps. Set-up, which joins and wraps, is left out of both.
+Both train the Llama and log its mean loss. The first steps, which also join and wrap, are left out.
 """
 
-import datetime
+import copy
 import json
 import os
 import subprocess
@@ -11,98 +11,73 @@ import sys
 import time
 from functools import partial
 
+import models
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from measure import Row, interleave, micros, ratios, table
+from measure import Row, interleave, millis, ratios, table
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.distributed import launch
 
-# width: (steps, rounds for each round of the other benchmarks)
-MODELS = {64: (200, 3), 1024: (100, 2)}
-VARIANTS = {
-    "stock": "",
-    "hook": ", your own hook on every step",
-    "step": ", your own step function",
-    "stream": ", a stream that you have sharded",
-}
+WARM_UP, TIMED, LOG_EVERY = 4, 12, 4
+VARIANTS = {"handler": "a `Handler`", "step": "a step function"}
 
 
-def parts(width):
-    torch.manual_seed(0)
-    samples = MODELS[width][0] * 64
-    dataset = TensorDataset(torch.randn(samples, width), torch.randint(10, (samples,)))
-    model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+def parts():
+    model = copy.deepcopy(models.llama())
+    batch = models.text(2 * models.ROWS * (WARM_UP + TIMED + 1))
+    rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
     dist.barrier()
-    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), dataset
+    return model, models.adamw(model), rows
 
 
-class Shard(IterableDataset):
-    """A cheap stream that the script has sharded."""
-
-    def __init__(self, dataset):
-        self.dataset = dataset
-
-    def __iter__(self):
-        return (self.dataset[i] for i in range(dist.get_rank(), len(self.dataset), 2))
-
-
-def by_hand(width, folder, stream=False):
-    model, optimizer, dataset = parts(width)
-    model = nn.parallel.DistributedDataParallel(model)
-    start = time.perf_counter()
-    loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
-    if stream:
-        loader = DataLoader(Shard(dataset), 32)
-    total = torch.zeros(())
-    for step, (inputs, target) in enumerate(loader, 1):
+def by_hand(folder):
+    model, optimizer, rows = parts()
+    model, total, times = nn.parallel.DistributedDataParallel(model), torch.zeros(()), []
+    for step, batch in enumerate(
+        DataLoader(rows, models.ROWS, sampler=DistributedSampler(rows)), 1
+    ):
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(inputs), target)
+        loss = model(**batch).loss
         loss.backward()
         optimizer.step()
         total += loss.detach()
-        if step % 100 == 0:
+        if step % LOG_EVERY == 0:
             dist.all_reduce(total)
             if dist.get_rank() == 0:
                 with open(f"{folder}/log.jsonl", "a") as log:
-                    print(json.dumps({"loss": total.item() / 200}), file=log)
+                    print(json.dumps({"loss": total.item() / (2 * LOG_EVERY)}), file=log)
             total.zero_()
-    return (time.perf_counter() - start) / step
+        times.append(time.perf_counter())
+    return (times[WARM_UP + TIMED - 1] - times[WARM_UP - 1]) / TIMED
 
 
-def ours(width, folder, variant):
-    model, optimizer, dataset = parts(width)
+def ours(variant, folder):
+    (model, optimizer, rows), times = parts(), []
 
     def step(manager, batch):
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(batch[0]), batch[1])
+        loss = manager.raw_models["main"](**batch).loss
         loss.backward()
         optimizer.step()
         return {"loss": loss}
 
     options = {"models": model, "optimizers": optimizer, "max_epochs": 1, "out_dir": folder}
-    trainer = ppx.Trainer(step if variant == "step" else ppx.Handler(F.cross_entropy), **options)
+    trainer = ppx.Trainer(step if variant == "step" else ppx.Handler(), **options)
     trainer.extend(ext.Distribute())
-    trainer.extend(ext.LogReport(), trigger=(100, "iteration"))
-    if variant == "hook":  # The ranks must then vote in every iteration.
-        trainer.extend(lambda manager: None)
-    stream = variant == "stream"
-    trainer.run(DataLoader(Shard(dataset) if stream else dataset, 32, shuffle=not stream))
-    return trainer.manager.elapsed_time / trainer.iteration
+    trainer.extend(ext.LogReport(), trigger=(LOG_EVERY, "iteration"))
+    # With a function of the script in every iteration, the ranks vote in every iteration too.
+    trainer.extend(lambda manager: times.append(time.perf_counter()), phase="last")
+    trainer.run(DataLoader(rows, models.ROWS, shuffle=True))
+    return (times[WARM_UP + TIMED - 1] - times[WARM_UP - 1]) / TIMED
 
 
 def on_each_rank(rounds):
-    launch.join(torch.device("cpu"), datetime.timedelta(minutes=5))  # As Distribute does.
-    times = {}
-    for width, (_, more) in MODELS.items():
-        runs = {variant: partial(ours, width, variant=variant) for variant in VARIANTS}
-        runs["by hand"] = partial(by_hand, width)
-        runs["stream by hand"] = partial(by_hand, width, stream=True)
-        times[width] = interleave(runs, rounds * more)
+    dist.init_process_group("gloo")
+    runs = {variant: partial(ours, variant) for variant in VARIANTS} | {"by hand": by_hand}
+    times = interleave(runs, rounds)
     if dist.get_rank() == 0:
         print(json.dumps(times))
     dist.destroy_process_group()
@@ -113,12 +88,11 @@ def rows(rounds):
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     output = subprocess.check_output([*launcher, __file__, str(rounds)], env=environment, text=True)
-    for width, times in json.loads(output.splitlines()[-1]).items():
-        for variant, note in VARIANTS.items():
-            own, hand = times[variant], times.get(f"{variant} by hand", times["by hand"])
-            work = f"2 ranks, MLP {width}-{width}-10{note}: ppx_hooks / DDP by hand"
-            detail = f"{micros(own)} and {micros(hand)} a step"
-            yield Row(work, ratios(own, hand), detail, at_most=1.1)
+    times = json.loads(output.splitlines()[-1])
+    for variant, words in VARIANTS.items():
+        own, hand = times[variant], times["by hand"]
+        detail = f"{millis(own)} and {millis(hand)} a step"
+        yield Row(f"2 ranks, Llama, {words} / DDP by hand", ratios(own, hand), detail, at_most=1.1)
 
 
 if __name__ == "__main__":

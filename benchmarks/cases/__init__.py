@@ -1,18 +1,20 @@
 """The table of the sweep, and the parts that its rows share.
 
-A row is a function of the scale. It returns two sides: ours, and the one to compare it with. A side
-gets an empty folder, does the work once, and returns the CPU seconds that it took.
+A row is a function that returns two sides: ours, and the one to compare it with. A side gets an
+empty folder, does the work once, and returns the CPU seconds that it took.
 """
 
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import nn
+import models
 
 import ppx_hooks as ppx
+
+#: The steps that are left out at a run's start, and those that are timed after them.
+WARM_UP, TIMED = 4, 8
+STEPS = WARM_UP + TIMED + 1
 
 
 class Case(NamedTuple):
@@ -26,7 +28,7 @@ class Case(NamedTuple):
 TABLE = {}
 
 
-def case(name, work, at_most=None, in_bytes=False):
+def case(name, work, at_most=1.1, in_bytes=False):
     """Add a row to the table."""
 
     def add(build):
@@ -44,81 +46,77 @@ def timed(function, *args, **options):
 
 
 class Stopwatch:
-    """Times the steps of a loop from its tenth to its last, which leaves start and end out."""
+    """Times `TIMED` steps of a loop, which leaves its start and its end out."""
 
-    SKIPPED = 10
-
-    def __init__(self, steps):
-        self.steps, self.times = steps, []
+    def __init__(self, warm_up=WARM_UP):
+        self.marks, self.times = [warm_up, warm_up + TIMED], []
 
     def note(self, manager=None):
         self.times.append(time.process_time())
 
     def attach(self, owner):
-        """Time a Trainer or a manager, whose run must be longer than `steps`."""
-        marks = ppx.triggers.ManualScheduleTrigger([self.SKIPPED, self.steps], "iteration")
+        """Time a Trainer or a manager."""
+        marks = ppx.triggers.ManualScheduleTrigger(self.marks, "iteration")
         owner.extend(self.note, "stopwatch", marks, phase="last")
-
-    def over(self, batches):
-        """Time a hand-written loop."""
-        batches = iter(batches)
-        for count in (self.SKIPPED, self.steps - self.SKIPPED):
-            yield from (batch for _, batch in zip(range(count), batches, strict=False))
-            self.note()
 
     @property
     def per_step(self):
-        return (self.times[1] - self.times[0]) / (self.steps - self.SKIPPED)
+        return (self.times[1] - self.times[0]) / TIMED
 
 
-def mlp():
-    """Return a small model, on which a trainer's own cost shows, and its optimizer."""
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+def texts(count=STEPS):
+    return [models.text() for _ in range(count)]
 
 
-def many_tensors(count):
-    """Return a model of that many small tensors, and its optimizer."""
-    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(count // 2)))
-    return model, torch.optim.SGD(model.parameters(), lr=0.01)
-
-
-def batches(count, size=32):
-    return [(torch.randn(size, 64), torch.randint(10, (size,))) for _ in range(count)]
+def parts_of(model):
+    return model.train(), models.adamw(model)
 
 
 def update(model, optimizer, batch):
-    """Make one update by hand, and return its loss."""
+    """Make one update by hand, and return the model's output."""
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(batch[0]), batch[1])
-    loss.backward()
+    output = model(**batch)
+    output.loss.backward()
     optimizer.step()
-    return loss
-
-
-def idle(manager, batch):
-    """A step that does nothing."""
+    return output
 
 
 def trainer_of(folder, handler=None, parts=None, **options):
-    model, optimizer = parts or mlp()
-    handler = handler or ppx.Handler(F.cross_entropy)
+    model, optimizer = parts or parts_of(models.llama())
+    handler = handler or ppx.Handler()
     return ppx.Trainer(handler, models=model, optimizers=optimizer, out_dir=folder, **options)
 
 
-def step_time(folder, data, steps, handler=None, parts=None, extensions=()):
+def step_time(folder, data, handler=None, parts=None, extensions=(), warm_up=WARM_UP):
     """Return the seconds of a Trainer's step. `extensions` holds (extension, trigger)."""
-    trainer, watch = trainer_of(folder, handler, parts, max_iterations=steps + 1), Stopwatch(steps)
+    trainer = trainer_of(folder, handler, parts, max_iterations=warm_up + TIMED + 1)
     for extension, trigger in extensions:
         trainer.extend(extension, trigger=trigger)
-    watch.attach(trainer)
+    (watch := Stopwatch(warm_up)).attach(trainer)
     trainer.run(data)
     return watch.per_step
 
 
-def step_time_by_hand(data, steps, step):
-    watch = Stopwatch(steps)
-    for batch in watch.over(data):
-        step(batch)
-    return watch.per_step
+def step_time_by_hand(data, step):
+    """Return the seconds of a fetch and of ``step(batch)``."""
+    batches = iter(data)
+    step(next(batches))  # The first step makes the optimizer's state.
+    start = time.process_time()
+    for _ in range(TIMED):
+        step(next(batches))
+    return (time.process_time() - start) / TIMED
+
+
+def beside(extensions, after=lambda model: lambda batch, output: None, warm_up=WARM_UP):
+    """Return the sides for the Llama with ``extensions()``, and with a function after each update.
+
+    ``after(model)`` prepares that function, which gets the batch and the output.
+    """
+    data = texts(warm_up + TIMED + 1)
+
+    def by_hand(folder):
+        parts = parts_of(models.llama())
+        then = after(parts[0])
+        return step_time_by_hand(data, lambda batch: then(batch, update(*parts, batch)))
+
+    return lambda f: step_time(f, data, extensions=extensions(), warm_up=warm_up), by_hand

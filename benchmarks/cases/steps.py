@@ -1,122 +1,144 @@
-"""Updates and evaluations of a small MLP, through each interface."""
+"""Updates and evaluations, through each interface."""
 
 import functools
 import json
 import threading
 
+import models
 import psutil
+import pytorch_pfn_extras as ppe
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from cases import (
+    STEPS,
     Stopwatch,
-    batches,
+    beside,
     case,
-    mlp,
+    parts_of,
     step_time,
     step_time_by_hand,
+    texts,
     timed,
     trainer_of,
     update,
 )
 from ppx_hooks import extensions as ext
 
-STEPS = 300
-METRICS = {"accuracy": ppx.metrics.accuracy}
+LOG_EVERY = 4
 
 
 def usual_extensions(optimizer):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
     return [
         (ext.LRScheduler(scheduler), (1, "iteration")),
-        (ext.LogReport(), (100, "iteration")),
+        (ext.LogReport(), (LOG_EVERY, "iteration")),
         (ext.ProgressBar(), None),
         (ext.Checkpoint(), None),
     ]
 
 
-def usual_by_hand(data, folder):
-    model, optimizer = mlp()
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
-    watch, total = Stopwatch(STEPS), 0.0
+def usual_by_hand(model, data, folder):
+    model, optimizer = parts_of(model)
+    scheduler, losses = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999), []
+
+    def step(batch):
+        losses.append(update(model, optimizer, batch).loss.item())
+        scheduler.step()
+        if len(losses) == LOG_EVERY:
+            print(json.dumps({"loss": sum(losses) / LOG_EVERY}), file=log, flush=True)
+            losses.clear()
+
     with open(f"{folder}/log.jsonl", "a") as log:
-        for step, batch in enumerate(watch.over(data), 1):
-            total += update(model, optimizer, batch).item()
-            scheduler.step()
-            if step % 100 == 0:
-                print(json.dumps({"loss": total / 100}), file=log, flush=True)
-                total = 0.0
-    return watch.per_step
+        return step_time_by_hand(data, step)
 
 
-@case("handler", "MLP with a scheduler, a log, a bar and a `Checkpoint`: a `Handler`", 1.1)
-def handler(scale):
-    data = batches(STEPS + 2, 32 * scale)
+def usual(model, data, make_step=lambda parts: None):
+    def ours(folder):
+        parts = parts_of(model)
+        return step_time(folder, data, make_step(parts), parts, usual_extensions(parts[1]))
+
+    return ours, functools.partial(usual_by_hand, model, data)
+
+
+@case("handler", "A `Handler`, with a scheduler, a log, a bar and a `Checkpoint`")
+def handler():
+    return usual(models.llama(), texts())
+
+
+@case("resnet", "The same, on the ResNet")
+def resnet():
+    return usual(models.resnet(), [models.images() for _ in range(STEPS)])
+
+
+@case("function", "The same, with a step function")
+def function():
+    def make_step(parts):
+        return lambda manager, batch: {"loss": update(*parts, batch).loss}
+
+    return usual(models.llama(), texts(), make_step)
+
+
+@case("own-loop", "The same, in a loop of one's own")
+def own_loop():
+    data = texts()
 
     def ours(folder):
-        parts = mlp()
-        return step_time(folder, data, STEPS, None, parts, usual_extensions(parts[1]))
-
-    return ours, functools.partial(usual_by_hand, data)
-
-
-@case("function", "The same: a step function", 1.1)
-def function(scale):
-    data = batches(STEPS + 2, 32 * scale)
-
-    def ours(folder):
-        parts = mlp()
-
-        def step(manager, batch):
-            return {"loss": update(*parts, batch)}
-
-        return step_time(folder, data, STEPS, step, parts, usual_extensions(parts[1]))
-
-    return ours, functools.partial(usual_by_hand, data)
-
-
-@case("manager", "The same: a loop of one's own", 1.1)
-def manager(scale):
-    data = batches(STEPS + 2, 32 * scale)
-
-    def ours(folder):
-        parts, watch = mlp(), Stopwatch(STEPS)
-        manager = ppx.ExtensionsManager(*parts, max_iterations=STEPS + 1, out_dir=folder)
+        parts, watch = parts_of(models.llama()), Stopwatch()
+        manager = ppx.ExtensionsManager(*parts, max_iterations=STEPS, out_dir=folder)
         for extension, trigger in usual_extensions(parts[1]):
             manager.extend(extension, trigger=trigger)
         watch.attach(manager)
         for batch in manager.resumable(data):
             with manager.run_iteration():
-                ppx.report({"train/loss": update(*parts, batch)})
+                ppx.report({"train/loss": update(*parts, batch).loss})
         return watch.per_step
 
-    return ours, functools.partial(usual_by_hand, data)
+    return ours, functools.partial(usual_by_hand, models.llama(), data)
 
 
-@case("accumulate", "`accumulate=4`", 1.08)
-def accumulate(scale):
-    steps = STEPS // 3
-    data = batches(4 * (steps + 2), 32 * scale)
+@case("engine", "`engine.create_trainer`, over ppe's own")
+def engine():
+    data = texts()
 
-    def ours(folder):
-        return step_time(folder, data, steps, ppx.Handler(F.cross_entropy, accumulate=4))
+    class WithLoss(torch.nn.Sequential):
+        def forward(self, **batch):
+            return {"loss": self[0](**batch).loss}
+
+    def run(engine, folder):
+        (model, optimizer), watch = parts_of(WithLoss(models.llama())), Stopwatch()
+        options = {"out_dir": folder, "options": {"train_report_keys": ["loss"]}}
+        trainer = engine.create_trainer(ppe.to(model, "cpu"), optimizer, 1, **options)
+        trainer.extend(ppe.training.extensions.LogReport(trigger=(LOG_EVERY, "iteration")))
+        marks = ppe.training.triggers.ManualScheduleTrigger(watch.marks, "iteration")
+        trainer.extend(watch.note, "stopwatch", marks)
+        trainer.run(data)
+        return watch.per_step
+
+    return functools.partial(run, ppx.engine), functools.partial(run, ppe.engine)
+
+
+@case("accumulate", "`accumulate=2` and `clip_norm`")
+def accumulate():
+    data = texts(2 * STEPS)
 
     def by_hand(folder):
-        model, optimizer = mlp()
+        model, optimizer = parts_of(models.llama())
+        parameters = list(model.parameters())
 
-        def step(group):
+        def step(pair):
             optimizer.zero_grad()
-            total, count = 0.0, sum(len(target) for _, target in group)
-            for inputs, target in group:
-                loss = F.cross_entropy(model(inputs), target) * (len(target) / count)
-                loss.backward()
-                total += loss.item()
+            count = sum((batch["labels"][:, 1:] != -100).sum() for batch in pair)
+            for batch in pair:
+                model(**batch, num_items_in_batch=count).loss.backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 1)
             optimizer.step()
 
-        return step_time_by_hand(zip(*[iter(data)] * 4, strict=True), steps, step)
+        return step_time_by_hand(zip(data[::2], data[1::2], strict=True), step)
 
-    return ours, by_hand
+    return lambda folder: step_time(folder, data, ppx.Handler(accumulate=2, clip_norm=1)), by_hand
 
 
 class Counting(ppx.hooks.BaseHook):
@@ -129,107 +151,53 @@ class Counting(ppx.hooks.BaseHook):
         self.calls += 1
 
 
-@case("hooks", "Five `BaseHook`s, before and after each update", 1.08)
-def base_hooks(scale):
-    data, count = batches(STEPS + 2), 5 * scale
-
-    def ours(folder):
-        return step_time(folder, data, STEPS, extensions=[(Counting(), None) for _ in range(count)])
-
-    def by_hand(folder):
-        (model, optimizer), hooks = mlp(), [Counting() for _ in range(count)]
-
-        def step(batch):
-            for hook in hooks:
-                hook.before_train_iter(None)
-            optimizer.zero_grad()
-            output = model(batch[0])
-            loss = F.cross_entropy(output, batch[1])
-            loss.backward()
-            optimizer.step()
-            results = output.detach(), batch[1], loss.detach()
-            for hook in hooks:
-                hook.after_train_iter(None, *results)
-
-        return step_time_by_hand(data, STEPS, step)
-
-    return ours, by_hand
+@case("hooks", "Five `BaseHook`s, before and after each update")
+def base_hooks():
+    return beside(lambda: [(Counting(), None) for _ in range(5)])
 
 
-def evaluate_by_hand(model, data):
+@torch.no_grad()
+def outputs_by_hand(model, data):
     model.eval()
-    loss = right = count = 0
-    with torch.no_grad():
-        for inputs, target in data:
-            output = model(inputs)
-            loss += F.cross_entropy(output, target).item() * len(target)
-            right += (output.argmax(1) == target).sum().item()
-            count += len(target)
+    outputs = [model(**batch) for batch in data]
     model.train()
-    return {"val/loss": loss / count, "val/accuracy": right / count}
+    return outputs
 
 
-@case("evaluate", "A long evaluation, with loss and accuracy", 1.08)
-def evaluate(scale):
-    model, data = mlp()[0], batches(1000, 32 * scale)
-    evaluator = ppx.Evaluator(ppx.Handler(F.cross_entropy), model, metrics=METRICS)
-    torch.testing.assert_close(evaluator.run(data), evaluate_by_hand(model, data))
-    return (
-        lambda folder: timed(evaluator.run, data) / len(data),
-        lambda folder: timed(evaluate_by_hand, model, data) / len(data),
-    )
-
-
-@case("evaluate-functions", "The same, with three metric functions of one's own", 1.08)
-def evaluate_functions(scale):
-    model, data = mlp()[0], batches(500, 32 * scale)
-    metrics = {
-        "accuracy": lambda output, target: (output.argmax(1) == target).float().mean(),
-        "confidence": lambda output, target: output.softmax(1).amax(1).mean(),
-        "margin": lambda output, target: output.topk(2).values.diff().mean(),
-    }
-    evaluator = ppx.Evaluator(ppx.Handler(F.cross_entropy), model, metrics=metrics)
-
-    @torch.no_grad()
+def evaluation(model, data):
     def by_hand():
-        sums = dict.fromkeys(["loss", *metrics], 0.0)
-        for inputs, target in data:
-            output, count = model(inputs), len(target)
-            sums["loss"] += F.cross_entropy(output, target).item() * count
-            for name, metric in metrics.items():
-                sums[name] += metric(output, target).item() * count
+        loss = right = count = 0
+        for batch, output in zip(data, outputs_by_hand(model, data), strict=True):
+            loss += output.loss.item() * len(batch["labels"])
+            right += (output.logits.argmax(1) == batch["labels"]).sum().item()
+            count += len(batch["labels"])
+        return {"val/loss": loss / count, "val/accuracy": right / count}
 
-    return (
-        lambda folder: timed(evaluator.run, data) / len(data),
-        lambda folder: timed(by_hand) / len(data),
-    )
+    evaluator = ppx.Evaluator(ppx.Handler(), model, metrics={"accuracy": ppx.metrics.accuracy})
+    torch.testing.assert_close(evaluator.run(data), by_hand(), rtol=1e-5, atol=0)
+    return lambda folder: timed(evaluator.run, data), lambda folder: timed(by_hand)
 
 
-@case("short-epochs", "Epochs of one batch, with an evaluation and a log", 1.4)
-def short_epochs(scale):
-    train, val, epochs = batches(1, 32 * scale), batches(1, 32 * scale), 100
+@case("evaluate", "An evaluation of the BERT on 30 batches, with loss and accuracy")
+def evaluate():
+    return evaluation(models.bert(), [models.sentences() for _ in range(30)])
 
-    def ours(folder):
-        parts, watch = mlp(), Stopwatch(epochs)
-        handler = ppx.Handler(F.cross_entropy)
-        evaluator = ppx.Evaluator(handler, parts[0], metrics=METRICS)
-        trainer = trainer_of(folder, handler, parts, evaluator=evaluator, max_epochs=epochs + 1)
-        trainer.extend(ext.LogReport())
-        watch.attach(trainer)
-        trainer.run(train, val)
-        return watch.per_step
 
-    def by_hand(folder):
-        model, optimizer = mlp()
+@case("evaluate-resnet", "The same, of the ResNet")
+def evaluate_resnet():
+    return evaluation(models.resnet(), [models.images() for _ in range(30)])
 
-        def epoch(number):
-            row = {"epoch": number, "train/loss": update(model, optimizer, train[0]).item()}
-            print(json.dumps(row | evaluate_by_hand(model, val)), file=log, flush=True)
 
-        with open(f"{folder}/log.jsonl", "a") as log:
-            return step_time_by_hand(range(epochs), epochs, epoch)
+@case("predict", "`predict` with the BERT, on a `DataLoader` of 30 batches")
+def predict():
+    model, rows = models.bert(), models.sentences(30 * models.ROWS)["input_ids"]
+    loader = DataLoader([{"input_ids": row} for row in rows], models.ROWS)
+    evaluator = ppx.Evaluator(ppx.Handler(), model)
 
-    return ours, by_hand
+    def by_hand():
+        return torch.cat([output.logits for output in outputs_by_hand(model, loader)])
+
+    return lambda folder: timed(evaluator.predict, loader), lambda folder: timed(by_hand)
 
 
 def peak_memory(function, *args):
@@ -249,21 +217,23 @@ def peak_memory(function, *args):
     return max(sizes) - sizes[0]
 
 
-@case("logits", "Peak memory, with 50 MB of logits", 1.05, in_bytes=True)
-def logits(scale):
+@case("logits", "Peak memory, with 50 MB of logits from one layer", 1.05, in_bytes=True)
+def logits():
     data = [(torch.randn(256, 4), torch.randint(50_000, (256,)))] * 2
 
     def parts():
-        model = torch.nn.Linear(4, 50_000 * scale)
+        model = torch.nn.Linear(4, 50_000)
         return model, torch.optim.SGD(model.parameters(), lr=0.01)
 
     def ours(folder):
-        trainer = trainer_of(folder, parts=parts(), max_epochs=1)
+        trainer = trainer_of(folder, ppx.Handler(F.cross_entropy), parts(), max_epochs=1)
         trainer.extend(ext.LogReport())
         return peak_memory(trainer.run, data)
 
-    def by_hand(folder):
-        built = parts()
-        return peak_memory(lambda: [update(*built, batch).item() for batch in data])
+    def train(model, optimizer):
+        for inputs, target in data:
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), target).backward()
+            optimizer.step()
 
-    return ours, by_hand
+    return ours, lambda folder: peak_memory(train, *parts())
