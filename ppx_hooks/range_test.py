@@ -1,4 +1,4 @@
-"""find_lr: a short trial at ever higher learning rates, which leaves no trace in the run."""
+"""find_lr: a short trial at ever higher learning rates, after which the run is put back."""
 
 import contextlib
 import copy
@@ -7,25 +7,29 @@ import gc
 import importlib.util
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
+from torch.utils.data import DataLoader
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
-from ppx_hooks._support.models import modes, modules
+from ppx_hooks._support.models import buffers, modes, modules
 from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.reachable import reachable
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
-from ppx_hooks._support.script_state import aside, variables_kept
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, members
+from ppx_hooks._support.serialization.digests import digest
+from ppx_hooks._support.variables import declares_state, variables_below
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.start import StartFrom
-from ppx_hooks.data import attributes
-from ppx_hooks.data.loaders import check_loader, is_map_style
+from ppx_hooks.data.loaders import check_loader, is_map_style, is_single_pass
 from ppx_hooks.extensions import Distribute, ProgressBar
+from ppx_hooks.extensions.training.scheduler_search import holders_of, schedulers_among
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.storage import PathOrUrl
@@ -35,6 +39,7 @@ from ppx_hooks.trainer import Trainer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_FUNCTIONS = "loss_fn", "compute_loss", "step_function"  # The script's code in a Handler.
 _SMOOTHING = 0.05  # The share of the trial, on either side of a rate, that its loss is a mean over.
 _MARGIN = 10  # A rate that is best for a few updates is about this much too high for a whole run.
 
@@ -105,16 +110,19 @@ def find_lr(
     iterations: int = 100,
     key: str = "train/loss",
 ) -> RangeTest:
-    """Train for a moment at a rising learning rate, and then put everything back::
+    """Train for a moment at a rising learning rate, and then put the run back::
 
         found = find_lr(trainer, train_loader)
         found.plot("lr.png")
         optimizer.param_groups[0]["lr"] = found.suggestion
 
     The updates are the trainer's own, with its precision, accumulation and ranks, but without its
-    other extensions. The run that follows is the same, bit for bit, as without the trial.
+    other extensions. All that a checkpoint would hold goes back, so the run that follows is the
+    same, bit for bit, as without the trial. The script's other variables are never written to,
+    and any that its own code has changed meanwhile are named.
 
     Args:
+        loader: A DataLoader over a dataset with indices, or a list of batches.
         start, end: The first and the last rate. Groups keep the ratios of their rates.
         iterations: The most updates. The trial ends sooner when the loss diverges.
         key: The reported value to follow.
@@ -126,6 +134,7 @@ def find_lr(
     _check(trainer, loader)
     sweep = _Sweep(rates, key, trainer.manager)
     is_blank = any(map(modules.is_blank, trainer.models.values()))
+    variables = _variables(trainer, loader)
     with _outside_kept(trainer, loader), temporary_folder() as folder:
         trial = _trial(trainer, sweep, str(folder))
         try:
@@ -141,6 +150,7 @@ def find_lr(
         if found.suggestion is None
         else f"The range test suggests a learning rate of {found.suggestion:.2g}."
     )
+    _name_changed(variables, _variables(trainer, loader), trial.manager)
     if trial.manager.ranks.size > 1:
         del trial
         gc.collect()  # A DDP wrapper keeps its buckets and its hooks until it is collected.
@@ -153,15 +163,22 @@ def _check(trainer: Trainer, loader: Any) -> None:
     if trainer.manager.stage not in ("new", "ended"):
         raise RuntimeError("The run is under way. Call find_lr before trainer.run().")
     check_loader("The loader", loader)
-    if not is_map_style(loader) and attributes.one_shots(loader):
+    if not _has_indices(loader):
         raise TypeError(
-            "The loader can be read only once, so the run would miss what find_lr reads. Give "
-            "find_lr a list of batches, or a stream whose __iter__ starts anew."
+            "The loader is a stream, so the run might miss what find_lr reads. Give find_lr a list "
+            "of batches, such as list(itertools.islice(another_stream, 100))."
         )
     if any(g.get("lr") is None for o in trainer.optimizers.values() for g in o.param_groups):
         raise ValueError("An optimizer has lr=None, and so chooses its own rates. Give it a rate.")
     if any(modules.is_lazy(part) for model in trainer.models.values() for part in model.modules()):
         raise ValueError("The model has lazy layers. Call it on one batch before find_lr.")
+
+
+def _has_indices(loader: Any) -> bool:
+    if is_map_style(loader):
+        samplers = loader.sampler, loader.batch_sampler
+        return not any(map(is_single_pass, samplers))
+    return isinstance(loader, Sequence) or not isinstance(loader, Iterable)
 
 
 def _trial(trainer: Trainer, sweep: "_Sweep", folder: str) -> Trainer:
@@ -190,11 +207,12 @@ def _outside_kept(trainer: Trainer, loader: Any) -> Iterator[None]:
     """Put back what a run changes and no checkpoint holds, or holds only for the next start."""
     models, handler = list(trainer.models.values()), trainer.handler
     gradients = {p: p.grad for model in models for p in model.parameters() if p.grad is not None}
-    flags = [(part, part.training) for model in models for part in model.modules()]
     generators = GlobalGenerators(owned_generators(loader), trainer.manager.device)
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators.preserved())
-        stack.callback(attributes.Undo(loader))
+        stack.enter_context(modes.in_mode(models, None))
+        for owner in _with_own_state(trainer, loader):
+            stack.callback(_load_if_changed, owner, copy.deepcopy(members.state_of(owner)))
         if isinstance(handler, Handler):
             own = vars(handler)
             stack.callback(own.update, dict(own))
@@ -208,24 +226,43 @@ def _outside_kept(trainer: Trainer, loader: Any) -> Iterator[None]:
         finally:
             for parameter in (p for model in models for p in model.parameters()):
                 parameter.grad = gradients.get(parameter)
-            for part, training in flags:  # Parents come first.
-                if part.training != training:
-                    part.train(training)
 
 
-def _script_kept(manager: ExtensionsManager) -> contextlib.AbstractContextManager[None]:
-    """Keep the variables that the update's code can reach, such as a counter or a scheduler."""
-    models, handler = (
-        list(map(modules.unwrap, manager.raw_models.values())),
-        manager.trainer.handler,
-    )
-    saved = [*manager.optimizers.values(), *manager.state_objects.values(), manager.loader]
-    functions = [handler]
-    if isinstance(handler, Handler):  # Its own attributes are put back after the trial has ended.
-        saved.append(handler)
-        functions = [*filter(callable, vars(handler).values()), *vars(type(handler)).values()]
-    saved += [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
-    return variables_kept([*models, *functions], saved)
+def _with_own_state(trainer: Trainer, loader: Any) -> list[Any]:
+    """List the script's schedulers, and the parts of the loader that have a ``state_dict``."""
+    holders = holders_of(trainer.optimizers).values()
+    parts = (part for _, part in reachable(loader) if not isinstance(part, DataLoader | nn.Module))
+    return [*(s for own in holders for s in schedulers_among(own)), *filter(declares_state, parts)]
+
+
+def _load_if_changed(owner: Any, state: Any) -> None:
+    """Loading is no formality: a sampler may skip ahead in the pass that follows it."""
+    if digest(members.state_of(owner)) != digest(state):
+        members.load(owner, state)
+
+
+def _variables(trainer: Trainer, loader: Any) -> dict[str, str]:
+    """Return the script's variables that the update or the loader can reach, as texts."""
+    models, handler = trainer.models, trainer.handler
+    roots = [("model" if name == "main" else name, model) for name, model in models.items()]
+    roots += [(name, getattr(handler, name, None)) for name in _FUNCTIONS]
+    roots += [("handler", handler), ("loader", loader if is_map_style(loader) else None)]
+    restored = [*trainer.optimizers.values(), *trainer.manager.state_objects.values()]
+    restored += [t for model in models.values() for t in (*model.parameters(), *model.buffers())]
+    return {
+        name: text
+        for name, _, text in variables_below(roots, restored)
+        if not (name.startswith("loader.") and name.endswith("epoch"))  # The run sets it again.
+    }
+
+
+def _name_changed(before: dict[str, str], after: dict[str, str], run: ExtensionsManager) -> None:
+    if changed := [name for name, text in before.items() if after.get(name, text) != text]:
+        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
+        run.say(
+            f"The range test has changed {', '.join(changed[:5])}{more}, which the run does not "
+            "save. If training depends on that, build it anew, or pass its owner in state_objects=."
+        )
 
 
 class _Sweep:
@@ -251,12 +288,11 @@ class _Sweep:
         self._starts = [start for start in starts if is_new and isinstance(start, StartFrom)]
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        self.saved = codec.map_tensors(manager.state_dict(), aside)
+        self.saved = codec.map_tensors(manager.state_dict(), buffers.on_host)
         generators = GlobalGenerators(device=manager.device)  # Only now is the device chosen.
         self.first_random = manager.ranks.from_main("the random state", generators.capture())
         self._kept.enter_context(generators.preserved())
-        self._kept.enter_context(modes.buffers_kept(manager.raw_models.values()))
-        self._kept.enter_context(_script_kept(manager))
+        self._kept.enter_context(buffers.buffers_kept(manager.raw_models.values()))
         for start in self._starts:
             start.load_weights(manager, start.find(store.verify)[0])
         self._window = manager.window("find_lr", [self._key])

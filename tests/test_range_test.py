@@ -1,5 +1,4 @@
 import copy
-import queue
 from pathlib import Path
 
 import numpy as np
@@ -7,13 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.data import kinds
 from tests.support import (
     assert_same,
     idle_trainer,
+    make_dataset,
     make_loader,
     make_model,
     make_trainer,
@@ -28,14 +29,14 @@ def parabola(curvature, rates=(0.5,)):
     """Plain descent on it converges at any rate below 2 / curvature, and diverges above."""
     model = nn.ParameterList(torch.ones(1) for _ in rates)
     optimizer = torch.optim.SGD([{"params": p, "lr": r} for p, r in zip(model, rates, strict=True)])
-    used = queue.SimpleQueue()  # A list would be put back after the trial.
+    used = []
 
     def step(manager, batch):
         optimizer.param_groups[0]["lr"] = 0.3  # The script's own schedule gives way.
         optimizer.zero_grad()
         (loss := 0.5 * curvature * model[0].square().sum()).backward()
         optimizer.step()
-        used.put([group["lr"] for group in optimizer.param_groups])
+        used.append([group["lr"] for group in optimizer.param_groups])
         return {"loss": loss}
 
     return trainer_of(model, optimizer, step), used
@@ -45,7 +46,6 @@ def parabola(curvature, rates=(0.5,)):
 def test_the_losses_are_those_of_a_loop_and_the_suggestion_is_stable(curvature):
     trainer, used = parabola(curvature, rates=(0.5, 0.05))
     found = ppx.find_lr(trainer, [0], start=2e-8, end=1e3)
-    used = [used.get() for _ in range(used.qsize())]
     assert used == [pytest.approx([rate, rate / 10]) for rate in found.rates]
     x, expected = 1.0, []
     for rate in found.rates:
@@ -101,69 +101,110 @@ def test_the_run_is_the_same_as_without_it(kind):
     assert_same(run("tried", True), run("straight", False))
 
 
-class Restless(nn.Linear):
-    """A layer with state that no ``state_dict`` holds."""
-
-    calls = 0
-
-    def __init__(self):
-        super().__init__(4, 3)
-        self.noise, self.recent, self.is_scaled = torch.Generator().manual_seed(0), [0.0], False
-
-    def forward(self, inputs):
-        if not self.is_scaled:
-            self.is_scaled, self.weight.data = True, self.weight.data / inputs.std()
-            self.register_forward_hook(lambda _, __, output: output / 2)
-        self.calls += 1
-        self.recent.append(inputs.mean().item())
-        noise = torch.randn(3, generator=self.noise)
-        return super().forward(inputs + sum(self.recent)) + noise / self.calls
-
-
-def test_the_scripts_own_state_goes_back_too():
+def test_what_a_checkpoint_would_hold_goes_back(capsys):
     def run(tries):
         seed()
-        model, scale = Restless(), nn.Parameter(torch.ones(()))
-        teacher, generator, steps = copy.deepcopy(model), np.random.default_rng(0), 0
-        optimizer, second = torch.optim.Adam(model.parameters()), torch.optim.Adam([scale])
+        model, generator = make_model(), np.random.default_rng(0)
+        teacher, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
 
         def step(manager, batch):
-            nonlocal steps
-            steps += 1
-            output, wanted = model(batch[0]) * scale, teacher(batch[0]).detach()
-            loss = F.cross_entropy(output, batch[1]) + F.mse_loss(output, wanted) / steps
-            for each in (optimizer, second):
-                each.zero_grad()
+            output, wanted = model(batch[0]), teacher(batch[0]).detach()
+            loss = F.cross_entropy(output, batch[1]) + F.mse_loss(output, wanted)
+            optimizer.zero_grad()
             (loss * generator.random()).backward()
-            for each in (optimizer, second, scheduler):
-                each.step()
-            teacher.weight.data.lerp_(model.weight.data, 0.1)
+            optimizer.step()
+            scheduler.step()
+            teacher[0].weight.data.lerp_(model[0].weight.data, 0.1)
             return {"loss": loss}
 
-        trainer = trainer_of(model, optimizer, step)
+        saved = {"teacher": teacher, "generator": generator}
+        trainer = trainer_of(model, optimizer, step, state_objects=saved)
         if tries:
             ppx.find_lr(trainer, make_loader(), iterations=8)
         trainer.run(make_loader())
-        return weights(trainer), teacher.weight, scale
+        return weights(trainer), teacher.state_dict()
 
     assert_same(run(True), run(False))
+    assert "has changed" not in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [*kinds.IN_PROCESS, "torchdata, persistent"])
-def test_any_loader_gives_the_run_the_same_batches(kind):
+def test_the_scripts_other_variables_are_not_written_to_and_are_named_if_they_change(capsys):
+    class Watched(dict):
+        def __iter__(self):
+            raise AssertionError("The table was copied.")
+
+    table, seen, calls = Watched({n: {"weight": 1.0} for n in range(1000)}), [], 0
+
+    def loss_fn(output, target):
+        nonlocal calls
+        calls += 1
+        seen.append(table[7]["weight"])
+        return F.cross_entropy(output, target)
+
+    ppx.find_lr(make_trainer(ppx.Handler(loss_fn)), make_loader(), iterations=5)
+    assert calls == len(seen) >= 5
+    assert "has changed calls, len(seen), which" in capsys.readouterr().err
+
+
+class Rotating(torch.utils.data.Sampler):
+    def __init__(self):
+        self.passes = 0
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(torch.arange(24).roll(self.passes).tolist())
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+LOADERS = {
+    "list": lambda: list(make_loader()),
+    "own generator": lambda: make_loader(shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "set_epoch": lambda: make_loader(sampler=DistributedSampler(make_dataset(), 1, 0)),
+    "state_dict": lambda: make_loader(sampler=Rotating()),
+    "workers": lambda: make_loader(shuffle=True, num_workers=1, persistent_workers=True),
+    "torchdata": lambda: StatefulDataLoader(make_dataset(), 4, shuffle=True),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_the_run_gets_the_same_batches(kind, capsys):
     def run(tries):
         seen = []
-        trainer = idle_trainer(lambda _, batch: seen.append(kinds.listed(batch)) or {"loss": 1.0})
-        loader = kinds.KINDS[kind]()
+        trainer = idle_trainer(
+            lambda _, batch: {"loss": 1.0}, extensions=[lambda m: seen.append(m.batch)]
+        )
+        loader = LOADERS[kind]()
         if tries:
             ppx.find_lr(trainer, loader, iterations=9)
-            seen.clear()
         trainer.run(loader)
         return seen
 
-    assert run(True) == run(False)
+    assert_same(run(True), run(False))
+    assert "has changed" not in capsys.readouterr().err
+
+
+def test_a_stream_is_refused_before_any_of_it_is_read():
+    samples = iter(make_dataset())
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from samples
+
+    indices = iter([[0, 1]])
+    by_iterator = DataLoader(make_dataset(), batch_sampler=indices)
+    for loader in (DataLoader(Stream(), 4), Stream(), samples, by_iterator):
+        with pytest.raises(TypeError, match=r"is a stream.* a list of batches"):
+            ppx.find_lr(make_trainer(), loader)
+    assert (len(list(samples)), len(list(indices))) == (24, 1)
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
@@ -216,8 +257,6 @@ def test_an_error_leaves_no_trace_either():
 
 
 def test_mistakes_name_their_cause():
-    with pytest.raises(TypeError, match="read only once"):
-        ppx.find_lr(make_trainer(), (batch for batch in make_loader()))
     with pytest.raises(ValueError, match="below end"):
         ppx.find_lr(make_trainer(), make_loader(), start=1, end=0.1)
     with pytest.raises(ValueError, match=r"one of \['train/g'\]"):

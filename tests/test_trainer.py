@@ -117,7 +117,7 @@ def test_samplers_and_datasets_get_set_epoch():
     assert not torch.equal(seen[0][0][0], seen[1][0][0])
 
 
-def test_only_a_model_wholly_in_eval_mode_is_put_in_train_mode():
+def test_the_modes_that_the_script_chose_outlast_training_and_evaluation():
     whole, mixed, teacher = make_model().eval(), make_model(), make_model().eval()
     mixed[2].eval()
     optimizer = torch.optim.SGD([*whole.parameters(), *mixed.parameters()], lr=0.1)
@@ -133,7 +133,7 @@ def test_only_a_model_wholly_in_eval_mode_is_put_in_train_mode():
     trainer.run([0])
     assert trainer.manager.observation["val/on"] == 0
     assert [part.training for part in mixed] == [True, True, False, True]
-    assert (whole.training, teacher.training) == (True, False)
+    assert (whole.training, teacher.training) == (False, False)
 
 
 def test_several_evaluators_have_their_own_prefix_loader_and_trigger():

@@ -16,23 +16,6 @@ def test_a_write_raises_the_version_and_one_through_data_does_not():
     assert tensors.version(tensor.add_(1)) > first
 
 
-def test_a_copy_on_write_is_shared_until_a_write():
-    tensor = torch.ones(3)
-    copy = tensors.copy_on_write(tensor.detach())
-    assert tensor.sum() == 3
-    assert tensors.is_unwritten(tensor)
-    tensor.data.zero_()
-    assert not tensors.is_unwritten(tensor)
-    assert copy.sum() == 3
-
-
-def test_memory_that_numpy_holds_is_not_copied_on_write():
-    tensor = torch.ones(3)
-    assert tensors.can_copy_on_write(tensor)
-    assert not tensors.can_copy_on_write(torch.from_numpy(tensor.numpy()))
-    assert not tensors.can_copy_on_write(tensor)
-
-
 def test_a_tensor_takes_a_class_without_its_constructor():
     leaf = tensors.as_leaf_of_class(torch.ones(1), nn.Parameter, True)
     assert (type(leaf), leaf.requires_grad, leaf.is_leaf) == (nn.Parameter, True, True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ppx_hooks._support.models import modes
 from tests.support import assert_same, make_model, seed
-from tests.values.parts import OPTIMIZERS
+from tests.values.parts import OPTIMIZERS, trainer_of
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def pretrained(tmp_path_factory):
 
 
 def prepare(model):
-    modes.prepare_models([model], [torch.optim.SGD(model.parameters(), lr=0.1)])
+    return modes.prepare_models([model], [torch.optim.SGD(model.parameters(), lr=0.1)])
 
 
 def lora(model):
@@ -67,10 +67,18 @@ def test_modes_that_the_script_chose_inside_a_pretrained_model_stay(pretrained):
     assert not any(part.training for part in [*block.modules(), *probe.transformer.modules()])
 
 
-def test_a_frozen_teacher_stays_in_a_model_that_is_wholly_in_eval_mode(pretrained):
-    model = nn.ModuleList([make_model(), pretrained().requires_grad_(False)]).eval()
-    prepare(model)
-    assert (model[0][2].training, model[1].training) == (True, False)
+@pytest.mark.parametrize("adapt", [lambda m: m, lora])
+def test_eval_on_the_scripts_own_module_is_kept_for_all_inside_it(pretrained, adapt):
+    model = nn.ModuleDict({"policy": adapt(pretrained()), "head": make_model()}).eval()
+    (line,) = prepare(model)
+    assert line.startswith("ModuleDict trains in eval mode.")
+    assert prepare(nn.ModuleList([model, make_model()])) == []
+    assert not any(part.training for part in model.modules())
+
+
+def test_a_mode_that_the_run_changes_is_said(pretrained, capsys):
+    trainer_of(nn.ModuleDict({"policy": pretrained()}), None, lambda *_: None).run([0])
+    assert "GPT2LMHeadModel was in eval mode, and is put in train mode." in capsys.readouterr().err
 
 
 class Restless(nn.Module):
@@ -113,12 +121,12 @@ def test_an_evaluation_leaves_every_buffer_as_it_found_it():
     assert (model.training, model.cache, model.cached_length) == (True, None, 0)
 
 
-def test_a_large_constant_buffer_is_not_copied():
-    model = nn.Module()
-    model.register_buffer("table", torch.ones(1 << 22))
-    with torch.profiler.profile(profile_memory=True) as profile, modes.evaluating([model], []):
-        assert model.table[:10].sum() == 10
-    assert max(event.cpu_memory_usage for event in profile.events()) < 1000
+def test_an_evaluation_leaves_other_attributes_of_a_module_with_buffers_alone():
+    model = Restless()
+    with modes.evaluating([model], []):
+        model()
+        model.pictures = ["a cat"]
+    assert model.pictures == ["a cat"]
 
 
 def test_a_lazy_layer_keeps_the_shapes_that_an_evaluation_gave_it():

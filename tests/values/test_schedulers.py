@@ -1,5 +1,6 @@
 """When a scheduler is stepped, and that every schedule resumes."""
 
+import gc
 import warnings
 
 import pytest
@@ -240,9 +241,25 @@ def by_hand(optimizer):
     return lambda manager, _: group.update(lr=0.1 / (1 + manager.iteration % 4))
 
 
+def hidden(optimizer):
+    """Keeps the scheduler far down, after much data."""
+    records = [{"id": n} for n in range(3000)]
+    records[-1]["deep"] = [[[[[[[s.LinearLR(optimizer, 1, 0.1, 18)]]]]]]]
+    vars(records[-1]["deep"][0][0][0][0][0][0][0])  # From now on, a dict refers to the optimizer.
+    return lambda *_: records[-1]["deep"][0][0][0][0][0][0][0].step()
+
+
+def two_functions(optimizer):
+    first = s.MultiplicativeLR(optimizer, lambda step: 1 - step / 100)
+    second = s.MultiplicativeLR(optimizer, lambda step: 1 - step / 50)
+    return lambda manager, _: (first.step(), manager.iteration % 2 and second.step())
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        hidden,
+        two_functions,
         own(warm_cosine(3, 15)),
         own(holding),
         own_plateau,
@@ -255,6 +272,41 @@ def test_a_step_that_sets_its_own_rate_resumes_exactly(make):
     straight, resumed = straight_and_resumed(stepping(make))
     assert_same(weights(resumed), weights(straight))
     assert straight.optimizers["main"].param_groups[0]["lr"] < 0.1
+
+
+def test_a_scheduler_is_found_after_the_script_has_frozen_its_objects():
+    def build(**options):
+        trainer = stepping(own(warm_cosine(3, 15)))(**options)
+        gc.freeze()
+        return trainer
+
+    try:
+        straight, resumed = straight_and_resumed(build)
+        assert gc.get_freeze_count() > 1000
+    finally:
+        gc.unfreeze()
+    assert_same(weights(resumed), weights(straight))
+
+
+def test_an_unused_scheduler_that_only_one_process_has_changes_nothing():
+    unused = []
+
+    def make(optimizer):
+        if len(unused) < 2:
+            unused.append(s.CosineAnnealingLR(optimizer, 10))
+        return own(lambda o: s.CosineAnnealingLR(o, 18))(optimizer)
+
+    straight, resumed = straight_and_resumed(stepping(make))
+    assert_same(weights(resumed), weights(straight))
+
+
+def test_two_schedulers_that_cannot_be_told_apart_are_refused_at_the_start():
+    def twins(optimizer):
+        both = [s.StepLR(optimizer, 3) for _ in range(2)]
+        return lambda manager, _: both[manager.iteration % 2].step()
+
+    with pytest.raises(ValueError, match=r"two of StepLR .* state_objects="):
+        stepping(twins)(extensions=[ext.Checkpoint()]).run(make_loader())
 
 
 def test_a_schedule_that_cannot_be_saved_is_refused_in_the_first_run():

@@ -19,28 +19,6 @@ def versions(tensors: list[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
-def can_copy_on_write(tensor: Tensor) -> bool:
-    """Return whether `copy_on_write` is safe for a tensor.
-
-    A write moves the tensor to new memory, so nothing outside torch may hold its address. NumPy
-    does if the storage cannot be resized, and on an accelerator a captured graph may.
-    """
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
-        return False
-    storage = tensor.untyped_storage()
-    return storage.resizable() and not (storage.is_shared() or tensor.is_quantized)
-
-
-def copy_on_write(tensor: Tensor) -> Tensor:
-    """Return a copy that takes no time and no memory until one of the two is written to."""
-    return torch._lazy_clone(tensor)
-
-
-def is_unwritten(tensor: Tensor) -> bool:
-    """Return whether a tensor still shares its memory with its `copy_on_write`."""
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
-
-
 def norms(tensors: list[Tensor]) -> Tensor:
     """Return the norm of each tensor, in one call. The public function gives only their total."""
     found = torch._foreach_norm(tensors)

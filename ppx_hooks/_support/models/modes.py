@@ -17,60 +17,49 @@ from ppx_hooks._support.internals.modules import is_from_transformers
 from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
 from ppx_hooks._support.models import buffers, modules
 from ppx_hooks._support.models.buffers import buffers_kept as buffers_kept
+from ppx_hooks._support.serialization.digests import digest
 
-# For each optimizer whose run has ended: its training weights, and the fingerprints of the
-# weights that it was left with.
-_ENDED: "weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[Any]]]"
-_ENDED = weakref.WeakKeyDictionary()
+# For each optimizer whose run has ended: its training weights, and a digest of the weights that
+# it was left with.
+_ENDED: "weakref.WeakKeyDictionary[Any, tuple[list[Tensor], str]]" = weakref.WeakKeyDictionary()
 
 
-def prepare_models(models: Collection[nn.Module], optimizers: Collection[Optimizer]) -> None:
-    """Put in train mode what is trained but was loaded in eval mode, before `after_init`.
+def prepare_models(models: Collection[nn.Module], optimizers: Collection[Optimizer]) -> list[str]:
+    """Put in train mode what is trained, and is in eval mode only because it was loaded so.
 
-    That is a pretrained model, wherever it sits, and a model that is wholly in eval mode. Any
-    other module in eval mode was put there by the script, and stays.
+    That is a pretrained model, wherever it sits. Any other module starts in train mode, so in eval
+    mode it shows the script's choice, for all inside it too. Returns what to tell the user.
     """
     trained = {p for o in optimizers for p in modules.parameters_of(o) if p.requires_grad}
+    lines = []
     for model in map(modules.unwrap, models):
-        if trained.isdisjoint(model.parameters()):
-            continue
-        if any(part.training for part in model.modules()):
-            _train_pretrained(model, trained, enclosed=False)
-        else:
-            teachers = [p for p in _pretrained_parts(model) if trained.isdisjoint(p.parameters())]
-            model.train()
-            for teacher in teachers:
-                teacher.eval()
+        for part in list(_loaded_in_eval_mode(model, trained, enclosed=False)):
+            part.train()
+            lines.append(f"{type(part).__name__} was in eval mode, and is put in train mode.")
+        is_trained = not trained.isdisjoint(model.parameters())
+        if is_trained and not any(part.training for part in model.modules()):
+            kind = type(model).__name__
+            lines.append(f"{kind} trains in eval mode. If that is not meant, call its train().")
+    return list(dict.fromkeys(lines))
 
 
-def _is_pretrained(module: nn.Module) -> bool:
-    """Return whether its class has ``from_pretrained``, which leaves a model in eval mode."""
-    return hasattr(type(module), "from_pretrained") and any(True for _ in module.children())
-
-
-def _pretrained_parts(module: nn.Module) -> Iterator[nn.Module]:
-    if _is_pretrained(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from _pretrained_parts(child)
-
-
-def _train_pretrained(module: nn.Module, trained: set[Tensor], enclosed: bool) -> None:
+def _loaded_in_eval_mode(
+    module: nn.Module, trained: set[Tensor], enclosed: bool
+) -> Iterator[nn.Module]:
     """Search `module`. `enclosed` says that a pretrained model in train mode holds it."""
     children = list(module.children())
     if not children or trained.isdisjoint(module.parameters()):
         return
     taken_out = not enclosed and is_from_transformers(module)
-    pretrained = _is_pretrained(module) or taken_out
+    pretrained = hasattr(type(module), "from_pretrained") or taken_out
     # PEFT's wrapper is new, and so in train mode. With a trained prompt, its base is all frozen.
     wrapper: Any = module
     base = wrapper.get_base_model() if hasattr(type(module), "get_base_model") else module
     if pretrained and not (module.training and base.training):
-        module.train()
-        return
-    for child in children:
-        _train_pretrained(child, trained, enclosed or pretrained)
+        yield module
+    elif module.training:
+        for child in children:
+            yield from _loaded_in_eval_mode(child, trained, enclosed or pretrained)
 
 
 def has_modes(optimizer: Any) -> bool:
@@ -118,7 +107,7 @@ def end_training(models: Collection[nn.Module], optimizers: Collection[Optimizer
         weights = [parameter.detach().clone() for parameter in parameters]
         optimizer.eval()  # type: ignore[attr-defined]
         if mode_of(optimizer) != mode:
-            _ENDED[optimizer] = weights, [modules.fingerprint(p) for p in parameters]
+            _ENDED[optimizer] = weights, _digest(optimizer)
 
 
 def training_weights(optimizer: Optimizer) -> list[Tensor]:
@@ -126,18 +115,18 @@ def training_weights(optimizer: Optimizer) -> list[Tensor]:
     if optimizer not in _ENDED:
         return []
     weights, left = _ENDED[optimizer]
-    unchanged = left == [modules.fingerprint(p) for p in modules.parameters_of(optimizer)]
-    return weights if unchanged else []
+    return weights if left == _digest(optimizer) else []
+
+
+def _digest(optimizer: Optimizer) -> str:
+    return digest([parameter.detach() for parameter in modules.parameters_of(optimizer)])
 
 
 def keep_training_weights(optimizer: Optimizer, weights: list[Tensor]) -> None:
     """Have `begin_training` put in place what `training_weights` gave in a saved run."""
     _ENDED.pop(optimizer, None)
     if weights:
-        _ENDED[optimizer] = (
-            weights,
-            list(map(modules.fingerprint, modules.parameters_of(optimizer))),
-        )
+        _ENDED[optimizer] = weights, _digest(optimizer)
 
 
 @contextlib.contextmanager
@@ -148,32 +137,25 @@ def evaluating(
 
     Afterwards every mode, buffer and weight is as it was, bit for bit. Blocks may be nested.
     """
-    switching = list(filter(has_modes, optimizers))
-    if not switching:
-        try:
-            with in_mode(models, training), buffers_kept(models):
-                yield
-        finally:
-            modules.reshard(models)
-        return
     with contextlib.ExitStack() as stack:
-        for optimizer in switching:
+        for optimizer in filter(has_modes, optimizers):
             modules.reshard(models)
             stack.enter_context(buffers.values_kept(modules.parameters_of(optimizer)))
             stack.callback(set_mode, optimizer, mode_of(optimizer))
             optimizer.eval()  # type: ignore[attr-defined]
-        stack.enter_context(evaluating(models, (), training))
-        yield
+        stack.callback(modules.reshard, models)
+        with in_mode(models, training), buffers_kept(models):
+            yield
 
 
 @contextlib.contextmanager
-def in_mode(models: Iterable[nn.Module], training: bool) -> Iterator[None]:
-    """Put models in train or eval mode, and give each submodule its own mode back afterwards."""
+def in_mode(models: Iterable[nn.Module], training: bool | None) -> Iterator[None]:
+    """Give each submodule its mode back after a block, which runs in `training` unless None."""
     models = list(models)
     modes = [(module, module.training) for module in modules.parts_of(models)]
     try:
-        for model in models:
-            model.train(training)
+        for model in () if training is None else models:
+            model.train(bool(training))
         yield
     finally:
         # Parents come first. Going through train() serves modules that override it.

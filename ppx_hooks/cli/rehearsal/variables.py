@@ -1,29 +1,28 @@
 """Values by name, as short texts that are equal in two processes exactly if the values are."""
 
-import collections
-import contextlib
 import inspect
-import numbers
 import random
-import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ppx_hooks._support.models import modules
-from ppx_hooks._support.script_state import declares_state
-from ppx_hooks._support.variables import Walk, is_framework
+from ppx_hooks._support.variables import (
+    MOST_ITEMS,
+    generator_state,
+    hashed,
+    is_framework,
+    text_of,
+    variables_below,
+)
 from ppx_hooks.batches.structure import fields_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
 
 Values = dict[str, str]
-_LONGEST_LIST = 64  # Of a longer container, only so many items are noted one by one.
 
 
 # What the two lives must agree on.
@@ -39,7 +38,7 @@ def inputs_of_update(manager: ExtensionsManager) -> dict[str, Values]:
     }
     return {
         "batch": dict(_leaves("batch", manager.batch)),
-        "random": {name: _hash(_generator_state(g)) for name, g in generators.items()},
+        "random": {name: hashed(generator_state(g)) for name, g in generators.items()},
         "hyperparameters": _flat(groups),
     }
 
@@ -79,50 +78,14 @@ def _flat(named: Mapping[str, Any]) -> Values:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    if (text := _text_of(value)) is not None:
+    if (text := text_of(value)) is not None:
         yield name, text
     elif (fields := fields_of(value)) is not None:
         for key, item in fields.items():
             yield from _leaves(f"{name}.{key}", item)
     elif isinstance(value, list | tuple):
         items = [leaf for n, item in enumerate(value) for leaf in _leaves(f"{name}[{n}]", item)]
-        yield from items if len(items) <= _LONGEST_LIST else [(name, _hash(items))]
-
-
-def _text_of(value: Any) -> str | None:
-    """Return the text of a value that has no parts. Only a digest starts with ``#``."""
-    if value is None or isinstance(value, numbers.Number | np.generic):
-        return str(value)
-    if isinstance(value, str | bytes):
-        return repr(value) if len(value) <= 40 else _hash(value)
-    if isinstance(value, np.ndarray):
-        return _hash(value.tolist()) if value.dtype.hasobject else _hash(value.tobytes())
-    if isinstance(value, Tensor):
-        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # It may have no plain data.
-            flat = modules.local_part(value.detach()).to_dense().cpu().contiguous().reshape(-1)
-            if flat.numel() == 1:
-                return str(flat.item())
-            return f"#{xxhash.xxh3_64_hexdigest(flat.view(torch.uint8).numpy())}"  # type: ignore[arg-type]
-        return type(value).__name__
-    state = _generator_state(value) if not isinstance(value, types.ModuleType) else None
-    return None if state is None else _hash(state)
-
-
-def _generator_state(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state().tolist()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if value is np.random or isinstance(value, np.random.RandomState):
-        return [np.asarray(part).tolist() for part in value.get_state()]
-    if value is random or type(value) is random.Random:
-        return value.getstate()
-    return None
-
-
-def _hash(value: Any) -> str:
-    data = value if isinstance(value, bytes) else ascii(value).encode()
-    return f"#{xxhash.xxh3_64_hexdigest(data)}"
+        yield from items if len(items) <= MOST_ITEMS else [(name, hashed(items))]
 
 
 # Where a cause may lie.
@@ -142,20 +105,12 @@ def of_script(manager: ExtensionsManager) -> tuple[Values, list[str]]:
     roots += [*manager.state_objects.items(), ("loader", manager.loader), *_callers_variables()]
     own = [parameter for model in manager.models.values() for parameter in model.parameters()]
     shapes = {p.shape for p in own if p.requires_grad and not is_lazy(p) and p.ndim > 1}
-    walk = Walk(is_framework, _LONGEST_LIST, [*own, *manager.optimizers.values()])
     found: Values = {}
     weights = []
-    for name, value in walk.below(roots):
-        if isinstance(value, Tensor) and is_lazy(value):
-            continue
-        if (text := _text_of(value)) is not None:
-            found.setdefault(name, text)
-            if isinstance(value, Tensor) and value.is_floating_point() and value.shape in shapes:
-                weights.append(name)
-        elif isinstance(value, list | dict | set | collections.deque):
-            found.setdefault(f"len({name})", str(len(value)))
-        elif declares_state(value) and not walk.enters(value):  # Such as a second optimizer.
-            found.setdefault(f"{name}.state_dict()", _hash(_flat({"": value.state_dict()})))
+    for name, value, text in variables_below(roots, [*own, *manager.optimizers.values()]):
+        found.setdefault(name, text)
+        if isinstance(value, Tensor) and value.is_floating_point() and value.shape in shapes:
+            weights.append(name)
     return found, weights
 
 

@@ -1,16 +1,17 @@
 """Save the schedulers that a script steps itself, and has not given to the run."""
 
 import copy
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ppx_hooks._support import reach
 from ppx_hooks._support.models.optimizers import set_hyperparameter
 from ppx_hooks._support.serialization import members
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.training import schedules
+from ppx_hooks.extensions.training.scheduler_search import holders_of, schedulers_among
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualScheduleTrigger
 
@@ -18,7 +19,6 @@ from ppx_hooks.triggers import ManualScheduleTrigger
 class ScriptSchedulers(StockExtension):
     """Finds the objects that hold one of the run's optimizers and can be stepped.
 
-    An optimizer does not know its schedulers, so they are looked for among the script's variables.
     One with a ``state_dict`` is saved and restored. One without is refused once it is seen to count
     its steps and to change the optimizer, since a resumed run would start it again.
 
@@ -43,30 +43,40 @@ class ScriptSchedulers(StockExtension):
         if self._manager is not None:  # The run goes on after an interruption.
             return
         self._manager = manager
-        for name, holders in self._holders().items():
-            schedulers = [(s, schedules.Settings(s)) for s in _outermost_schedulers(holders)]
-            # Sorted by their arguments, they have the same keys in every process.
-            for scheduler, settings in sorted(schedulers, key=lambda pair: repr(pair[1].texts)):
+        self._search()
+        if self._twin() is not None:
+            self._found.clear()
+            gc.collect()  # The script may have dropped one of them.
+            self._search()
+        if self.refuses and (kind := self._twin()):
+            raise ValueError(
+                f"An optimizer has two of {kind} with the same arguments, which a resume could not "
+                "tell apart. Pass them by name in state_objects=, or delete one that is unused."
+            )
+        self._references = self._count_references()
+
+    def _search(self) -> None:
+        self._counters = []
+        for name, holders in holders_of(self._manager.optimizers).items():
+            schedulers = [(s, schedules.Settings(s)) for s in schedulers_among(holders)]
+            for scheduler, settings in sorted(schedulers, key=lambda pair: _order(*pair)):
                 key = f"{name}/{type(scheduler).__name__}"
                 while key in self._found:
                     key += "'"
                 self._found[key] = scheduler, settings
             if not schedulers:
                 unsavable = filter(_keeps_its_own_time, holders)
-                self._counters += [_Counter(h, manager.optimizers[name]) for h in unsavable]
+                self._counters += [_Counter(h, self._manager.optimizers[name]) for h in unsavable]
 
-    def _holders(self) -> dict[str, list[Any]]:
-        """Return by optimizer the objects that hold it and have a ``step`` method."""
-        manager = self._manager
-        roots = [getattr(manager.trainer, "handler", None), *(e.given for e in manager.entries)]
-        near = reach.reachable(roots, skipping=[manager, self])
-        steppable = [thing for thing in near if callable(getattr(type(thing), "step", None))]
-        return {
-            name: [
-                s for s in steppable if id(optimizer) in map(id, reach.attributes_of(s).values())
-            ]
-            for name, optimizer in manager.optimizers.items()
-        }
+    def _own(self) -> dict[str, tuple[Any, schedules.Settings]]:
+        """Return the schedulers that nothing else saves."""
+        saved = self._saved_by_the_run()
+        return {key: pair for key, pair in self._found.items() if id(pair[0]) not in saved}
+
+    def _twin(self) -> str | None:
+        """Return the class of two schedulers that might change places in another process."""
+        marks = [(key.rstrip("'"), _order(*pair)) for key, pair in self._own().items()]
+        return next((mark[0].rpartition("/")[2] for mark in marks if marks.count(mark) > 1), None)
 
     def _saved_by_the_run(self) -> set[int]:
         """Return the ids of the schedulers whose state the run has by other means."""
@@ -110,30 +120,38 @@ class ScriptSchedulers(StockExtension):
 
         return undo
 
-    def _built_since_the_start(self, saved: set[int]) -> list[str]:
+    def _count_references(self) -> list[int]:
+        return list(map(sys.getrefcount, self._manager.optimizers.values()))
+
+    def _built_since_the_start(self) -> list[str]:
         """Name the schedulers that a resumed run would not find at its start."""
-        references = list(map(sys.getrefcount, self._manager.optimizers.values()))
-        if references != self._references:  # A new scheduler refers to its optimizer.
-            known = saved | {id(scheduler) for scheduler, _ in self._found.values()}
-            schedulers = (s for own in self._holders().values() for s in _outermost_schedulers(own))
-            self._late = [type(s).__name__ for s in schedulers if id(s) not in known]
-            self._references = references
+        # A search takes longer than many a save, and a new scheduler adds a reference.
+        if self._count_references() != self._references:
+            if self._unknown():
+                gc.collect()  # The script may have dropped it again.
+                self._late = self._unknown()
+            self._references = self._count_references()
         return self._late
+
+    def _unknown(self) -> list[str]:
+        known = self._saved_by_the_run() | {id(scheduler) for scheduler, _ in self._found.values()}
+        holders = holders_of(self._manager.optimizers).values()
+        return [
+            type(s).__name__ for h in holders for s in schedulers_among(h) if id(s) not in known
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         if self._manager is None or self._loaded:
             return self._loaded
-        saved = self._saved_by_the_run()
         own = {
             key: {
                 "state": members.state_of(scheduler),
                 "settings": settings.texts,
                 "initial_lrs": schedules.initial_rates(scheduler),
             }
-            for key, (scheduler, settings) in self._found.items()
-            if id(scheduler) not in saved
+            for key, (scheduler, settings) in self._own().items()
         }
-        return {"schedulers": own, "late": self._built_since_the_start(saved)}
+        return {"schedulers": own, "late": self._built_since_the_start()}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._loaded = to_load
@@ -151,18 +169,41 @@ class ScriptSchedulers(StockExtension):
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         loaded, self._loaded = self._loaded.get("schedulers", {}), {}
-        for key in loaded.keys() & self._found.keys():
-            (scheduler, settings), saved = self._found[key], loaded[key]
+        for saved, (scheduler, settings) in _pairs(loaded, dict(self._found)):
             changed = settings.compare(saved["settings"], manager)
             members.load(scheduler, saved["state"])
             schedules.follow_initial_rates(scheduler, saved["initial_lrs"])
             settings.put_back(changed)
 
 
-def _outermost_schedulers(holders: list[Any]) -> list[Any]:
-    schedulers = list(filter(members.is_scheduler, holders))
-    inner = {id(part) for scheduler in schedulers for part in schedules.parts_of(scheduler)[1:]}
-    return [scheduler for scheduler in schedulers if id(scheduler) not in inner]
+def _order(scheduler: Any, settings: schedules.Settings) -> tuple[str, list[tuple[str, int]], str]:
+    """Return what puts the schedulers of an optimizer in the same order in every process."""
+    held = [v for part in schedules.parts_of(scheduler) for v in vars(part).values()]
+    held += [item for value in held if type(value) is list for item in value]
+    codes = [value.__code__ for value in held if inspect.isfunction(value)]
+    functions = [(code.co_name, code.co_firstlineno) for code in codes]
+    return repr(settings.texts), functions, repr(getattr(scheduler, "last_epoch", None))
+
+
+def _pairs(
+    loaded: dict[str, Any], found: dict[str, tuple[Any, schedules.Settings]]
+) -> list[tuple[Any, tuple[Any, schedules.Settings]]]:
+    """Give each saved state a scheduler of its class, and one with its arguments if there is one.
+
+    Keys alone would not do, since another process may keep other unused schedulers alive.
+    """
+    pairs, waiting = [], dict(loaded)
+    for needs_same_arguments in (True, False):
+        for key, saved in list(waiting.items()):
+            fitting = [
+                own
+                for own, (_, settings) in found.items()
+                if own.rstrip("'") == key.rstrip("'")
+                and (settings.texts == saved["settings"] or not needs_same_arguments)
+            ]
+            if fitting:
+                pairs.append((waiting.pop(key), found.pop(key if key in fitting else fitting[0])))
+    return pairs
 
 
 def _keeps_its_own_time(holder: Any) -> bool:
