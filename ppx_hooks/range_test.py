@@ -244,7 +244,9 @@ def _load_if_changed(owner: Any, state: Any) -> None:
 def _variables(trainer: Trainer, loader: Any) -> dict[str, str]:
     """Return the script's variables that the update or the loader can reach, as texts."""
     models, handler = trainer.models, trainer.handler
-    roots = [("model" if name == "main" else name, model) for name, model in models.items()]
+    roots: list[tuple[str, Any]] = [
+        ("model" if name == "main" else name, model) for name, model in models.items()
+    ]
     roots += [(name, getattr(handler, name, None)) for name in _FUNCTIONS]
     roots += [("handler", handler), ("loader", loader if is_map_style(loader) else None)]
     restored = [*trainer.optimizers.values(), *trainer.manager.state_objects.values()]

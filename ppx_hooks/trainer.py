@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import types
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
+from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.internals.ppe_core import Extension
 from ppx_hooks._support.models import modules
 from ppx_hooks.batches.structure import mover
@@ -66,7 +68,7 @@ class Trainer:
         profile: torch.profiler.profile | None = None,
         **manager_options: Any,
     ) -> None:
-        self.handler = as_handler(handler)
+        self._handler = as_handler(handler)
         self._manager = manager = ExtensionsManager(
             models,
             optimizers,
@@ -80,16 +82,22 @@ class Trainer:
             **{"transform_model": modules.without_parallel, **manager_options},
         )
         manager.trainer = self
-        self.evaluators: dict[str, Evaluator] = {}
+        self._evaluators: dict[str, Evaluator] = {}
         self._add_evaluators(evaluator)
         self._profile = profile
         if isinstance(self.handler, Handler):
             self.handler.check(manager)
+            lifecycle_of(manager).parts.components.handler = self.handler
             manager.extend(_Attach(self.handler), "Handler")
         if profile is not None:
             manager.extend(lambda _: profile.step(), "profile", phase="last")
         for extension in extensions or ():
             manager.extend(extension)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Trainer:  # A subclass has its own uses for attributes.
+            check_assignment(self, name)
+        super().__setattr__(name, value)
 
     def _add_evaluators(self, given: Any) -> None:
         named = isinstance(given, Mapping)
@@ -99,7 +107,7 @@ class Trainer:
             if named:  # One evaluator may serve under several prefixes.
                 evaluator = copy.copy(evaluator)
                 evaluator.prefix = name
-            self.evaluators[evaluator.prefix] = evaluator
+            self._evaluators[evaluator.prefix] = evaluator
             self._manager.extend(evaluator, name or "Evaluator", trigger)
 
     def run(
@@ -126,7 +134,9 @@ class Trainer:
         self._give_evaluators(val_loader, eval_len)
         length = None if train_len is None else arguments.whole("train_len", train_len)
         step = handler if isinstance(handler, Handler) else FunctionStep(handler, manager)
-        lifecycle.use_data(train_loader, length, step.accumulate, step.runs_own_code)
+        if manager.stage == "new":  # A later value is the run's change, and not the script's.
+            self._first_accumulate = step.accumulate
+        lifecycle.use_data(train_loader, length, self._first_accumulate, step.runs_own_code)
         manager.start()
         with lifecycle.guard():
             with self._profile or contextlib.nullcontext():
@@ -146,6 +156,7 @@ class Trainer:
             loop.begin_epoch()
             epoch_over = False
             while not epoch_over:
+                loop.follow_accumulate(step.accumulate)
                 batches, sizes = loop.fetch()
                 # Counting before the move to the device spares a wait for it.
                 counts = sizes if count_on_host is None else count_on_host(batches, sizes)
@@ -190,6 +201,16 @@ class Trainer:
     def manager(self) -> ExtensionsManager:
         """The manager, which extensions receive."""
         return self._manager
+
+    @property
+    def handler(self) -> Any:
+        """What makes the updates."""
+        return self._handler
+
+    @property
+    def evaluators(self) -> Mapping[str, Evaluator]:
+        """The evaluators that the Trainer was built with, by prefix."""
+        return types.MappingProxyType(self._evaluators)
 
     @property
     def models(self) -> Mapping[str, nn.Module]:

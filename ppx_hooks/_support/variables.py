@@ -33,7 +33,7 @@ _MOST_OBJECTS = 200_000
 _MOST_LEVELS = 6
 _LARGEST_VARIABLE = 1 << 22  # A larger array is data, and too slow to read.
 #: The attributes in which every module keeps its parameters, buffers, children and hooks.
-_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 _FRAMEWORK = frozenset(
     {"ppx_hooks", "pytorch_pfn_extras", "torch", "tqdm", *sys.stdlib_module_names}
 )
@@ -136,7 +136,7 @@ def _parts_of(name: str, value: Any) -> list[Named]:
         return []
     own = attributes_of(value)
     if isinstance(value, nn.Module):
-        own = {k: v for k, v in own.items() if k not in _MODULE_TABLES and not _is_data(v)}
+        own = {k: v for k, v in own.items() if k not in MODULE_TABLES and not _is_data(v)}
         own |= dict(value.named_parameters(recurse=False))
         own |= dict(value.named_buffers(recurse=False)) | dict(value.named_children())
     elif isinstance(value, DataLoader):

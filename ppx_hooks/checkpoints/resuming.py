@@ -48,7 +48,7 @@ class Lineage:
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "Lineage":
-        """Read it from the state of a `Checkpoint`. Format 1 has no `restarts`."""
+        """Read it from the state of a `Checkpoint`, which may be empty."""
         return cls(saved.get("origin"), saved.get("restarts", {}))
 
     def continued(self, resume: Resume, choice: Choice) -> "Lineage":

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 from ppx_hooks._support import arguments
+from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
-from ppx_hooks._support.models import devices, modes, modules
+from ppx_hooks._support.models import buffers, devices, modules
 from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.data.evaluation import evaluation_share, history_of
@@ -32,6 +34,7 @@ from ppx_hooks.evaluation.sharded import Sized
 from ppx_hooks.evaluation.weights import using_weights
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.evaluation import Evaluation
+from ppx_hooks.manager.side_draws import seed_generators
 from ppx_hooks.reporting.summaries import Last
 from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.storage import PathOrUrl
@@ -43,8 +46,8 @@ Share = Callable[[Any, Ranks, int | None], Iterator[Sized]]
 class Evaluator(Extension):
     """Measures models on a loader, alone or as a Trainer's `evaluator`, or as any extension.
 
-    It leaves random streams, buffers and each submodule's mode as it found them. If a run ends on
-    weights that it has not measured, it evaluates once more.
+    Each evaluation starts from the same random state, and leaves random streams, buffers and modes
+    as it found them. If a run ends on weights that it has not measured, it evaluates once more.
 
     Args:
         handler: A Handler, or a function ``step(manager, batch)`` that returns a mapping of
@@ -67,6 +70,7 @@ class Evaluator(Extension):
     needs_all_ranks = repeatable = True
     reads_update = False
     same_on_all_ranks = True
+    models: dict[str, nn.Module]
 
     def __init__(
         self,
@@ -78,16 +82,8 @@ class Evaluator(Extension):
         prefix: str = "val",
         mode: str = "eval",
     ) -> None:
-        self.handler = as_handler(handler)
-        self.models = arguments.named("models", models, "named_modules", "a torch.nn.Module")
-        self._metrics = MetricSet(metrics)
-        self.metrics = self._metrics.functions | self._metrics.objects | self._metrics.whole_sets
-        if self.metrics and not isinstance(self.handler, Handler):
-            raise TypeError("Metrics need a Handler. A step function returns its own scalars.")
-        if loader is not None:
-            check_loader("The validation loader", loader)
-        self.loader, self.prefix = loader, prefix
-        self.mode = arguments.one_of("mode", mode, ("eval", "train"))
+        self.handler, self.models = handler, models  # type: ignore[assignment]
+        self.metrics, self.loader, self.prefix, self.mode = metrics, loader, prefix, mode
         self._given: tuple[Any, int | None] = None, None
         self.length: int | None = None
         self._manager: ExtensionsManager | None = None
@@ -99,6 +95,33 @@ class Evaluator(Extension):
         self._run: ExtensionsManager | None = None
         self._data: Fingerprint = {}
         self._history: History | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Check a setting whenever it is given. The next evaluation uses it."""
+        if name == "handler":
+            value = as_handler(value)
+        elif name == "models":
+            value = arguments.named("models", value, "named_modules", "a torch.nn.Module")
+        elif name == "mode":
+            value = arguments.one_of("mode", value, ("eval", "train"))
+        elif name == "loader":
+            if value is not None:
+                check_loader("The validation loader", value)
+        elif type(self) is Evaluator:  # A subclass has its own uses for attributes.
+            check_assignment(self, name)
+        super().__setattr__(name, value)
+
+    @property
+    def metrics(self) -> Mapping[str, Any]:
+        """The metrics by name. Assign a new mapping to change them."""
+        own = self._metrics
+        return types.MappingProxyType(own.functions | own.objects | own.whole_sets | own.derived)
+
+    @metrics.setter
+    def metrics(self, metrics: Mapping[str, Any] | None) -> None:
+        if metrics and not isinstance(self.handler, Handler):
+            raise TypeError("Metrics need a Handler. A step function returns its own scalars.")
+        self._metrics = MetricSet(metrics)
 
     def take_data(self, loader: Any, eval_len: int | None) -> None:
         """Take the Trainer's `val_loader`, for want of its own, and its `eval_len`."""
@@ -213,6 +236,8 @@ class Evaluator(Extension):
         known = [n for n in (length_of(loader), limit) if n is not None]
         self.length = len(range(ranks.rank, min(known), ranks.size)) if known else None
         with self._prepared(loader, ranks, weights):
+            # With the same noise each time, two scores differ only by the weights.
+            seed_generators(device, ranks.rank)
             emit("before_test")
             emit("before_test_epoch")
             batches = self._share(loader, ranks, limit)
@@ -329,7 +354,7 @@ class Evaluator(Extension):
             training = self.mode == "train"
             stack.enter_context(leaving_no_trace(self.modules, loader, training, **options))
             if ranks.size > 1 and self._manager is None:  # Within a run, Distribute does this.
-                for buffer in stack.enter_context(modes.buffers_kept(self.models.values())):
+                for buffer in stack.enter_context(buffers.buffers_kept(self.models.values())):
                     wrapping.broadcast(buffer)
             yield
 

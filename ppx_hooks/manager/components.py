@@ -22,6 +22,9 @@ class Components:
     Args:
         transform: Gives a model as extensions see it. The default takes off only the wrappers
             that the run has put on.
+
+    Attributes:
+        handler: The Trainer's `Handler`, if it has one. Its settings are saved with the run.
     """
 
     def __init__(
@@ -35,9 +38,13 @@ class Components:
         self.raw_models = arguments.named("models", models, "named_modules", "a torch.nn.Module")
         if optimizers is None or (isinstance(optimizers, list | tuple) and not optimizers):
             optimizers = {}
+        # Like ppe, a run that does not step an optimizer needs only its state.
+        each = optimizers.values() if isinstance(optimizers, Mapping) else [optimizers]
+        are_saved = all(hasattr(o, "state_dict") and not isinstance(o, nn.Module) for o in each)
         self.optimizers: dict[str, Optimizer] = arguments.named(
-            "optimizers", optimizers, "step", "an optimizer"
+            "optimizers", optimizers, "state_dict" if are_saved else "step", "an optimizer"
         )
+        self.handler: Any = None
         if isinstance(state_objects, Mapping):
             state_objects = {
                 n: Saved(o) if isinstance(o, Generator) else o for n, o in state_objects.items()

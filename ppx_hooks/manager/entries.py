@@ -83,6 +83,16 @@ class Entry:
         self.call_before_training = bool(call_before_training)
         self.owns_extension = True
         self.called = False
+        self._defaults = _own_defaults(self.given)
+
+    def check_defaults(self) -> None:
+        """Refuse a trigger or a priority that was assigned too late to be read."""
+        for name, value in _own_defaults(self.given).items():
+            if value is not self._defaults[name]:
+                raise ValueError(
+                    f"The {name} of {self.name} was assigned after it was registered, which has no "
+                    f"effect. Assign it first, or give extend() the {name}."
+                )
 
     # What an extension may declare. A method has the declarations of its object.
 
@@ -151,6 +161,11 @@ class Entry:
         for leaf, (kind, saved) in zip(self.trigger.leaves(), state["triggers"], strict=False):
             if kind == _kind(leaf):
                 leaf.load_state_dict(saved)
+
+
+def _own_defaults(extension: Any) -> dict[str, Any]:
+    own = getattr(extension, "__dict__", {})
+    return {name: own.get(name) for name in ("trigger", "priority")}
 
 
 def _kind(trigger: Trigger) -> str:

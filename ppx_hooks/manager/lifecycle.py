@@ -120,7 +120,9 @@ class Lifecycle:
         devices.make_current(components.device)
         if components.device_given or components.device != home:
             components.move_to_device()
-        self._switch_modes(modes.prepare_models)
+        models, optimizers = components.raw_models.values(), components.grouped_optimizers.values()
+        for line in modes.prepare_models(models, optimizers):
+            self.parts.manager.say(line)
         self._registry.emit("after_init")
         reporter = self.parts.reports.reporter
         for name, model in components.models.items():
@@ -159,6 +161,7 @@ class Lifecycle:
                     bound.add(leaf)
                     leaf.bind(manager, f"{entry.name}/trigger/{number}")
             entry.optional("initialize", manager)
+        self.snapshot.note_structure()
         self.snapshot.restore_members()
 
     def _begin_training(self) -> None:
@@ -187,6 +190,7 @@ class Lifecycle:
         progress.stage = "training"
         if is_over:
             self.say_why_over()
+            parts.reports.replace(self.snapshot.final_observation | parts.reports.observation)
             progress.set_clock(elapsed, running=False)
             progress.halt()
             loop.watched.missing.clear()
@@ -324,6 +328,7 @@ class Lifecycle:
         self._progress.stage = "ended"
         self._progress.halt()
         parts.reports.admit_other_threads(False)
+        parts.update.is_running = False
         calls: list[Callable[[], Any]] = [
             functools.partial(entry.optional, "finalize", parts.manager)
             for entry in self._registry.entries

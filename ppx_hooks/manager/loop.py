@@ -54,10 +54,18 @@ class Loop:
                 self._emit("before_train_epoch")
                 self._reports.is_kept_open = True  # Its reports go into the first iteration.
 
+    def follow_accumulate(self, accumulate: int) -> None:
+        """Have the next updates take that many batches."""
+        data, progress = self._parts.data, self._progress
+        if accumulate != data.accumulate:
+            data.set_accumulate(accumulate, progress.iteration - progress.epoch_start)
+            self._earlier = []
+            self._plan_entries()  # A fraction of an epoch is now at another iteration.
+
     def fetch(self) -> tuple[list[Any], list[int | None]]:
         """Return the batches of the next update, and the samples in each."""
         feed, data = self._feed, self._parts.data
-        if self._is_single_fetch or (feed.ahead is not None and data.accumulate == 1):
+        if data.accumulate == 1 and (feed.ahead is not None or not self._marks):
             return [feed.take()], [feed.size]
         if self._marks:
             feed.mark()
@@ -83,6 +91,7 @@ class Loop:
         if self._step_gave_outputs:  # They may be as large as all that the next update computes.
             update.outputs = None
         self._reports.admit_other_threads(True)
+        update.is_running = True
 
     def showing(self, run: RunStep, under_way: Callable[[], UnderWay]) -> RunStep:
         """Return `run`, during which the manager shows what the step has made so far."""
@@ -103,6 +112,7 @@ class Loop:
         """
         progress, feed = self._progress, self._feed
         self._reports.admit_other_threads(False)
+        self._update.is_running = False
         progress.iteration += 1
         result = result or StepResult({})
         self._add_to_totals(result)
@@ -200,6 +210,7 @@ class Loop:
         """
         if epoch_over:
             self._progress.end_epoch()
+            self._parts.data.extra_iterations = 0
             self._epoch_end = self._progress.iteration + (self._parts.data.epoch_length or math.inf)
             self._emit("after_train_epoch")
         agreed = Agreed() if self._consensus is None else self._consensus.receive()
@@ -313,22 +324,25 @@ class Loop:
         parts, consensus, data = self._parts, self._consensus, self._parts.data
         self._feed: Feed = data.feed  # type: ignore[assignment]
         self._marks = bool(parts.interruption.savers and data.feed and data.feed.can_fail)
-        self._is_single_fetch = data.accumulate == 1 and not self._marks
+        self._earlier = []
         self._epoch_end = self._progress.epoch_start + (data.epoch_length or math.inf)
         self._interrupt_agreed = False
         if consensus is not None:
             consensus.restart()
-        wrapped = parts.registry.wrapped
-        slots = [
-            Slot(e, consensus.asker(e) if consensus else e.trigger, wrapped(e, e.call))
-            for e in parts.registry.entries
-            if e.call is not None and TICK in e.trigger.events
-        ]
         owners = (entry.extension for entry in parts.registry.entries if entry.owns_extension)
         self._glances = [
             owner.glance for owner in owners if getattr(owner, "glances", None) is True
         ]
         if self._totals.row not in (gauges := parts.reports.windows.gauges):
             gauges.append(self._totals.row)
-        self._schedule = Schedule(parts.manager, slots)
+        self._plan_entries()
         parts.registry.answers.clear()
+
+    def _plan_entries(self) -> None:
+        registry, consensus = self._parts.registry, self._consensus
+        slots = [
+            Slot(e, consensus.asker(e) if consensus else e.trigger, registry.wrapped(e, e.call))
+            for e in registry.entries
+            if e.call is not None and TICK in e.trigger.events
+        ]
+        self._schedule = Schedule(self._parts.manager, slots)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments, plugins
+from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.config import Config, as_config
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.internals.ppe_core import reporting, writing
@@ -32,6 +33,7 @@ from ppx_hooks.manager.own_loop import OwnLoop
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.progress import Stage
 from ppx_hooks.manager.registry import Registry
+from ppx_hooks.manager.side_draws import SideDraws
 from ppx_hooks.manager.snapshot import settings
 from ppx_hooks.manager.totals import Totals
 from ppx_hooks.manager.training_data import TrainingData
@@ -97,7 +99,7 @@ class ExtensionsManager:
         self._lifecycle = Lifecycle(self._parts)
         self._own_loop = OwnLoop(self._lifecycle)
         self._evaluation: Evaluation | None = None
-        self.max_epochs = max_epochs
+        self._max_epochs, self._side_draws = max_epochs, SideDraws(self._parts)
         self.trainer: Any = None
         if self._parts.limits.trigger is not None:
             self.extend(StopTrigger(), "stop_trigger", self._parts.limits.trigger)
@@ -106,6 +108,11 @@ class ExtensionsManager:
             set_up(self)
         for extension in extensions or ():
             self.extend(extension)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is ExtensionsManager:  # A subclass has its own uses for attributes.
+            check_assignment(self, name)
+        super().__setattr__(name, value)
 
     # Where the run is.
 
@@ -159,6 +166,11 @@ class ExtensionsManager:
         """The targets that the loss has scored in all updates, over all ranks."""
         self._lifecycle.preload()
         return self.totals.now("token")
+
+    @property
+    def max_epochs(self) -> float | None:
+        """The limit in epochs that the script gave."""
+        return self._max_epochs
 
     @property
     def total_iterations(self) -> int | None:
@@ -404,11 +416,13 @@ class ExtensionsManager:
     def evaluating(self, *, training: bool = False) -> Iterator[None]:
         """Show the models as evaluations see them: their weights, in eval mode, with no gradients.
 
-        Modes, weights and buffers are put back afterwards. `training` keeps the train mode.
+        Modes, weights and buffers are put back afterwards. `training` keeps the train mode. Between
+        the updates of a run, the block's random draws leave those of training alone.
         """
         components = self._parts.components
         models, optimizers = components.raw_models.values(), components.grouped_optimizers.values()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._side_draws.in_use())
             stack.enter_context(modes.evaluating(models, optimizers, training))
             for context in components.evaluation_contexts:
                 stack.enter_context(context())

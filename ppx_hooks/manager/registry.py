@@ -82,6 +82,8 @@ class Registry:
 
     def seal(self) -> None:
         """Tell each extension that it is attached, which lets it register more, and then close."""
+        for entry in self.entries:
+            entry.check_defaults()
         attached: set[Entry] = set()
         while new := [entry for entry in self.entries if entry not in attached]:
             attached.update(new)

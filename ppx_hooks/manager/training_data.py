@@ -14,19 +14,39 @@ class TrainingData:
     Attributes:
         loader: None in a hand-written loop that keeps its loader to itself.
         epoch_length: The iterations in an epoch, if the script has fixed them.
-        accumulate: The batches in an iteration.
+        accumulate: The batches in an iteration. It may change during the run.
+        extra_iterations: What the current epoch has more than usual, because `accumulate` has
+            changed within it. It may be negative.
         feed: The place in the data, from the start of the run on.
     """
 
     def __init__(self, epoch_length: int | None) -> None:
         self.loader: Any = None
         self.epoch_length, self.accumulate = epoch_length, 1
+        self._first_accumulate, self.extra_iterations = 1, 0
         self.feed: Feed | None = None
 
     def use(self, loader: Any, epoch_length: int | None, accumulate: int) -> None:
         """Take the training loader."""
         check_loader("The training loader", loader)
         self.loader, self.epoch_length, self.accumulate = loader, epoch_length, accumulate
+        self._first_accumulate = accumulate
+
+    def set_accumulate(self, accumulate: int, done: int) -> None:
+        """Change the batches in an iteration, after `done` iterations of the current epoch."""
+        self.accumulate, self.extra_iterations = accumulate, 0
+        if done and self.feed is not None and (length := self.feed.length) is not None:
+            left = math.ceil((length - self.feed.position) / accumulate)
+            self.extra_iterations = done + left - math.ceil(length / accumulate)
+
+    def changed_accumulation(self) -> list[int] | None:
+        """Return what `set_accumulate` has made of the script's setting, if that is any other."""
+        now = [self.accumulate, self.extra_iterations]
+        return None if now == [self._first_accumulate, 0] else now
+
+    def restore_accumulation(self, changed: list[int] | None) -> None:
+        """Go back to what `changed_accumulation` gave."""
+        self.accumulate, self.extra_iterations = changed or (self._first_accumulate, 0)
 
     def open(self, ranks: Ranks, is_saved: bool) -> None:
         """Make the feed, which divides the data within the data-parallel group."""
@@ -45,8 +65,12 @@ class TrainingData:
         """The length of an epoch in iterations. None if the data does not tell."""
         if self.epoch_length is not None or self.feed is None or self.feed.length is None:
             return self.epoch_length
-        return math.ceil(self.feed.length / self.accumulate)
+        return math.ceil(self.feed.length / self.accumulate) + self.extra_iterations
 
     def settings(self) -> dict[str, Any]:
         """Describe the data, so that a resumed run can tell whether it has changed."""
-        return {} if self.feed is None else {**self.feed.settings(), "accumulate": self.accumulate}
+        return (
+            {}
+            if self.feed is None
+            else {**self.feed.settings(), "accumulate": self._first_accumulate}
+        )

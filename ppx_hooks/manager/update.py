@@ -50,6 +50,7 @@ class Update:
 
     Attributes:
         under_way: Set during a script's step, which may look at its update before it returns.
+        is_running: Whether the step, or the block of a hand-written loop, is making it now.
     """
 
     batch: Any = None
@@ -58,3 +59,4 @@ class Update:
     count: float | None = None
     skipped: Collection[Optimizer] = ()
     under_way: UnderWay | None = None
+    is_running: bool = False

@@ -17,7 +17,9 @@ _STEPS: dict[int, list[Callable[[State], State]]] = {
         run.from_format_1,
         extensions.from_format_1,
     ],
-    2: [],
+    2: [
+        run.from_format_2,
+    ],
 }
 
 

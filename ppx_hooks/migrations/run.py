@@ -25,7 +25,22 @@ def from_format_1(state: ByName) -> ByName:
         "reused_gradients": {},
         "data_size": state["world_size"],
         "ranks": ranks,
+        "extensions": {name: _lr_scheduler(own) for name, own in state["extensions"].items()},
     }
+
+
+def from_format_2(state: ByName) -> ByName:
+    """Add the keys that format 3 introduced."""
+    added: ByName = {"param_groups": {}, "restructured": False, "accumulation": None}
+    return added | {"final_observation": {}} | state
+
+
+def _lr_scheduler(entry: Any) -> Any:
+    """Complete the state of an entry if it is an `LRScheduler`, whatever its name."""
+    saved = entry.get("extension")
+    if not isinstance(saved, dict) or not saved.keys() >= {"kind", "scheduler", "initial_lrs"}:
+        return entry
+    return entry | {"extension": {"rest": {}, "time": 0, "basis": None, "latest": None} | saved}
 
 
 def _ppe_gradients(part: ByName) -> dict[str, Tensor]:

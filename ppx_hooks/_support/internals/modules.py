@@ -44,6 +44,11 @@ def set_buffer_slots(module: nn.Module, slots: dict[str, Tensor | None]) -> None
         module._buffers[name] = buffer
 
 
+def loads_by_itself(module: nn.Module) -> bool:
+    """Return whether a module has code of its own for loading, which may resize its buffers."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+
+
 def child(module: nn.Module, name: str) -> nn.Module | None:
     """Return a module's own child of that name. ``getattr`` would look through wrappers."""
     return module._modules[name] if name in module._modules else None  # noqa: SIM401

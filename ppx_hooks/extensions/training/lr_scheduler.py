@@ -185,10 +185,8 @@ class LRScheduler(StockExtension):
             self._latest = value
             self._follow_basis(manager.basis_of(self._key))
         # A rate may be a tensor, which the scheduler changes in place.
-        self._used = used = []
-        for group in self._optimizer.param_groups:
-            rate = group["lr"]
-            used.append(rate if type(rate) is float else copy.deepcopy(rate))
+        self._used = [copy.deepcopy(group["lr"]) for group in self._optimizer.param_groups]
+        schedules.follow_groups(self._parts)
         self._stepped_at = manager.iteration
         steps = 1 if self._by_amount is None or value is not None else self._passed(manager)
         self._steps += steps
@@ -267,12 +265,12 @@ class LRScheduler(StockExtension):
                 "a new one under a new name to start it anew."
             )
         members.load(self.scheduler, to_load["scheduler"])
-        vars(self.scheduler).update(to_load.get("rest", {}))
+        vars(self.scheduler).update(to_load["rest"])
         schedules.follow_initial_rates(self.scheduler, to_load["initial_lrs"])
         self._steps, self._saved_settings = to_load["steps"], to_load["settings"]
         self._used, self._stepped_at = to_load["used"], to_load["stepped_at"]
-        self._time, self._basis = to_load.get("time", 0), to_load.get("basis")
-        self._latest = to_load.get("latest")
+        self._time, self._basis = to_load["time"], to_load["basis"]
+        self._latest = to_load["latest"]
 
     def before_train(self, manager: ExtensionsManager) -> None:
         """Settle the differences between the checkpoint's schedule and the script's."""
@@ -294,6 +292,7 @@ class LRScheduler(StockExtension):
             self._settings.put_back(changed)
             return
         self._rewind()
+        schedules.follow_groups(self._parts)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch misses the optimizer's steps.
             for _ in range(min(self._steps, 1) if self._is_timed else self._steps):
@@ -302,6 +301,8 @@ class LRScheduler(StockExtension):
     def _rewind(self) -> None:
         """Put the scheduler and the optimizer's rates where the script's schedule begins."""
         members.load(self.scheduler, copy.deepcopy(self._pristine))
+        for group in self._optimizer.param_groups[len(self._first_rates) :]:  # The run added it.
+            set_hyperparameter(group, "lr", copy.deepcopy(group.get("initial_lr", group["lr"])))
         for group, first in zip(self._optimizer.param_groups, self._first_rates, strict=False):
             for key, value in first.items():
                 set_hyperparameter(group, key, copy.deepcopy(value))

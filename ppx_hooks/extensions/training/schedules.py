@@ -4,6 +4,8 @@ import copy
 import inspect
 from typing import Any
 
+from torch.optim import lr_scheduler
+
 from ppx_hooks._support.internals.optimizers import SCHEDULER_PROGRESS, inner_schedulers
 from ppx_hooks._support.serialization import members
 from ppx_hooks.manager import ExtensionsManager
@@ -11,6 +13,8 @@ from ppx_hooks.manager.snapshot.settings import object_to
 
 # These are counters, and the rates, which the manager compares.
 _NO_SETTING = (*SCHEDULER_PROGRESS, "last_epoch", "base_lrs", "verbose")
+# The lists with an item for each group, in the schedulers of torch and of timm.
+_BY_GROUP = ("base_lrs", "base_values", "lr_lambdas")
 
 
 def parts_of(scheduler: Any, found: list[Any] | None = None) -> list[Any]:
@@ -68,6 +72,31 @@ def follow_initial_rates(scheduler: Any, saved: list[Any]) -> None:
             for part in parts_of(scheduler):
                 if hasattr(part, "base_lrs"):
                     part.base_lrs[number] = part.base_lrs[number] / before * now
+
+
+def follow_groups(parts: list[Any]) -> None:
+    """Put the groups that the run has added to the optimizer on the schedule of its last group.
+
+    Their rate when they were added takes the place of a first rate. After a roll-back to fewer
+    groups, the schedule forgets the others.
+    """
+    for part in parts:
+        groups, own = part.optimizer.param_groups, vars(part)
+        for name in _BY_GROUP:
+            values = own.get(name)
+            if type(values) is not list or len(values) == len(groups):
+                continue
+            if isinstance(part, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
+                raise ValueError(
+                    f"A {type(part).__name__} cannot take a group that was added during the run. "
+                    "Give the optimizer all groups at the start, and thaw with requires_grad_()."
+                )
+            added = groups[len(values) :]
+            if name == "lr_lambdas":
+                more = values[-1:] * len(added)
+            else:
+                more = [g.setdefault("initial_lr", copy.deepcopy(g["lr"])) for g in added]
+            own[name] = values[: len(groups)] + more
 
 
 def is_told_the_time(scheduler: Any) -> bool:

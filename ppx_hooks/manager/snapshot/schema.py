@@ -55,7 +55,11 @@ class State(TypedDict):
     reported: list[str]
     config: ByName
     settings: ByName
-    switched: dict[str, bool]
+    switched: ByName
+    param_groups: ByName
+    restructured: bool
+    accumulation: list[int] | None
+    final_observation: ByName
     process: int
     world_size: int
     data_size: int

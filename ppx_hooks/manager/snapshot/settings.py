@@ -84,6 +84,31 @@ def apply(found: list[Edit], optimizers: Mapping[str, Optimizer]) -> None:
             set_hyperparameter(group, key, new)
 
 
+def of_handler(handler: Any) -> dict[str, Any]:
+    """Return the settings of a Handler that change its updates. `accumulate` goes with the data."""
+    return {} if handler is None else {n: getattr(handler, n) for n in ("clip_norm", "precision")}
+
+
+def handler_values_to_keep(
+    before: Mapping[str, Any], now: Mapping[str, Any], changed: str, say: Say
+) -> dict[str, Any]:
+    """Raise or tell what differs in `of_handler`, and return the saved values to go on with."""
+    lines = {
+        key: f"\n  {key}: {old!r} in the checkpoint, {now[key]!r} in the script"
+        for key, old in before.items()
+        if now.get(key, old) != old
+    }
+    if not lines or changed == "adopt":
+        return {}
+    if changed == "raise":
+        raise refusal("".join(lines.values()))
+    if line := lines.pop("precision", None):  # A Handler's precision cannot be assigned.
+        _tell(say, f"The script has changed. The run goes on with its precision:{line}")
+    if lines:
+        object_to("".join(lines.values()), changed, say)
+    return {key: before[key] for key in lines}
+
+
 def same_data(before: Mapping[str, Any], now: Mapping[str, Any], changed: str, say: Say) -> bool:
     """Return whether the saved place still means the same in the data."""
     keys = [key for key in before if key in now and before[key] != now[key]]

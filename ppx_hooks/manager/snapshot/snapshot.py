@@ -14,9 +14,9 @@ from ppx_hooks._support.rng import GlobalGenerators, reseed
 from ppx_hooks._support.serialization import codec, members
 from ppx_hooks.data.loaders import is_single_pass
 from ppx_hooks.manager.parts import Parts
-from ppx_hooks.manager.snapshot import differences, settings, unfinished
-from ppx_hooks.manager.snapshot.fit import check_fit
+from ppx_hooks.manager.snapshot import differences, fit, settings, unfinished
 from ppx_hooks.manager.snapshot.gradients import CarriedGradients
+from ppx_hooks.manager.snapshot.groups import ParamGroups, regroup
 from ppx_hooks.manager.snapshot.schema import (
     FORMAT,
     ByName,
@@ -30,7 +30,7 @@ from ppx_hooks.manager.snapshot.switches import Switches
 # The keys of a state that `restore_rng_and_data` applies.
 _APPLIED_LATE = (
     *("ranks", "process", "world_size", "data_size"),
-    *("switched", "settings", "gradients", "reused_gradients"),
+    *("switched", "settings", "gradients", "reused_gradients", "accumulation"),
 )
 
 
@@ -39,6 +39,9 @@ class Snapshot:
 
     Weights and counters are restored at once. The random state and the place in the data are
     pending until just before the next step, so that nothing in between can disturb them.
+
+    Attributes:
+        final_observation: What was reported at the end of the run, once it has stopped.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -46,6 +49,10 @@ class Snapshot:
         self._pending: State | None = None
         self._settings: ByName = {}
         self._switches = Switches(parts.components)
+        self._groups = ParamGroups(parts.components)
+        self._structure: fit.Structure | None = None
+        self._has_told_of_structure = False
+        self.final_observation: ByName = {}
         self._same_data = True
         self._lacks_weights = False
         self._gradients = CarriedGradients()
@@ -68,11 +75,17 @@ class Snapshot:
         self._settings["data"] = self._parts.ranks.from_main(
             "the data", self._parts.data.settings()
         )
+        self._settings.setdefault("handler", settings.of_handler(self._components.handler))
         self._switches.note_script()
         if self._parts.own_step:
             self._gradients.watch(self._components.grouped_optimizers)
         if self._pending is not None:
+            self._check_handler(self._pending)
             self._check_data(self._pending)
+
+    def note_structure(self) -> None:
+        """Record the models and optimizers as they are when a checkpoint would be loaded."""
+        self._structure = self._structure or fit.Structure(self._components)
 
     def script_hyperparameters(self) -> ByName:
         """Return the optimizers' settings from before any checkpoint changed them."""
@@ -83,6 +96,7 @@ class Snapshot:
         if "optimizers" not in self._settings:
             optimizers = self._components.grouped_optimizers
             self._settings["optimizers"] = settings.of_optimizers(optimizers)
+            self._groups.note_script()
 
     def close(self) -> None:
         """Stop observing the optimizers."""
@@ -93,10 +107,23 @@ class Snapshot:
     def capture(self, all_ranks: bool) -> ByName:
         """Return the state, encoded. With `all_ranks`, the ranks call this together."""
         state: Any = self._capture(all_ranks)
+        if self._structure and (changes := self._structure.changes(state)):
+            # The script that loads this may have another optimizer, with other settings.
+            state |= {"restructured": True, "settings": self._settings | {"optimizers": {}}}
+            self._tell_of_structure(changes)
         if (pending := self._pending) is not None:
             state |= {key: value for key, value in pending.items() if key in _APPLIED_LATE}
             state["extensions"] = pending["extensions"] | state["extensions"]
         return codec.encode(state)  # type: ignore[no-any-return]
+
+    def _tell_of_structure(self, changes: list[str]) -> None:
+        if not self._has_told_of_structure:
+            self._has_told_of_structure = True
+            more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
+            self._say(
+                f"A new start of this script cannot load the state of iteration "
+                f"{self._progress.iteration} or later: {', '.join(changes[:3])}{more}. {fit.CURE}"
+            )
 
     def hold(self) -> None:
         """Keep what the end of a run would lose, so that it can go on in this process."""
@@ -104,6 +131,8 @@ class Snapshot:
         if is_single_pass(self._parts.data.loader):  # It keeps its own place.
             state["ranks"][0]["data"] = None
         self._pending = _without_weights(state)
+        # The switches stay where they are, or where the script sets them before it goes on.
+        del self._pending["switched"]  # type: ignore[misc]
         self._progress.resumed = self._progress.resumed_in_place = True
 
     def _capture(self, all_ranks: bool) -> State:
@@ -153,11 +182,21 @@ class Snapshot:
             "config": parts.config,
             "settings": self._settings,
             "switched": self._switches.changed(),
+            "param_groups": self._groups.changed(),
+            "restructured": False,
+            "accumulation": parts.data.changed_accumulation(),
+            "final_observation": self._note_final_observation(),
             "process": _process(),
             "world_size": ranks.size,
             "data_size": ranks.data.size,
             "ranks": by_rank,
         }
+
+    def _note_final_observation(self) -> ByName:
+        """A run may be saved at its last cut, and again after a closing evaluation."""
+        if self._progress.stopped:
+            self.final_observation |= unfinished.savable_reports(self._parts.reports.observation)
+        return self.final_observation
 
     def _counts_observation(self) -> bool:
         """Return whether the observation is an iteration's, and so belongs in the windows."""
@@ -204,18 +243,22 @@ class Snapshot:
         progress, components = self._progress, self._components
         state = migrated(codec.decode(dict(encoded)))
         self._note_optimizers()
-        check_fit(components, state)
+        regrouped = self._groups.to_restore(state["param_groups"])
+        fit.check_fit(components, state, regrouped)
         before = state["settings"].get("optimizers", {})
         edits = settings.edits(before, self._settings["optimizers"], changed, self._say)
         progress.changed = changed
         if "data" in self._settings:
+            self._check_handler(state)
             self._check_data(state)
+        for name, groups in regrouped.items():
+            regroup(components.optimizers[name], groups, state["optimizers"][name])
         self._restore_weights(state, consume)
         settings.apply(edits, components.optimizers)
         progress.iteration, progress.epoch = state["iteration"], state["epoch"]
         progress.last_epoch_start, progress.epoch_start = state["epoch_starts"]
         progress.epoch_begun = state["epoch_begun"]
-        self._parts.totals.load_state_dict(state.get("totals"))
+        self._parts.totals.load_state_dict(state["totals"])
         progress.set_clock(state["elapsed_time"], running=False)
         progress.resumed, progress.resumed_in_place = state["started"], in_place
         stop = state["stop"]
@@ -223,6 +266,7 @@ class Snapshot:
         progress.stop_reason = None if raised else stop["reason"]
         progress.stopped_by, progress.stop_request = stop["by"], None
         self._parts.reports.keys.update(state["reported"])
+        self.final_observation = state["final_observation"]
         self._pending = _without_weights(state)
         self.restore_members()
 
@@ -240,6 +284,11 @@ class Snapshot:
             if name in state["loose_parameters"]:
                 saved = modules.laid_out_like(parameter, state["loose_parameters"][name])
                 parameter.detach().copy_(saved)
+
+    def _check_handler(self, state: State) -> None:
+        before, now = state["settings"].get("handler", {}), self._settings["handler"]
+        if kept := settings.handler_values_to_keep(before, now, self._progress.changed, self._say):
+            state["switched"] = kept | state["switched"]
 
     def _check_data(self, state: State) -> None:
         before = state["settings"].get("data", {})
@@ -278,6 +327,7 @@ class Snapshot:
         parts, components, state = self._parts, self._components, self._pending
         if state is None:
             return
+        parts.data.restore_accumulation(state["accumulation"])
         entries = parts.registry.by_name
         if parts.registry.sealed and self._progress.stopped_by not in (None, *entries):
             self._progress.stop_reason = None
@@ -311,7 +361,7 @@ class Snapshot:
                 "The run's state was loaded while its model was on the meta device, so the weights "
                 "are missing. Leave resuming to Checkpoint, and do not set manager.iteration."
             )
-        self._switches.restore(state["switched"], undo_others=progress.stage == "training")
+        self._switches.restore(state.get("switched", {}), undo_others=progress.stage == "training")
         # Processes that a script has joined without Distribute are each a run of their own.
         if parts.ranks.size == state["world_size"] == 1 and state["process"] != _process():
             if state["ranks"]:
@@ -322,7 +372,7 @@ class Snapshot:
             state["ranks"] = {}
         own = self._own(state)
         if seek:
-            self._pending = None
+            self._pending, self.final_observation = None, {}
             self._seek(state)
             self._restore_gradients(state, own or {})
             unfinished.restore(parts, self._own_or_first(state).get("unfinished"))

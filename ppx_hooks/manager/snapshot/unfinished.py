@@ -31,12 +31,17 @@ def capture(parts: Parts) -> ByName | None:
     shown = {"batch": update.batch, "outputs": update.outputs} if needs_update(parts) else {}
     return {
         "rest": dataclasses.asdict(rest),
-        "observation": _savable({k: as_number(v) if callable(v) else v for k, v in values.items()}),
+        "observation": savable_reports(values),
         "counts": dict(reports.counts),
         "kinds": dict(reports.kinds),
         "update": _savable({**shown, "count": update.count}),
         "skipped": [n for n, o in parts.components.optimizers.items() if o in update.skipped],
     }
+
+
+def savable_reports(values: Mapping[str, Any]) -> ByName:
+    """Return what a checkpoint can hold of an observation."""
+    return _savable({key: as_number(v) if callable(v) else v for key, v in values.items()})
 
 
 def _savable(values: Mapping[str, Any]) -> ByName:
