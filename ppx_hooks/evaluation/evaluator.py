@@ -300,7 +300,7 @@ class Evaluator(Extension):
             with GlobalGenerators().preserved():
                 own = prediction_share(loader, ranks)
             collector = Collector(own.indices, write, is_main)
-            predict_all(own, call, models, ranks, collector, fn is None, bar and is_main)
+            predict_all(loader, own, call, models, ranks, collector, fn is None, bar and is_main)
         return collector.result()
 
     def _checked(self, loader: Any, method: str) -> Any:

@@ -5,15 +5,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ppx_hooks._support.console.notebook import in_notebook, new_bar
+from ppx_hooks._support.models import modules
 from ppx_hooks.batches import outputs
 from ppx_hooks.batches.structure import batch_size, known_size
 from ppx_hooks.data.prediction import Share
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.loop import for_each_batch, reporter_of
 from ppx_hooks.evaluation.relay import Relay
+from ppx_hooks.evaluation.unbatched import Items, is_unbatched
 
 #: ``write(indices, output)``, which gets one batch's output and the places of its samples.
 Write = Callable[[list[int], Any], Any]
@@ -22,6 +24,7 @@ _LINE_EVERY = 30  # The seconds between two lines of progress, where there is no
 
 
 def predict_all(
+    loader: Any,
     share: Share,
     run: Callable[[Any], Any],
     models: Mapping[str, nn.Module],
@@ -30,21 +33,21 @@ def predict_all(
     drop_others: bool,
     shows_bar: bool,
 ) -> None:
-    """Give `collector` the output of ``run(batch)`` for every batch of every rank.
+    """Give `collector` the output of ``run(batch)`` for every batch of every rank's `share`.
 
     With `drop_others`, the parts of an output that cannot be cut into samples are left out.
     """
     relay = Relay(ranks, collector.receive, collector.is_writing)
-    send, by_sample = relay.send, outputs.by_sample
+    is_sharded = ranks.size > 1 and bool(modules.sharded_units(models.values()))
+    items = Items(loader, run, may_try=not is_sharded) if is_unbatched(loader) else None
 
     def visit(batch: Any, size: int | None) -> None:
         output = run(batch)
-        # The usual output takes a short cut, since on a small model each call shows.
-        if type(output) is Tensor and (shape := output.shape) and size in (None, shape[0]):
-            return send((shape[0], output.clone() if output.is_cpu else output.cpu()))
+        if size is None and items is not None:
+            output, size = items.as_batch(batch, output)
         if size is None:
             size = _size_of(batch, output)
-        send((size, by_sample(output, size, drop_others)))
+        relay.send((size, outputs.by_sample(output, size, drop_others)))
 
     with _bar(share, shows_bar) as batches, reporter_of(models):
         for_each_batch(batches, None, visit, run, models.values(), ranks, relay)

@@ -135,6 +135,37 @@ def test_samples_are_not_taken_for_batches():
             predict(data)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+@pytest.mark.parametrize("holder", [list, Stream])
+def test_without_batching_each_sample_has_one_output(holder):
+    def found(model, items, fn=None):
+        return evaluator_of(model).predict(DataLoader(holder(items), None), fn)
+
+    for model, x in [
+        (nn.Linear(4, 3), torch.randn(5, 4)),
+        (nn.Linear(4, 4), torch.randn(5, 4)),
+        (nn.Linear(4, 1), torch.randn(5, 4)),
+        (nn.Conv2d(3, 3, 1), torch.randn(5, 3, 2, 2)),
+    ]:
+        torch.testing.assert_close(found(model, list(x)), model(x))
+        torch.testing.assert_close(found(model, [(row, 0) for row in x]), model(x))
+        torch.testing.assert_close(found(model, list(x.split(2))), model(x))
+    torch.testing.assert_close(found(model, list(x), lambda m, row: m(row[None])), model(x))
+    recurrent, series = nn.GRU(2, 3), [torch.randn(length, 2) for length in (4, 1, 2)]
+    states = found(recurrent, series, lambda model, steps: model(steps)[0])
+    torch.testing.assert_close(states, [recurrent(steps)[0] for steps in series])
+    words = found(model, ["a b", "c"], lambda model, text: {"words": text.split(), "n": len(text)})
+    assert words == {"words": [["a", "b"], ["c"]], "n": [3, 1]}
+    assert_same(predict(DataLoader(x, None, shuffle=True)), x)
+
+
 def test_batches_of_unequal_width_give_one_tensor_for_each_sample():
     found = predict([torch.ones(2, 3), torch.zeros(1, 5)])
     assert_same(found, [torch.ones(3), torch.ones(3), torch.zeros(5)])
