@@ -12,9 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 from ppx_hooks.batches.structure import (
     ARRAYS,
     SCALARS,
+    Path,
     children,
     declared_size,
-    flatten,
+    flatten_by_path,
     holds_samples,
     is_sequence,
     leaves,
@@ -27,8 +28,8 @@ class CannotSplitError(Exception):
     """A part of a batch does not hold its samples along its first dimension."""
 
 
-def columns(batch: Any, size: int) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """Like `flatten`, but a list that has one item for each of the `size` samples is a leaf."""
+def columns(batch: Any, size: int) -> tuple[dict[Path, Any], Callable[[Iterable[Any]], Any]]:
+    """Like `flatten_by_path`, but a list with one item for each of `size` samples is a leaf."""
 
     def is_leaf(part: Any) -> bool:
         if not is_sequence(part):
@@ -36,7 +37,7 @@ def columns(batch: Any, size: int) -> tuple[list[Any], Callable[[Iterable[Any]],
         verdict = holds_samples(part, size)
         return look_like_samples(part, part is batch) if verdict is None else verdict
 
-    return flatten(batch, is_leaf)
+    return flatten_by_path(batch, is_leaf)
 
 
 def _is_opaque(part: Any) -> bool:
@@ -59,7 +60,7 @@ def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
         CannotSplitError: A part of the batch does not have `size` rows.
     """
     found, rebuild = columns(batch, size)
-    return rebuild(rows_of(column, rows, size) for column in found)
+    return rebuild(rows_of(column, rows, size) for column in found.values())
 
 
 def rows_of(column: Any, rows: Sequence[int], size: int) -> Any:
@@ -95,7 +96,7 @@ def split(batch: Any, size: int, parts: int) -> list[tuple[Any, int]]:
 
 def lists_samples(batch: Any, size: int) -> bool:
     """Return whether a batch has a list with tensors for each sample, as one of images may."""
-    lists = [column for column in columns(batch, size)[0] if is_sequence(column)]
+    lists = [column for column in columns(batch, size)[0].values() if is_sequence(column)]
     return any(isinstance(leaf, Tensor) for leaf in leaves(lists))
 
 
@@ -120,13 +121,14 @@ def concatenate(
         return isinstance(lists[0], list) and look_like_samples(lists[0], lists[0] is parts[0])
 
     def join(column: Sequence[Any]) -> Any:
-        whole = _concatenated(column, sizes)
+        whole = concatenate_column(column, sizes)
         return whole if order is None else rows_of(whole, order, sum(sizes))
 
     return map_together(parts, join, is_samples)
 
 
-def _concatenated(column: Sequence[Any], sizes: Sequence[int]) -> Any:
+def concatenate_column(column: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Join the leaves that several batches of these sizes have at one place."""
     first = column[0]
     if all(map(is_sequence, column)):
         return type(first)(itertools.chain.from_iterable(column))

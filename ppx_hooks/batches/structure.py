@@ -18,6 +18,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ppx_hooks._support.models import devices
 
+#: The keys and indices that lead to a leaf.
+Path = tuple[Any, ...]
+
 ARRAYS = (Tensor, np.ndarray)
 SCALARS = (numbers.Number, np.generic, str, bytes)
 
@@ -78,19 +81,27 @@ def flatten(
     Args:
         is_leaf: Picks containers that are to stay whole.
     """
-    found: list[Any] = []
-    build = _flatten(batch, is_leaf, found)
+    found, rebuild = flatten_by_path(batch, is_leaf)
+    return list(found.values()), rebuild
+
+
+def flatten_by_path(
+    batch: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[dict[Path, Any], Callable[[Iterable[Any]], Any]]:
+    """Like `flatten`, with each leaf under the keys that lead to it."""
+    found: dict[Path, Any] = {}
+    build = _flatten(batch, (), is_leaf, found)
     return found, lambda others: build(iter(others))
 
 
 def _flatten(
-    part: Any, is_leaf: Callable[[Any], bool] | None, found: list[Any]
+    part: Any, path: Path, is_leaf: Callable[[Any], bool] | None, found: dict[Path, Any]
 ) -> Callable[[Iterator[Any]], Any]:
     items = None if is_leaf is not None and is_leaf(part) else children(part)
     if items is None:
-        found.append(part)
+        found[path] = part
         return next
-    builders = {key: _flatten(item, is_leaf, found) for key, item in items.items()}
+    builders = {key: _flatten(item, (*path, key), is_leaf, found) for key, item in items.items()}
     return lambda rest: with_children(part, {key: build(rest) for key, build in builders.items()})
 
 

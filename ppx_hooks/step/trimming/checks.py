@@ -1,0 +1,283 @@
+"""Try trimming on the user's own model, on a few rows, against the same rows untrimmed."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.models import memory, modes, modules
+from ppx_hooks._support.rng import GlobalGenerators, same_state
+from ppx_hooks.batches.structure import leaves
+from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.step.trimming import restoring
+from ppx_hooks.step.trimming.pieces import Piece, piece_of
+from ppx_hooks.step.trimming.rows import Rows
+
+# The relative differences that rounding explains, by the coarsest type that the model computes in.
+_TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.02, torch.float32: 5e-4}
+# A gradient is compared at about this many of its elements, so no second copy of it is needed.
+_ELEMENTS = 4096
+
+
+class Trial(NamedTuple):
+    """What a model has made of some pieces, joined.
+
+    Attributes:
+        numbers: The loss, and anything else that must not change.
+        counts: What the terms of the loss are means over.
+        outputs: The model's output for each piece, if anything will read those.
+        weights: As for `restoring.restored`.
+        gradients: A `glimpse` of each. Without them, the outputs are compared.
+    """
+
+    numbers: Sequence[Any] = ()
+    counts: Sequence[float] = ()
+    outputs: Sequence[Any] = ()
+    weights: Sequence[Any] | None = None
+    gradients: Sequence[Tensor] = ()
+
+
+class Verdict(NamedTuple):
+    """What leaves the results as they are, for batches of one form.
+
+    Attributes:
+        split: Computing the rows in other groups than the loader's.
+        padding: Leaving out their padding too.
+        shift: As for `piece_of`.
+        layout: As for `restoring.restored`.
+    """
+
+    split: bool = False
+    padding: bool = False
+    shift: int | None = None
+    layout: restoring.Layout = {}  # noqa: RUF012  (It is never written to.)
+
+
+def glimpse(gradient: Tensor | None) -> Tensor:
+    """Return evenly spread elements of this rank's part of a gradient."""
+    if gradient is None:
+        return torch.zeros(1)
+    flat = modules.local_part(gradient.to_dense() if gradient.is_sparse else gradient).flatten()
+    # An odd step does not keep to a few columns of a matrix.
+    return flat[:: len(flat) // _ELEMENTS | 1].to("cpu", torch.float64, copy=True)
+
+
+class Check:
+    """The experiments on one sample of rows. All `ranks` make them together, on the same sample.
+
+    Attributes:
+        objections: Why "split", "padding" or "head" has to stay off.
+    """
+
+    def __init__(
+        self,
+        sample: Rows,
+        run: Callable[[Sequence[Piece]], Trial],
+        models: Collection[nn.Module],
+        ranks: Ranks,
+    ) -> None:
+        self._sample, self._run, self._models, self._ranks = sample, run, models, ranks
+        self._random = GlobalGenerators(None, modules.device_of(models))
+        self._types: set[torch.dtype] = set()
+        self._layout: restoring.Layout = {}
+        self._draws = False
+        self.objections: dict[str, str] = {}
+
+    def verdict(self, tries_head: bool) -> Verdict | None:
+        """Return what may be done, or None if these rows cannot tell, as with a loss of NaN."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._random.preserved())
+            if "torch._dynamo" in sys.modules:  # These few passes are not worth compiling.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            try:
+                self._reference = self._without_noise(stack)
+            except Exception as error:
+                why = f"it cannot be tried on {self._sample.size} of its rows ({self._of(error)})"
+                self.objections = dict.fromkeys(["split", "padding", "head"][: 2 + tries_head], why)
+                return Verdict()
+            if not self._is_telling():
+                return None
+            return self._compared((1, 0) if tries_head else ())
+
+    def _compared(self, shifts: Sequence[int]) -> Verdict:
+        # Most models pass with everything at once, which is the cheapest trial too.
+        for shift in shifts:
+            if self._objection(True, True, shift) is None:
+                return Verdict(True, True, shift, self._layout)
+        found = {"padding": self._objection(True, True, None)}
+        found["split"] = found["padding"] and self._objection(True, False, None)
+        tried = {shift: self._objection(False, False, shift) for shift in shifts}
+        passed = [shift for shift, why in tried.items() if why is None and found["padding"]]
+        if shifts and not passed:
+            found["head"] = next(filter(None, tried.values()))
+        self.objections = {half: why for half, why in found.items() if why}
+        return Verdict(not found["split"], not found["padding"], [*passed, None][0], self._layout)
+
+    def _objection(self, split: bool, trim: bool, shift: int | None) -> str | None:
+        """Compute the sample in one way. Return how its results differ, if they do on any rank."""
+        sample = self._sample
+        rows = list(range(sample.size))
+        # The shortest row goes alone, and the others change places.
+        groups = [rows[:1], rows[:0:-1]] if split and len(rows) > 1 else [rows]
+        pieces = [
+            piece_of(sample, own, sample.needed(own) if trim else sample.widths, shift)
+            for own in groups
+        ]
+        try:
+            why = self._difference(self._trial(pieces), pieces)
+        except Exception as error:
+            why = f"the model then fails ({self._of(error)})"
+        return next(filter(None, self._ranks.exchange("a check of trimming", why)), None)
+
+    def _trial(self, pieces: Sequence[Piece]) -> Trial:
+        with reporting.report_scope({}), modes.buffers_kept(self._models):
+            return self._run(pieces)
+
+    def _of(self, error: Exception) -> str:
+        """Describe an error of a trial, which is an answer unless memory has run out."""
+        if memory.is_out_of_memory(error) or self._ranks.raised_on_all(error):
+            raise error
+        memory.forget_failed_pass(self._models)
+        return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+
+    def _without_noise(self, stack: contextlib.ExitStack) -> Trial:
+        """Compute the untrimmed sample, with each module that draws random numbers in eval mode.
+
+        The other modules keep their mode, since BatchNorm or an extra loss may read the padding
+        only in training.
+        """
+        whole = [piece_of(self._sample, range(self._sample.size), self._sample.widths, None)]
+        while True:
+            before = self._random.capture()
+            with self._watched() as drawing:
+                trial = self._trial(whole)
+            noisy = [module for module in drawing if module.training]
+            if not self._ranks.any("the noise of a model", bool(noisy)):
+                self._draws = not same_state(before, self._random.capture())
+                return trial
+            for module in noisy:
+                stack.callback(setattr, module, "training", True)
+                module.training = False
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[set[nn.Module]]:
+        """Collect the modules whose own code draws random numbers, and the types of all outputs."""
+        drawing: set[nn.Module] = set()
+        running: list[nn.Module] = []
+        state = self._random.capture()
+
+        def note_draws() -> None:
+            nonlocal state
+            before, state = state, self._random.capture()
+            if not same_state(before, state):
+                drawing.update(running[-1:])
+
+        def enter(module: nn.Module, inputs: Any) -> None:
+            note_draws()
+            running.append(module)
+
+        def leave(module: nn.Module, inputs: Any, output: Any) -> None:
+            note_draws()
+            del running[-1:]
+            self._types.update(leaf.dtype for leaf in leaves(output) if isinstance(leaf, Tensor))
+
+        with contextlib.ExitStack() as hooks:
+            for part in {part for model in self._models for part in model.modules()}:
+                if not isinstance(part, torch.jit.ScriptModule):
+                    hooks.enter_context(part.register_forward_pre_hook(enter))
+                    hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+            yield drawing
+
+    def _is_telling(self) -> bool:
+        """Return whether a change would show: the results are finite, and a gradient is not 0."""
+        reference = self._reference
+        values = [*map(torch.as_tensor, reference.numbers), *reference.gradients]
+        is_finite = all(value.isfinite().all() for value in values)
+        is_flat = bool(reference.gradients) and not any(map(Tensor.any, reference.gradients))
+        is_empty = bool(reference.counts) and not any(reference.counts)
+        everyone = self._ranks.exchange("a sample to check", (is_finite and not is_empty, is_flat))
+        return all(sound for sound, _ in everyone) and not all(flat for _, flat in everyone)
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        has_tf32 = modules.device_of(self._models).type == "cuda"  # Its mantissa is float16's.
+        if has_tf32 and torch.backends.cuda.matmul.allow_tf32:
+            self._types.add(torch.float16)
+        return max(_TOLERANCES[t] for t in {torch.float32, *self._types} if t in _TOLERANCES)
+
+    def _difference(self, trial: Trial, pieces: Sequence[Piece]) -> str | None:
+        reference, tolerance = self._reference, self._tolerance
+        if _distance(reference.counts, trial.counts) > 1e-5:
+            return "the loss is then a mean over other items"
+        distances = {
+            "loss": _distance(reference.numbers, trial.numbers),
+            "gradient": _distance(reference.gradients, trial.gradients),
+        }
+        layout = self._layout
+        if reference.outputs:
+            layout = restoring.layout_of(reference.outputs[0], trial.outputs, pieces, self._sample)
+        if reference.outputs and not reference.gradients:
+            distances["output"] = self._distance_of_outputs(trial, pieces, layout)
+        for name, distance in distances.items():
+            if not distance <= tolerance:
+                noise = ", or by the random numbers that it draws" if self._draws else ""
+                return f"the {name} then changes by {100 * distance:.2g}%{noise}"
+        if len(pieces) > 1 or self._sample.size == 1:
+            self._layout = layout
+        return None
+
+    def _distance_of_outputs(
+        self, trial: Trial, pieces: Sequence[Piece], layout: restoring.Layout
+    ) -> float:
+        whole = restoring.restored(trial.outputs, pieces, self._sample, layout, trial.weights)
+        pairs = restoring.side_by_side(self._reference.outputs[0], whole, self._sample, layout)
+        return max((_distance([left], [right]) for left, right in pairs), default=0.0)
+
+
+def _distance(expected: Sequence[Any], found: Sequence[Any]) -> float:
+    """Return the largest relative difference between two lists of numbers or tensors.
+
+    A tensor that is 0 but for rounding, as the gradient of an attention's key bias is, is measured
+    against the others.
+    """
+    if len(expected) != len(found):
+        return float("inf")
+    pairs = [tuple(map(_finite, pair)) for pair in zip(expected, found, strict=True)]
+    norms = torch.tensor([float(left.norm()) for left, _ in pairs] or [0.0])
+    errors = torch.tensor([float((left - right).norm()) for left, right in pairs] or [0.0])
+    floor = norms.square().mean().sqrt() / 10 + 1e-30
+    return float((errors / norms.clamp(min=floor)).max())
+
+
+def _finite(value: Any) -> Tensor:
+    """Return a number or a tensor on the host. A masked score of minus infinity becomes 0."""
+    tensor = torch.as_tensor(value).detach().cpu()
+    return tensor.float().nan_to_num(float("nan"), 0.0, 0.0)
+
+
+def explained(objections: Mapping[str, str], is_bounded: bool) -> list[str]:
+    """Return a line for each part of trimming that stays off."""
+    lines = []
+    if "split" in objections:
+        bound = ", and max_tokens is not kept" if is_bounded else ""
+        lines.append(
+            f"trim keeps the loader's batches and their padding{bound}: it tried their rows in "
+            f"other groups, but {objections['split']}. If the loss compares rows, give it as "
+            "Handler(loss_fn), which gets the outputs of all pieces."
+        )
+    elif "padding" in objections:
+        lines.append(
+            f"trim keeps the padding: it tried to leave it out, but {objections['padding']}. Pad "
+            "on the right, and keep the padding out of the model's results and its loss."
+        )
+    if "head" in objections:
+        lines.append(
+            "trim computes all logits: it tried only those that a label scores, but "
+            f"{objections['head']}."
+        )
+    return lines

@@ -1,0 +1,154 @@
+"""The rows of one or more batches, from which pieces of any rows are made."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppx_hooks.batches.splitting import CannotSplitError, columns, concatenate_column, rows_of
+from ppx_hooks.batches.structure import ARRAYS, Path, flatten, is_sequence, leaves
+from ppx_hooks.step.counting.terms import IGNORED
+from ppx_hooks.step.trimming.axes import Axis, find_axes
+from ppx_hooks.step.trimming.grouping import Integers
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some batches as one table, whose rows are all padded to the same widths.
+
+    Attributes:
+        skeleton: The containers of a batch, with None for each column.
+        columns: By path, what `batches.splitting.columns` finds in a batch.
+    """
+
+    skeleton: Any
+    columns: Mapping[Path, Any]
+    size: int
+    axes: Sequence[Axis]
+
+    @classmethod
+    def of(
+        cls, batches: Sequence[Any], sizes: Sequence[int], has_decoder: bool, for_loss: bool
+    ) -> "Rows":
+        """Join batches of these sizes. The options are those of `find_axes`.
+
+        Raises:
+            CannotSplitError: They have no rows to take, or differ in more than their padding.
+        """
+        tables, builders = zip(*map(columns, batches, sizes), strict=True)
+        if any(table.keys() != tables[0].keys() for table in tables):
+            raise CannotSplitError("its batches have different keys")
+        parts = {path: [table[path] for table in tables] for path in tables[0]}
+        sequences = {p: own for p, own in parts.items() if all(map(_is_sequences, own, sizes))}
+        target = (len(batches[0]) - 1,) if is_sequence(batches[0]) and len(parts) > 1 else None
+        axes = find_axes(sequences, target, has_decoder, for_loss)
+        for axis in (axis for axis in axes if axis.side != "none"):
+            for path in axis.fills:
+                width = max(part.shape[1] for part in parts[path])
+                parts[path] = [axis.resized(path, part, width) for part in parts[path]]
+        joined = {path: _joined(own, sizes) for path, own in parts.items()}
+        return cls(builders[0](itertools.repeat(None)), joined, sum(sizes), axes)
+
+    @property
+    def batch(self) -> Any:
+        """The rows as a batch like the loader's."""
+        return flatten(self.skeleton)[1](self.columns.values())
+
+    @property
+    def widths(self) -> list[int]:
+        """The width of each axis, with its padding."""
+        return [self.columns[next(iter(axis.fills))].shape[1] for axis in self.axes]
+
+    @property
+    def lengths(self) -> Integers:
+        """Each row's length on each axis."""
+        return np.stack([axis.lengths for axis in self.axes], 1)
+
+    @property
+    def labels(self) -> Path | None:
+        """The path of the labels that the output head is scored on, if it is clear."""
+        found = [axis.labels for axis in self.axes if axis.labels is not None]
+        return found[0] if len(found) == 1 else None
+
+    @property
+    def has_other_inputs(self) -> bool:
+        """Whether rows hold more than tokens, such as images, whose cost is unknown."""
+        on_axes = {path for axis in self.axes for path in axis.fills}
+        others = {path: own for path, own in self.columns.items() if path not in on_axes}
+        return any(isinstance(leaf, Tensor) and leaf.ndim > 2 for leaf in leaves(others))
+
+    def take(self, rows: Sequence[int], widths: Sequence[int] | None = None) -> "Rows":
+        """Return some rows, cut to a width for each axis. By default they keep their padding."""
+        taken = {path: rows_of(column, rows, self.size) for path, column in self.columns.items()}
+        axes = [dataclasses.replace(axis, lengths=axis.lengths[list(rows)]) for axis in self.axes]
+        for axis, width in zip(axes, widths or (), strict=False):
+            taken |= {path: axis.resized(path, taken[path], width) for path in axis.fills}
+        return Rows(self.skeleton, taken, len(rows), axes)
+
+    def needed(self, rows: Sequence[int]) -> list[int]:
+        """Return the least width on each axis that holds these rows."""
+        return [int(axis.lengths[list(rows)].max()) for axis in self.axes]
+
+    def sample(self, count: int, usual: int, most: int) -> "Rows":
+        """Return `count` short rows with their padding, shortest first, to try the model on.
+
+        Padding beyond `usual` positions in all is left out. Tokens are left out only to stay within
+        `most` positions.
+        """
+        order = np.argsort(self.lengths.sum(1), kind="stable")
+        if self.labels is not None:
+            is_scored = (self.columns[self.labels] != IGNORED).any(1).cpu().numpy()[order]
+            order = order[is_scored] if is_scored.any() else order
+        # Rows of one length would hide a loss that is a mean for each row.
+        step = max(1, len(order) // (2 * count))
+        places = np.sort(np.resize(np.arange(0, len(order), step), count))
+        sample, share = self.take(order[places].tolist()), count * len(self.axes)
+        for number, whole in enumerate(self.widths):
+            longest = int(sample.axes[number].lengths.max())
+            width = min(whole, max(usual // share, longest * 5 // 4), max(most // share, 4))
+            sample = sample._narrowed(number, width)
+        return sample
+
+    def _narrowed(self, number: int, width: int) -> "Rows":
+        """Narrow one axis, so that the first row has some padding on it if any row can.
+
+        A row that is too long keeps its end, where an answer's labels are.
+        """
+        axis = self.axes[number]
+        room = np.linspace(-(-width // 2), width, self.size).astype(np.int64)
+        is_too_long = axis.lengths + (np.arange(self.size) == 0) > width
+        kept = np.where(is_too_long, width if axis.side == "none" else room, axis.lengths)
+        narrow = dict(self.columns)
+        for path in axis.fills:
+            rows = zip(self.columns[path].split(1), axis.lengths, kept, strict=True)
+            ends = [axis.resized(path, row, length)[:, -keep:] for row, length, keep in rows]
+            narrow[path] = torch.cat([axis.resized(path, end, width) for end in ends])
+        if axis.side == "left":  # The position before a row's new start may predict a label.
+            kept = np.minimum(kept + is_too_long, width)
+        axes = [dataclasses.replace(a, lengths=kept) if a is axis else a for a in self.axes]
+        return Rows(self.skeleton, narrow, self.size, axes)
+
+
+def _is_sequences(column: Any, size: int) -> bool:
+    if not isinstance(column, Tensor) or column.is_nested or column.layout != torch.strided:
+        return False
+    return column.ndim > 1 and len(column) == size and column.shape[1] > 0
+
+
+def _joined(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Concatenate a column. One that has no rows must be the same in all batches."""
+    rows_of(parts[0], range(1), sizes[0])  # It raises if rows cannot be taken.
+    if len(parts) == 1:
+        return parts[0]
+    whole = concatenate_column(parts, sizes)
+    if whole is parts[0] and not all(_are_equal(whole, part) for part in parts):
+        raise CannotSplitError("its batches differ in a value that all their rows share")
+    return whole
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    return bool((left == right).all() if isinstance(left, ARRAYS) else left == right)
