@@ -27,8 +27,8 @@ from ppx_hooks.step.forward import loss_in
 # A value may be off by this share of its size, or by this many epsilons in a coarse type.
 _TOLERANCE, _EPSILONS = 1e-3, 4
 # A deep model can amplify rounding far beyond that. Eager passes with errors of the size of
-# rounding then show by how much, and compiled code may be this many times further off.
-_NOISES, _NOISE_FACTOR = (1, -1, 2, -2, 3, -3), 3
+# rounding then show by how much. These are their seeds.
+_NOISES = 1, -1, 2, -2, 3, -3
 _LOSS_SCALE = 1024.0  # Without it, gradients in fp16 would vanish.
 
 
@@ -44,11 +44,12 @@ class Mismatch(NamedTuple):
 
 
 class Made(NamedTuple):
-    """What a run gives back: its function's result, its loss, and the norm of its gradients."""
+    """What a run gives back: its function's result, its loss, and its gradients with their norm."""
 
     result: Any = None
     loss: Any = None
     norm: Tensor | None = None
+    gradients: Mapping[Tensor, Tensor] = {}
 
     @classmethod
     def of(cls, result: Any) -> "Made":
@@ -73,7 +74,6 @@ class Check:
         self._sandbox, self._optimizers = Sandbox(owners, optimizers), optimizers
         self._clip_norm = clip_norm
         self._stepped = [p for optimizer in optimizers for p in modules.parameters_of(optimizer)]
-        self._gradients: Mapping[Tensor, Tensor | None] = {}
         self._names = dict(self._named(lambda model: model.named_parameters()))
         for number, parameter in enumerate(self._stepped):
             self._names.setdefault(parameter, f"parameter {number}")
@@ -84,66 +84,80 @@ class Check:
         """Compare a forward pass, and the gradients that its loss gives."""
 
         def with_gradients(made: Made) -> Made:
-            if has_backward:
-                self._gradients = _gradients(made.loss * _LOSS_SCALE, list(self._names))
-            return made
+            if not has_backward:
+                return made
+            return made._replace(gradients=_gradients(made.loss * _LOSS_SCALE, list(self._names)))
 
         return self._compare(
             lambda: with_gradients(Made.of(eager())), lambda: with_gradients(compiled())
         )
 
     def of_update(self, eager: Callable[[], Any], compiled: Callable[[], Made]) -> Mismatch | None:
-        """Compare a whole update, of which `eager` makes only the forward pass."""
+        """Compare a whole update, of which `eager` makes only the forward pass.
 
-        def update() -> Made:
+        Adam makes a full step out of a gradient that is a mere rounding error. So the gradients
+        are compared on their own, and the eager step is then given those of the compiled code.
+        """
+        theirs: dict[Tensor, Tensor] = {}
+
+        def compiled_update() -> Made:
+            made = compiled()._replace(gradients=self._held_gradients())
+            theirs.update({p: gradient.cpu() for p, gradient in made.gradients.items()})
+            return made
+
+        def eager_update() -> Made:
             for parameter in self._stepped:
                 parameter.grad = None
             made = Made.of(eager())
-            for parameter, gradient in _gradients(made.loss, self._stepped).items():
-                # The step may write to it, and autograd may give one tensor for two parameters.
-                if gradient is not None:
-                    parameter.grad = torch.empty_like(parameter).copy_(gradient)
-            return made._replace(norm=self._eager_step())
+            _hand_out(_gradients(made.loss, self._stepped))
+            made = made._replace(norm=self._clip(), gradients=self._held_gradients())
+            _hand_out(theirs)
+            self._step()
+            return made
 
-        return self._compare(update, compiled)
+        return self._compare(eager_update, compiled_update, eager_goes_last=True)
 
     def of_step(self, compiled: Callable[[], Tensor | None]) -> Mismatch | None:
         """Compare clipping and the step, for the gradients that the parameters have."""
-        return self._compare(lambda: Made(norm=self._eager_step()), lambda: Made(norm=compiled()))
+
+        def eager() -> Made:
+            norm = self._clip()
+            self._step()
+            return Made(norm=norm)
+
+        return self._compare(eager, lambda: Made(norm=compiled()))
+
+    def _held_gradients(self) -> dict[Tensor, Tensor]:
+        return {p: p.grad for p in self._stepped if p.grad is not None}
+
+    def _clip(self) -> Tensor | None:
+        limit = self._clip_norm
+        return None if limit is None else gradients.clip(self._optimizers, limit)
 
     @torch.no_grad()
-    def _eager_step(self) -> Tensor | None:
+    def _step(self) -> None:
         """Step without the hooks, which must hear only of real steps."""
-        norm = None
-        if self._clip_norm is not None:
-            norm = gradients.clip(self._optimizers, self._clip_norm)
         for optimizer in self._optimizers:
             step = steps.bare_step(optimizer)
             assert step is not None
             step(optimizer)
-        return norm
 
-    def _compare(self, eager: Callable[[], Made], compiled: Callable[[], Made]) -> Mismatch | None:
+    def _compare(
+        self, eager: Callable[[], Made], compiled: Callable[[], Made], eager_goes_last: bool = False
+    ) -> Mismatch | None:
+        sandbox, before = self._sandbox, _sampled(self._state())
+        again = functools.partial(self._run_eagerly, eager)
         try:
-            return self._mismatch(eager, compiled)
+            expected, draws = again()
+            found, compiled_draws = self._run(compiled, sandbox.undone())
+            if draws != compiled_draws or self._repeats_draws(compiled, draws):
+                return Mismatch(_differed("the state of a random number generator"), False)
+            expected = again()[0] if eager_goes_last else expected
+            comparison = Comparison(before, expected, max(_TOLERANCE, _EPSILONS * sandbox.epsilon))
+            if errors := comparison.errors(found):
+                errors = self._beyond_rounding(errors, comparison, again)
         except _EagerError as error:  # If the script is at fault, the eager update now raises it.
             return Mismatch(f"its check against eager code failed with: {error}", False)
-
-    def _mismatch(self, eager: Callable[[], Made], compiled: Callable[[], Made]) -> Mismatch | None:
-        sandbox, before = self._sandbox, _sampled(self._weights_and_buffers())
-        again = functools.partial(self._run_eagerly, eager)
-        expected, draws = again()
-        # A faulty graph may step a parameter that the eager update leaves alone.
-        states = [value for each in self._optimizers for value in leaves(list(each.state.values()))]
-        for tensor in [p for p in self._stepped if p.requires_grad] + states:
-            if isinstance(tensor, Tensor):
-                sandbox.keep(tensor)
-        found, compiled_draws = self._run(compiled, sandbox.undone())
-        comparison = Comparison(before, expected, max(_TOLERANCE, _EPSILONS * sandbox.epsilon))
-        if errors := comparison.errors(found):
-            errors = self._beyond_rounding(errors, comparison, again)
-        if draws != compiled_draws or self._repeats_draws(compiled, draws):
-            return Mismatch(_differed("the state of a random number generator"), False)
         if not errors:
             return None
         kind, name, _ = min(errors, key=lambda key: key.kind in outcome.OF_THE_STEP)
@@ -168,8 +182,9 @@ class Check:
             if not left or not all(map(math.isfinite, left.values())):
                 break
             noisy = again(noise)[0]
-            reach = {key: _NOISE_FACTOR * comparison.distance(key, noisy) for key in left}
-            left = {key: error for key, error in left.items() if not error <= reach[key]}
+            left = {
+                k: error for k, error in left.items() if not error <= comparison.reach(k, noisy)
+            }
         if left:
             return left
         # The noise explains nothing if eager passes differ without it, as they do when they draw
@@ -193,37 +208,27 @@ class Check:
     ) -> tuple[Outcome, str]:
         """Return what a run has made, and a digest of the generators that the script holds."""
         with undone, reports_apart() as reported:
-            result, loss, norm = run()
-            values: dict[Key, Any] = {Key(outcome.LOSS, "loss"): loss}
-            beside = {**reported, "grad_norm": norm, "beside the loss": result}
+            made = run()
+            values: dict[Key, Any] = {Key(outcome.LOSS, "loss"): made.loss}
+            beside = {**reported, "grad_norm": made.norm, "beside the loss": made.result}
             for name, value in beside.items():
                 scalars = (leaf for leaf in leaves(value) if getattr(leaf, "ndim", None) == 0)
                 values |= {Key(outcome.REPORT, name, str(n)): s for n, s in enumerate(scalars)}
-            values |= self._found_gradients() | self._weights_and_buffers() | self._state()
-            self._gradients = {}
-            return _sampled(values), digest(self._sandbox.generators.capture())
-
-    def _found_gradients(self) -> dict[Key, Any]:
-        found, values = self._gradients or {p: p.grad for p in self._stepped}, {}
-        for parameter, gradient in found.items():
-            if gradient is not None:
-                # A sample may miss the few rows of an embedding that have a gradient.
-                values[Key(outcome.GRADIENT, self._names[parameter], "norm")] = gradient.norm()
-                values[Key(outcome.GRADIENT, self._names[parameter])] = gradient
-        return values
-
-    def _weights_and_buffers(self) -> dict[Key, Any]:
-        weights = {Key(outcome.WEIGHT, name): parameter for parameter, name in self._names.items()}
-        named = self._named(lambda model: model.named_buffers(remove_duplicate=False))
-        return {Key(outcome.BUFFER, name): buffer for buffer, name in named} | weights
+            for parameter, gradient in made.gradients.items():
+                key = Key(outcome.GRADIENT, self._names[parameter])
+                values |= {key: gradient, key._replace(part="sums"): outcome.sums(gradient)}
+            return _sampled(values | self._state()), digest(self._sandbox.generators.capture())
 
     def _state(self) -> dict[Key, Any]:
-        return {
-            Key(outcome.STATE, self._names[parameter], part): value
-            for optimizer in self._optimizers
-            for parameter in modules.parameters_of(optimizer)
-            for part, value in optimizer.state.get(parameter, {}).items()
-        }
+        """Return the buffers, the weights, and what the optimizers keep for them."""
+        buffers = self._named(lambda model: model.named_buffers(remove_duplicate=False))
+        state: dict[Key, Any] = {Key(outcome.BUFFER, name): buffer for buffer, name in buffers}
+        for parameter, name in self._names.items():
+            state[Key(outcome.WEIGHT, name)] = parameter
+            for optimizer in self._optimizers:
+                kept = optimizer.state.get(parameter, {})
+                state |= {Key(outcome.STATE, name, part): value for part, value in kept.items()}
+        return state
 
     def _named(self, tensors_of: Callable[[Any], Any]) -> Iterator[tuple[Tensor, str]]:
         models = self._sandbox.modules
@@ -232,7 +237,7 @@ class Check:
                 yield tensor, f"{name} of model {number + 1}" if number else name
 
 
-def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor | None]:
+def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """Return gradients without adding them to the parameters', which DDP would send."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained or not loss.requires_grad:
@@ -245,7 +250,13 @@ def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tenso
         if "use_reentrant" not in str(error):
             raise
         raise CannotCheckError("it uses checkpointing with use_reentrant=True") from None
-    return dict(zip(trained, found, strict=True))
+    return {p: gradient for p, gradient in zip(trained, found, strict=True) if gradient is not None}
+
+
+def _hand_out(found: Mapping[Tensor, Tensor]) -> None:
+    """Give parameters copies of gradients. Autograd may return one tensor for two of them."""
+    for parameter, gradient in found.items():
+        parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
 def _sampled(values: Mapping[Key, Any]) -> Outcome:

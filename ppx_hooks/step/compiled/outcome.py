@@ -13,7 +13,7 @@ from ppx_hooks.step.compiled.sandbox import is_plain
 OF_THE_STEP = ("the change of", "the optimizer's state for")
 LOSS, REPORT, GRADIENT, BUFFER = "the", "the value", "the gradient of", "the buffer"
 WEIGHT, STATE = OF_THE_STEP
-_SAMPLE_SIZE = 16_384
+_SAMPLE_SIZE, _SUMS = 16_384, 251
 _STRIDE = 2_654_435_761  # A large prime, whose multiples spread over all dimensions of a tensor.
 _NEGLIGIBLE = 1e-6  # A loss, report or buffer this close to 0 may be nothing but rounding.
 
@@ -51,11 +51,18 @@ def sample(tensor: Any) -> Sample | None:
     return Sample(values.to("cpu", copy=True).float(), epsilon)
 
 
+def sums(tensor: Tensor) -> Tensor | None:
+    """Fold a large tensor, whose sample may miss the few rows of an embedding that are not 0."""
+    if not is_plain(tensor) or tensor.numel() <= _SAMPLE_SIZE:
+        return None
+    return tensor.flatten()[: tensor.numel() // _SUMS * _SUMS].view(-1, _SUMS).sum(0)
+
+
 class Comparison:
     """Measures other outcomes against the eager one.
 
     Args:
-        before: The weights and buffers that the update began with.
+        before: The weights, buffers and optimizer state that the update began with.
         tolerance: The share of its size by which a value may be off.
     """
 
@@ -70,9 +77,11 @@ class Comparison:
         measured = {key: self._measure(key, other) for key in {**self._eager, **other}}
         return {key: error for key, (error, allowed) in measured.items() if not error <= allowed}
 
-    def distance(self, key: Key, other: Outcome) -> float:
-        """Return how far one value is from the eager one."""
-        return self._measure(key, other)[0]
+    def reach(self, key: Key, noisy: Outcome) -> float:
+        """Return how far rounding may move a value, by an outcome that has been given noise."""
+        # The error of a few elements varies more by chance than that of many.
+        factor = 3 if key in noisy and len(noisy[key].values) >= 16 else 10
+        return factor * self._measure(key, noisy)[0]
 
     def _measure(self, key: Key, other: Outcome) -> tuple[float, float]:
         expected, found = self._eager.get(key), other.get(key)
@@ -82,8 +91,6 @@ class Comparison:
         if expected is None or found is None or expected.values.shape != found.values.shape:
             return math.inf, 0
         compared = expected.values.isfinite()
-        if key.kind in OF_THE_STEP:
-            compared &= self._has_same_gradient(key.name, other, compared)
         values, root = expected.values[compared], math.sqrt(compared.sum())
         size, start = _norm(values), self._before.get(key)
         allowed = 2 * expected.epsilon * size
@@ -95,13 +102,6 @@ class Comparison:
         elif key.kind not in OF_THE_STEP:
             allowed += _NEGLIGIBLE * root
         return _norm(found.values[compared] - values), allowed + self._tolerance * size
-
-    def _has_same_gradient(self, name: str, other: Outcome, like: Tensor) -> Tensor | bool:
-        """Tell where a step can be compared. Adam makes a full step out of a rounding error."""
-        expected, found = self._eager.get(Key(GRADIENT, name)), other.get(Key(GRADIENT, name))
-        if expected is None or found is None or expected.values.shape != like.shape:
-            return True
-        return torch.isclose(found.values, expected.values, rtol=self._tolerance, atol=0)
 
 
 def _norm(values: Tensor) -> float:

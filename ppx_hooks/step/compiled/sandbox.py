@@ -64,6 +64,11 @@ class Sandbox:
         self._new_memory: set[int] = set()
         self._noise: Tensor | None = None
         self.epsilon = 0.0
+        # A faulty graph may step a parameter that the eager update leaves alone.
+        states = (state for optimizer in optimizers for state in optimizer.state.values())
+        trained = [parameter for parameter in self._stepped if parameter.requires_grad]
+        for tensor in filter(is_plain, trained + [v for state in states for v in state.values()]):
+            self._keep(tensor)
 
     @contextlib.contextmanager
     def eager(self, noise: int = 0) -> Iterator[None]:
@@ -106,7 +111,7 @@ class Sandbox:
                 for parameter, gradient in zip(self._stepped, gradients, strict=True):
                     parameter.grad = gradient
 
-    def keep(self, tensor: Tensor) -> None:
+    def _keep(self, tensor: Tensor) -> None:
         """Have the value that a tensor has now put back after each block."""
         if (key := _view(tensor)) not in self._copies:
             self._copies[key] = tensor.detach(), tensor.detach().to("cpu", copy=True)
@@ -121,14 +126,14 @@ class Sandbox:
             if _view(parameter) != _view(place):
                 # The block has assigned to `data`. Compiled code may write in place instead.
                 parameter.data = place
-                self.keep(place)
+                self._keep(place)
 
     def _run(self, operation: Operation) -> Any:
         if "c10d" in operation.name:
             raise CannotCheckError("its passes send messages to other ranks")
         for tensor in filter(is_plain, operation.written):
             if _address(tensor) not in self._new_memory:
-                self.keep(tensor)
+                self._keep(tensor)
         for argument in operation.arguments:
             if isinstance(argument, torch.Generator):
                 self._drawn_from.append((argument, argument.get_state()))
