@@ -13,139 +13,97 @@ from typing import Any, BinaryIO
 import torch
 
 from ppx_hooks import storage
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.storage import Location
-from ppx_hooks.storage.streams import Reader
 
-_STAMP = b"ppx_hooks crc32=%08x"
-_STAMP_SIZE = len(_STAMP % 0)
+BLOCK = 1 << 19  # Small enough to be still in the processor's cache when it is summed.
 _NO_COMMENT = b"\0\0"  # A zip ends with the length of its comment.
 _LEGACY_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 _BAD_ZIP = (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError)
-BLOCK = 1 << 19  # Small enough to be still in the processor's cache when it is summed.
 
 
 class DamagedCheckpointError(ValueError):
     """A checkpoint's bytes are not those that were written."""
 
 
-class _StampingWriter:
-    """Sums what ``torch.save`` writes, and holds back the end, where the stamp will go.
+def _ending(checksum: int) -> bytes:
+    """Return what replaces `_NO_COMMENT`, given the CRC-32 of all that comes before."""
+    comment = b"ppx_hooks crc32=%08x" % zlib.crc32(_NO_COMMENT, checksum)
+    return struct.pack("<H", len(comment)) + comment
 
-    Attributes:
-        error: The first error of the file, which torch would disguise as one of its own.
-    """
+
+class _SummingWriter:
+    """Sums what ``torch.save`` writes, and holds back the last bytes, which `finish` replaces."""
 
     def __init__(self, file: BinaryIO, cancel: threading.Event | None) -> None:
         self._file, self._cancel = file, cancel
-        self._checksum, self._end = 0, b""
-        self.error: Exception | None = None
+        self._checksum, self._held = 0, b""
+        self._error: Exception | None = None  # torch would disguise it as one of its own.
 
     def write(self, data: Any) -> int:
-        view = memoryview(data)
-        held = len(_NO_COMMENT)
+        view, count = memoryview(data), len(_NO_COMMENT)
         if len(view) < BLOCK:
-            pending = self._end + view
-            self._pass_on(memoryview(pending)[:-held])
-            self._end = pending[-held:]
+            view = memoryview(self._held + view)
         else:
-            self._pass_on(memoryview(self._end))
-            self._pass_on(view[:-held])
-            self._end = bytes(view[-held:])
-        return len(view)
+            self._pass_on(memoryview(self._held))
+        self._pass_on(view[:-count])
+        self._held = bytes(view[-count:])
+        return len(data)
 
     def _pass_on(self, view: memoryview) -> None:
         try:
-            for start in range(0, len(view) if self.error is None else 0, BLOCK):
+            for start in range(0, len(view) if self._error is None else 0, BLOCK):
                 if self._cancel is not None and self._cancel.is_set():
                     raise InterruptedError("The write was cancelled.")
                 block = view[start : start + BLOCK]
                 self._checksum = zlib.crc32(block, self._checksum)
                 self._file.write(block)
         except Exception as error:
-            self.error = error
+            self._error = error
 
     def flush(self) -> None:
         pass
 
-    def stamp(self) -> None:
-        if self.error is not None:
-            raise self.error
-        checksum = zlib.crc32(self._end, self._checksum)
-        self._file.write(struct.pack("<H", _STAMP_SIZE) + _STAMP % checksum)
+    def finish(self) -> None:
+        if self._error is not None:
+            raise self._error
+        self._file.write(_ending(self._checksum))
 
 
-def write(
-    path: Location, state: Any, cancel: threading.Event | None = None, expected_size: int = 0
-) -> None:
-    """Save `state` under `path`, whole or not at all."""
-    with path.commit(expected_size) as file:
-        writer = _StampingWriter(file, cancel)
+def write(path: Location, state: Any, cancel: threading.Event | None = None) -> None:
+    """Save encoded `state` under `path`, whole or not at all."""
+    size = sum(tensor.numel() * tensor.element_size() for tensor in codec.tensors_in(state))
+    with path.commit(size) as file:
+        writer = _SummingWriter(file, cancel)
         torch.save(state, writer)  # type: ignore[arg-type]
-        writer.stamp()
+        writer.finish()
 
 
-class _VerifyingReader:
-    """Sums a file while it is being loaded, so that its bytes are read once.
+def verify(path: Location) -> None:
+    """Raise DamagedCheckpointError unless the file is as it was written."""
+    with path.open() as file:
+        require(_is_sound(file), path)
 
-    Attributes:
-        error: The first error of the file, which torch would disguise as one of its own.
-    """
 
-    def __init__(self, path: Location, file: BinaryIO) -> None:
-        self._path, self._file = path, file
-        self.size = file.seek(0, os.SEEK_END)
-        self._body = max(self.size - _STAMP_SIZE - len(_NO_COMMENT), 0)
-        file.seek(self._body)
-        self._ending = file.read()
-        self.stamp = re.fullmatch(rb"ppx_hooks crc32=([0-9a-f]{8})", self._ending[2:])
-        self._checksum = self._summed = 0
-        self.error: OSError | None = None
+def require(is_sound: bool, path: Location) -> None:
+    """Raise DamagedCheckpointError for a file that is not sound."""
+    if not is_sound:
+        raise DamagedCheckpointError(f"{path} is damaged: it is cut short, or fails its checksum.")
 
-    def fill(self, position: int, view: memoryview) -> int:
-        if self.error is not None:
-            return 0
-        try:
-            if position - self._summed < 4096:  # torch skips the padding between two tensors.
-                self._sum_up_to(position)
-            return self._read(position, view[:BLOCK])
-        except OSError as error:
-            self.error = error
-            return 0
 
-    def _read(self, position: int, view: memoryview) -> int:
-        self._file.seek(position)
-        count: int = self._file.readinto(view)  # type: ignore[attr-defined]
-        if position <= self._summed < (end := min(position + count, self._body)):
-            new = view[self._summed - position : end - position]
-            self._checksum, self._summed = zlib.crc32(new, self._checksum), end
-        return count
-
-    def _sum_up_to(self, end: int) -> None:
-        end = min(end, self._body)
-        block = memoryview(bytearray(min(max(end - self._summed, 0), BLOCK)))
-        while self._summed < end and self._read(self._summed, block[: end - self._summed]):
-            pass
-
-    def verify(self) -> None:
-        """Read what is left, and raise DamagedCheckpointError unless the file is as written."""
-        if self.error is not None:
-            raise self.error from None
-        if self.stamp is None:
-            is_sound = _members_are_sound(self._file)
-        else:
-            self._sum_up_to(self._body)
-            is_sound = zlib.crc32(_NO_COMMENT, self._checksum) == int(self.stamp[1], 16)
-            is_sound = is_sound and self._ending[:2] == struct.pack("<H", _STAMP_SIZE)
-        if not is_sound:
-            raise DamagedCheckpointError(
-                f"{self._path} is damaged: it is cut short, or fails its checksum."
-            ) from None
+def _is_sound(file: BinaryIO) -> bool:
+    body = file.seek(max(file.seek(0, os.SEEK_END) - len(_ending(0)), 0))
+    ending = file.read()
+    if not re.search(rb"ppx_hooks crc32=[0-9a-f]{8}\Z", ending):
+        return _is_legacy(file) or _members_are_sound(file)
+    checksum = file.seek(0)
+    for start in range(0, body, BLOCK):
+        checksum = zlib.crc32(file.read(min(BLOCK, body - start)), checksum)
+    return ending == _ending(checksum)
 
 
 def _members_are_sound(file: BinaryIO) -> bool:
     """Check a file that ``torch.save`` alone wrote by the zip's own checksums, if it has them."""
-    if _is_legacy(file):
-        return True
     try:
         with zipfile.ZipFile(file) as archive:
             return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
@@ -167,45 +125,19 @@ def _is_legacy(file: BinaryIO) -> bool:
     return file.read(len(_LEGACY_START)) == _LEGACY_START
 
 
-def verify(path: Location) -> None:
-    """Raise DamagedCheckpointError unless the file is as it was written."""
-    with path.open() as file:
-        _VerifyingReader(path, file).verify()
-
-
-def read(path: Location) -> Any:
-    """Load a file into host memory, and verify it on the way."""
-    with path.open() as file:
-        reader = _VerifyingReader(path, file)
-        if reader.stamp is None:
-            reader.verify()
-            file.seek(0)
-            return _load(path, file, mapped=False)
-        try:
-            state = _load(path, Reader(reader.size, reader.fill), mapped=False)
-        except Exception:
-            reader.verify()  # Damage is the likelier cause, and the one that callers act on.
-            raise
-        reader.verify()
-        return state
-
-
-def read_mapped(path: Location, verified: bool = True) -> Any:
-    """Load a file so that a tensor takes memory only once it is used."""
+def read(path: Location, mapped: bool = False, verified: bool = True) -> Any:
+    """Verify a file, and load it on the host. If `mapped`, a tensor takes memory only once used."""
     with path.on_disk() as name, storage.location(name).open() as file:
-        if verified:
-            _VerifyingReader(path, file).verify()
-        return _load(path, name, mapped=not _is_legacy(file))
-
-
-def _load(path: Location, source: Any, mapped: bool) -> Any:
-    try:
-        return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{path} holds Python objects, and loading those could run any code. If you trust it, "
-            "load it with torch.load(weights_only=False) and pass on the result."
-        ) from error
+        require(not verified or _is_sound(file), path)
+        mapped = mapped and not _is_legacy(file)
+        file.seek(0)
+        try:
+            return torch.load(name if mapped else file, "cpu", weights_only=True, mmap=mapped)
+        except pickle.UnpicklingError as error:
+            raise ValueError(
+                f"{path} holds Python objects, and loading those could run any code. If you trust "
+                "it, load it with torch.load(weights_only=False) and pass on the result."
+            ) from error
 
 
 def pickled_part(path: Location) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks._support.models import modes
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import walk
 from ppx_hooks.checkpoints.staging import identity, is_dense
 from ppx_hooks.manager import ExtensionsManager
 
@@ -40,6 +40,6 @@ def without_entering(manager: ExtensionsManager, weights: dict[str, Any]) -> dic
     pairs = (pair for owner in owners for pair in owner.replacements())
     new = {identity(old): value.detach().to(old.dtype) for old, value in pairs}
     return {
-        name: codec.rebuild(model, ((k, new.get(identity(t), t)) for k, t in model.items()))
+        name: walk.rebuild(model, ((k, new.get(identity(t), t)) for k, t in model.items()))
         for name, model in weights.items()
     }

@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.console.messages import say
-from ppx_hooks.checkpoints import folders, store
+from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
+from ppx_hooks.records import files, layout
 from ppx_hooks.storage import Location, PathOrUrl
 
 T = TypeVar("T")
 BEST_RECORD = "best.json"
+_KEPT = {"value": float | int, "iteration": int}
+_BEST_SHAPE = {"key": str, "mode": str, "kept": [_KEPT], "replaced": [int]}
 
 
 def suffix_name(suffix: str) -> str:
@@ -24,12 +27,10 @@ def suffix_name(suffix: str) -> str:
 
 def read_best_record(folder: Location) -> dict[str, Any]:
     """Return what `KeepBest` has noted of the checkpoints in its folder."""
-    with contextlib.suppress(ValueError, TypeError, KeyError):
+    with contextlib.suppress(ValueError):
         record = json.loads((folder / BEST_RECORD).read_bytes())
-        kept = [item | {"value": float(item["value"])} for item in record["kept"]]
-        iterations = [*(item["iteration"] for item in kept), *record["replaced"]]
-        if {"key", "mode"} <= record.keys() and all(type(n) is int for n in iterations):
-            return record | {"kept": kept}  # type: ignore[no-any-return]
+        if files.fits(record, _BEST_SHAPE) and files.fits(record.get("spare", []), [_KEPT]):
+            return record  # type: ignore[no-any-return]
     raise DamagedCheckpointError(
         f"{folder / BEST_RECORD} is damaged. The checkpoints beside it can be loaded by their "
         "own names."
@@ -54,7 +55,7 @@ def load_first(
     one in a run's folder or in its ``checkpoints``. With an `epoch`, it is the one from its end.
     """
     path = storage.location(source)
-    is_checkpoint = path.is_file() or _is_sharded_checkpoint(path)
+    is_checkpoint = layout.is_checkpoint(path)
     candidates = [path] if is_checkpoint else _candidates(path, suffix_name(suffix))
     if epoch is not None:
         candidates = [_from_end_of(arguments.whole("epoch", epoch), candidates, path)]
@@ -64,12 +65,6 @@ def load_first(
     if damaged:
         say(f"{damaged[0]} is damaged. Using {found}.")
     return found, loaded
-
-
-def _is_sharded_checkpoint(path: Location) -> bool:
-    """A damaged checkpoint may lack a part, and a run's folder may have a file of such a name."""
-    parts = [(path / name).exists() for name in (folders.SHARDS, folders.STATE)]
-    return any(parts) if ".pt" in path.name else all(parts)
 
 
 def _candidates(path: Location, suffix: str) -> list[Location]:

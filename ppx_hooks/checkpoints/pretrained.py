@@ -1,12 +1,16 @@
-"""Read weights from safetensors: one file, or the folder that ``save_pretrained`` writes."""
+"""Weights as safetensors: one file, or the folder that ``save_pretrained`` writes."""
 
 import json
+import struct
+from collections.abc import Mapping
 from typing import Any
 
-import safetensors
+import safetensors.torch
 import torch
 
 from ppx_hooks._support.models import layouts
+from ppx_hooks._support.serialization.digests import bytes_of
+from ppx_hooks.checkpoints.staging import is_dense
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.storage import Location
 
@@ -48,3 +52,31 @@ def _own_part(path: str, key: str, like: Any) -> torch.Tensor:
         part = torch.empty_like(like)
         layouts.take_own_part(part, opened.get_slice(key))
     return part
+
+
+def write(path: Location, weights: Mapping[str, Any]) -> None:
+    """Write one file, tensor by tensor. The library would hold all its bytes twice in memory."""
+    for key, value in weights.items():
+        if not (isinstance(value, torch.Tensor) and is_dense(value)):
+            kind = value.layout if type(value) is torch.Tensor else type(value).__name__
+            raise TypeError(f"{key!r} is a {kind}, and safetensors holds only plain dense tensors.")
+    keys = sorted(weights, key=lambda key: -weights[key].itemsize)  # So that each is aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key in keys:
+        start, end = end, end + weights[key].nbytes
+        header[key] = _description(weights[key]) | {"data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.commit(end) as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for key in keys:
+            file.write(bytes_of(weights[key]))
+
+
+def _description(tensor: torch.Tensor) -> dict[str, Any]:
+    """Ask the library for its name of the dtype, and for how many values one element packs."""
+    sample = safetensors.torch.save({"one": torch.empty(1, dtype=tensor.dtype, device="cpu")})
+    one = json.loads(sample[8 : -tensor.itemsize])["one"]
+    last = [size * one["shape"][0] for size in tensor.shape[-1:]]
+    return {"dtype": one["dtype"], "shape": [*tensor.shape[:-1], *last]}

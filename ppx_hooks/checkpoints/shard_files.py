@@ -15,17 +15,12 @@ from torch import Tensor
 
 from ppx_hooks._support.models import layouts
 from ppx_hooks._support.models.layouts import Box
-from ppx_hooks.checkpoints.archive import BLOCK, DamagedCheckpointError
+from ppx_hooks._support.serialization.digests import bytes_of
+from ppx_hooks.checkpoints.archive import BLOCK, require
 from ppx_hooks.storage import Location
 
 #: What a reader must be told of a file: its size, and the offset and the CRC-32 of its index.
 Seal = list[int]
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
-    # DLPack, since .numpy() would leave the tensor's storage unable to grow.
-    return torch.from_dlpack(flat).numpy().data
 
 
 def write(path: Location, pieces: Mapping[str, Tensor]) -> Seal:
@@ -34,7 +29,7 @@ def write(path: Location, pieces: Mapping[str, Tensor]) -> Seal:
     offset = 0
     with path.commit(sum(piece.nbytes for piece in pieces.values())) as file:
         for key, piece in pieces.items():
-            data, sums = _bytes_of(piece), []
+            data, sums = bytes_of(piece), []
             for start in range(0, len(data), BLOCK):
                 sums.append(zlib.crc32(block := data[start : start + BLOCK]))
                 file.write(block)
@@ -52,15 +47,9 @@ class ShardFile:
         size, offset, checksum = seal
         file.seek(offset)
         ending = file.read(size - offset + 1)
-        self._require(len(ending) == size - offset and zlib.crc32(ending) == checksum)
+        require(len(ending) == size - offset and zlib.crc32(ending) == checksum, path)
         index = json.loads(ending)
         self._block, self._pieces = index["block"], index["pieces"]
-
-    def _require(self, is_sound: bool) -> None:
-        if not is_sound:
-            raise DamagedCheckpointError(
-                f"{self._path} is damaged: it is cut short, or fails its checksum."
-            )
 
     def _read(self, key: str, start: int, stop: int) -> Tensor:
         """Return a range of a piece's bytes, for which the blocks around it are read."""
@@ -69,12 +58,13 @@ class ShardFile:
         buffer = torch.empty(
             min(-(-stop // block) * block, size) - first, dtype=torch.uint8, device="cpu"
         )
-        data = _bytes_of(buffer)
+        data = bytes_of(buffer)
         self._file.seek(offset + first)
         for at in range(0, len(data), block):
             view = data[at : at + block]
             count = self._file.readinto(view)  # type: ignore[attr-defined]
-            self._require(count == len(view) and zlib.crc32(view) == sums[(first + at) // block])
+            is_sound = count == len(view) and zlib.crc32(view) == sums[(first + at) // block]
+            require(is_sound, self._path)
         return buffer[start - first : stop - first]
 
     def copy(self, key: str, piece: Box, target: Tensor, wanted: Box) -> None:

@@ -2,7 +2,7 @@
 
 ``shards/<rank>.bin`` holds a rank's pieces of those tensors. ``state.pt`` holds the rest, a marker
 in place of each of them, and the seal of each file in ``shards/``. It is written last, and the
-checkpoint exists from then on.
+checkpoint exists from then on. `records.layout` explains the flag beside an unfinished one.
 
 A marker says how its tensor was cut, from which a reader works out the files that it needs. A list
 of every piece, as torch's distributed checkpoint has, would grow with the tensors times the ranks,
@@ -11,7 +11,7 @@ and each rank would have to read it.
 
 import collections
 import contextlib
-import importlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,12 +20,13 @@ from torch import Tensor
 
 from ppx_hooks._support.models import layouts, modules
 from ppx_hooks._support.models.layouts import Box, Layout
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, walk
 from ppx_hooks._support.serialization.walk import Place
-from ppx_hooks.checkpoints import archive, folders, frozen, shard_files
+from ppx_hooks.checkpoints import archive, frozen, shard_files
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.records.layout import SHARDS, STATE
 from ppx_hooks.storage import Location
 
 _MARKER = "__shard__"
@@ -33,7 +34,7 @@ _MARKER = "__shard__"
 
 def write(path: Location, state: Any, ranks: Ranks) -> None:
     """Save `state` on all ranks together. One that is at `path` stays until this is whole."""
-    name = ranks.on_main("beginning a checkpoint", lambda: folders.begin(path))
+    name = ranks.on_main("beginning a checkpoint", lambda: _begin(path))
     pieces, own = _Pieces(ranks.rank), {}
 
     def store() -> None:
@@ -45,8 +46,12 @@ def write(path: Location, state: Any, ranks: Ranks) -> None:
 
     def commit() -> None:
         files = {file: seal for part in seals for file, seal in part.items()}
-        archive.write(path / folders.STATE, {"state": pieces.rest, "seals": files, "shards": name})
-        folders.complete(path, name)
+        archive.write(path / STATE, {"state": pieces.rest, "seals": files, "shards": name})
+        path.wait()
+        for entry in path.iterdir():  # The shards of the checkpoint that this one has replaced.
+            if entry.name != name and re.fullmatch(rf"{SHARDS}(\.\d+)?", entry.name):
+                entry.remove()
+        path.unfinished.remove()
 
     try:
         ranks.on_each("storing the shards of a checkpoint", store)
@@ -54,9 +59,27 @@ def write(path: Location, state: Any, ranks: Ranks) -> None:
     except Exception:
         if ranks.is_main:
             with contextlib.suppress(Exception):  # The next run's start clears what is left.
-                folders.give_up(path, name)
+                (path / name if (path / STATE).is_file() else path).remove()
+                path.unfinished.remove()
         raise
     ranks.on_main("completing a checkpoint", commit)
+
+
+def _begin(path: Location) -> str:
+    """Raise the flag, and return the name of a new folder for the shards."""
+    if path.is_file():
+        path.set_aside()
+    path.unfinished.write_bytes(b"")
+    path.wait()
+    return path.free_name(".", SHARDS).name if (path / SHARDS).exists() else SHARDS
+
+
+def remove(path: Location) -> None:
+    """Delete a checkpoint, so that a crash half-way leaves debris and no damaged one."""
+    path.unfinished.write_bytes(b"")
+    path.wait()
+    for part in (path / STATE, path, path.unfinished):
+        part.remove()
 
 
 def _file_of(rank: int) -> str:
@@ -109,21 +132,9 @@ def _missing_is_damage(path: Location) -> Iterator[None]:
         raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
 
 
-@contextlib.contextmanager
-def _opened(path: Location) -> Iterator[tuple[dict[str, Any], Location]]:
-    with _missing_is_damage(path):
-        top = archive.read(path / folders.STATE)
-        yield top, path / top.get("shards", folders.SHARDS)
-
-
-def _format_1() -> Any:
-    return importlib.import_module("ppx_hooks.checkpoints.format_1_shards")  # Slow to import.
-
-
 def markers_in(pack: Location) -> dict[str, dict[str, Any]]:
     """Return by digest the markers of the tensors in a pack of frozen ones."""
-    with _opened(pack) as (top, _):
-        return top["state"]  # type: ignore[no-any-return]
+    return _Folder(pack).state  # type: ignore[no-any-return]
 
 
 def _pack_of(path: Location, marker: dict[str, Any]) -> Location:
@@ -140,99 +151,103 @@ def _pack_of(path: Location, marker: dict[str, Any]) -> Location:
 
 def verify(path: Location, rank: int | None = None) -> None:
     """Raise DamagedCheckpointError unless every file, or that of one rank, is as it was written."""
-    packs: dict[str, dict[str, Any]] = {}
-    with _opened(path) as (top, folder):
-        if "seals" not in top:
-            _format_1().verify(folder, top["files"])
-        for name, seal in top.get("seals", {}).items():
-            if rank is None or name == _file_of(rank):
-                with (folder / name).open() as file:
-                    shard_files.ShardFile(folder / name, file, seal).verify()
-    codec.replaced(top["state"], _is_frozen, lambda _, of: packs.setdefault(of["pack"], of))
+    folder = _Folder(path)
+    folder.verify(rank)
+    packs = {marker["pack"]: marker for _, marker in walk.leaves(folder.state, frozen.is_marker)}
     for marker in packs.values():
         verify(_pack_of(path, marker), rank)
 
 
-def read(path: Location, select: Callable[[Any], Any], targets: Targets, verified: bool) -> Any:
-    """Load the part that `select` picks, with each tensor sharded as its target is, or whole.
-
-    What is read is verified. Format 1 can only be verified whole, which `verified` asks for.
-    """
-    own = _Reading(path, targets)
-    packs: dict[str, _Reading] = {}
+def read(path: Location, select: Callable[[Any], Any], targets: Targets) -> Any:
+    """Load and verify what `select` picks. Each tensor is sharded as its target is, or whole."""
+    own = _Folder(path)
+    packs: dict[str, _Folder] = {}
 
     def allocate(place: Place, marker: dict[str, Any]) -> Tensor:
-        if not _is_frozen(marker):
-            return own.allocate(place, marker, marker[_MARKER])
+        if not frozen.is_marker(marker):
+            return own.allocate(marker[_MARKER], marker, targets, place)
         if marker["pack"] not in packs:
-            packs[marker["pack"]] = _Reading(_pack_of(path, marker), targets)
+            packs[marker["pack"]] = _Folder(_pack_of(path, marker))
         pack = packs[marker["pack"]]
         # Tensors that are merely equal have one digest, and may be sharded in different ways.
-        return pack.allocate(place, pack.state[marker[frozen.MARKER]], place)
+        return pack.allocate(place, pack.state[marker[frozen.MARKER]], targets, place)
 
-    state = codec.replaced(select(own.state), lambda v: _is_marker(v) or _is_frozen(v), allocate)
-    for reading in (own, *packs.values()):
-        reading.load(verified)
+    state = walk.replaced(select(own.state), walk.marked(_MARKER, frozen.MARKER), allocate)
+    for folder in (own, *packs.values()):
+        folder.load()
     return state
 
 
-class _Reading:
-    """The tensors that are wanted of one folder."""
+class _Folder:
+    """A sharded checkpoint that is being read: `allocate` each wanted tensor, then `load` all.
 
-    def __init__(self, path: Location, targets: Targets) -> None:
-        self._path, self._targets = path, targets
-        with _opened(path) as (self._top, self._folder):
-            self.state = self._top["state"]
+    Attributes:
+        state: The saved state, with its markers.
+    """
+
+    def __init__(self, path: Location) -> None:
+        with _missing_is_damage(path):
+            top = archive.read(path / STATE)
+        self._path, self.state = path, top["state"]
         self._wanted: dict[Any, tuple[dict[str, Any], Tensor]] = {}
+        if "seals" in top:
+            self._shards: Any = _Shards(path / top["shards"], top["seals"])
+        else:
+            from ppx_hooks.migrations.shards import OldShards
 
-    def allocate(self, place: Place, marker: dict[str, Any], identity: Any) -> Tensor:
-        if identity not in self._wanted:
-            like, dtype = self._targets.of_sharded(place, _layout_in(marker)), marker["dtype"]
+            self._shards = OldShards(path, top, archive.require)
+
+    def verify(self, rank: int | None) -> None:
+        with _missing_is_damage(self._path):
+            self._shards.verify(rank)
+
+    def allocate(self, name: Any, marker: dict[str, Any], targets: Targets, place: Place) -> Tensor:
+        """Return an empty tensor for a marker, and the same one for the same `name` again."""
+        if name not in self._wanted:
+            like, dtype = targets.of_sharded(place, _layout_in(marker)), marker["dtype"]
             if like is None:
                 tensor = torch.empty(marker["shape"], dtype=dtype, device="cpu")
             else:
                 tensor = torch.empty_like(like, dtype=dtype)
-            self._wanted[identity] = marker, tensor
-        return self._wanted[identity][1]
+            self._wanted[name] = marker, tensor
+        return self._wanted[name][1]
 
-    def load(self, verified: bool) -> None:
-        top, folder = self._top, self._folder
-        wanted = [
-            (marker, tensor) for marker, tensor in self._wanted.values() if not tensor.is_meta
-        ]
-        with _missing_is_damage(self._path):
-            if "seals" in top:
-                _load(folder, top["seals"], wanted)
-                return
-            if verified:
-                _format_1().verify(folder, top["files"])
-            if wanted:
-                _format_1().load(folder, {marker[_MARKER]: tensor for marker, tensor in wanted})
-
-
-def _is_marker(value: Any) -> bool:
-    return isinstance(value, dict) and _MARKER in value
-
-
-def _is_frozen(value: Any) -> bool:
-    return isinstance(value, dict) and frozen.MARKER in value
+    def load(self) -> None:
+        if wanted := [(marker, t) for marker, t in self._wanted.values() if not t.is_meta]:
+            with _missing_is_damage(self._path), torch.no_grad():
+                self._shards.load(wanted)
 
 
 def _layout_in(marker: dict[str, Any]) -> Layout:
     return Layout(tuple(marker["shape"]), marker.get("cuts", ()))
 
 
-@torch.no_grad()
-def _load(folder: Location, seals: dict[str, Any], wanted: list[tuple[Any, Tensor]]) -> None:
-    copies: dict[int, list[tuple[str, Box, Tensor, Box]]] = collections.defaultdict(list)
-    for marker, tensor in wanted:
-        layout, local = _layout_in(marker), modules.local_part(tensor)
-        box = layouts.own_box(tensor) if modules.is_sharded(tensor) else layout.whole
-        for number, piece in layout.pieces_in(box):
-            copies[marker["ranks"][number]].append((marker[_MARKER], piece, local, box))
-    for rank, own in copies.items():
-        path = folder / _file_of(rank)
-        with path.open() as file:
-            reader = shard_files.ShardFile(path, file, seals[path.name])
-            for copy in own:
-                reader.copy(*copy)
+class _Shards:
+    """The files of all ranks."""
+
+    def __init__(self, folder: Location, seals: dict[str, shard_files.Seal]) -> None:
+        self._folder, self._seals = folder, seals
+
+    @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[shard_files.ShardFile]:
+        with (self._folder / name).open() as file:
+            yield shard_files.ShardFile(self._folder / name, file, self._seals[name])
+
+    def verify(self, rank: int | None) -> None:
+        for name in self._seals:
+            if rank is None or name == _file_of(rank):
+                with self._open(name) as file:
+                    file.verify()
+
+    def load(self, wanted: list[tuple[Any, Tensor]]) -> None:
+        """Fill each tensor from the pieces that overlap it, and open each file once."""
+        copies: dict[int, list[tuple[str, Box, Tensor, Box]]] = collections.defaultdict(list)
+        for marker, tensor in wanted:
+            layout, local = _layout_in(marker), modules.local_part(tensor)
+            box = layouts.own_box(tensor) if modules.is_sharded(tensor) else layout.whole
+            for number, piece in layout.pieces_in(box):
+                copies[marker["ranks"][number]].append((marker[_MARKER], piece, local, box))
+        for rank, own in copies.items():
+            with self._open(_file_of(rank)) as file:
+                for copy in own:
+                    file.copy(*copy)

@@ -1,56 +1,28 @@
-"""List, read and remove checkpoints of either form: a file, or a folder of shards."""
+"""Read, verify and remove checkpoints of either form: a file, or a folder of shards."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from ppx_hooks.checkpoints import archive, folders, sharded
+from ppx_hooks.checkpoints import archive, sharded
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.checkpoints.frozen import PackReader
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.records.layout import listed as listed
+from ppx_hooks.records.layout import name_of as name_of
+from ppx_hooks.records.layout import remove_debris as remove_debris
 from ppx_hooks.storage import Location
 
 T = TypeVar("T")
 Models = Mapping[str, nn.Module]
 
 
-def name_of(iteration: int, suffix: str = "") -> str:
-    """Return the name of the checkpoint of an iteration."""
-    return f"iter_{iteration}{suffix}.pt"
-
-
-def _pattern(suffix: str) -> str:
-    return rf"iter_([0-9]+){re.escape(suffix)}\.pt"
-
-
-def listed(folder: Location, suffix: str = "") -> dict[int, Location]:
-    """Return a folder's checkpoints by iteration, the newest first."""
-    paths = set(folder.iterdir())
-    found = {
-        int(match[1]): path
-        for path in paths
-        if (match := re.fullmatch(_pattern(suffix), path.name))
-        and not (path.unfinished in paths and folders.is_debris(path))
-    }
-    return dict(sorted(found.items(), reverse=True))
-
-
-def remove_debris(folder: Location, suffix: str = "") -> None:
-    """Delete what killed writes of checkpoints have left in a folder."""
-    for path in folder.iterdir():
-        if match := re.fullmatch(rf"\.+({_pattern(suffix)}).*\.partial", path.name):
-            if folders.is_debris(folder / match[1]):
-                (folder / match[1]).remove()
-            path.remove()
-
-
 def remove(path: Location, is_sharded: bool = True) -> None:
     """Delete a checkpoint, if it is there. A store is asked for its form only if `is_sharded`."""
     if (is_sharded or not path.is_remote) and path.is_dir():
-        folders.remove(path)
+        sharded.remove(path)
     else:
         path.remove()
 
@@ -78,13 +50,18 @@ def read(
     """
     models, targets = models or {}, targets or Targets()
     if not path.is_file():
-        return sharded.read(path, lambda state: state, targets, verified)
-    state = archive.read_mapped(path, verified) if targets else archive.read(path)
-    thawer = Thawer(path, mapped=bool(targets))
+        return sharded.read(path, lambda state: state, targets)
+    state = archive.read(path, mapped=bool(targets), verified=verified or not targets)
+    state = with_frozen(state, PackReader(path, mapped=bool(targets)), models)
+    return targets.own_parts(state) if targets else state
+
+
+def with_frozen(state: Any, reader: PackReader, models: Models) -> Any:
+    """Put the frozen tensors back into the state of a run that was read from a file."""
     for part in ("models", "training_models"):
         if isinstance(state, dict) and "format" in state and part in state:
-            state[part] = {n: thawer.thaw(w, models.get(n)) for n, w in state[part].items()}
-    return targets.own_parts(state) if targets else state
+            state[part] = {n: reader.filled(w, models.get(n)) for n, w in state[part].items()}
+    return state
 
 
 def read_part(
@@ -95,8 +72,8 @@ def read_part(
 ) -> T:
     """Load only what `select` picks of a checkpoint. Frozen tensors are left as markers."""
     if path.is_file():
-        return select(archive.read_mapped(path, verified))
-    return sharded.read(path, select, targets or Targets(), verified)  # type: ignore[no-any-return]
+        return select(archive.read(path, mapped=True, verified=verified))
+    return sharded.read(path, select, targets or Targets())  # type: ignore[no-any-return]
 
 
 def together(ranks: Ranks, load: Callable[[], T]) -> T:

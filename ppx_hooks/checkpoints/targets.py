@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ppx_hooks._support.models import layouts, modules
 from ppx_hooks._support.models.layouts import Layout
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import walk
 from ppx_hooks._support.serialization.walk import Place
 
 
@@ -84,4 +84,4 @@ class Targets:
                     copies[key] = layouts.sharded_like(like, tensor)
             return copies[key]
 
-        return codec.replaced(state, lambda value: isinstance(value, Tensor), copy)
+        return walk.replaced(state, torch.is_tensor, copy)

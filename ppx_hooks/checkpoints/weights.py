@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.models import modules, states
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, walk
 from ppx_hooks.checkpoints import finding, pretrained, store
-from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.checkpoints.frozen import PackReader
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.manager.snapshot import check_format
@@ -46,10 +44,8 @@ def read_weights(
     trained_only: bool = False,
 ) -> dict[str, Any]:
     """Return one model's weights from a checkpoint, a run's folder or a file of weights."""
-    location, targets = (
-        storage.location(source),
-        Targets(None if model is None else {"main": model}),
-    )
+    location = storage.location(source)
+    targets = Targets(None if model is None else {"main": model})
 
     def select(state: Any) -> Any:
         if not isinstance(state, Mapping):
@@ -73,7 +69,7 @@ def read_weights(
 
     def own_part(path: Location) -> Any:
         weights = store.read_part(path, select, targets=targets)
-        return Thawer(path, mapped=True).thaw(weights, model)
+        return PackReader(path, mapped=True).filled(weights, model)
 
     def load(path: Location) -> Any:
         # Ranks that read different parts must not pass over different checkpoints.
@@ -126,7 +122,7 @@ def fitting_weights(
             "load_weights with strict=False loads the keys that fit." if fitting else "No key fits."
         )
         raise ValueError(f"{source} does not fit the model:{states.list_differences(left)}\n{cure}")
-    return codec.rebuild(weights, fitting), left
+    return walk.rebuild(weights, fitting), left
 
 
 def export_safetensors(
@@ -144,12 +140,6 @@ def export_safetensors(
         trained_only: Whether to write only the parameters that the run trained, such as a LoRA
             adapter. ``load_weights(model, destination, strict=False)`` loads those.
     """
-    target, tensors, seen = storage.location(destination), {}, set()
-    for key, value in read_weights(source, name, trained_only=trained_only).items():
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{key!r} is a {type(value).__name__}; safetensors holds only tensors.")
-        address = value.untyped_storage().data_ptr()  # The format has no tied weights.
-        tensors[key] = (value.clone() if address in seen else value).contiguous()
-        seen.add(address)
-    target.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+    target = storage.location(destination)
+    pretrained.write(target, read_weights(source, name, trained_only=trained_only))
     target.wait()

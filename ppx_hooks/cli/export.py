@@ -24,11 +24,10 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             raise FileNotFoundError(f"{source} has no best checkpoint. Those come from KeepBest.")
         source = source / "best"
     # The run may keep its checkpoints in another folder, or under a suffix.
-    beat = None
+    latest = None
     with contextlib.suppress(files.UnreadableError):  # Then the usual place is all that is known.
-        beat = None if source.is_file() else files.read(source, files.STATUS)
-    if beat and (own := status.own_checkpoints(source, beat)):
-        paths = [storage.location(item["path"]) for item in own]
+        latest = None if source.is_file() else files.read(source, files.STATUS)
+    if latest and (paths := [path for _, path in status.own_checkpoints(source, latest)]):
         checkpoint, _, damaged = store.first_sound(paths, store.verify)
         if damaged:
             say(f"{damaged[0]} is damaged. Using {checkpoint}.")

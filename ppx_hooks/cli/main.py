@@ -8,6 +8,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ppx_hooks._support.console.messages import printable
+from ppx_hooks._support.console.secrets import masked
+
 _RUN = "a run's out_dir: a folder, or a URL such as s3://bucket/run"
 
 
@@ -119,10 +122,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, ValueError, TypeError, ImportError) as error:
-        from ppx_hooks._support.console.messages import printable
-
-        print(f"ppx {options.command}: {printable(error)}", file=sys.stderr)
+        print(f"ppx {options.command}: {printable(masked(str(error)))}", file=sys.stderr)
         if options.json:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps({"error": masked(str(error))}))
         return 2
     return 0 if result.get("ok", True) else 1

@@ -16,21 +16,21 @@ _ENDED = ("finished", "stopped", "interrupted", "failed", "killed", "unknown")
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Return what has become of the request."""
     folder, kind = storage.location(options.run), options.command
-    found, beat = _look(folder)
+    found, latest = _look(folder)
     if found["state"] == "unknown":
         raise ValueError(
-            f"The run in {folder} keeps no status, so it takes no requests, and may be live. A run "
-            "of release 0.1 does not. With a Checkpoint, it saves and exits on SIGTERM."
+            f"The run in {folder} keeps no status, so it takes no requests, and may be live. "
+            "With a Checkpoint, it saves and exits on SIGTERM."
         )
     if found["state"] in _ENDED:
         what = f"The run is not live: its state is {found['state']!r}."
         return {"ok": kind == "stop", "checkpoint": None, "state": found["state"], "message": what}
-    if not beat["checkpoints"]:
+    if not latest["checkpoints"]:
         raise ValueError(
             f"The run in {folder} has no Checkpoint, so it cannot save. Add ext.Checkpoint() to "
             "its script. To end it and lose its work, end its process."
         )
-    request = Request.new(kind, beat["life"]["id"])
+    request = Request.new(kind, latest["life"]["id"])
     request.path(folder).write_bytes(b"")
     folder.wait()
     return _wait(folder, request, options.timeout, found["state"])
@@ -39,16 +39,16 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 def _look(folder: Location) -> tuple[dict[str, Any], dict[str, Any]]:
     # A life writes its last status before its end, so in this order no answer is missed.
     record = files.read(folder, files.RUN)
-    beat = files.read(folder, files.STATUS)
-    return status.summary(folder, record, beat), beat or {}
+    latest = files.read(folder, files.STATUS)
+    return status.summary(folder, record, latest), latest or {}
 
 
 def _wait(folder: Location, request: Request, seconds: float, state: str) -> dict[str, Any]:
     deadline, saved = time.monotonic() + seconds, None
     while time.monotonic() < deadline:
         time.sleep(1 if folder.is_remote else 0.1)
-        found, beat = _look(folder)
-        state, saved = found["state"], saved or beat.get("answers", {}).get(request.id)
+        found, latest = _look(folder)
+        state, saved = found["state"], saved or latest.get("answers", {}).get(request.id)
         is_over = state in _ENDED or found["lives"][-1]["id"] != request.life
         result = {"checkpoint": saved, "state": state}
         if saved and (is_over or request.kind == "save"):

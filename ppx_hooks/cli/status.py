@@ -92,7 +92,7 @@ def _progress(status: Status) -> str:
     words = f"iteration {done:,}" + (f" of {total:,} ({100 * done // total}%)" if total else "")
     for unit, (used, limit) in status["budgets"].items():
         words += f", {used:,} of {limit:,} {unit}s ({min(100 * used // (limit or 1), 100)}%)"
-    if status["max_epochs"] is not None:
+    if None not in (status["epoch"], status["max_epochs"]):
         return f"{words}, {status['epoch']} of {status['max_epochs']:g} epochs"
     return f"{words}, {output.count(status['epoch'], 'epoch')}" if status["epoch"] else words
 

@@ -4,11 +4,11 @@ import argparse
 from typing import Any
 
 from ppx_hooks import storage
-from ppx_hooks.checkpoints import finding, folders, store
-from ppx_hooks.checkpoints.frozen import Thawer
+from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints.frozen import PackReader
 from ppx_hooks.cli import output
 from ppx_hooks.manager.snapshot import check_format
-from ppx_hooks.records import files, status
+from ppx_hooks.records import files, layout, status
 from ppx_hooks.storage import Location
 
 
@@ -30,21 +30,16 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def _checkpoints_of(source: Location) -> tuple[list[Location], list[Location], dict[Location, str]]:
     """Return all checkpoints, those that a record of bests names, and the damaged records."""
-    if source.is_file() or (".pt" in source.name and (source / folders.SHARDS).exists()):
+    if layout.is_checkpoint(source):
         return [source], [], {}
-    homes = [(".", ""), ("checkpoints", "")]
-    if (source / files.STATUS).is_file():
-        try:
-            homes += (files.read(source, files.STATUS) or {})["checkpoints"]
-        except files.UnreadableError as error:
-            return (
-                _checkpoints_of(source / "checkpoints")[0],
-                [],
-                {source / files.STATUS: str(error)},
-            )
-    listed = (c["path"] for home, suffix in homes for c in status.checkpoints(source, home, suffix))
     bests, faults = _bests_of(source)
-    return list(dict.fromkeys([*map(storage.location, listed), *bests])), bests, faults
+    paths = [*layout.listed(source).values(), *layout.listed(source / "checkpoints").values()]
+    try:
+        own = status.own_checkpoints(source, files.read(source, files.STATUS))
+        paths += [path for _, path in own]
+    except files.UnreadableError as error:
+        faults[source / files.STATUS] = str(error)
+    return list(dict.fromkeys([*paths, *bests])), bests, faults
 
 
 def _bests_of(source: Location) -> tuple[list[Location], dict[Location, str]]:
@@ -68,10 +63,7 @@ def _fault_of(path: Location, packs: dict[str, Any]) -> str | None:
             return None
         state = store.read_part(path, lambda state: state)
         check_format(state)
-        thawer = Thawer(path, mapped=True, packs=packs)
-        for part in ("models", "training_models"):
-            for weights in state.get(part, {}).values():
-                thawer.thaw(weights)
+        store.with_frozen(state, PackReader(path, mapped=True, packs=packs), {})
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         return str(error)
     return None

@@ -10,16 +10,47 @@ import re
 import uuid
 from typing import Any, NamedTuple
 
+from ppx_hooks.records.goodput import MEASURED
 from ppx_hooks.storage import Location
 
 RUN, STATUS, REQUESTS = "run.json", "status.json", ".requests"
 FORMAT = 1
 Document = dict[str, Any]
 
-_REQUIRED = {
-    RUN: {"id", "config", "command", "code", "ranks", "versions", "lives"},
-    STATUS: {"life", "process", "period"},
+_NUMBER = int | float
+_LIFE: Document = {"id": str, "started": _NUMBER, "ended": _NUMBER, "iterations": (int, int)}
+_LIFE |= {"kept": (_NUMBER, _NUMBER), "seconds": dict.fromkeys(MEASURED, _NUMBER)}
+_ENDING = {"host": str, "outcome": str | None, "reason": str | None}
+_SHAPES: dict[str, Document] = {
+    RUN: {
+        **{"id": str, "config": dict, "command": [str], "ranks": int, "versions": dict},
+        "code": {"commit": str | None, "edits": str | None},
+        "lives": [_LIFE | _ENDING | {"changes": {...: (object, object)}}],
+    },
+    STATUS: {
+        **{"life": _LIFE, "period": _NUMBER, "seconds_still": _NUMBER, "rate": _NUMBER | None},
+        **{"epoch": int, "max_epochs": _NUMBER | None, "total_iterations": int | None},
+        **{"budgets": {...: (_NUMBER, _NUMBER)}, "latest": dict, "best": {...: {"value": object}}},
+        "process": {"machine": str, "pid": int, "started": _NUMBER},
+        **{"checkpoints": [(str, str)], "answers": dict},
+    },
 }
+
+
+def fits(value: Any, shape: Any) -> bool:
+    """Return whether a JSON value has a shape, so that its reader can rely on that.
+
+    A shape is a type; a dict of the shapes of the keys that must be there, where ``...`` stands
+    for every key; a list with the shape of every item; or a tuple with that of each.
+    """
+    if isinstance(shape, dict) and isinstance(value, dict):
+        if ... in shape:
+            return all(fits(item, shape[...]) for item in value.values())
+        return all(key in value and fits(value[key], part) for key, part in shape.items())
+    if isinstance(shape, list | tuple) and isinstance(value, list):
+        shapes = shape * len(value) if isinstance(shape, list) else shape
+        return len(value) == len(shapes) and all(map(fits, value, shapes))
+    return not isinstance(shape, dict | list | tuple) and isinstance(value, shape)
 
 
 class UnreadableError(ValueError):
@@ -38,17 +69,17 @@ def read(folder: Location, name: str) -> Document | None:
         return None
     with contextlib.suppress(ValueError):
         found = json.loads(content)
-        if isinstance(found, dict) and found.get("format") == FORMAT:
-            if _REQUIRED[name] <= found.keys() and found.get("lives") != []:
-                return found
-    raise UnreadableError(f"{folder / name} is damaged, or is not this release's.")
+        if fits(found, _SHAPES[name]) and found.get("format") == FORMAT:
+            if found.get("lives") != []:
+                return found  # type: ignore[no-any-return]
+    raise UnreadableError(f"{folder / name} is damaged, or is another program's or release's.")
 
 
 def write(folder: Location, name: str, document: Document, synced: bool = True) -> None:
     """Write `RUN` or `STATUS`. Unless it is `synced`, a power cut may leave it empty."""
     indent = 1 if name != STATUS else None  # People read the one, and the other is written often.
     content = json.dumps({"format": FORMAT} | document, indent=indent).encode() + b"\n"
-    ((folder / name).write_bytes if synced else (folder / name).publish)(content)
+    (folder / name).write_record(content, synced)
 
 
 def with_latest_life(run: Document, status: Document | None) -> Document:

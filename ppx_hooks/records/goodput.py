@@ -7,7 +7,7 @@ from typing import Any
 
 UPDATES, STARTUP, REDONE = "updates", "startup", "redone"
 CHECKPOINTS, EVALUATION = "checkpoints", "evaluation"
-_MEASURED = (UPDATES, STARTUP, REDONE, CHECKPOINTS, EVALUATION)
+MEASURED = (UPDATES, STARTUP, REDONE, CHECKPOINTS, EVALUATION)
 
 
 class Stopwatch:
@@ -15,7 +15,7 @@ class Stopwatch:
 
     def __init__(self, since: float) -> None:
         """Begin with the seconds that start-up has taken so far."""
-        seconds = dict.fromkeys(_MEASURED, 0.0)
+        seconds = dict.fromkeys(MEASURED, 0.0)
         self._state = seconds, STARTUP, time.perf_counter() - since
 
     def switch(self, part: str, *, ended_was: str | None = None) -> str:
@@ -46,7 +46,7 @@ def goodput(lives: Sequence[Mapping[str, Any]], skipped: int = 0) -> dict[str, A
     Args:
         skipped: How many of the state's iterations were left without an update.
     """
-    seconds = {part: sum(life["seconds"][part] for life in lives) for part in _MEASURED}
+    seconds = {part: sum(life["seconds"][part] for life in lives) for part in MEASURED}
     down = 0.0
     for life, following in itertools.pairwise(lives):
         # A killed life may have gone on, and saved, after it last wrote its status.

@@ -15,19 +15,19 @@ from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support.config import Config, flattened
-from ppx_hooks._support.console.secrets import Masker
+from ppx_hooks._support.console.secrets import masked
 
 _GIT_SECONDS = 10
 _UNSET = "(not set)"
 _DIGESTS = {"code.edits": "the uncommitted edits", "code.script": "the script's text"}
 
 
-def describe(config: Config, ranks: int, masker: Masker) -> dict[str, Any]:
+def describe(config: Config, ranks: int) -> dict[str, Any]:
     """Return the part of ``run.json`` that a resumed run compares with its own."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     return {
         "config": config,
-        "command": masker.command(["python", *sys.orig_argv[1:]]),
+        "command": masked(["python", *sys.orig_argv[1:]]),
         "code": _code(script),
         "ranks": ranks,
         "versions": _versions(),

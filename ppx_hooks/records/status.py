@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ppx_hooks import storage
-from ppx_hooks.records import files
+from ppx_hooks._support.console.secrets import masked
+from ppx_hooks.records import files, layout
 from ppx_hooks.records.files import Document
 from ppx_hooks.records.goodput import goodput
 from ppx_hooks.storage import Location, PathOrUrl, lease
@@ -17,6 +17,7 @@ from ppx_hooks.storage import Location, PathOrUrl, lease
 LOG, EVENTS = "log.jsonl", "events.jsonl"
 COUNTERS = ("epoch", "iteration", "elapsed_time")
 _SKIPS = ("non_finite", "spike")
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _TAIL = 1 << 18
 _LEAST_SILENCE = 60  # Seconds. The clocks of two machines may differ by a part of this.
 
@@ -30,78 +31,88 @@ def run_status(run: PathOrUrl) -> dict[str, Any]:
     It does not import torch. The manual's page on the command lists the keys.
     """
     folder = storage.location(run)
-    record, beat = files.read(folder, files.RUN), files.read(folder, files.STATUS)
-    found = summary(folder, record, beat)
+    record, status = files.read(folder, files.RUN), files.read(folder, files.STATUS)
+    found = summary(folder, record, status)
     # What a roll-back has left out belongs to that roll-back, and is no trouble of its own.
     events = [e for e in _lines_as_json(folder / EVENTS) if e.get("kind") != "left_out"]
-    found["checkpoints"] = own_checkpoints(folder, beat)
-    if found["state"] in ("running", "silent", "killed"):  # The status may be a few seconds old.
-        found["iteration"] = max(item["iteration"] for item in [found, *found["checkpoints"]])
+    saved = own_checkpoints(folder, status)
+    found["checkpoints"] = [{"iteration": n, "path": str(path)} for n, path in saved]
+    if found["state"] in ("silent", "killed"):
+        found |= _after_last_status(folder, found, saved[0][0] if saved else 0)
     found["recoveries"] = dict(Counter(str(event.get("kind")) for event in events))
-    found["last_recovery"] = events[-1] if events else None
+    found["last_recovery"] = masked(events[-1]) if events else None
     found["goodput"] = goodput(found["lives"], _kept_skips(events)) if found["lives"] else None
     return found
 
 
-def summary(folder: Location, record: Document | None, beat: Document | None) -> dict[str, Any]:
+def _after_last_status(folder: Location, found: dict[str, Any], saved: int) -> dict[str, Any]:
+    """A killed run may have gone on for a few seconds, as its log or a checkpoint then shows."""
+    later: dict[str, Any] = {}
+    if (logged := _from_log(folder))["iteration"] and logged["iteration"] > found["iteration"]:
+        later = logged | {"latest": found["latest"] | logged["latest"], "budgets": {}}
+    if saved > (found | later)["iteration"]:
+        later |= {"iteration": saved, "epoch": None, "budgets": {}}
+    return later
+
+
+def summary(folder: Location, record: Document | None, status: Document | None) -> dict[str, Any]:
     """Return the part of `run_status` that needs no further file, if there is a `record`."""
     found: dict[str, Any] = {"run": str(folder), "id": None, "state": "unknown", "reason": None}
     found |= dict.fromkeys(["iteration", "total_iterations", "epoch", "max_epochs"])
     found |= dict.fromkeys(["rate", "seconds_left", "seconds_silent", "seconds_still"])
     found |= {"budgets": {}, "latest": {}, "best": {}, "config": {}, "code": {}, "lives": []}
     if record is None:
-        return found | _from_log(folder)
-    lives = files.with_latest_life(record, beat)["lives"]
+        if folder.is_file() or not is_run(folder):
+            raise FileNotFoundError(_no_run(folder))
+        # A run that is starting, or has failed to, has only empty folders.
+        newest = next(iter(layout.listed(folder / "checkpoints")), None)
+        logged = _from_log(folder)
+        return found | logged | {"iteration": logged["iteration"] or newest}
+    lives = files.with_latest_life(record, status)["lives"]
     found |= {key: record[key] for key in ("id", "config", "code")}
     found |= {"lives": lives, "iteration": lives[-1]["iterations"][1]}
     found |= {"state": lives[-1]["outcome"] or "unknown", "reason": lives[-1]["reason"]}
-    if beat is None:
+    if status is None:
         return found
-    found |= {
-        key: beat[key]
-        for key in ("total_iterations", "epoch", "max_epochs", "budgets", "latest", "best")
-    }
-    if found["state"] == "unknown" and beat["life"]["id"] == lives[-1]["id"]:
-        found |= _liveness(folder, beat)
+    shown = "total_iterations", "epoch", "max_epochs", "budgets", "latest", "best"
+    found |= {key: status[key] for key in shown}
+    if found["state"] == "unknown" and status["life"]["id"] == lives[-1]["id"]:
+        found |= _liveness(folder, status)
     return found
 
 
-def _liveness(folder: Location, beat: Document) -> dict[str, Any]:
+def _liveness(folder: Location, status: Document) -> dict[str, Any]:
     """Look at the process if it is on this machine, and otherwise at the age of its last sign."""
     silence = max(time.time() - (folder / files.STATUS).modified(), 0.0)
-    is_running = lease.is_running(beat["process"])
+    is_running = lease.is_running(status["process"])
     if is_running is False:
         return {"state": "killed", "seconds_silent": silence}
-    if silence > max(_LEAST_SILENCE, 4 * beat["period"]):
+    if silence > max(_LEAST_SILENCE, 4 * status["period"]):
         return {"state": "silent", "seconds_silent": silence}
-    done, rate = beat["life"]["iterations"][1], beat["rate"]
+    done, rate = status["life"]["iterations"][1], status["rate"]
     # A budget of samples or tokens lasts as long as it would at the mean size of an update.
-    ends = [done * limit / used for used, limit in beat["budgets"].values() if used]
-    ends += [] if beat["total_iterations"] is None else [beat["total_iterations"]]
+    ends = [done * limit / used for used, limit in status["budgets"].values() if used]
+    ends += [] if status["total_iterations"] is None else [status["total_iterations"]]
     left = max(min(ends) - done, 0) / rate if ends and rate else None
-    timing = {"rate": rate, "seconds_left": left, "seconds_still": beat["seconds_still"]}
+    timing = {"rate": rate, "seconds_left": left, "seconds_still": status["seconds_still"]}
     return {"state": "running", "seconds_silent": silence} | timing
 
 
 def _from_log(folder: Location) -> dict[str, Any]:
-    """A run of release 0.1 has no record, but its log and its checkpoints tell a part."""
+    """Return the progress and the latest values that the end of the log shows."""
     latest: dict[str, Any] = {}
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder} is a file. Give a run's out_dir.")
-    if (log := folder / LOG).is_file():
-        with log.open() as file:
-            file.seek(max(log.size() - _TAIL, 0))
-            for row in _parsed(file):
+    if (journal := (folder / LOG).journal()).size:
+        with journal.open() as file:
+            file.seek(max(journal.size - _TAIL, 0))
+            for row in _rows(_parsed(file)):
                 latest |= row
-    elif saved := checkpoints(folder, "checkpoints", ""):
-        latest["iteration"] = saved[0]["iteration"]
-    elif not is_run(folder):  # A run that is starting, or has failed to, has only empty folders.
-        raise FileNotFoundError(_no_run(folder))
     values = {key: value for key, value in latest.items() if key not in COUNTERS}
     return {"iteration": latest.get("iteration"), "epoch": latest.get("epoch"), "latest": values}
 
 
 def _no_run(folder: Location) -> str:
+    if folder.is_file():
+        return f"{folder} is a file. Give a run's out_dir."
     if not folder.is_dir():
         return f"There is no folder {folder}. Give a run's out_dir."
     inside = runs_in(folder)
@@ -121,29 +132,24 @@ def runs_in(parent: Location) -> list[Location]:
     return [folder for folder in parent.iterdir() if folder.is_dir() and is_run(folder)]
 
 
-def own_checkpoints(folder: Location, beat: Document | None) -> list[dict[str, Any]]:
+def own_checkpoints(folder: Location, status: Document | None) -> list[tuple[int, Location]]:
     """List the checkpoints where the run's latest life keeps them, the newest first."""
-    homes = (beat or {}).get("checkpoints", [["checkpoints", ""]])
-    found = [item for home, suffix in homes for item in checkpoints(folder, home, suffix)]
-    return sorted(found, key=lambda item: -int(item["iteration"]))
-
-
-def checkpoints(folder: Location, home: str, suffix: str) -> list[dict[str, Any]]:
-    """List the finished checkpoints in `home`, a place within or beside a run, the newest first."""
-    paths = set(storage.location(home, folder).iterdir())
-    pattern = re.compile(rf"iter_([0-9]+){re.escape(suffix)}\.pt")
-    found = [
-        {"iteration": int(match[1]), "path": str(path)}
-        for path in paths
-        if (match := pattern.fullmatch(path.name))
-        and (path.unfinished not in paths or path.is_file())
-    ]
-    return sorted(found, key=lambda item: -int(item["iteration"]))
+    places = status["checkpoints"] if status else [["checkpoints", ""]]
+    found = (layout.listed(storage.location(place, folder), suffix) for place, suffix in places)
+    return sorted((item for listed in found for item in listed.items()), key=lambda item: -item[0])
 
 
 def rows_of(folder: Location, having: str | None = None) -> Iterator[dict[str, Any]]:
     """Yield the rows of a run's log. Naming a key spares the parsing of most rows without it."""
-    return _lines_as_json(folder / LOG, b"" if having is None else json.dumps(having).encode())
+    needle = b"" if having is None else json.dumps(having).encode()
+    return _rows(_lines_as_json(folder / LOG, needle))
+
+
+def _rows(items: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Leave out what an edit has spoiled: a row without its step, a value that is no number."""
+    for item in items:
+        if isinstance(item.get("iteration"), int):
+            yield {k: v for k, v in item.items() if isinstance(v, int | float) or v in _NOT_FINITE}
 
 
 def _lines_as_json(path: Location, needle: bytes = b"") -> Iterator[dict[str, Any]]:
@@ -164,8 +170,8 @@ def _kept_skips(events: list[dict[str, Any]]) -> int:
     """Count the skipped updates that no roll-back has gone back over."""
     skipped: set[int] = set()
     for event in events:
-        if event.get("kind") in _SKIPS:
+        if event.get("kind") in _SKIPS and isinstance(event.get("iteration"), int):
             skipped.add(event["iteration"])
-        elif event.get("kind") in ("rollback", "new_level"):
+        elif event.get("kind") in ("rollback", "new_level") and isinstance(event.get("to"), int):
             skipped = {iteration for iteration in skipped if iteration <= event["to"]}
     return len(skipped)

@@ -177,9 +177,12 @@ class Location(abc.ABC):
         with self.commit(len(data)) as file:
             file.write(data)
 
-    def publish(self, data: bytes) -> None:
-        """Replace a file in one step, but wait for no disk. A power cut may leave it empty."""
-        self.write_bytes(data)
+    @abc.abstractmethod
+    def write_record(self, data: bytes, synced: bool) -> None:
+        """Replace a file that the run can do without: its failure holds up no other change.
+
+        Unless it is `synced`, no disk is waited for, and a power cut may leave the file empty.
+        """
 
     def write_text(self, text: str, encoding: str = "utf-8") -> None:
         """Commit a file with this text."""

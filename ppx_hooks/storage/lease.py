@@ -124,10 +124,11 @@ def _machine() -> str:
 _LEASES: dict[tuple[int, str], "Lease"] = {}
 
 
-def confirm_leases(target: Location) -> None:
-    """Raise LeaseLostError if `target` is in a folder whose lease this process has lost."""
+def confirm_leases(target: Location | str) -> None:
+    """Raise LeaseLostError if a place or a URL is in a folder whose lease this process has lost."""
     for (process, _), lease in list(_LEASES.items()):
-        if process == os.getpid() and target.is_within(lease.folder):
+        path = target if isinstance(target, str) else target.resolve()
+        if process == os.getpid() and f"{path}/".startswith(f"{str(lease.folder).rstrip('/')}/"):
             lease.confirm()
 
 
@@ -185,12 +186,15 @@ class Lease:
         self._holder = holder_in(found.content if found else b"").get("id", self._holder)
         _LEASES[self._key] = self
 
-    def confirm(self) -> None:
-        """Ask the storage whether the lease is still this run's. Raise LeaseLostError if not."""
+    def is_valid(self) -> bool:
+        """Ask the storage whether the lease is still this run's."""
         if time.monotonic() - self._renewed_at > self._own["seconds"] / 2:
             self._renew()
-        self._look()
-        if self._is_lost:
+        return self._look() is not None
+
+    def confirm(self) -> None:
+        """Raise LeaseLostError unless the lease `is_valid`."""
+        if not self.is_valid():
             raise LeaseLostError(
                 f"Another run has taken over {self._shown}, since this one was silent for more "
                 f"than {self._own['seconds']:g} s. This run may no longer change anything there."

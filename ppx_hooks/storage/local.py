@@ -74,9 +74,9 @@ class LocalLocation(Location):
             yield file
             confirm_leases(self)
 
-    def publish(self, data: bytes) -> None:
+    def write_record(self, data: bytes, synced: bool) -> None:
         confirm_leases(self)
-        with disk.replacing(self.path, Path(str(self.unfinished)), synced=False) as file:
+        with disk.replacing(self.path, Path(str(self.unfinished)), synced) as file:
             file.write(data)
 
     def journal(self) -> Journal:

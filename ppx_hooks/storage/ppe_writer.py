@@ -12,7 +12,7 @@ from ppx_hooks._support.internals import ppe_writer
 from ppx_hooks._support.internals.ppe_core import writing
 from ppx_hooks.storage.base import Journal, Location
 from ppx_hooks.storage.remote.objects import ObjectLocation
-from ppx_hooks.storage.streams import Writer
+from ppx_hooks.storage.streams import Sink
 from ppx_hooks.storage.urls import location
 
 
@@ -38,7 +38,7 @@ class ObjectWriter(writing.Writer):
         if append:
             if path not in self._journals:
                 self._journals[path] = path.journal()
-            save(target, Writer(lambda data: self._journals[path].append(bytes(data))))
+            save(target, Sink(lambda data: self._journals[path].append(bytes(data))))
         else:
             with path.commit() as file:
                 save(target, file)

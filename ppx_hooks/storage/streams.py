@@ -3,10 +3,10 @@
 import io
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 
-class Writer(io.RawIOBase):
+class Sink(io.RawIOBase):
     """A file object that can only be written from start to end, and hands each piece on."""
 
     def __init__(self, take: Callable[[memoryview], object]) -> None:
@@ -26,11 +26,14 @@ class Writer(io.RawIOBase):
         return view.nbytes
 
 
-class Reader(io.RawIOBase):
-    """A file object of `size` bytes. ``fill(position, view)`` returns how much it has filled."""
+def source(size: int, read: Callable[[int, int], bytes | memoryview]) -> BinaryIO:
+    """Return a file object of `size` bytes. ``read(start, end)`` may stop before `end`."""
+    return io.BufferedReader(_Source(size, read))
 
-    def __init__(self, size: int, fill: Callable[[int, memoryview], int]) -> None:
-        self._size, self._fill, self._position = size, fill, 0
+
+class _Source(io.RawIOBase):
+    def __init__(self, size: int, read: Callable[[int, int], bytes | memoryview]) -> None:
+        self._size, self._read, self._position = size, read, 0
 
     def readable(self) -> bool:
         return True
@@ -38,18 +41,14 @@ class Reader(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._position
-
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
         self._position = max(origin + offset, 0)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
-        done = 0
-        while done < len(view) and (filled := self._fill(self._position + done, view[done:])):
-            done += filled
-        self._position += done
-        return done
+        end = min(self._position + len(buffer), self._size)
+        data = self._read(self._position, end) if end > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -16,6 +16,12 @@ from tests.data.parts import Noisy
 from tests.support import make_trainer, signal_own_group
 
 
+def die_before_a_checkpoint_is_renamed(path, target):
+    if target.suffix == ".pt":
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.replace(path, target)
+
+
 def train(out_dir, what=None, at=None):
     def interfere(manager):
         if manager.iteration + 1 != at:
@@ -23,7 +29,7 @@ def train(out_dir, what=None, at=None):
         if what == "limit":  # Writes past this size fail as they do on a full disk.
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         elif what == "mid-write":
-            Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            Path.replace = die_before_a_checkpoint_is_renamed
         elif what == "twice":
             for _ in range(2):
                 os.kill(os.getpid(), signal.SIGINT)

@@ -97,7 +97,7 @@ def write_fixture(folder):
 
     if scenarios.SIZE == 1:
         train(folder / "run", 8, np.arange(3))
-        with mock.patch("ppx_hooks.checkpoints.frozen._LEAST_PACK", 1000):  # Small files.
+        with mock.patch("ppx_hooks.checkpoints.packing._LEAST_PACK", 1000):  # Small files.
             frozen_run(folder / "frozen", 1)
         return
     trainer = scenarios.build(folder / "sharded", "fsdp", max_epochs=1)

@@ -71,7 +71,7 @@ def test_the_commit_and_the_edits_are_those_of_the_scripts_repository(monkeypatc
 
     def described():
         setup._code.cache_clear()
-        return setup.describe({}, 1, setup.Masker())
+        return setup.describe({}, 1)
 
     Path("code").mkdir()
     for name in ("code/train.py", "code/model.py"):

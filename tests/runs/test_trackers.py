@@ -17,7 +17,8 @@ from wandb.proto import wandb_internal_pb2
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.trackers import sender, services, tracker, worker
+from ppx_hooks.extensions.trackers import process, sender, services, tracker
+from ppx_hooks.extensions.trackers.session import Session
 from tests.runs.parts import GoBack, at, train, until
 from tests.support import Killed, assert_same, kill_at, read_log, weights
 
@@ -35,9 +36,9 @@ def in_thread(monkeypatch):
     """Spares a test the start of the client's process."""
 
     def session(kind, options):
-        return worker.Session(lambda: services.SERVICES[kind](options))
+        return Session(lambda: services.SERVICES[kind](options))
 
-    monkeypatch.setattr(tracker, "WorkerProcess", session)
+    monkeypatch.setattr(tracker, "SessionProcess", session)
 
 
 def tracked(log, *more, **options):
@@ -117,7 +118,7 @@ def test_rows_wait_through_an_outage_and_the_client_leaves_no_trace(capsys):
     """With the client's own process, which also dies once."""
 
     def mend(manager):
-        until(lambda: manager.get_extension("MLflow")._sender._failures)
+        until(lambda: manager.get_extension("MLflow")._sender.outage)
         manager.get_extension("MLflow")._sender._channel._process.kill()
         Path("mlruns").unlink()
 
@@ -129,9 +130,9 @@ def test_rows_wait_through_an_outage_and_the_client_leaves_no_trace(capsys):
     assert (said.count("MLflow fails"), said.count("MLflow works again")) == (1, 1)
     assert history(log.run_id) == logged()
     # This passes over the children of other tests that are just ending.
-    seen = [process.info for process in psutil.process_iter(["ppid", "cmdline"])]
+    seen = [each.info for each in psutil.process_iter(["ppid", "cmdline"])]
     assert not any(
-        worker.__name__ in (p["cmdline"] or ()) for p in seen if p["ppid"] == os.getpid()
+        process.__name__ in (p["cmdline"] or ()) for p in seen if p["ppid"] == os.getpid()
     )
 
 
@@ -194,10 +195,10 @@ def test_a_client_is_not_ended_while_it_sets_up_its_database(monkeypatch):
     Path("client").mkdir()
     Path("client/mlflow.py").write_text(SLOW_CLIENT)
     monkeypatch.syspath_prepend("client")
-    channel = sender.WorkerProcess("mlflow", {"tracking_uri": None})
+    channel = process.SessionProcess("mlflow", {"tracking_uri": None})
     (thread := threading.Thread(target=channel.deliver, args=({},))).start()
     until(Path("begun").exists)
-    channel.kill()
+    channel.stop()
     Path("asked to end").touch()
     thread.join()
     assert Path("migrated").exists()

@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -182,14 +183,11 @@ def test_only_the_storage_touches_files():
     package, found = ROOT / "ppx_hooks", []
     for path in set(package.rglob("*.py")) - set((package / "storage").rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            is_torch_io = isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
-                ("torch.save", "torch.load", "_file")
+            is_torch_io = isinstance(node, ast.Call) and re.search(
+                r"torch\.(save|load|\w+_file)$", ast.unparse(node.func)
             )
-            # These two give torch and safetensors only what the storage has opened.
-            if touches_files(node) or (
-                is_torch_io
-                and "torch." in ast.unparse(node.func)
-                and path.name not in ("archive.py", "weights.py")
-            ):
+            # These give torch and safetensors only memory, or what the storage has opened.
+            is_allowed = path.name in ("archive.py", "pretrained.py") or "streams" in path.parts
+            if touches_files(node) or (is_torch_io and not is_allowed):
                 found.append(f"{path.relative_to(package)}: {ast.unparse(node)}")
     assert found == []

@@ -51,8 +51,10 @@ def held_in_its_second_upload(s3, lease_seconds):
 
 
 def test_only_the_runs_own_uploads_are_aborted_also_where_a_prefix_finds_none(s3):
-    for key in ("run/a/file", "run2/file"):
+    others = ["run/dataset.tar", "run/log.jsonl.gz", "run/sub/checkpoints/iter_1.pt", "run2/file"]
+    for key in ("run/killed", *others):
         s3.client.create_multipart_upload(Bucket=s3.name, Key=key)
+    s3.write("run/.lock.uploads/of-a-killed-run", b"run/killed")
 
     def as_minio(request):
         if "uploads" in request.query and request.query.get("prefix"):
@@ -60,10 +62,11 @@ def test_only_the_runs_own_uploads_are_aborted_also_where_a_prefix_finds_none(s3
 
     s3.proxy.fault = as_minio
     lock = location(s3.run).lock()
-    assert s3.uploads() == ["run2/file"]
-    s3.client.create_multipart_upload(Bucket=s3.name, Key="run/orphan")
+    assert sorted(s3.uploads()) == others
+    location(f"{s3.run}/log.jsonl").write_bytes(b"rows")
+    s3.client.create_multipart_upload(Bucket=s3.name, Key="run/log.jsonl")  # Its answer was lost.
     lock.release()
-    assert s3.uploads() == ["run2/file"]
+    assert (sorted(s3.uploads()), s3.names()) == (others, {".lock", ".lock.probe", "log.jsonl"})
 
 
 def test_a_live_run_is_refused_and_a_killed_one_is_cleaned_up_after(s3):

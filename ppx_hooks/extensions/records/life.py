@@ -12,20 +12,20 @@ from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support.console.messages import say
-from ppx_hooks._support.console.secrets import Masker
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.records import files, setup
 from ppx_hooks.records.files import Document, Request
 from ppx_hooks.storage import lease
 
 _MOST_CHANGES_SAID = 12
-_LOOKS_PER_BEAT = 4  # A look for requests is cheaper than a write.
+_LOOKS_PER_PERIOD = 4  # A look for requests is cheaper than a write.
 
 
 class Life:
     """Writes ``run.json`` at both ends of a life. In between, its thread writes ``status.json``.
 
-    A failure to write either is said once, and never ends the run.
+    A failure to read or write either is said once, and never ends the run.
 
     Args:
         measure: Gives the life's current numbers, and the rest of the status. Any thread calls it.
@@ -42,18 +42,17 @@ class Life:
         on_request: Callable[[], None],
         can_resume: bool,
     ) -> None:
-        self._folder = storage.location(
-            manager.out_dir
-        ).resolve()  # A script may change its folder.
+        # It is resolved, since a script may change its working directory.
+        self._folder = storage.location(manager.out_dir).resolve()
         self._measure, self._on_request = measure, on_request
         self._period = lease.seconds_from("PPX_STATUS_SECONDS", 15 if self._folder.is_remote else 2)
         self._process = lease.describe_self(self._folder)
-        self._id, self._masker = uuid.uuid4().hex[:12], Masker()
+        self._id = uuid.uuid4().hex[:12]
         self._requests: list[Request] = []
         self._answers: dict[str, str] = {}
-        self._has_failed = self._has_beaten = False
+        self._has_failed = self._has_lasted = False
         self._writing, self._ended = threading.Lock(), threading.Event()
-        self._setup = setup.describe(manager.config, manager.ranks.size, self._masker)
+        self._setup = setup.describe(manager.config, manager.ranks.size)
         self._earlier, self._earlier_status = self._find_earlier(manager, can_resume)
         self.run_id: str = self._earlier["id"] if self._earlier else uuid.uuid4().hex
         self._changes = setup.changes(self._earlier, self._setup) if self._earlier else {}
@@ -80,18 +79,19 @@ class Life:
 
     def _read(self, name: str) -> Document | None:
         """Read one of the files. If it is not ours, it may be the script's, and is kept."""
-        try:
-            return files.read(self._folder, name)
-        except files.UnreadableError as error:
-            say(f"{error} It is kept as {(self._folder / name).set_aside().name}.")
-            return None
+        with self._tolerating_failure():
+            try:
+                return files.read(self._folder, name)
+            except files.UnreadableError as error:
+                say(f"{error} It is kept as {(self._folder / name).set_aside().name}.")
+        return None
 
     def _store(self, name: str, document: Document) -> None:
         with self._tolerating_failure():
             if not self._folder.is_remote:  # A read from a store would wait out an outage.
                 self._read(name)
             # The disk is waited for only where a power cut would cost more than a moment's record.
-            has_history = self._earlier is not None or self._has_beaten
+            has_history = self._earlier is not None or self._has_lasted
             files.write(self._folder, name, document, synced=name == files.RUN and has_history)
 
     def _is_second_try(self, run: Document) -> bool:
@@ -101,18 +101,19 @@ class Life:
 
     def begin(self) -> None:
         """Record the life, and start the thread."""
-        self._write(outcome=None, reason=None)
+        self._write_run(outcome=None, reason=None)
         self._due = time.monotonic() + self._period
-        arguments = weakref.ref(self), self._ended, self._period / _LOOKS_PER_BEAT
-        threading.Thread(
-            target=_watch, args=arguments, name="ppx_hooks status", daemon=True
-        ).start()
+        arguments = weakref.ref(self), self._ended, self._period / _LOOKS_PER_PERIOD
+        thread = threading.Thread(target=_watch, args=arguments, name="ppx_hooks status")
+        thread.daemon = True
+        thread.start()
 
-    def _write(self, outcome: str | None, reason: str | None) -> None:
-        own = self._write_status() | {"host": self._process["host"], "changes": self._changes}
-        own |= {"outcome": outcome, "reason": reason and self._masker.text(reason)[:1000]}
-        lives = [*(self._earlier["lives"] if self._earlier else ()), own]
-        self._store(files.RUN, {"id": self.run_id, **self._setup, "lives": lives})
+    def _write_run(self, outcome: str | None, reason: str | None) -> None:
+        with self._tolerating_failure():
+            own = self._write_status() | {"host": self._process["host"], "changes": self._changes}
+            own |= {"outcome": outcome, "reason": reason and masked(reason)[:1000]}
+            lives = [*(self._earlier["lives"] if self._earlier else ()), own]
+            self._store(files.RUN, {"id": self.run_id, **self._setup, "lives": lives})
 
     def _write_status(self) -> Document:
         life, status = self._measure()
@@ -136,17 +137,21 @@ class Life:
 
     # The thread.
 
-    def beat(self) -> None:
+    def poll(self) -> None:
         """Look for requests, and write the status if that is due."""
         if not self._folder.is_stalled:
             with contextlib.suppress(OSError):
                 self._look_for_requests()
         if time.monotonic() >= self._due:
-            self._due, self._has_beaten = time.monotonic() + self._period, True
-            with self._writing, self._tolerating_failure():
-                # A folder that the user has deleted is not brought back.
-                if not self._ended.is_set() and (self._folder.is_remote or self._folder.is_dir()):
-                    self._write_status()
+            self._due, self._has_lasted = time.monotonic() + self._period, True
+            self.update_status()
+
+    def update_status(self) -> None:
+        """Write ``status.json`` now. Any thread may call it."""
+        with self._writing, self._tolerating_failure():
+            # A folder that the user has deleted is not brought back.
+            if not self._ended.is_set() and (self._folder.is_remote or self._folder.is_dir()):
+                self._write_status()
 
     def _look_for_requests(self) -> None:
         found = files.requests_in(self._folder)
@@ -168,15 +173,15 @@ class Life:
         """Tell those who asked which checkpoint has been saved."""
         with self._writing:
             self._answers |= {request.id: checkpoint for request in requests}
-            self._write_status()
             with self._tolerating_failure():
+                self._write_status()
                 for request in requests:
                     request.path(self._folder).remove()
 
     # The end.
 
     def end(self, outcome: str, reason: str | None, is_idle: bool) -> None:
-        """Record how the life has ended. One that `is_idle` on a finished run leaves no trace."""
+        """Record how the life has ended. One that only found the run finished leaves no trace."""
         with self._writing:
             self._ended.set()
         earlier, status = self._earlier, self._earlier_status
@@ -184,13 +189,13 @@ class Life:
             self._store(files.STATUS, status)
             self._store(files.RUN, earlier)
         else:
-            self._write(outcome, reason)
+            self._write_run(outcome, reason)
 
 
 def _watch(reference: "weakref.ref[Life]", ended: threading.Event, pause: float) -> None:
     """The reference is weak, so a run that a notebook has dropped frees its models and its lock."""
     while not ended.wait(pause) and (life := reference()) is not None:
-        life.beat()
+        life.poll()
         del life
 
 
@@ -204,10 +209,8 @@ def outcome_of(manager: ExtensionsManager) -> tuple[str, str | None]:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Ctrl-C"
     code = getattr(error, "code", None)
-    names = {128 + number: number.name for number in signal.Signals}
-    return "interrupted", names.get(code) if isinstance(code, int) and code in names else repr(
-        error
-    )
+    names: dict[Any, str] = {128 + number: number.name for number in signal.Signals}
+    return "interrupted", names[code] if isinstance(code, int) and code in names else repr(error)
 
 
 def _as_json(value: Any) -> Any:

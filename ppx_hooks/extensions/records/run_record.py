@@ -1,6 +1,7 @@
 """RunRecord: the entry that comes with any extension that writes to `out_dir`."""
 
 import collections
+import contextlib
 import sys
 import time
 from typing import Any, Protocol
@@ -51,7 +52,7 @@ class RunRecord(StockExtension):
         self.trigger = OnceTrigger(call_on_resume=True) | self._asked
         self.checkpoints: list[Saves] = []
         self._life: Life | None = None
-        self._watch: Stopwatch | None = None
+        self._stopwatch: Stopwatch | None = None
         self._kept_offset = 0.0  # The seconds of kept updates, less those of this life's updates.
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
@@ -63,7 +64,7 @@ class RunRecord(StockExtension):
             manager.at_interruption(lambda _: self._switch(CHECKPOINTS))
 
     def initialize(self, manager: ExtensionsManager) -> None:
-        if self._watch is None:  # The run has ended once in this process, and goes on.
+        if self._stopwatch is None:  # The run has ended once in this process, and goes on.
             self._start_clock()
 
     # The clock.
@@ -74,12 +75,12 @@ class RunRecord(StockExtension):
         if RunRecord._is_first_in_process and hasattr(sys.modules["__main__"], "__file__"):
             self._started = min(psutil.Process().create_time(), now)
         RunRecord._is_first_in_process = False
-        self._watch = Stopwatch(since=now - self._started)
+        self._stopwatch = Stopwatch(since=now - self._started)
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._is_stopping = False
 
     def _switch(self, part: str) -> str:
-        return self._watch.switch(part) if self._watch else part
+        return self._stopwatch.switch(part) if self._stopwatch else part
 
     def _timed(self, entry: Entry | None, call: Call) -> Call:
         """Evaluations are entries, and checkpoints are actions of the cut."""
@@ -88,13 +89,13 @@ class RunRecord(StockExtension):
         return charged_to(CHECKPOINTS if entry is None else EVALUATION, call, self._switch)
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
-        if self._watch is not None and self._watch.part == CHECKPOINTS:
-            # This action of the cut is no save, and it has yet to find the place in the data.
-            self._watch.switch(REDONE, ended_was=REDONE)
+        if self._stopwatch is not None and self._stopwatch.part == CHECKPOINTS:
+            # A roll-back is an action of the cut, as a save is, but its time is lost work.
+            self._stopwatch.switch(REDONE, ended_was=REDONE)
         self._samples = collections.deque([(time.monotonic(), manager.iteration)])
 
     def _kept(self) -> float:
-        return self._kept_offset + (self._watch.read()[UPDATES] if self._watch else 0.0)
+        return self._kept_offset + (self._stopwatch.read()[UPDATES] if self._stopwatch else 0.0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"update_seconds": self._kept()}
@@ -118,9 +119,14 @@ class RunRecord(StockExtension):
         if manager.ranks.is_main:
             self.run_id(manager)
 
+    def sync_files(self) -> None:
+        """Write the status before each checkpoint, so that a kill never leaves an older one."""
+        if (life := self._life) is not None:
+            life.update_status()
+
     def _measure(self) -> tuple[Document, Document]:
         manager, now = self._manager, time.monotonic()
-        iteration, seconds = manager.iteration, self._watch.read() if self._watch else {}
+        iteration, seconds = manager.iteration, self._stopwatch.read() if self._stopwatch else {}
         if iteration != self._moved[1]:
             self._moved = now, iteration
         life = {
@@ -156,12 +162,12 @@ class RunRecord(StockExtension):
         if life is not None:
             outcome = ("stopped", "ppx stop") if self._is_stopping else outcome_of(manager)
             life.end(*outcome, is_idle=manager.iteration == self._first[0])
-        self._kept_offset, self._watch = self._kept(), None
+        self._kept_offset, self._stopwatch = self._kept(), None
 
     # Requests.
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        if self._watch is not None and self._watch.part != UPDATES:
+        if self._stopwatch is not None and self._stopwatch.part != UPDATES:
             # The first update belongs to start-up: it waits for workers, and for any compiler.
             self._switch(UPDATES)
             self._samples.append((time.monotonic(), manager.iteration))
@@ -191,8 +197,10 @@ def _bests(manager: ExtensionsManager) -> dict[str, Any]:
     """Return the best value of each key that an extension watches, and so knows the mode of."""
     found: dict[str, Any] = {}
     for entry in manager.entries:
-        best = entry.optional("best_so_far")
         # An extension of the script's may have a method of this name that means something else.
+        best = None
+        with contextlib.suppress(Exception):
+            best = entry.optional("best_so_far")
         if isinstance(best, dict) and {"key", "mode", "value"} <= best.keys():
             found[best["key"]] = found.get(best["key"], {}) | best
     return {key: {k: v for k, v in best.items() if k != "key"} for key, best in found.items()}

@@ -9,9 +9,9 @@ from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_SNAPSHOT
 from ppx_hooks._support.rng import warn_of_hidden_generators
-from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints import finding, frozen, store
 from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
-from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
+from ppx_hooks.checkpoints.saver import Saver, SaveRequest, saver_of
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.safeguards import add_record, add_safeguards
@@ -78,11 +78,11 @@ class Checkpoint(StockExtension):
         self._given_folder = None if folder is None else storage.output(folder)
         self.suffix = finding.suffix_name(suffix)
         self._single_file = arguments.flag("single_file", single_file)
-        self._written: list[int] = []
-        self._going: list[int] = []  # Those whose deletion from an object store may be waiting.
-        self._written_in: str | None = None
+        self._written: list[int] = []  # The iterations of the checkpoints that `keep` may delete.
+        self._being_deleted: list[int] = []  # Their deletion from a bucket may still be waiting.
+        self._written_in: str | None = None  # A hash of the folder that those are in.
         self._lineage = Lineage()
-        self._saved: tuple[int, int, str | None] | None = None
+        self._saved: tuple[int, int, str | None] | None = None  # The moment of the last save.
         self._saver: Saver | None = None
         self._lock: Lock | None = None
         self._preloaded: tuple[Chooser, tuple[Any, ...]] | None = None
@@ -95,7 +95,10 @@ class Checkpoint(StockExtension):
         self.folder = self._folder_in(manager)
         out_dir = storage.location(manager.out_dir)
         self._is_outside = not self.folder.is_within(out_dir)
-        self._home = Home(self.folder, self.suffix) if self._is_outside else Home(out_dir)
+        # A folder outside `out_dir` has its own lock and packs, and runs may share it by suffix.
+        root, suffix = (self.folder, self.suffix) if self._is_outside else (out_dir, "")
+        self._lock_file = root / f".lock{suffix}"
+        self._packs = None if self._single_file else root / f"{frozen.FOLDER}{suffix}"
         if "on_exception" in manager.entry_of(self).trigger.events:
             raise ValueError("A Checkpoint cannot run on_exception: the state is not whole there.")
         siblings = _checkpoints_of(manager)
@@ -112,7 +115,7 @@ class Checkpoint(StockExtension):
     def _folder_in(self, manager: ExtensionsManager) -> Location:
         return self._given_folder or storage.location("checkpoints", manager.out_dir)
 
-    # Resuming.
+    # Resuming: `Chooser` picks and reads a checkpoint, and the manager loads its state.
 
     def _chooser_for(self, manager: ExtensionsManager) -> Chooser:
         # What `preload` has loaded is not to be taken for a state that the script has loaded.
@@ -161,7 +164,7 @@ class Checkpoint(StockExtension):
     def _claim(self, manager: ExtensionsManager) -> None:
         manager.claim_out_dir()
         if self._is_outside and self._lock is None:
-            self._lock = self.folder.lock(self._home.lock_name)
+            self._lock = self.folder.lock(self._lock_file.name)
         self.folder.create_folder()
 
     def set_aside_after(self, manager: ExtensionsManager, iteration: int) -> bool:
@@ -187,7 +190,7 @@ class Checkpoint(StockExtension):
             manager.ranks.on_main("locking the run's folder", lambda: self._claim(manager))
             self.set_aside_after(manager, manager.iteration)
         self._saver, self._saved = saver_of(manager), None
-        self._saver.add_home(manager, self._home, self._single_file)
+        self._saver.prepare(manager, self._lock_file, self._packs)
         warn_of_hidden_generators(manager.raw_models.values())
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
@@ -197,12 +200,12 @@ class Checkpoint(StockExtension):
         if self.set_aside_after(manager, manager.iteration):
             self(manager)
 
-    # Saving.
+    # Saving: the trigger asks for a save at the cut, which the run's `Saver` writes.
 
     def __call__(self, manager: ExtensionsManager) -> None:
-        manager.at_cut(self._save_in_passing, phase="last")
+        manager.at_cut(self._save_if_allowed, phase="last")
 
-    def _save_in_passing(self, manager: ExtensionsManager) -> None:
+    def _save_if_allowed(self, manager: ExtensionsManager) -> None:
         if self._saved == _moment(manager):
             return
         if saver_of(manager).is_stalled(manager):
@@ -230,7 +233,7 @@ class Checkpoint(StockExtension):
     def write_to(self, manager: ExtensionsManager, path: Location) -> None:
         """Save at a cut under another name in `folder`, which is neither resumed nor removed."""
         saver = saver_of(manager)
-        saver.request(Request(path, self._home, lambda: None, self._single_file, self._background))
+        saver.request(SaveRequest(path, self._packs, background=self._background))
         saver.flush(manager)
 
     def save(self, manager: ExtensionsManager) -> Location:
@@ -243,7 +246,7 @@ class Checkpoint(StockExtension):
 
     def _begin_saving(self, manager: ExtensionsManager, is_urgent: bool = False) -> None:
         saver = saver_of(manager)
-        # The file lists those that are about to go, so a crash before they do leaves none for ever.
+        # The saved state still lists the stale ones, so a resume deletes any that a crash left.
         self._written = sorted({*self._written, manager.iteration})
         stale = self._written[: -self._keep] if self._keep else []
         if self.warden is not None:
@@ -254,14 +257,14 @@ class Checkpoint(StockExtension):
                 store.remove(self._path(iteration), saver.is_sharded)
 
         saver.join()  # The last save has asked for its deletions by then.
-        waiting = [n for n in self._going if self._path(n).is_busy]
+        waiting = [n for n in self._being_deleted if self._path(n).is_busy]
         path = self._path(manager.iteration)
-        saver.request(Request(path, self._home, remove_stale, self._single_file, self._background))
+        saver.request(SaveRequest(path, self._packs, remove_stale, self._background))
         saver.flush(manager, is_urgent)
         self._saved = _moment(manager)
         self._written = [n for n in self._written if n not in stale] if self._keep else []
         if self.folder.is_remote:
-            self._going = [*waiting, *stale]
+            self._being_deleted = [*waiting, *stale]
 
     def _path(self, iteration: int) -> Location:
         return self.folder / store.name_of(iteration, self.suffix)
@@ -279,7 +282,7 @@ class Checkpoint(StockExtension):
                 self._saver.close()
 
     def state_dict(self) -> dict[str, Any]:
-        written = sorted({*self._going, *self._written})
+        written = sorted({*self._being_deleted, *self._written})
         return {"written": written, "folder": self._written_in} | vars(self._lineage)
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:

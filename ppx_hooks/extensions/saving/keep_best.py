@@ -5,10 +5,10 @@ from typing import Any
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks.checkpoints import store
+from ppx_hooks.checkpoints import frozen, store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.finding import BEST_RECORD, read_best_record
-from ppx_hooks.checkpoints.saver import Home, Request, Saver, saver_of
+from ppx_hooks.checkpoints.saver import Saver, SaveRequest, saver_of
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ from ppx_hooks.triggers import Reported
 from ppx_hooks.triggers.values import is_better
 
 Kept = list[dict[str, Any]]
-Basis = dict[str, str | None]  # The record's "basis", if it has one. Format 1 has none.
+Basis = dict[str, str | None]  # Under "basis", the data that the values were measured on, if known.
 
 
 class KeepBest(StockExtension):
@@ -59,8 +59,9 @@ class KeepBest(StockExtension):
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         add_record(manager)
-        self._home = Home(storage.location(manager.out_dir))
-        self.folder = self._home.folder / "best" / storage.file_name(self.key)
+        self._out_dir = storage.location(manager.out_dir)
+        self._packs = None if self._single_file else self._out_dir / frozen.FOLDER
+        self.folder = self._out_dir / "best" / storage.file_name(self.key)
         for entry in manager.entries:
             other = entry.extension
             if other is not self and isinstance(other, KeepBest):
@@ -71,19 +72,20 @@ class KeepBest(StockExtension):
         self._window = manager.window(self.name, [self.key])
         manager.require(self.key, self.name)
 
-    # The record. It, and not the checkpoint, knows of the bests from just before a crash.
+    # The bests come from best.json, since the checkpoint may be older than the latest of them.
 
     def before_train(self, manager: ExtensionsManager) -> None:
         self._saver, self._here = saver_of(manager), self.folder.resolve().token
         in_place = manager.resumed_in_place and self._written_in is not None
         is_own = manager.resumed and (in_place or self._written_in == self._here)
         self._reload(manager, is_own, is_rollback=False)
-        self._saver.add_home(manager, self._home, self._single_file)
-        # An extension that comes later could change the weights at the cut, or fail there.
+        self._saver.prepare(manager, self._out_dir / ".lock", self._packs)
+        # The save can wait for the end of the cut, unless a later extension might change the
+        # weights there, or fail.
         later = manager.entries[manager.entries.index(manager.entry_of(self)) + 1 :]
         others = (e.extension for e in later if e.call is not None and e.phase == "main")
         is_followed = not all(isinstance(other, KeepBest | Checkpoint) for other in others)
-        self._can_wait = not manager.ranks.any("the order of the extensions", is_followed)
+        self._saves_last = not manager.ranks.any("the order of the extensions", is_followed)
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         saver_of(manager).drop_requests()
@@ -170,7 +172,7 @@ class KeepBest(StockExtension):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         mean = self._window.take().get(self.key)
-        # If the update reports the key, batch by batch, the weights have earned the mean.
+        # A key that each update reports is judged by its mean, and any other by its newest value.
         value = mean if self.key in manager.counts else self._just_reported(manager)
         if value is None and mean is not None:
             raise ValueError(
@@ -235,10 +237,8 @@ class KeepBest(StockExtension):
             for iteration in replaced:
                 store.remove(self._path(iteration), saver.is_sharded)
 
-        saver.request(
-            Request(path, self._home, note_and_remove, self._single_file, as_evaluated=True)
-        )
-        if self._can_wait:  # A Checkpoint of this cut then shares the copy of the state.
+        saver.request(SaveRequest(path, self._packs, note_and_remove, as_evaluated=True))
+        if self._saves_last:  # A Checkpoint of this cut then shares the copy of the state.
             manager.at_cut(saver.flush, phase="last")
         else:
             saver.flush(manager)

@@ -1,5 +1,6 @@
 """Save a run that is told to exit, or that an error has interrupted."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -32,7 +33,7 @@ class Preemption(StockExtension):
 
     def __init__(self, save: Callable[[ExtensionsManager], object]) -> None:
         self._save = save
-        self._earlier: dict[int, Any] = {}
+        self._earlier_handlers: dict[int, Any] = {}
         self.impatient = False
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
@@ -46,7 +47,7 @@ class Preemption(StockExtension):
         if threading.current_thread() is threading.main_thread():
             for number in NOTICES:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._earlier[number] = signal.signal(number, self._handle)
+                    self._earlier_handlers[number] = signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # A forked child has no run to save.
@@ -62,13 +63,14 @@ class Preemption(StockExtension):
                 self._interrupt(self._exit, stalled=True)
         elif number == signal.SIGINT:
             self.impatient = True
-            raise _exit_for(number, quietly=False)
+            faulthandler.dump_traceback(2, all_threads=False)  # It shows where a run has hung.
+            raise _exit_for(number)
 
     def _take_notice(self, number: int) -> None:
         self._received, self._exit = number, _exit_for(number)
         # torch raises when any loader's worker dies, even one that the run will not need.
         if callable(earlier := signal.getsignal(signal.SIGCHLD)):
-            self._earlier.setdefault(signal.SIGCHLD, earlier)
+            self._earlier_handlers.setdefault(signal.SIGCHLD, earlier)
             signal.signal(signal.SIGCHLD, self._handle)
         self._interrupt(self._exit, stalled=False)
         if number == signal.SIGINT:  # print() is not safe in a signal handler.
@@ -104,7 +106,7 @@ class Preemption(StockExtension):
         self._settled.set()
         if hasattr(self, "_reminder"):
             self._reminder.join()
-        earlier = self._earlier.get(self._received)
+        earlier = self._earlier_handlers.get(self._received)
         self._put_handlers_back()
         if callable(earlier) and earlier is not signal.default_int_handler:
             earlier(self._received, None)
@@ -112,24 +114,22 @@ class Preemption(StockExtension):
             raise self._exit
 
     def _put_handlers_back(self) -> None:
-        handlers, self._earlier = self._earlier, {}
+        handlers, self._earlier_handlers = self._earlier_handlers, {}
         for number, earlier in handlers.items():
             if signal.getsignal(number) == self._handle:  # The script may have set its own since.
                 signal.signal(number, earlier)
 
 
-def _exit_for(number: int, quietly: bool = True) -> BaseException:
+class _Interrupt(KeyboardInterrupt, SystemExit):
+    """Ctrl-C, which ends a script with its usual status and no traceback, unless it is caught."""
+
+
+def _exit_for(number: int) -> BaseException:
     """Return the error that ends the process as the signal would have."""
     if number != signal.SIGINT:
         return SystemExit(128 + number)
-    interrupt, earlier = KeyboardInterrupt(), sys.excepthook
-
-    def leave(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if error is not interrupt or not quietly:  # A run that has saved needs no traceback.
-            earlier(kind, error, traceback)
-        # Python's own status would be 1, if one of torch's exit handlers then imports a module.
-        if error is interrupt and (quietly or not hasattr(sys, "ps1")):
-            sys.exit(128 + number)
-
-    sys.excepthook = leave
+    if hasattr(sys, "ps1"):  # A prompt or a notebook must live on.
+        return KeyboardInterrupt()
+    interrupt = _Interrupt()
+    interrupt.code = 128 + number
     return interrupt

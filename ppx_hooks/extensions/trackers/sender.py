@@ -1,97 +1,38 @@
-"""The thread that hands a file's rows to a service, and sits out its outages."""
+"""Hands a file's rows to a service in the background, and waits out its outages."""
 
-import contextlib
-import json
-import os
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
+from ppx_hooks._support.background import Outage, OutageError, Task, Worker
 from ppx_hooks._support.console.messages import say
-from ppx_hooks._support.console.secrets import Masker
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.extensions.logs.row_file import RowFile
 from ppx_hooks.extensions.logs.rows import Row
-from ppx_hooks.extensions.trackers import worker
-from ppx_hooks.extensions.trackers.worker import Message
+from ppx_hooks.extensions.trackers.session import TIME, Message
 
 _BYTES_AT_ONCE = 1 << 18
 _SECONDS_BETWEEN_BATCHES = 2.0
-_LONGEST_PAUSE = 60.0
 
 
 class Channel(Protocol):
-    """Takes messages to a `worker.Session`."""
+    """A `Session`, in this process or in another."""
 
     def deliver(self, message: Message) -> Message:
         """Return the session's answer."""
 
-
-class WorkerProcess:
-    """A `Channel` to a session in a process of its own, which is started anew if it dies."""
-
-    def __init__(self, kind: str, options: Mapping[str, Any]) -> None:
-        self._kind, self._options = kind, options
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        self._process: subprocess.Popen[bytes] | None = None
-        self._turn, self._is_closed = threading.Lock(), False
-
-    def deliver(self, message: Message) -> Message:
-        lines: list[Any] = [message]
-        with self._turn:
-            if self._is_closed:
-                return {"error": "The run has ended."}
-            if self._process is None or self._process.poll() is not None:
-                self._process, lines = self._start(), [self._options, message]
-            process = self._process
-        assert process.stdin is not None and process.stdout is not None
-        with contextlib.suppress(OSError, ValueError):
-            process.stdin.write("".join(json.dumps(line) + "\n" for line in lines).encode())
-            process.stdin.flush()
-            # A client's native code may print too, so an answer is told by its start.
-            for line in process.stdout:
-                if line.startswith((b'{"id": ', b'{"error": ')):
-                    return json.loads(line)  # type: ignore[no-any-return]
-        _end(process)
-        return {"error": f"The client's process has ended with status {process.returncode}."}
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        # In a session of its own it outlives a signal to the job, and so can send the last rows.
-        return subprocess.Popen(
-            [sys.executable, "-m", worker.__name__, str(os.getpid()), self._kind],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=self._environment,
-            start_new_session=True,
-        )
-
-    def kill(self) -> None:
-        """End the process, unless it is setting up a store. A `deliver` under way then returns."""
-        with self._turn:
-            self._is_closed = True
-            if self._process is not None:
-                self._process.terminate()
-
-    def close(self) -> None:
-        """Release the process and its pipes, once no `deliver` is under way."""
-        if self._process is not None:
-            _end(self._process)
+    def stop(self) -> None:
+        """Make a `deliver` that is under way return, if that is possible."""
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(OSError), process:
-        process.kill()
-
-
-class Sender:
-    """Sends the rows of `file` in the background. The loop only ever appends to the file.
+class Sender(Worker):
+    """Sends the rows of `file`. The loop only ever appends to the file.
 
     Args:
         run: The ``key`` and the ``config`` of the run, with the ``id`` and the ``steps`` that its
             service last gave.
-        on_progress: Is given each new ``id`` and ``steps``, in the thread.
+        on_progress: Is given each new ``id`` and ``steps``, in the background.
     """
 
     def __init__(
@@ -102,25 +43,21 @@ class Sender:
         run: Message,
         on_progress: Callable[[Message], None],
     ) -> None:
-        self._name, self._file, self._channel = name, file, channel
-        self._run, self._on_progress = run, on_progress
+        super().__init__(name, longest_pause=30 * _SECONDS_BETWEEN_BATCHES)
+        self._file, self._channel, self._run, self._on_progress = file, channel, run, on_progress
         self._turn = threading.Lock()  # Guards the file, and `_sent`.
-        self._sent = self._rewinds = 0
+        self._sent = self._rewinds = 0  # The bytes that the service has, and the file's roll-backs.
         self._notes: dict[str, str] = {}
         self._outcome: str | None = None
-        self._has_news, self._is_ending = threading.Event(), threading.Event()
-        self._answered_at = 0.0
-        self._is_done = self._is_given_up = self._was_reached = False
-        self._failures = 0
-        self._thread = threading.Thread(target=self._work, name=f"ppx_hooks {name}", daemon=True)
-        self._has_news.set()
-        self._thread.start()
+        self._answered_at: float | None = None
+        self._is_done = self._is_given_up = False
+        self.add(Task(self._send))
 
     def append(self, row: Row) -> None:
         """Add a row to the file."""
         with self._turn:
-            self._file.append(row | {worker.TIME: time.time()})
-        self._has_news.set()
+            self._file.append(row | {TIME: time.time()})
+        self.add(Task(self._send, due=time.monotonic() + _SECONDS_BETWEEN_BATCHES))
 
     def go_back(self, rewind: Callable[[], None], notes: dict[str, str]) -> None:
         """Have `rewind` cut the file back. A row that it drops is not sent any more."""
@@ -128,79 +65,67 @@ class Sender:
             rewind()
             self._sent, self._rewinds = min(self._sent, self._file.size), self._rewinds + 1
             self._notes = self._notes | notes
-        self._has_news.set()
+        self.add(Task(self._send))
 
-    def _work(self) -> None:
-        while not self._is_done and not self._is_given_up:
-            self._has_news.wait()
-            self._has_news.clear()
-            is_last_try = self._is_ending.is_set()
-            try:
-                error, has_more = self._send_batch()
-            except Exception as own:  # Such as a full disk, or a process that cannot be started.
-                error, has_more = f"{type(own).__name__}: {own}", True
-            if self._is_given_up:
-                return
-            self._note_result(error)
-            if error and is_last_try:
-                return
-            if has_more:
-                self._has_news.set()
-            if error or not has_more:
-                self._is_ending.wait(
-                    min(_SECONDS_BETWEEN_BATCHES * 2**self._failures, _LONGEST_PAUSE)
-                )
+    def _send(self) -> None:
+        """Any failure counts as an outage, since a tracker must never end the run."""
+        is_last_try = self._outcome is not None
+        try:
+            while not (self._is_done or self._is_given_up) and self._send_batch():
+                pass
+        except Exception as error:
+            if is_last_try and self.outage is None and not self._is_given_up:
+                say(f"{self._name} fails: {masked(str(error))[:500]}")
+            if not (is_last_try or self._is_given_up):
+                raise OutageError(masked(str(error))[:500]) from None
+            self._is_given_up = True
 
-    def _send_batch(self) -> tuple[str | None, bool]:
-        """Return the error, if there was one, and whether there is more to send."""
+    def _send_batch(self) -> bool:
+        """Return whether there is more to send."""
         with self._turn:
             rewinds, notes = self._rewinds, self._notes
             lines = self._file.read(self._sent, _BYTES_AT_ONCE)
             has_more = self._sent + len(lines) < self._file.size
             outcome = None if has_more else self._outcome
         message = {"rows": lines.decode(), "notes": notes, "outcome": outcome}
-        answer = self._channel.deliver(self._run | message)
+        answer = self._channel.deliver(self._run | message | {"is_start": not self._sent})
         if "error" in answer:
-            return answer["error"], True
+            raise OutageError(answer["error"])
         with self._turn:
-            if rewinds == self._rewinds:
+            if answer["wants_all"]:
+                self._sent, has_more, outcome = 0, True, None
+            elif rewinds == self._rewinds:
                 self._sent, self._notes = self._sent + len(lines), {}
-        if not self._was_reached:
-            self._was_reached = True
+        if self._answered_at is None or answer["id"] != self._run["id"]:
             say(f"{self._name}: {answer['where']}")
         known = {"id": answer["id"], "steps": answer["steps"]}
         if not self._is_given_up and known != {key: self._run[key] for key in known}:
             self._run = self._run | known
             self._on_progress(known)
         self._answered_at, self._is_done = time.monotonic(), outcome is not None
-        return None, has_more
+        return has_more
 
-    def _note_result(self, error: str | None) -> None:
-        if error and not self._failures:
-            cause = Masker().text(error)[:500]
-            say(
-                f"{self._name} fails, and training goes on. Its rows wait in {self._file.path}. "
-                f"{cause}"
-            )
-        elif not error and self._failures:
+    def on_outage(self, outage: Outage) -> None:
+        if outage.failures == 1:
+            waiting = f"Its rows wait in {self._file.path}."
+            say(f"{self._name} fails, and training goes on. {waiting} {outage.error}")
+
+    def on_recovery(self, outage: Outage) -> None:
+        if not self._is_given_up:
             say(f"{self._name} works again.")
-        self._failures = min(self._failures + 1, 10) if error else 0
 
     def finish(self, outcome: str, patience: float) -> None:
         """Send the rest. Give up at a failure, or after `patience` seconds without an answer."""
-        with self._turn:
-            self._outcome, self._answered_at = outcome, time.monotonic()
-        self._is_ending.set()
-        self._has_news.set()
+        self._outcome, asked_at = outcome, time.monotonic()
+
+        def is_silent() -> bool:
+            return time.monotonic() - max(asked_at, self._answered_at or 0) > patience
+
         try:
-            while self._thread.is_alive() and time.monotonic() - self._answered_at < patience:
-                self._thread.join(0.05)
+            self.add(Task(self._send))
+            self.wait_for(gives_up=is_silent)
         finally:
             self._is_given_up = not self._is_done
-            if isinstance(self._channel, WorkerProcess):
-                self._channel.kill()
-                self._thread.join(1)
-                if not self._thread.is_alive():
-                    self._channel.close()
+            self._channel.stop()
         if not self._is_done:
             say(f"{self._name} may lack its last rows. The next start of this run sends them.")

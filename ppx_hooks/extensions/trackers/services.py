@@ -37,8 +37,8 @@ class Opened(NamedTuple):
 class Service(Protocol):
     """A tracking service. Any call may raise, or take long; `open` is then called again."""
 
-    def open(self, key: str, config: Config) -> Opened:
-        """Find or create the run that `key` stands for."""
+    def open(self, key: str, last_id: str | None, config: Config) -> Opened:
+        """Find the run that `key` stands for, or create it if it is new or has been deleted."""
 
     def name_of(self, key: str) -> str:
         """Return a reported key as the service can take it."""
@@ -67,7 +67,7 @@ class MLflowService:
         self._options = options
         self._client: Any = mlflow.MlflowClient(options["tracking_uri"])
 
-    def open(self, key: str, config: Config) -> Opened:
+    def open(self, key: str, last_id: str | None, config: Config) -> Opened:
         client, options = self._client, self._options
         run = client.get_run(options["run_id"]) if options["run_id"] else self._own_run(key)
         self._id = run.info.run_id
@@ -139,15 +139,30 @@ class WandBService:
 
     def __init__(self, options: Mapping[str, Any], run: Any = None) -> None:
         self._options, self._run, self._is_own = options, run, run is None
+        if run is not None:
+            _give_steps_their_own_axis(run)
 
-    def open(self, key: str, config: Config) -> Opened:
+    def _start(self, run_id: str, last_id: str | None) -> Any:
+        """W&B never takes the id of a deleted run again, so its successor gets a longer one."""
         import wandb
 
+        # This process is not the script, so its output and its code say nothing of the run.
+        settings = wandb.Settings(console="off", silent=True, disable_code=True)
+        run_id = last_id if last_id and last_id.startswith(run_id) else run_id
+        while True:
+            # With "must", a missing run is an error at once. With "allow", it may be a time-out.
+            resume: Any = "must" if run_id == last_id else "allow"
+            try:
+                return wandb.init(id=run_id, resume=resume, settings=settings, **self._options)
+            except wandb.Error as error:
+                is_gone = re.search("created and deleted|['\"]must['\"]", str(error))
+                if not is_gone or len(run_id) > 100:
+                    raise
+            run_id += "-new"
+
+    def open(self, key: str, last_id: str | None, config: Config) -> Opened:
         if self._run is None:
-            # This process is not the script, so its output and its code say nothing of the run.
-            settings = wandb.Settings(console="off", silent=True, disable_code=True)
-            own_id = os.environ.get("WANDB_RUN_ID") or key
-            self._run = wandb.init(id=own_id, resume="allow", settings=settings, **self._options)
+            self._run = self._start(os.environ.get("WANDB_RUN_ID") or key, last_id)
         run = self._run
         run.config.update(config, allow_val_change=True)
         run.define_metric("iteration")
@@ -181,7 +196,35 @@ class WandBService:
 
     def close(self, outcome: str) -> None:
         if self._is_own:
-            self._run.finish(exit_code=int(outcome == "failed"))
+            if outcome not in ("finished", "failed"):  # W&B needs this and a status other than 0.
+                self._run.mark_preempting()
+            self._run.finish(exit_code=int(outcome != "finished"))
+
+
+def _give_steps_their_own_axis(run: Any) -> None:
+    """Keep what the script logs with ``step=``, by making that step a value of its rows.
+
+    A run has one step, which each of our rows raises, and W&B drops whatever is logged with a
+    lower one. The change is to this one run's ``log``, and so ends with that run.
+    """
+    import wandb
+
+    if hasattr(plain := run.log, "keeps_steps"):
+        return
+
+    def log(data: Any, step: int | None = None, commit: bool | None = None) -> None:
+        if step is not None:
+            for key in data.keys() - defined:
+                run.define_metric(key.replace("*", "_"), step_metric="script_step")
+                defined.add(key)
+            data = {**data, "script_step": step}
+        plain(data, commit=commit)
+
+    defined: set[str] = set()
+    vars(log)["keeps_steps"] = True
+    run.log = log
+    if wandb.run is run:
+        wandb.log = log
 
 
 SERVICES: dict[str, Any] = {"mlflow": MLflowService, "wandb": WandBService}

@@ -12,16 +12,20 @@ from typing import Any
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.config import Config
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.extensions.logs.row_file import RowFile
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.extensions.records.life import outcome_of
 from ppx_hooks.extensions.safeguards import add_record
-from ppx_hooks.extensions.trackers.sender import Channel, Sender, WorkerProcess
+from ppx_hooks.extensions.trackers.process import SessionProcess
+from ppx_hooks.extensions.trackers.sender import Channel, Sender
 from ppx_hooks.extensions.trackers.services import WandBService
-from ppx_hooks.extensions.trackers.worker import Message, Session
+from ppx_hooks.extensions.trackers.session import Message, Session
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.records import files
 from ppx_hooks.storage.diversion import diversion
 
+_LINK = {"run": str, "key": str, "id": str | None, "steps": {...: int}}
 _SECONDS_WHEN_INTERRUPTED = 5  # A preempted machine may have only 30 in all.
 
 
@@ -68,8 +72,8 @@ class Tracker(RowWriter):
     def _find_link(self, manager: ExtensionsManager) -> Message:
         own, link = self._record.run_id(manager), {}
         with contextlib.suppress(FileNotFoundError, ValueError):
-            link = dict(json.loads(self._link_file.read_bytes()))
-        if link.get("run") == own and {"key", "id", "steps"} <= link.keys():
+            link = json.loads(self._link_file.read_bytes())
+        if files.fits(link, _LINK) and link["run"] == own:
             # A run that is taken back to an older checkpoint would be silent up to its old end.
             went_back = self._record.checkpoints and manager.resumed > manager.resumed_in_place
             if not went_back or max(link["steps"].values(), default=0) <= manager.iteration:
@@ -155,14 +159,14 @@ class MLflow(Tracker):
         self._options: dict[str, Any] = _texts(
             experiment=experiment, run_name=run_name, tracking_uri=tracking_uri
         )
-        self._options["tags"] = {str(key): str(value) for key, value in dict(tags or {}).items()}
+        self._options["tags"] = masked({str(k): str(v) for k, v in dict(tags or {}).items()})
 
     def _channel(self, manager: ExtensionsManager) -> Channel:
         options = self._options | {"run_id": os.environ.get("MLFLOW_RUN_ID")}
         options["run_name"] = options["run_name"] or _name_of(manager)
         if (mlflow := sys.modules.get("mlflow")) and (active := mlflow.active_run()):
             options["run_id"] = active.info.run_id
-        return WorkerProcess("mlflow", options)
+        return SessionProcess("mlflow", options)
 
 
 class WandB(Tracker):
@@ -200,15 +204,16 @@ class WandB(Tracker):
         if mode is not None:
             arguments.one_of("mode", mode, ("online", "offline", "disabled"))
         self._options: dict[str, Any] = _texts(project=project, name=name, entity=entity, dir=dir)
-        self._options |= _texts(group=group, job_type=job_type, notes=notes, mode=mode)
+        self._options |= _texts(group=group, job_type=job_type, notes=masked(notes), mode=mode)
         if tags is not None:
-            self._options["tags"] = [tags] if isinstance(tags, str) else list(map(str, tags))
+            self._options["tags"] = masked([tags] if isinstance(tags, str) else [*map(str, tags)])
 
     def _channel(self, manager: ExtensionsManager) -> Channel:
         if (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
-            return Session(lambda: WandBService({}, run))  # Its client is at work here already.
+            service = WandBService({}, run)  # Its client is at work in this process already.
+            return Session(lambda: service)
         name = self._options["name"] or os.environ.get("WANDB_NAME") or _name_of(manager)
-        return WorkerProcess("wandb", self._options | {"name": name})
+        return SessionProcess("wandb", self._options | {"name": name})
 
 
 def _name_of(manager: ExtensionsManager) -> str:

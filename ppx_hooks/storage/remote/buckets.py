@@ -1,54 +1,112 @@
 """One connection to each bucket, shared by everything in the process."""
 
 import atexit
-import itertools
 import os
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from ppx_hooks._support.background import Outage, OutageError, retry
 from ppx_hooks._support.console.messages import say
-from ppx_hooks.storage.lease import seconds_from
+from ppx_hooks.storage.lease import confirm_leases
 from ppx_hooks.storage.remote.client import Client
-from ppx_hooks.storage.remote.errors import OutageError
-from ppx_hooks.storage.remote.outbox import Outbox, pause_after
+from ppx_hooks.storage.remote.outbox import Outbox, outage_seconds
 
 T = TypeVar("T")
 
 
 class Bucket:
-    """A bucket's `client`, and the `outbox` through which all changes to it go."""
+    """A bucket. Reads go through `read`, and changes are tasks of the `outbox`.
+
+    Attributes:
+        before_upload: Each of these is given the key of every upload, before that begins.
+    """
 
     def __init__(self, scheme: str, name: str) -> None:
         self.scheme, self.name = scheme, name
         self.client = Client(scheme, name)
         self.outbox = Outbox(self.client.url)
+        self.before_upload: list[Callable[[str], None]] = []
+        self._broken_off: str | None = None
 
     def __reduce__(self) -> Any:
         return bucket_of, (self.scheme, self.name)
 
-    @property
-    def patience(self) -> float:
-        """The seconds of an outage that a caller who needs an answer sits through."""
-        return min(seconds_from("PPX_OUTAGE_SECONDS", 1800), 60)
-
     def persist(self, request: Callable[[], T]) -> T:
         """Return what `request` gives, and try it again through a short outage."""
-        deadline = time.monotonic() + self.patience
-        for failures in itertools.count():
-            try:
-                return request()
-            except OutageError as error:
-                if time.monotonic() > deadline:
-                    raise OutageError(
-                        f"{error} Gave up after {self.patience:g} s. Check the network, and the "
-                        "server's address if one is set."
-                    ) from None
-                if not failures:
-                    say(f"{error} Trying again for up to {self.patience:g} s.")
-            time.sleep(pause_after(failures))
-        raise AssertionError("unreachable")
+
+        def on_failure(outage: Outage) -> None:
+            if outage.seconds > _patience():
+                raise OutageError(
+                    f"{outage.error} Gave up after {_patience():g} s. Check the network, and the "
+                    "server's address if one is set."
+                ) from None
+            if outage.failures == 1:
+                say(f"{outage.error} Trying again for up to {_patience():g} s.")
+
+        return retry(request, on_failure)
+
+    def settle(self, key: str) -> None:
+        """Wait for the changes at or under a key, so that a read sees them."""
+        if not self.outbox.is_own_thread():
+            self.outbox.settle(key, _patience())
+
+    def read(self, key: str, request: Callable[[str], T]) -> T:
+        """Return ``request(key)``, once the changes to that key have been made."""
+        self.settle(key)
+        return self.persist(lambda: request(key))
+
+    # The outbox's tasks call the rest. Each makes one attempt.
+
+    def _confirm(self, key: str) -> None:
+        confirm_leases(f"{self.client.url}/{key}")
+        self.outbox.confirm_wanted()  # Its run may have ended, and has no lease then.
+
+    def upload(self, key: str, parts: Iterator[bytes], size: int) -> None:
+        """Write an object of about `size`, if the lease still holds after its last part."""
+        if self._broken_off is not None and self.outbox.outage is not None:
+            self._confirm(self._broken_off)  # The outage has kept it from being aborted, too.
+            self.client.abort_uploads(self._broken_off, [self._broken_off])
+        self._broken_off = None
+        first = next(parts, None)
+        if first is None:
+            self._confirm(key)
+            self.client.put(key, b"")
+            return
+
+        def confirmed(part: bytes | None) -> Iterator[bytes]:
+            while part is not None:
+                yield part
+                part = next(parts, None)
+            self._confirm(key)
+
+        for note in list(self.before_upload):
+            note(key)
+        stream = confirmed(first)
+        del first
+        try:
+            self.client.upload(key, stream, size)
+        except OutageError:
+            self._broken_off = key
+            raise
+
+    def delete(self, key: str) -> None:
+        """Delete an object."""
+        self._confirm(key)
+        self.client.delete(key)
+
+    def delete_tree(self, key: str) -> None:
+        """Delete an object or a folder, the deepest first: Azure refuses a folder with content."""
+        folders, objects = self.client.children(key)
+        for folder in folders:
+            self.delete_tree(folder)
+        for name in [*objects, key]:
+            self.delete(name)
+
+
+def _patience() -> float:
+    """Return the seconds of an outage that a caller who needs an answer sits through."""
+    return min(outage_seconds(), 60)
 
 
 _BUCKETS: dict[tuple[Any, ...], Bucket] = {}

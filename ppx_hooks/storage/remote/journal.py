@@ -6,20 +6,21 @@ up, so that there are few of them and each byte is uploaded only a few times.
 """
 
 import contextlib
-import io
 import threading
+import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ppx_hooks.storage.remote import transfers
+from ppx_hooks.storage import streams
 from ppx_hooks.storage.remote.buckets import Bucket
+from ppx_hooks.storage.remote.client import part_size
+from ppx_hooks.storage.remote.download import open_object
 from ppx_hooks.storage.remote.outbox import Change
 from ppx_hooks.storage.remote.spool import Spool
-from ppx_hooks.storage.streams import Reader
 
 _SECONDS_BETWEEN_UPLOADS = 10
 _SMALL = 1 << 14  # A file of this size costs no more to upload whole than in part.
-_FAN_IN = 16
+_FAN_IN = 16  # A segment is merged with those after it once they are this many times its size.
 
 
 class _RewoundError(Exception):
@@ -29,35 +30,35 @@ class _RewoundError(Exception):
 class ObjectJournal:
     """A `Journal` that works on a local copy, which the outbox uploads in the background."""
 
-    def __init__(self, bucket: Bucket, key: str, uploader: transfers.Uploader) -> None:
-        self._bucket, self._key, self._uploader = bucket, key, uploader
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket, self._key = bucket, key
         folder, slash, name = key.rpartition("/")
         self._tail = f"{folder}{slash}.{name}.tail"
         self._turn = threading.Lock()
         self._copy = Spool()
-        self._segments: dict[int, int] = {}  # The store's, as size by offset.
+        self._segments: dict[int, int] = {}  # The size of each stored segment, by its offset.
         self._strays: set[int] = set()  # Segments that are, or may be, there but do not count.
         self._download()
         self._stored = self._copy.size  # Up to here the store agrees with the copy.
         self._merge_all = False
         self._cut_to: int | None = None  # The least size since the current upload began.
-        self._in_doubt = -1
+        self._in_doubt = -1  # The offset of a segment whose upload got no answer.
 
     def _segment_key(self, offset: int) -> str:
         return f"{self._tail}/{offset:016}" if offset else self._key
 
     def _download(self) -> None:
-        bucket = self._bucket
-        bucket.outbox.settle(self._key, bucket.patience)
-        listed = bucket.persist(lambda: bucket.client.descendants(self._tail))
-        sizes = {int(key.rpartition("/")[2]): size for key, size in listed.items()}
+        bucket, sizes = self._bucket, {}
         with contextlib.suppress(FileNotFoundError):
-            sizes[0] = bucket.persist(lambda: bucket.client.head(self._key))["size"]
+            sizes[0] = bucket.read(self._key, bucket.client.head)["size"]
+        for key, size in bucket.read(self._tail, bucket.client.descendants).items():
+            if (name := key.removeprefix(f"{self._tail}/")).isdecimal():
+                sizes[int(name)] = size
         while (offset := self._copy.size) in sizes:
             size = self._segments[offset] = sizes.pop(offset)
-            file = Reader(size, transfers.Downloader(bucket, self._segment_key(offset), size).fill)
-            while block := file.read(min(size, 1 << 22)):
-                self._copy.append(block)
+            with open_object(bucket, self._segment_key(offset), size) as file:
+                while block := file.read(min(size, 1 << 22)):
+                    self._copy.append(block)
         self._strays = set(sizes)
 
     @property
@@ -65,19 +66,17 @@ class ObjectJournal:
         return self._copy.size
 
     def open(self) -> BinaryIO:
-        def fill(position: int, view: memoryview) -> int:
-            data = self._copy.read(position, position + len(view))
-            view[: len(data)] = data
-            return len(data)
-
-        return io.BufferedReader(Reader(self.size, fill))
+        return streams.source(self.size, self._copy.read)
 
     def append(self, data: bytes) -> int:
         self._bucket.outbox.raise_failure()
         with self._turn:
             self._copy.append(data)
-        self._bucket.outbox.add(Change("update", self._key, self._upload), _SECONDS_BETWEEN_UPLOADS)
+        self._upload_by(time.monotonic() + _SECONDS_BETWEEN_UPLOADS)
         return self.size
+
+    def _upload_by(self, due: float) -> None:
+        self._bucket.outbox.add(Change(self._upload, self._key, due, "append"))
 
     def rewind(self, size: int) -> None:
         with self._turn:
@@ -87,7 +86,7 @@ class ObjectJournal:
         self.sync()
 
     def sync(self) -> None:
-        self._bucket.outbox.add(Change("update", self._key, self._upload))
+        self._upload_by(0)
 
     def close(self) -> None:
         if self._segments or self.size:
@@ -120,8 +119,7 @@ class ObjectJournal:
         # If the answer is lost, the store may hold either the old segment or the new one.
         self._in_doubt = start
         self._strays |= {start} - {0, *self._segments}
-        part = transfers.part_size(end - start)
-        self._uploader.upload(self._segment_key(start), self._parts(start, end, part), part)
+        self._bucket.upload(self._segment_key(start), self._parts(start, end), end - start)
         self._in_doubt = -1
         self._strays = {offset for offset in self._segments if offset > start}
         self._segments = {o: n for o, n in self._segments.items() if o < start}
@@ -143,8 +141,8 @@ class ObjectJournal:
                 return offset
         return stored if size > stored else None
 
-    def _parts(self, start: int, end: int, size: int) -> Iterator[bytes]:
-        for offset in range(start, end, size):
+    def _parts(self, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, size := part_size(end - start)):
             with self._turn:
                 if self._cut_to is not None:
                     raise _RewoundError
@@ -153,5 +151,5 @@ class ObjectJournal:
 
     def _delete_strays(self) -> None:
         for offset in sorted(self._strays, reverse=True):
-            self._uploader.delete(self._segment_key(offset))
+            self._bucket.delete(self._segment_key(offset))
             self._strays.discard(offset)

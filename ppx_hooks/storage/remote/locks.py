@@ -4,57 +4,82 @@ import contextlib
 import uuid
 
 from ppx_hooks.storage.base import Location
-from ppx_hooks.storage.lease import Lease, Versioned
+from ppx_hooks.storage.lease import Lease, LeaseLostError, Versioned
 from ppx_hooks.storage.remote.buckets import Bucket
 
 
 class BucketLock:
     """Holds the lease whose file is `key`, or with `follow` relies on rank 0's.
 
-    Every upload asks for the lease after it has begun and before it completes, and a new holder
-    aborts the uploads that have begun. So however long a run is paused, and wherever, it cannot
-    commit after another has taken over.
+    However long a run is paused, and wherever, it cannot commit after another has taken over:
+    every upload asks for the lease just before it completes, and a new holder aborts the uploads
+    that have begun. Other programs may upload to the folder too, so each process of a run names its
+    current upload in a file in ``<key>.uploads/``, and only those are aborted.
     """
 
     def __init__(self, bucket: Bucket, file: Location, key: str, follow: bool = False) -> None:
-        self._bucket, self._is_held, self._follows = bucket, True, follow
-        self._prefix = key.removesuffix(file.name)
+        self._bucket, self._client = bucket, bucket.client
+        self._is_held, self._follows = True, follow
+        self._prefix, self._notes = key.removesuffix(file.name), f"{key}.uploads"
+        self._own_note = f"{self._notes}/{uuid.uuid4().hex}"
+        self._noted: str | None = None
+        self._uploaded: set[str] = set()
         lease_file = _LeaseObject(bucket, key)
         self._lease = Lease(file, lease_file)
         if follow:
             bucket.persist(self._lease.follow)
         else:
-            bucket.persist(lease_file.check_conditional_writes)
+            bucket.persist(lease_file.check_abilities)
             bucket.persist(self._lease.acquire)
             try:
-                bucket.persist(lambda: bucket.client.abort_uploads(self._prefix))
+                bucket.persist(self._abort_earlier_uploads)
             except BaseException:
                 self._lease.release()
                 raise
         bucket.outbox.runs += 1
+        bucket.before_upload.append(self._note_upload)
+
+    def _note_upload(self, key: str) -> None:
+        if self._bucket.scheme == "s3" and key.startswith(self._prefix) and key != self._noted:
+            self._uploaded.add(key)
+            self._noted = None  # If the answer is lost, the note may name either key.
+            self._client.put(self._own_note, key.encode())
+            self._noted = key
+
+    def _abort_earlier_uploads(self) -> None:
+        notes = list(self._client.descendants(self._notes))
+        found = filter(None, map(self._client.get_versioned, notes))
+        keys = {note.content.decode(errors="replace") for note in found}
+        self._client.abort_uploads(self._prefix, {k for k in keys if k.startswith(self._prefix)})
+        for note in notes:
+            self._client.delete(note)
 
     def release(self) -> None:
         """Finish the uploads, and let other runs in."""
-        if self._is_held:
-            self._is_held = False
-            try:
-                with contextlib.suppress(InterruptedError):  # The user has asked for that.
-                    self._bucket.outbox.wait()
-                    if not self._follows:
-                        self._abort_orphans()
-            finally:
-                self._bucket.outbox.leave()
-                self._lease.release()
+        if not self._is_held:
+            return
+        self._is_held = False
+        try:
+            with contextlib.suppress(InterruptedError):  # The user has asked for that.
+                self._bucket.outbox.wait()
+                with contextlib.suppress(OSError):  # The next run's start does what it can.
+                    self._bucket.persist(self._abort_own_uploads)
+        except LeaseLostError:
+            with contextlib.suppress(OSError):
+                self._client.delete(self._own_note)
+            raise
+        finally:
+            self._bucket.before_upload.remove(self._note_upload)
+            self._bucket.outbox.leave()
+            self._lease.release()
 
-    def _abort_orphans(self) -> None:
+    def _abort_own_uploads(self) -> None:
         """A request that begins an upload leaves one behind if its answer is lost."""
-
-        def abort() -> None:
-            self._lease.confirm()
-            self._bucket.client.abort_uploads(self._prefix)
-
-        with contextlib.suppress(OSError):  # What is left goes at the next run's start.
-            self._bucket.persist(abort)
+        if self._uploaded:
+            # Without the lease, which rank 0 may have given up by now, the keys are the next run's.
+            if not self._follows and self._lease.is_valid():
+                self._client.abort_uploads(self._prefix, self._uploaded)
+            self._client.delete(self._own_note)
 
 
 class _LeaseObject:
@@ -63,8 +88,8 @@ class _LeaseObject:
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._client, self._key, self._probe = bucket.client, key, f"{key}.probe"
 
-    def check_conditional_writes(self) -> None:
-        """Refuse a server that ignores the conditions. This also proves the credentials."""
+    def check_abilities(self) -> None:
+        """Try each kind of request that a run needs, before any work depends on it."""
         client, probe = self._client, self._probe
         client.children(self._key)  # Only a listing tells a missing bucket from a missing file.
         client.put(probe, uuid.uuid4().bytes)
@@ -74,6 +99,13 @@ class _LeaseObject:
                 f"The server of {client.url} ignores conditional writes, so two runs could "
                 "overwrite each other there. Upgrade it, or use a local out_dir."
             )
+        try:
+            client.delete(f"{self._key}.absent")
+        except PermissionError as error:
+            raise PermissionError(
+                f"The run may write to {client.url}, but not delete there. It must, to replace old "
+                f"checkpoints and parts of logs. On S3, allow s3:DeleteObject. {error}"
+            ) from None
 
     def read(self) -> Versioned | None:
         return self._client.get_versioned(self._key)

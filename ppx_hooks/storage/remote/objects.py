@@ -1,24 +1,26 @@
 """Files and folders in an object store."""
 
 import contextlib
-import io
 import posixpath
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn
 
+from ppx_hooks._support.background import OutageError
+from ppx_hooks._support.console.messages import say
+from ppx_hooks.storage import streams
 from ppx_hooks.storage.base import Journal, Location, Lock
 from ppx_hooks.storage.lease import confirm_leases
-from ppx_hooks.storage.remote import transfers
 from ppx_hooks.storage.remote.buckets import Bucket
+from ppx_hooks.storage.remote.client import part_size
+from ppx_hooks.storage.remote.download import open_object
 from ppx_hooks.storage.remote.journal import ObjectJournal
 from ppx_hooks.storage.remote.locks import BucketLock
 from ppx_hooks.storage.remote.outbox import Change
 from ppx_hooks.storage.remote.spool import Spool
-from ppx_hooks.storage.streams import Reader, Writer
 
-T = TypeVar("T")
+_REFUSED: set[str] = set()  # The records whose failure has been said.
 _LARGEST_COPY = 1 << 30  # A server must finish its copy within the timeout of one request.
 
 
@@ -52,36 +54,35 @@ class ObjectLocation(Location):
     def resolve(self) -> "ObjectLocation":
         return self
 
-    def _ask(self, request: Callable[[str], T]) -> T:
-        self._bucket.outbox.settle(self._key, self._bucket.patience)
-        return self._bucket.persist(lambda: request(self._key))
+    def _head(self) -> dict[str, Any]:
+        return self._bucket.read(self._key, self._bucket.client.head)
+
+    def _sizes_below(self) -> dict[str, int]:
+        return self._bucket.read(self._key, self._bucket.client.descendants)
 
     def is_file(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return bool(self._key and self._ask(self._bucket.client.head))
+            return bool(self._key and self._head())
         return False
 
     def is_dir(self) -> bool:
         return bool(self.iterdir())
 
     def iterdir(self) -> list[Location]:
-        # Consoles and mounts make an empty object that stands for the folder itself.
-        keys = set(self._ask(self._bucket.client.children)) - {self._key}
-        return [self._at(key) for key in sorted(keys)]
+        folders, objects = self._bucket.read(self._key, self._bucket.client.children)
+        return [self._at(key) for key in sorted({*folders, *objects})]
 
     def walk(self) -> Iterator[Location]:
-        return map(self._at, self._ask(self._bucket.client.descendants))
+        return map(self._at, self._sizes_below())
 
     def size(self) -> int:
-        return int(self._ask(self._bucket.client.head)["size"])
+        return int(self._head()["size"])
 
     def modified(self) -> float:
-        return float(self._ask(self._bucket.client.head)["last_modified"].timestamp())
+        return float(self._head()["last_modified"].timestamp())
 
     def open(self) -> BinaryIO:
-        size = self.size()
-        fill = transfers.Downloader(self._bucket, self._key, size).fill
-        return io.BufferedReader(Reader(size, fill))
+        return open_object(self._bucket, self._key, self.size())
 
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
@@ -91,69 +92,76 @@ class ObjectLocation(Location):
             copy.flush()
             yield copy.name
 
-    def _uploader(self) -> transfers.Uploader:
-        def confirm() -> None:
-            confirm_leases(self)
-            self._bucket.outbox.confirm_wanted()  # Its run may have ended, and has no lease then.
-
-        return transfers.Uploader(self._bucket, confirm)
+    def _queue(self, change: Change) -> None:
+        self._bucket.outbox.add(change)
+        self._bucket.outbox.drop_replaced()
 
     @contextlib.contextmanager
     def commit(self, expected_size: int = 0) -> Iterator[BinaryIO]:
-        outbox, spool, uploader = self._bucket.outbox, Spool(), self._uploader()
-        part = transfers.part_size(expected_size)
+        spool, part = Spool(), part_size(expected_size)
 
         def upload() -> None:
             with contextlib.suppress(InterruptedError):  # The writer has raised its own error.
-                uploader.upload(self._key, spool.parts(part), part)
+                self._bucket.upload(self._key, spool.parts(part), expected_size or spool.size)
 
         def take(data: memoryview) -> None:
             before = spool.size
             spool.append(data)
             if before < part <= spool.size:  # A large file's upload overlaps with its writing.
-                outbox.add(change)
+                self._queue(change)
 
-        change = Change("write", self._key, upload)
-        file: Any = Writer(take)
+        change = Change(upload, self._key, kind="begun")
         try:
-            yield file
+            yield streams.Sink(take)  # type: ignore[misc]
         except BaseException:
             spool.end(is_complete=False)
             raise
         spool.end(is_complete=True)
+        change.kind = "write"
         if spool.size < part:
-            outbox.add(change)
-        outbox.drop_replaced_by(change)
+            self._bucket.outbox.add(change)
+        self._bucket.outbox.drop_replaced()
+
+    def write_record(self, data: bytes, synced: bool) -> None:
+        def upload() -> None:
+            try:
+                self._bucket.upload(self._key, iter([data]), len(data))
+            except (OutageError, InterruptedError):
+                raise
+            except OSError as error:  # In the outbox, this would end the run.
+                if str(self) not in _REFUSED:
+                    say(f"The record of the run is not up to date: {error}")
+                _REFUSED.add(str(self))
+
+        self._queue(Change(upload, self._key))
 
     def journal(self) -> Journal:
-        return ObjectJournal(self._bucket, self._key, self._uploader())
+        return ObjectJournal(self._bucket, self._key)
 
     def remove(self) -> None:
-        uploader = self._uploader()
-
-        def delete() -> None:
-            for key in [self._key, *self._bucket.client.descendants(self._key)]:
-                uploader.delete(key)
-
-        self._bucket.outbox.add(Change("remove", self._key, delete))
+        self._queue(Change(lambda: self._bucket.delete_tree(self._key), self._key, kind="remove"))
 
     def move(self, target: Location) -> None:
         """Copy everything and only then delete, so that a crash in between loses nothing."""
         assert isinstance(target, ObjectLocation)
-        client = self._bucket.client
-        for key, size in (self._ask(client.descendants) or {self._key: self.size()}).items():
-            copy = target / key.removeprefix(self._key)
-            if size > _LARGEST_COPY:
-                self._at(key).copy(copy)
-            else:
-                self._bucket.persist(lambda: confirm_leases(self))
-                self._at(key)._ask(lambda key, to=copy._key: client.copy(key, to))  # type: ignore[misc]
+        for key, size in (self._sizes_below() or {self._key: self.size()}).items():
+            self._at(key)._copy_within_store(target / key.removeprefix(self._key), size)
         self.remove()
-        self._bucket.outbox.settle(self._key, self._bucket.patience)
+        self._bucket.settle(self._key)
+
+    def _copy_within_store(self, target: "ObjectLocation", size: int) -> None:
+        def request(key: str) -> None:
+            confirm_leases(self)
+            self._bucket.client.copy(key, target._key)
+
+        if size > _LARGEST_COPY:
+            self.copy(target)
+        else:
+            self._bucket.read(self._key, request)
 
     def tidy_later(self, task: Callable[[], None]) -> None:
         """Call `task`, which deletes files from this folder, after the changes made so far."""
-        self._bucket.outbox.add(Change("remove", f"{self._key}/.tidy", task))
+        self._queue(Change(task, f"{self._key}/.tidy", kind="remove"))
 
     def lock(self, name: str = ".lock") -> Lock:
         return BucketLock(self._bucket, self / name, (self / name)._key)
@@ -173,4 +181,4 @@ class ObjectLocation(Location):
 
     @property
     def is_stalled(self) -> bool:
-        return self._bucket.outbox.is_stalled
+        return self._bucket.outbox.outage is not None

@@ -1,137 +1,105 @@
-"""The changes that are on their way to a bucket, and the thread that makes them in order."""
+"""The changes that are on their way to a bucket."""
 
 import dataclasses
-import threading
 import time
-from collections.abc import Callable
 
+from ppx_hooks._support.background import Outage, OutageError, Task, Worker
 from ppx_hooks._support.console.messages import say
 from ppx_hooks.storage.lease import seconds_from
-from ppx_hooks.storage.remote.errors import OutageError
 
 _REMINDER_SECONDS = 300
-_LONGEST_PAUSE = 5.0
 
 
 @dataclasses.dataclass(eq=False)
-class Change:
-    """One change to the object or folder `key`. After an outage `make` is called again.
+class Change(Task):
+    """One change to the object or the folder `key`.
 
     Attributes:
-        kind: "write" replaces the object, and "remove" deletes. "update" brings the store up to
-            date with whatever its owner holds by then, so one waiting update is as good as many.
+        kind: "write" replaces the object, and "remove" deletes it. A write is "begun" while its
+            content is still being produced. "append" uploads what a journal holds by then.
     """
 
-    kind: str
-    key: str
-    make: Callable[[], None]
-
-    def is_under(self, key: str) -> bool:
-        """Return whether this changes `key` itself, or something in that folder."""
-        return f"{self.key}/".startswith(f"{key}/".lstrip("/"))
+    kind: str = "write"
 
 
-def pause_after(failures: int) -> float:
-    """Return the seconds to wait before trying again."""
-    return float(min(0.1 * 2 ** min(failures, 10), _LONGEST_PAUSE))
+def is_under(key: str, folder: str) -> bool:
+    """Return whether `key` is `folder` itself, or lies in it."""
+    return f"{key}/".startswith(f"{folder}/".lstrip("/"))
 
 
-class Outbox:
-    """Makes changes in order, and retries through an outage while the caller goes on.
+def outage_seconds() -> float:
+    """Return how long the end of a run waits out an outage."""
+    return seconds_from("PPX_OUTAGE_SECONDS", 1800)
 
-    A write that a later change makes pointless is dropped, so a long outage piles up no more than
-    the store would hold in the end. Any other failure drops all that waits, which may depend on it.
+
+class Outbox(Worker):
+    """Makes the changes to one bucket in order, and waits out an outage while training goes on.
+
+    A waiting write that a later change undoes is dropped, so that a long outage piles up no more
+    than the bucket would hold in the end. Removals then go last, since the deletion of an old
+    checkpoint may have counted on the dropped one. Nothing else changes the order.
 
     Attributes:
         runs: How many runs write through this. While there are any, a failure bars all changes:
             no run may delete an old checkpoint after the upload of the new one has failed.
     """
 
+    _tasks: list[Change]  # type: ignore[assignment]
+
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._changed = threading.Condition()
-        self._queue: list[Change] = []
-        self._delayed: dict[str, tuple[float, Change]] = {}
-        self._active: Change | None = None
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
-        self._failures = 0
-        self._down_since = self._reported_at = self._retry_at = 0.0
-        self._cause = ""
+        super().__init__("upload")
+        self._url, self._reported_at = url, 0.0
         self.runs = 0
 
+    def drop_replaced(self) -> None:
+        """Drop the waiting changes that a later write or removal of the same key undoes."""
+        with self._changed:
+            last = {c.key: c for c in self._tasks if c.kind in ("write", "remove")}
+            dropped = {
+                change
+                for change in self._tasks
+                if change.kind in ("write", "remove") and change is not self._running
+                if change is not last[change.key]
+            }
+            self._tasks = [change for change in self._tasks if change not in dropped]
+            if any(change.kind == "write" for change in dropped):
+                self._put_removals_last()
+
+    def _put_removals_last(self) -> None:
+        """A removal keeps its place if a later change writes into the folder that it removes."""
+        written: set[str] = set()
+        movable = set()
+        for change in reversed(self._tasks):
+            if change.kind != "remove":
+                written.add(change.key)
+            elif not any(is_under(key, change.key) for key in written):
+                movable.add(change)
+        self._tasks = sorted(self._tasks, key=lambda change: change in movable)
+
+    def on_outage(self, outage: Outage) -> None:
+        self.drop_replaced()  # The write that has failed could not be dropped while it ran.
+        self._put_removals_last()  # One that keeps failing must not hold up the writes.
+        if outage.failures == 1 or time.monotonic() - self._reported_at > _REMINDER_SECONDS:
+            self._reported_at = time.monotonic()
+            since = "" if outage.failures == 1 else f" for {outage.seconds:.0f} s"
+            say(f"Uploads have been failing{since}. {outage.error} They wait on the local disk.")
+
+    def on_recovery(self, outage: Outage) -> None:
+        say(f"Uploads to {self._url} work again, after {outage.seconds:.0f} s.")
+
     def is_busy(self, key: str) -> bool:
-        """Return whether a change at or under `key` is being made, or waits for its turn."""
-        return any(change.is_under(key) for change in self._queue)
-
-    @property
-    def is_stalled(self) -> bool:
-        """Whether the last attempt met an outage."""
-        return self._failures > 0
-
-    def add(self, change: Change, delay: float = 0) -> None:
-        """Queue a change. With a `delay`, it joins the queue that many seconds later."""
-        with self._changed:
-            self.raise_failure()
-            if not delay:
-                self._enqueue(change)
-            elif change.key in self._delayed:
-                return
-            else:
-                self._delayed[change.key] = time.monotonic() + delay, change
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="ppx_hooks upload")
-                self._thread.daemon = True
-                self._thread.start()
-            self._changed.notify_all()
-
-    def _enqueue(self, change: Change) -> None:
-        self._delayed.pop(change.key, None)
-        waiting = (c for c in self._queue if c is not self._active)
-        if change.kind == "write" or not any(
-            (c.kind, c.key) == (change.kind, change.key) == ("update", change.key) for c in waiting
-        ):
-            self._queue.append(change)
-        if change.kind == "remove":
-            self.drop_replaced_by(change)
-
-    def drop_replaced_by(self, change: Change) -> None:
-        """Drop the earlier writes and removals of the same key, since `change` undoes them."""
-        with self._changed:
-            if change not in self._queue:
-                return
-            earlier = self._queue[: self._queue.index(change)]
-            earlier = [c for c in earlier if c is not self._active]
-            dropped = [c for c in earlier if c.key == change.key and c.kind != "update"]
-            self._queue = [c for c in self._queue if c not in dropped]
-            if any(c.kind == "write" for c in dropped):
-                # A removal may have counted on the dropped write, so it waits for what came since.
-                self._delay_removals(self._queue.index(change))
-
-    def _delay_removals(self, end: int) -> None:
-        """Move the removals before `end` behind the change there, unless a write follows on one."""
-        kept: list[Change] = []
-        delayed: list[Change] = []
-        for change in self._queue[: end + 1]:
-            if change.kind == "remove" and change is not self._active:
-                delayed.append(change)
-                continue
-            kept += [removal for removal in delayed if change.is_under(removal.key)]
-            delayed = [removal for removal in delayed if not change.is_under(removal.key)]
-            kept.append(change)
-        self._queue[: end + 1] = kept + delayed
-
-    def raise_failure(self) -> None:
-        """Raise the error of a change that has failed."""
-        error = self._error
-        if error is not None:
-            self._error = error if self.runs else None
-            raise error
+        """Return whether a change at or under `key` is being made, or is next in line."""
+        return any(is_under(change.key, key) and not change.due for change in self._tasks)
 
     def confirm_wanted(self) -> None:
         """Raise if the change that is being made has been given up since it began."""
-        if self._active not in self._queue:
+        if self._running not in self._tasks:
             raise InterruptedError("The change was given up.")
+
+    def raise_failure(self) -> None:
+        if self.runs and (error := self._error) is not None:
+            raise error
+        super().raise_failure()
 
     def leave(self) -> None:
         """Note that a run has ended. The next one starts without its failure."""
@@ -140,17 +108,24 @@ class Outbox:
             self._error = self._error if self.runs else None
 
     def settle(self, key: str, patience: float) -> None:
-        """Wait for the changes at or under `key`, so that a read sees them."""
-        if threading.current_thread() is not self._thread:
-            self._wait_for(lambda change: change.is_under(key), patience)
+        """Wait for the changes at or under `key`. Raise after `patience` seconds of an outage."""
+        started, last = time.monotonic(), self.outage
+
+        def gives_up() -> bool:
+            nonlocal last
+            last = self.outage
+            return last is not None and min(last.seconds, time.monotonic() - started) > patience
+
+        if not self.wait_for(lambda change: is_under(change.key, key), gives_up):
+            raise OutageError(f"{last and last.error} Gave up after {patience:g} s.")
 
     def wait(self) -> None:
         """Wait for all changes. Give them up after a long outage, or on Ctrl-C."""
         try:
-            self._wait_for(lambda change: True, seconds_from("PPX_OUTAGE_SECONDS", 1800))
+            self.settle("", outage_seconds())
         except OutageError as error:
-            lost = ", ".join(change.key for change in self._queue if change.kind != "remove")
-            self._fail(OutageError(f"{error} These were not uploaded: {lost}."))
+            lost = ", ".join(change.key for change in self._tasks if change.kind != "remove")
+            self.fail(OutageError(f"{error} These were not uploaded: {lost}."))
         except KeyboardInterrupt:
             self.abandon()
             raise
@@ -158,73 +133,4 @@ class Outbox:
 
     def abandon(self) -> None:
         """Drop the changes that have not been made."""
-        self._fail(InterruptedError(f"The uploads to {self._url} were cancelled."))
-
-    def _wait_for(self, matters: Callable[[Change], bool], patience: float) -> None:
-        started = time.monotonic()
-        with self._changed:
-            for _, change in list(self._delayed.values()):
-                if matters(change):
-                    self._enqueue(change)
-            self._changed.notify_all()
-            while any(map(matters, self._queue)):
-                if self._failures and time.monotonic() - max(started, self._down_since) > patience:
-                    raise OutageError(f"{self._cause} Gave up after {patience:g} s.")
-                self._changed.wait(0.2)
-
-    def _fail(self, error: BaseException) -> None:
-        with self._changed:
-            self._error = self._error or error
-            self._queue, self._delayed, self._failures, self._retry_at = [], {}, 0, 0.0
-            self._changed.notify_all()
-
-    def _work(self) -> None:
-        while change := self._next():
-            try:
-                change.make()
-            except BaseException as error:
-                if change in self._queue:  # Otherwise it was abandoned meanwhile.
-                    (self._note_outage if isinstance(error, OutageError) else self._fail)(error)
-            else:
-                self._note_success(change)
-
-    def _next(self) -> Change | None:
-        with self._changed:
-            self._active = None
-            while self._queue or self._delayed:
-                now = time.monotonic()
-                for due, change in list(self._delayed.values()):
-                    if due <= now:
-                        self._enqueue(change)
-                if self._queue and now >= self._retry_at:
-                    self._active = self._queue[0]
-                    return self._active
-                times = [due for due, _ in self._delayed.values()]
-                self._changed.wait((self._retry_at if self._queue else min(times)) - now)
-            self._thread = None
-            return None
-
-    def _note_outage(self, error: BaseException) -> None:
-        now, is_new = time.monotonic(), not self._failures
-        with self._changed:
-            self._down_since = now if is_new else self._down_since
-            self._cause, self._retry_at = str(error), now + pause_after(self._failures)
-            self._failures += 1
-            self._active = None
-            # While it was being tried, this write was safe from the changes that replace it.
-            for later in [c for c in self._queue[1:] if c.kind == "remove"]:
-                self.drop_replaced_by(later)
-            self._delay_removals(len(self._queue) - 1)  # A failing one must not hold up writes.
-        if is_new or now - self._reported_at > _REMINDER_SECONDS:
-            self._reported_at = now
-            since = "" if is_new else f" for {now - self._down_since:.0f} s"
-            say(f"Uploads have been failing{since}. {error} They wait on the local disk.")
-
-    def _note_success(self, change: Change) -> None:
-        if self._failures:
-            seconds = time.monotonic() - self._down_since
-            say(f"Uploads to {self._url} work again, after {seconds:.0f} s.")
-        with self._changed:
-            self._queue = [c for c in self._queue if c is not change]
-            self._failures = 0
-            self._changed.notify_all()
+        self.fail(InterruptedError(f"The uploads to {self._url} were cancelled."))
