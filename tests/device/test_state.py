@@ -196,3 +196,13 @@ def test_the_dropout_that_cudnn_draws_is_named_at_the_start(monkeypatch):
     start(0)
     with pytest.raises(ppx.InexactResumeWarning, match="dropout in encoder"):
         start(0.5)
+
+
+def test_a_frozen_base_goes_from_the_device_straight_into_its_pack():
+    model = nn.Sequential(nn.Linear(4, 1100), nn.Linear(1100, 1100).requires_grad_(False))
+    expected = model[1].weight.detach().clone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = {"device": DEVICE, "max_epochs": 1, "extensions": [ext.Checkpoint()]}
+    ppx.Trainer(lambda *_: None, models=model, optimizers=optimizer, **options).run([0])
+    assert "__frozen__" in torch.load("result/checkpoints/iter_1.pt")["models"]["main"]["1.weight"]
+    assert torch.equal(ppx.load_checkpoint("result")["models"]["main"]["1.weight"], expected)

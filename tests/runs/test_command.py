@@ -89,6 +89,22 @@ def test_a_run_whose_process_is_gone_or_silent_is_not_called_running():
     assert "no sign from" in command("status", "copy")[1]
 
 
+@pytest.mark.parametrize("writer", [ext.Checkpoint, ext.LogReport])
+def test_a_killed_run_shows_the_epochs_that_it_had_finished(writer, monkeypatch):
+    def kill(manager):
+        if writer is ext.Checkpoint:
+            manager.get_extension("Checkpoint").wait(manager)
+        shutil.copytree("result", "killed")
+
+    monkeypatch.setenv("PPX_STATUS_SECONDS", "999")
+    make_trainer(max_epochs=4, extensions=[writer(), at(14, kill)]).run(make_loader())
+    monkeypatch.setattr("ppx_hooks.storage.lease.is_running", lambda process: False)
+    status = answer("status", "killed")
+    assert (status["state"], status["epoch"]) == ("killed", 2)
+    assert 12 <= status["iteration"] <= 14
+    assert "2 of 4 epochs" in command("status", "killed")[1]
+
+
 def test_a_run_of_the_first_release_has_a_status_too():
     status = answer("status", FIXTURES / "format_1/run")
     assert (status["state"], status["iteration"], status["goodput"]) == ("unknown", 8, None)

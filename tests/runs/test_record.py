@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import types
@@ -10,6 +11,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import ppx_hooks as ppx
@@ -17,7 +19,7 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.records import run_record
 from ppx_hooks.records import goodput, setup
 from tests.extensions.boards import read_board
-from tests.runs.parts import GoBack, at, record, train, until
+from tests.runs.parts import GoBack, at, command, record, train, until
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
 
 
@@ -247,3 +249,57 @@ def test_the_flag_that_torchrun_adds_is_no_change(monkeypatch):
         monkeypatch.setattr("sys.orig_argv", ["python", *flags, "train.py"])
         train(epochs=epochs)
     assert [life["changes"] for life in record()["lives"]] == [{}, {}]
+
+
+def without_each_key(document):
+    """Yield the document with one value missing or of another type, at any depth."""
+    for key in document if isinstance(document, dict) else range(len(document)):
+        changed = [[]] if document[key] != [] else []
+        if isinstance(document[key], dict | list) and key not in ("versions", "command"):
+            changed += without_each_key(document[key])
+        for value in changed:
+            copy = document.copy()
+            copy[key] = value
+            yield copy
+        copy = document.copy()
+        del copy[key]
+        yield copy
+
+
+@pytest.mark.parametrize("name", ["run.json", "status.json", "best/x/best.json"])
+def test_no_gap_in_a_record_stops_a_resume_or_crashes_the_command(name, monkeypatch):
+    def run(epochs, *more):
+        parts = [ext.KeepBest("x", "min"), ext.Checkpoint(), *more]
+        trainer = idle_trainer(lambda *_: ppx.report({"x": 1}), max_epochs=epochs, extensions=parts)
+        trainer.run([0])
+        return trainer.iteration
+
+    def copy_as_if_killed(manager):
+        manager.get_extension("Checkpoint").wait(manager)
+        shutil.copytree("result", "killed", ignore=shutil.ignore_patterns(".*"))
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(setup, "_versions", lambda: {"python": "3"})
+    run(2, at(2, copy_as_if_killed))
+    for document in without_each_key(json.loads(Path("killed", name).read_text())):
+        shutil.rmtree("result")
+        shutil.copytree("killed", "result")
+        Path("result", name).write_text(json.dumps(document))
+        assert command("status", "result")[0] in (0, 2)
+        assert run(2) == 2
+        assert ppx.run_status("result")["state"] == "finished"
+
+
+def test_a_secret_in_a_loaders_error_is_stored_and_shown_nowhere(capsys):
+    class Remote(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            if index == 5:
+                raise OSError(f"{'x' * 270} https://me:hunter2@host/a.jpg?token=open-sesame")
+            return super().__getitem__(index)
+
+    loader = torch.utils.data.DataLoader(Remote(*make_loader(240).dataset.tensors), 4)
+    make_trainer(max_epochs=1, extensions=[ext.Recover()]).run(loader)
+    texts = [path.read_bytes() for path in Path("result").rglob("*") if path.is_file()]
+    texts += [command("status", "result")[1].encode(), capsys.readouterr().err.encode()]
+    assert b"https://***@host" in Path("result/events.jsonl").read_bytes()
+    assert not any(secret in text for text in texts for secret in (b"hunter", b"sesame"))

@@ -1,11 +1,13 @@
 """MLflow and WandB, with their real clients: a store in a folder, and W&B offline."""
 
+import http.server
 import json
 import math
 import os
 import random
 import socket
 import struct
+import sys
 import threading
 from pathlib import Path
 
@@ -63,7 +65,11 @@ def history(run_id, key="train/loss"):
 
 def has_sent(name, step):
     link = Path(f"result/trackers/{name}.json")
-    return lambda *_: until(lambda: json.loads(link.read_text())["steps"].get("train/loss") == step)
+
+    def last_step():
+        return json.loads(link.read_text())["steps"].get("train/loss", 0)
+
+    return lambda *_: until(lambda: last_step() >= step)
 
 
 def test_mlflow_continues_one_run_with_each_step_once(in_thread):
@@ -163,20 +169,22 @@ def wandb_records(path):
             pieces = b""
 
 
-def wandb_history():
-    """Return the ids of the offline runs, their configs and their losses."""
-    records = [
-        r for path in sorted(Path("wandb").glob("offline-*/*.wandb")) for r in wandb_records(path)
-    ]
-    values = lambda items: {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}  # noqa: E731
+def all_wandb_records():
+    paths = sorted(Path("wandb").glob("offline-*/*.wandb"))
+    return [record for path in paths for record in wandb_records(path)]
+
+
+def wandb_history(key="train/loss", step="iteration"):
+    """Return the ids of the offline runs, their configs and their values of a key."""
+
+    def values(items):
+        return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+    records = all_wandb_records()
     rows = [values(record.history.item) for record in records if record.HasField("history")]
     config = values(item for record in records for item in record.config.update)
     ids = {record.run.run_id for record in records if record.HasField("run")}
-    return (
-        ids,
-        config,
-        [(row["iteration"], row["train/loss"]) for row in rows if "train/loss" in row],
-    )
+    return ids, config, [(row[step], row[key]) for row in rows if key in row]
 
 
 SLOW_CLIENT = """
@@ -205,21 +213,84 @@ def test_a_client_is_not_ended_while_it_sets_up_its_database(monkeypatch):
 
 
 def test_wandb_continues_one_run_with_each_step_once():
-    with pytest.raises(Killed):
-        tracked(ext.WandB("digits", patience=200), kill_at(11), config={"model": {"width": 8}})
+    with pytest.raises(SystemExit):
+        preempt = at(11, lambda _: sys.exit(143))
+        tracked(ext.WandB("digits", patience=200), preempt, config={"model": {"width": 8}})
     back = GoBack(16, to=13, before=has_sent("WandB", 16))
     tracked(log := ext.WandB("digits", patience=200), back, epochs=3)
     assert wandb_history() == ({log.run_id}, {"model": {"width": 8}}, logged())
+    ends = [r for r in all_wandb_records() if r.HasField("preempting") or r.HasField("exit")]
+    assert [r.exit.exit_code if r.HasField("exit") else "preempted" for r in ends] == [
+        *("preempted", 1, 0)
+    ]
 
 
-def test_the_scripts_own_wandb_run_is_used_and_left_open():
+def test_the_scripts_own_wandb_run_is_used_left_open_and_keeps_its_own_steps():
+    @ppx.make_extension(trigger=(1, "epoch"))
+    def log_by_epoch(manager):
+        has_sent("WandB", manager.iteration - 2)()
+        wandb.log({"mine": 10 * manager.epoch}, step=manager.epoch)
+
     try:
         with wandb.init(settings=wandb.Settings(console="off", silent=True)) as own:
-            tracked(ext.WandB(patience=200), config={"lr": 1})
+            tracked(ext.WandB(patience=200), log_by_epoch, config={"lr": 1})
             own.log({"iteration": 99, "train/loss": 0})
+            own.log({"mine": 30}, step=3)
     finally:
         wandb.teardown()
     assert wandb_history() == ({own.id}, {"lr": 1}, [*logged(), (99, 0)])
+    assert wandb_history("mine", "script_step")[2] == [(1, 10), (2, 20), (3, 30)]
+
+
+class WandBServer(http.server.BaseHTTPRequestHandler):
+    """Knows no run, and refuses the ids of deleted ones in the words of W&B's server."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        asked = json.loads(body) if self.path == "/graphql" else {"query": ""}
+        status, data = 200, {"viewer": {"id": "1", "entity": "me", "username": "me"}, "model": None}
+        answer = {"data": data}
+        if "createRunFiles" in asked["query"]:
+            data["createRunFiles"] = {"runID": "1", "uploadHeaders": [], "files": []}
+        if "upsertBucket" in asked["query"]:
+            name = asked["variables"].get("name")
+            project = {"id": "1", "name": "digits", "entity": {"id": "1", "name": "me"}}
+            data["upsertBucket"] = {"bucket": {"id": "1", "name": name, "project": project}}
+            if name in self.server.deleted:
+                text = f"run {name} was previously created and deleted; try a new run id"
+                status, answer = 410, {"errors": [{"message": text}]}
+        self.send_response(status)
+        self.send_header("Content-Length", len(content := json.dumps(answer).encode()))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_deleted_wandb_run_gets_a_successor(monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), WandBServer) as server:
+        server.deleted = {"gone", "gone-new"}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_address[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        service = services.WandBService({"project": "digits", "mode": "online"})
+        try:
+            assert service.open("gone", "gone", {}).id == "gone-new-new"
+            service.close("finished")
+        finally:
+            wandb.teardown()
+            server.shutdown()
+
+
+def test_an_mlflow_run_that_is_deleted_during_training_gets_a_successor_with_all_rows(in_thread):
+    def delete(manager):
+        has_sent("MLflow", 4)()
+        mlflow.MlflowClient().delete_run(log.run_id)
+
+    tracked(log := ext.MLflow(patience=200, tags={"hf_token": "hunter2"}), at(5, delete))
+    (run,) = mlflow_runs()
+    assert (history(run.info.run_id), run.data.tags["hf_token"]) == (logged(), "***")
 
 
 def test_wrong_arguments_and_a_missing_client_are_named_at_once(monkeypatch):

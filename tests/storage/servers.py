@@ -5,6 +5,7 @@ import dataclasses
 import http.client
 import http.server
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -73,6 +74,7 @@ class Request:
     query: dict
     headers: dict
     size: int
+    deletes: list
 
     @property
     def is_listing(self):
@@ -86,8 +88,9 @@ class Request:
 class Proxy(http.server.ThreadingHTTPServer):
     """Passes requests on to the server, unless `fault(request)` says otherwise.
 
-    That returns None, a status to answer with, "drop" to close the connection, or "lose" to let
-    the server act and then close the connection. It may also wait, or change the request.
+    That returns None, a status or a status and a body to answer with, "drop" to close the
+    connection, or "lose" to let the server act and then close the connection. It may also wait, or
+    change the request.
     """
 
     request_queue_size = 64
@@ -124,15 +127,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         key = urllib.parse.unquote(url.path[1:].partition("/")[2])
         query = dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.server.requests.append(
-            request := Request(self.command, self.path, key, query, headers, size)
-        )
+        deletes = re.findall("<Key>(.*?)</Key>", body.decode()) if "delete" in query else []
+        request = Request(self.command, self.path, key, query, headers, size, deletes)
+        self.server.requests.append(request)
         fault = self.server.fault(request)
         if f"Credential={KEY}/" not in headers.get("authorization", f"Credential={KEY}/"):
             fault = 403
         if isinstance(fault, int):  # As S3 does, the answer quotes the signed request.
-            text = f"<Error><Code>{_CODES[fault]}</Code><Request>{headers}</Request></Error>"
-            self.answer(fault, [("Content-Length", len(text))], text.encode())
+            code = _CODES[fault]
+            fault = fault, f"<Error><Code>{code}</Code><Request>{headers}</Request></Error>"
+        if isinstance(fault, tuple):
+            self.answer(fault[0], [("Content-Length", len(fault[1]))], fault[1].encode())
             return
         if fault != "drop":
             with contextlib.closing(

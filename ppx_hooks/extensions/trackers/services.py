@@ -155,7 +155,8 @@ class WandBService:
             try:
                 return wandb.init(id=run_id, resume=resume, settings=settings, **self._options)
             except wandb.Error as error:
-                is_gone = re.search("created and deleted|['\"]must['\"]", str(error))
+                is_missing = isinstance(error, wandb.errors.UsageError) and "resume" in str(error)
+                is_gone = (is_missing and resume == "must") or "created and deleted" in str(error)
                 if not is_gone or len(run_id) > 100:
                     raise
             run_id += "-new"
