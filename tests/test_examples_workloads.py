@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from PIL import Image
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from tests.support import ROOT, assert_same, read_log, run_python
+from tests.examples import EXAMPLES, run_forked
+from tests.support import assert_same, read_log
 
-EXAMPLES = ROOT / "examples"
 needs_images = pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir(),
     reason="Fashion-MNIST is absent: install Debian's dataset-fashion-mnist",
@@ -67,31 +67,11 @@ def last_state(out):
     return torch.load(max(paths, key=lambda path: int(path.stem[5:])), weights_only=True)
 
 
-# Runs an example as it is, but for a signal to its process group at a known iteration.
-SIGNALLED = """
-import os, runpy, sys
-import ppx_hooks as ppx
-
-_, number, iteration, *sys.argv = sys.argv
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
-os.setsid()
-run = ppx.Trainer.run
-
-def run_until_signal(trainer, *loaders):
-    trigger = ppx.triggers.ManualScheduleTrigger(int(iteration), "iteration")
-    trainer.extend(lambda _: os.killpg(0, int(number)), trigger=trigger)
-    run(trainer, *loaders)
-
-ppx.Trainer.run = run_until_signal
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
 def check_resume(run, name, number, iteration, *arguments):
     """Stop a child with a signal. Run again, it must end as the run in "straight" did."""
-    script = EXAMPLES / f"{name}.py", "--quick", "--out", "stopped", *arguments
-    child = run_python("-c", SIGNALLED, int(number), iteration, *script, check=False)
-    assert child.returncode in (-number, 128 + number), child.stderr
+    options = "--quick", "--out", "stopped", *arguments
+    child = run_forked(name, *options, signal=number, at=iteration)
+    assert child.returncode in ([-number], [128 + number]), child.stderr
     straight = last_state("straight")
     saved_at = last_state("stopped")["iteration"]
     assert 0 < saved_at < straight["iteration"]

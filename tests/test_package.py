@@ -1,6 +1,7 @@
 """The shape of the package: its import order and its docstrings."""
 
 import ast
+import functools
 import graphlib
 import inspect
 import re
@@ -38,10 +39,15 @@ FILES = {
 }
 
 
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
 def imports_of(path):
     """Yield our modules that a file imports, by a statement or by name."""
     imports_by_name = re.search(r"import_module|__import__|lazy\.exports", path.read_text())
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes_of(path):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import."
             if node.module.startswith("ppx_hooks"):
@@ -105,7 +111,7 @@ def attributes_in(*folders):
     """Yield (file, the text of the object, the name) for each use of an attribute."""
     for module, path in FILES.items():
         if not folders or module.startswith(tuple(f"ppx_hooks.{name}" for name in folders)):
-            for node in ast.walk(ast.parse(path.read_text())):
+            for node in nodes_of(path):
                 if isinstance(node, ast.Attribute):
                     yield module, ast.unparse(node.value), node.attr
 
@@ -127,7 +133,7 @@ def test_extensions_use_only_what_the_manual_documents():
 
 
 def test_private_parts_of_other_libraries_are_used_from_one_place():
-    nodes = [node for path in FILES.values() for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [node for path in FILES.values() for node in nodes_of(path)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     ours |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     ours |= {name for _, owner, name in attributes_in() if owner == "self"}
@@ -139,7 +145,7 @@ def test_private_parts_of_other_libraries_are_used_from_one_place():
         if re.fullmatch(r"_[^_].*", name) and name not in ours and module in dict(outside)
     ]
     for module, path in outside:
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
                 private = (name for name in names if re.search(r"\._[^_]", name))

@@ -1,19 +1,16 @@
 import re
-import runpy
 from pathlib import Path
 
 import torch
 
+from tests.examples import run_here
 from tests.extensions.boards import read_board, steps
-from tests.support import ROOT
 
 
-def test_the_example_learns_and_goes_on(monkeypatch, capsys, caplog):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+def test_the_example_learns_and_goes_on(capsys, caplog):
     caplog.set_level("INFO", "digits")
     for epochs in ("1", "2"):
-        monkeypatch.setattr("sys.argv", ["hooks.py", "--out", "run", "--epochs", epochs])
-        runpy.run_path(str(ROOT / "examples/hooks.py"), run_name="__main__")
+        run_here("hooks", "--out", "run", "--epochs", epochs)
     assert capsys.readouterr().out.count("The hardest digit is") == 2
     accuracies = re.findall(r"val/accuracy = ([\d.]+)", caplog.text)
     assert len(accuracies) == 2
