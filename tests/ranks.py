@@ -6,6 +6,7 @@
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import gc
 import importlib
@@ -30,7 +31,7 @@ from tests.support import child_environment
 
 _ALWAYS_IMPORTED = ["pytest", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
 _IMPORTED_IF_TESTS_HAVE = {
-    *("datasets", "hypothesis", "peft", "pytorch_pfn_extras.engine", "torchmetrics", "webdataset"),
+    *("datasets", "hypothesis", "peft", "torchmetrics", "webdataset"),
     *("torchdata.stateful_dataloader", "transformers.modeling_utils"),
 }
 
@@ -122,6 +123,7 @@ def _run(rank, request):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number, path in enumerate(request["outputs"], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    faulthandler.dump_traceback_later(request["timeout"] - 1)  # This shows where a rank hangs.
     torch.seed()  # New processes have different seeds.
     np.random.seed()
     sys.argv = request["arguments"]

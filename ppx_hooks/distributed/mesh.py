@@ -15,7 +15,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.sharded_tensors import set_timeout
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.optimizers import load_optimizer
-from ppx_hooks.distributed import launch, tensor_parallel, wrapping
+from ppx_hooks.distributed import export, launch, tensor_parallel, wrapping
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -153,6 +153,13 @@ def _device_mesh(kind: str, axes: dict[str, int]) -> Any:
     return made[key]
 
 
+def _units_to_shard(model: nn.Module, classes: Any) -> list[nn.Module]:
+    """List the units. By default no expert is one, since all ranks must run every unit."""
+    lists = (part for name, part in model.named_modules() if name.endswith("experts"))
+    experts = {expert for part in lists if classes is None for expert in part.modules()}
+    return [unit for unit in wrapping.units_of(model, classes) if unit not in experts]
+
+
 class Mesh:
     """torch's device meshes for one run. All ranks make it together.
 
@@ -207,10 +214,11 @@ class Mesh:
             norms = [p for p in model.modules() if getattr(p, "track_running_stats", False)]
         for norm in norms:
             fully_shard(norm, mesh=self.data, **{**options, "mp_policy": MixedPrecisionPolicy()})
-        for unit in reversed(wrapping.units_of(model, units)):  # The innermost first.
+        for unit in reversed(_units_to_shard(model, units)):  # The innermost first.
             if unit not in norms:
                 fully_shard(unit, mesh=self.data, **inner)
         fully_shard(model, mesh=self.data, **outer)
+        export.gather_for_save_pretrained(model)
         for optimizer, state in states.items():
             optimizer.state.clear()
             for group in optimizer.param_groups:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from ppx_hooks._support.internals.tensors import version
 from ppx_hooks._support.models import devices, layouts, modules
 from ppx_hooks._support.serialization import codec
 from ppx_hooks._support.variables import MODULE_TABLES
-from ppx_hooks.distributed import adapters
+from ppx_hooks.distributed import adapters, constructors
 
 # The methods by which modules set their tensors: torch's, and that of transformers and timm.
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
@@ -39,7 +40,12 @@ class Blank:
     def __init__(self, model: nn.Module) -> None:
         self._model = modules.unwrap(model)
         # By name, how often the constructor has written to the tensor, which was lost.
-        self._writes = {n: version(t) for n, t in _named_tensors(self._model).items() if t.is_meta}
+        untraced = constructors.untraced_writes(self._model, _INITIALISERS)
+        self._writes = {
+            name: math.inf if name in untraced else version(tensor)
+            for name, tensor in _named_tensors(self._model).items()
+            if tensor.is_meta
+        }
         self._classes = {module: type(module) for module in self._model.modules()}
 
     def fill(self, device: torch.device, home: torch.device, init: Any) -> None:
@@ -54,7 +60,7 @@ class Blank:
             _allocate(tensors[name], home if modules.is_sharded(tensors[name]) else device)
         if not modules.sharded_units([model]):  # FSDP has moved what had values already.
             devices.move(model, device)
-        whole = _shown_whole(model, device, {tensors[name] for name in self._writes})
+        whole = _shown_whole(model, device)
         with torch.no_grad(), whole, _of_classes(self._classes):
             shown = {n: (t, version(t)) for n, t in _named_tensors(model).items()}
             # What the script has given values keeps them, though an initialiser may reach it.
@@ -181,7 +187,7 @@ def _untied(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _shown_whole(model: nn.Module, device: torch.device, unset: set[Tensor]) -> Iterator[None]:
+def _shown_whole(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Give a model plain, whole parameters for a block, of which few take memory at one time.
 
     So an initialiser need not know of sharding, and draws what it would in a single process.
@@ -192,7 +198,7 @@ def _shown_whole(model: nn.Module, device: torch.device, unset: set[Tensor]) -> 
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         if modules.is_sharded(parameter)
     ]
-    pager = _Pager(device, unset)
+    pager = _Pager(device)
     stand_ins = {sharded: pager.add(sharded) for sharded in dict.fromkeys(s[2] for s in slots)}
     try:
         for module, name, sharded in slots:
@@ -210,9 +216,9 @@ def _shown_whole(model: nn.Module, device: torch.device, unset: set[Tensor]) -> 
 class _Pager(TorchFunctionMode):
     """Gathers a stand-in's values when a function is about to use it, and shards the others."""
 
-    def __init__(self, device: torch.device, unset: set[Tensor]) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self._unset = device, unset
+        self._device = device
         # By the id of the storage, which views share: it, the whole tensor and the sharded one.
         self._pages: dict[int, tuple[torch.UntypedStorage, Tensor, Any]] = {}
         self._own_page: dict[Tensor, int] = {}
@@ -239,9 +245,6 @@ class _Pager(TorchFunctionMode):
             needed = [page for page in pages if page in self._pages]
             if not self._resident.issuperset(needed):
                 self.evict(keep=needed)
-                if name in _OVERWRITING and len(tensors) == 1:
-                    _, whole, sharded = self._pages[needed[0]]
-                    self._unset |= {sharded} if tensors[0].numel() == whole.numel() else set()
                 for page in needed:
                     self._bring(page)
         return func(*args, **(kwargs or {}))
@@ -250,11 +253,7 @@ class _Pager(TorchFunctionMode):
         if page not in self._resident:
             storage, whole, sharded = self._pages[page]
             storage.resize_(whole.nbytes)
-            if sharded in self._unset:  # There is nothing worth gathering.
-                self._unset.remove(sharded)
-                _unset(whole)
-            else:
-                whole.copy_(modules.joined(sharded.detach()))
+            whole.copy_(modules.joined(sharded.detach()))
             self._resident.add(page)
 
     def evict(self, keep: Any = ()) -> None:
@@ -267,7 +266,6 @@ class _Pager(TorchFunctionMode):
                 self._resident.remove(page)
 
 
-_OVERWRITING = {"normal_", "uniform_", "fill_", "zero_", "constant_"}
 # Functions and properties that loops over all parameters use, and that need no gathering.
 _WITHOUT_VALUES = {
     *("shape", "size", "ndim", "dim", "numel", "dtype", "device", "is_meta", "requires_grad"),

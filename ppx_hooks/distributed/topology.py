@@ -96,6 +96,7 @@ class Ranks:
         size: The number of processes.
         is_main: Whether this is rank 0, which writes the files.
         shard: Whether loaders need dividing among the ranks. None finds out for each loader.
+        global_batch: Whether a loader's batch is that of all ranks together.
         width: The most numbers in a `tally`.
         tallies: How many this rank has started.
         stamp: A count of what all ranks must do equally often. Each tally checks it.
@@ -113,7 +114,7 @@ class Ranks:
         # torch holds the group until it is destroyed. If that did not end its threads, one could
         # still be letting go of a tensor when Python exits, which aborts the process.
         self._group = None if group is None else weakref.ref(group)
-        self.shard = shard
+        self.shard, self.global_batch = shard, False
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.is_main = self.rank == 0

@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.internals.process_groups import collectives_started
 from ppx_hooks._support.models import modes, modules
 from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
 from ppx_hooks.batches.structure import mover
@@ -66,17 +68,17 @@ def for_each_batch(
 
     Args:
         count: Gets a batch and its size before the batch moves. Without it, the count is the size.
-        forward: Runs the models on a batch. A rank that has run out calls it for sharded ones.
+        forward: Runs the models on a batch. A rank that has run out calls it if the others
+            need that: for a sharded model, or if their first batches have sent messages.
         relay: What `visit` sends its results to.
     """
     move = mover(modules.device_of(models))
     if ranks.peers.size > 1:
         batches = peers.alike(batches, ranks.peers, ranks.peers)
-    turns: Iterator[Sized | None] = iter(batches)
-    # After an error in a sharded forward pass the others wait for shards, and cannot be told.
-    is_sharded = ranks.size > 1 and bool(modules.sharded_units(models))
-    if is_sharded:
-        turns = in_step(batches, ranks, lambda batch: forward(move(batch) if move else batch))
+    rest = iter(batches)
+    turns: Iterator[Sized | None] = rest
+    needs_all = ranks.size > 1 and bool(modules.sharded_units(models))
+    first: list[Sized] = []
 
     def loop(most: int | None = None) -> int:
         made = 0
@@ -88,14 +90,26 @@ def for_each_batch(
                 visit(move(batch) if move else batch, counted)
         return made
 
+    def first_batch_communicates() -> bool:
+        nonlocal turns
+        first.extend(itertools.islice(rest, 1))
+        turns, before = itertools.chain(first, rest), collectives_started(dist.group.WORLD)
+        loop(1)
+        return collectives_started(dist.group.WORLD) > before
+
     def together(work: Callable[[], Any]) -> list[Any]:
+        # After an error in a pass that needs all ranks, the others wait in it and cannot be told.
         topic = "an evaluation"
-        return ranks.exchange(topic, work()) if is_sharded else ranks.on_each(topic, work)
+        return ranks.exchange(topic, work()) if needs_all else ranks.on_each(topic, work)
 
     def one_period(relay: Relay) -> tuple[bool, bytes]:
         return loop(relay.period) == relay.period, relay.packed()
 
     with torch.no_grad(), modules.kept_local(models if ranks.size > 1 else ()):
+        if ranks.size > 1 and not needs_all:
+            needs_all = any(ranks.on_each("a first batch", first_batch_communicates))
+        if needs_all:
+            turns = in_step(rest, ranks, lambda b: forward(move(b) if move else b), *first)
         if relay is None or ranks.size == 1:
             together(loop)
             return

@@ -1,12 +1,12 @@
-"""Running a model that FSDP has sharded, on ranks that have unequal work.
+"""Running a model that needs every rank in every pass, on ranks that have unequal work.
 
-Each unit gathers its parameters from every rank before its forward pass, so no rank may make a
-pass that another leaves out.
+Under FSDP, each unit gathers its parameters from all ranks. A loss may gather its negatives too.
 """
 
 import contextlib
 import functools
 import itertools
+import math
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -16,6 +16,9 @@ from torch import nn
 
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.models import modules
+from ppx_hooks.batches.splitting import CannotSplitError, take_rows
+from ppx_hooks.batches.structure import known_size
+from ppx_hooks.distributed import branches
 from ppx_hooks.distributed.topology import Ranks
 
 #: A batch, and its number of samples if the loader knows that.
@@ -23,30 +26,48 @@ Sized = tuple[Any, int | None]
 
 
 def in_step(
-    batches: Iterable[Sized], ranks: Ranks, run: Callable[[Any], Any]
+    batches: Iterable[Sized], ranks: Ranks, run: Callable[[Any], Any], filler: Sized | None = None
 ) -> Iterator[Sized | None]:
-    """Yield the batches. Then `run` a filler and yield None, for as long as any rank has some."""
-    iterator, filler = iter(batches), []
-    for number in itertools.count():
+    """Yield the batches. Then `run` a filler and yield None, for as long as any rank has some.
+
+    Without a given `filler`, a rank takes its own first batch, or else another rank's.
+    """
+    iterator = iter(batches)
+    while True:
         fetched, error = [], None
         try:
             fetched = list(itertools.islice(iterator, 1))
         except BaseException as raised:
             error = raised
-        having, failed = ranks.tally("a batch", [len(fetched), error is not None]).result()
+        filler = filler or next(iter(fetched), None)
+        own = [len(fetched), error is not None, sum(map(_size, fetched)), filler is None]
+        having, failed, samples, lacking = ranks.tally("a batch", own).result()
         if failed:
             ranks.on_each("fetching a batch", functools.partial(_raise, error))
         if not having:
             return
-        if number == 0:
-            lend = fetched.copy if fetched else None
-            filler = ranks.from_first("a filler", lend) if having < ranks.size else fetched
+        if lacking:
+            (lent,) = ranks.from_first("a filler", fetched.copy if fetched else None)
+            filler = filler or lent
         if fetched:
             yield fetched[0]
         else:
+            assert filler is not None
             with reporting.report_scope({}):
-                run(filler[0][0])
+                run(_resized(filler, math.ceil(samples / having)))
             yield None
+
+
+def _size(sized: Sized) -> int:
+    return sized[1] or known_size(sized[0]) or 0
+
+
+def _resized(filler: Sized, rows: int) -> Any:
+    """Give a filler as many rows as the real batches have, since a gather needs equal shapes."""
+    if rows and (own := _size(filler)) not in (0, rows):
+        with contextlib.suppress(CannotSplitError):
+            return take_rows(filler[0], [row % own for row in range(rows)], own)
+    return filler[0]
 
 
 def _raise(error: BaseException | None) -> None:
@@ -72,7 +93,7 @@ class FreeCalls:
         """Return ``function(batch)``. All ranks call this together."""
         for root in self._roots:
             _gather_root(root)
-        with contextlib.ExitStack() as hooks:
+        with branches.in_any_order(), contextlib.ExitStack() as hooks:
             for number, unit in enumerate(self._units):
                 announce = torch.compiler.disable(functools.partial(self._announce, number))
                 hooks.enter_context(unit.register_forward_pre_hook(announce, prepend=True))

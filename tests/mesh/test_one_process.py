@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import json
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,86 @@ def test_what_only_a_constructor_sets_is_named_and_init_repeats_it():
         train(SetByItsConstructor, "meta")
     found = train(SetByItsConstructor, "meta", init=set_the_rest)
     assert_same(found.state_dict(), train(SetByItsConstructor, "cpu").state_dict())
+
+
+def _scale_down(parameter):
+    parameter.data.mul_(0.1)
+
+
+class WritesUnseen(nn.Module):
+    """Each subclass changes a layer in a way that the meta device keeps no trace of."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.last(self.first(inputs))
+
+
+class Directly(WritesUnseen):
+    def __init__(self):
+        super().__init__()
+        self.last.bias.data[0] = 1
+
+
+class ByAssignment(WritesUnseen):
+    def __init__(self):
+        super().__init__()
+        self.last.weight.data = torch.ones(3, 4)
+
+
+class ByApply(WritesUnseen):
+    def __init__(self):
+        super().__init__()
+        self.apply(self._start)
+
+    @staticmethod
+    def _start(module):
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.bias.data)
+
+
+class ByAFunction(WritesUnseen):
+    def __init__(self):
+        super().__init__()
+        _scale_down(self.last.weight)
+
+
+class BySkippingMeta(WritesUnseen):
+    def __init__(self):
+        super().__init__()
+        nn.init.trunc_normal_(self.first.weight, std=0.02)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (Directly, "last.bias"),
+        (ByAssignment, "last.weight"),
+        (ByApply, "first.bias, last.bias"),
+        (ByAFunction, "first.weight, first.bias, last.weight, last.bias"),
+        (BySkippingMeta, "first.weight, first.bias, last.weight, last.bias"),
+    ],
+)
+def test_a_write_that_leaves_no_trace_on_the_meta_device_is_refused(make, names):
+    with pytest.raises(ValueError, match=f"could not set {names}, and no reset_parameters"):
+        train(make, "meta")
+
+
+class Repeatable(WritesUnseen):
+    def __init__(self, config):
+        super().__init__()
+        self.data = config.data, self.last.weight.data.shape
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        _scale_down(self.last.weight)
+
+
+def test_a_write_through_data_is_kept_if_an_initialiser_makes_it():
+    make = functools.partial(Repeatable, types.SimpleNamespace(data="digits"))
+    assert_same(train(make, "meta").state_dict(), train(make, "cpu").state_dict())
 
 
 class Projecting(nn.Linear):

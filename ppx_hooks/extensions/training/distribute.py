@@ -20,7 +20,16 @@ from ppx_hooks._support.rng import GlobalGenerators, reseed
 from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.checkpoints import pretrained
 from ppx_hooks.checkpoints.weights import load_weights
-from ppx_hooks.distributed import adapters, launch, meta, recomputation, tensor_parallel, wrapping
+from ppx_hooks.distributed import (
+    adapters,
+    branches,
+    launch,
+    meta,
+    recomputation,
+    replicas,
+    tensor_parallel,
+    wrapping,
+)
 from ppx_hooks.distributed import mesh as meshes
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
@@ -58,10 +67,14 @@ class Distribute(StockExtension):
             pass, instead of keeping them.
         mixed_precision: "bf16" has FSDP gather and compute in bfloat16. Shards, the sum of the
             gradients and the model's outputs stay in float32.
+        batch: With "global", a loader's batch is that of all ranks together, so that the run is
+            the same on any number of ranks.
         shard: Whether loaders need dividing among the ranks. By default each one is examined.
             With "batches", every rank reads all of a stream, even one that it could read a part of.
         units: The module classes to shard, or to checkpoint, one by one. By default, the members of
             each ``ModuleList``. The rest of a model is one more unit for FSDP.
+        compare_replicas: Whether ranks whose weights have come to differ are an error. They are
+            compared after updates 1, 2, 4 and so on, at each checkpoint and at the end.
         timeout: The seconds that a rank waits for the others.
         options: Passed on to ``DistributedDataParallel`` or ``fully_shard``.
     """
@@ -79,8 +92,10 @@ class Distribute(StockExtension):
         init: Callable[[nn.Module], Any] | PathOrUrl | None = None,
         activation_checkpointing: bool = False,
         mixed_precision: str | torch.dtype | None = None,
+        batch: Literal["rank", "global"] = "rank",
         shard: bool | Literal["batches"] | None = None,
         units: Classes | None = None,
+        compare_replicas: bool = True,
         timeout: float = 1800,
         **options: Any,
     ) -> None:
@@ -97,13 +112,15 @@ class Distribute(StockExtension):
         wrapping.check_options("fsdp" if self._is_sharded else "ddp", options)
         if isinstance(shard, str):
             arguments.one_of("shard, if it is no bool,", shard, ("batches",))
+        self._global_batch = arguments.one_of("batch", batch, ("rank", "global")) == "global"
+        self._compares = arguments.flag("compare_replicas", compare_replicas)
         self._split, self._init = tensor_parallel.Split(plan), init
         self._shard, self._units, self._options = shard, units, options
         self._mesh: meshes.Mesh | None = None
         self._blanks: dict[str, meta.Blank] = {}
         self._timeout = datetime.timedelta(seconds=float(arguments.exact("timeout", timeout)))
         self._filled: set[str] = set()  # find_lr fills the models first, with a copy of this.
-        self._detours = contextlib.ExitStack()
+        self._hooks = contextlib.ExitStack()
         self._own_buffers = contextlib.ExitStack()
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
@@ -111,6 +128,8 @@ class Distribute(StockExtension):
         manager.extend(self._wrap_all, f"{self.name}/wrap", On("after_init"), phase="last")
         # First, so that a checkpoint has been loaded, and nothing has used the weights yet.
         manager.extend(self._check_values, f"{self.name}/values", On("before_train"), phase="first")
+        if _world_size() > 1:
+            manager.extend(_Replicas(self._compares), f"{self.name}/replicas", phase="first")
         handler = getattr(manager.trainer, "handler", None)
         if _world_size() > 1 and (not isinstance(handler, Handler) or handler.runs_own_code):
             weights = _OwnStepWeights()
@@ -134,6 +153,7 @@ class Distribute(StockExtension):
                 # The group outlives the run: the script may go on with its models, or another run.
                 atexit.register(_leave)
             manager.ranks = meshes.ranks_of(sizes, self._timeout, self._shard)
+        manager.ranks.data.global_batch = self._global_batch
 
     def _wrap_all(self, manager: ExtensionsManager) -> None:
         ranks, models = manager.ranks, dict(manager.raw_models)
@@ -168,11 +188,20 @@ class Distribute(StockExtension):
             watched = (o for o in optimizers if takes_load_hooks(o))
             hooks += (tensor_parallel.watch_replicas(models, o, ranks) for o in watched)
         for hook in hooks:
-            self._detours.callback(hook.remove)
+            self._hooks.callback(hook.remove)
+        for model in manager.raw_models.values():
+            self._allow_branches(manager, modules.unwrap(model))
         seed = ranks.from_main("the seed", torch.initial_seed())
         # Rank 0 keeps the streams of a single process. Ranks that get one batch draw alike.
         if ranks.data.rank:
             reseed(seed, ranks.data.rank)
+
+    def _allow_branches(self, manager: ExtensionsManager, model: nn.Module) -> None:
+        if modules.sharded_units([model]):
+            optimizers = filter(takes_load_hooks, manager.optimizers.values())
+            own = [optimizer for optimizer in optimizers if modules.trains(optimizer, model)]
+            self._hooks.push(branches.UnitOrder(model, manager.ranks))
+            self._hooks.push(branches.UnusedParameters(model, own, manager.ranks))
 
     def _fill(self, manager: ExtensionsManager) -> None:
         """Give the models on the meta device memory and values."""
@@ -213,10 +242,10 @@ class Distribute(StockExtension):
         wrapper = nn.parallel.DistributedDataParallel(model, **self._options)
         if manager.ranks.size > 2:
             wrapping.settle_buckets(wrapper)
-        self._detours.enter_context(wrapping.Detour(wrapper, optimizers))
+        self._hooks.enter_context(wrapping.Detour(wrapper, optimizers))
         if getattr(getattr(manager.trainer, "handler", None), "compiled", None) is not None:
             # Dynamo goes straight to the forward of a module without hooks, and misses the detour.
-            self._detours.enter_context(model.register_forward_pre_hook(_no_change))
+            self._hooks.enter_context(model.register_forward_pre_hook(_no_change))
         return wrapper
 
     def before_test(self, manager: ExtensionsManager) -> None:
@@ -231,13 +260,46 @@ class Distribute(StockExtension):
 
     def finalize(self, manager: ExtensionsManager) -> None:
         self._own_buffers.close()
-        self._detours.close()
+        self._hooks.close()
         if manager.error is not None and not isinstance(
             manager.error, SystemExit | KeyboardInterrupt
         ):
             atexit.unregister(_leave)  # Leaving in good order would wait for the other ranks.
         if manager.error is not None:
             manager.ranks.leave()
+
+
+class _Replicas:
+    """Ends a run whose ranks no longer train the same weights."""
+
+    same_on_all_ranks, reports, reads_update = True, False, False
+
+    def __init__(self, compares: bool) -> None:
+        self._compares, self._updates = compares, 0
+        self._check_ddp: Callable[[], None] = lambda: None
+
+    def before_train(self, manager: ExtensionsManager) -> None:
+        wrappers = modules.replicas(manager.raw_models.values())
+        self._check_ddp = functools.partial(replicas.check_gradients_exchanged, wrappers)
+        # DDP raises only at its next pass, which a rank that waits for a tally never comes to.
+        manager.ranks.checks.append(self._check_ddp)
+
+    def after_train_iter(self, manager: ExtensionsManager) -> None:
+        self._check_ddp()
+        self._updates += 1
+        if self._updates.bit_count() == 1:
+            self.check_before_save(manager)
+
+    def check_before_save(self, manager: ExtensionsManager) -> None:
+        if self._compares and manager.ranks.size > 1:
+            when = f"at iteration {manager.iteration}"
+            replicas.compare(manager.raw_models, manager.optimizers, manager.ranks, when)
+
+    after_train = check_before_save
+
+    def finalize(self, manager: ExtensionsManager) -> None:
+        with contextlib.suppress(ValueError):  # The run has failed before it began to train.
+            manager.ranks.checks.remove(self._check_ddp)
 
 
 class _OwnStepWeights:
