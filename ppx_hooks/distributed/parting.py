@@ -35,7 +35,7 @@ class Parting:
         self._ranks, self._board = ranks, lookout.Board("parting", ranks, models)
         self._senders = list(dict.fromkeys([ranks, ranks.data]))
         self._last: Any = None
-        self._looks = 0
+        self._looks, self._has_store = 0, True
         self._open = contextlib.ExitStack()
         for optimizer in optimizers:
             with contextlib.suppress(AttributeError):  # A wrapper may take no hook.
@@ -48,9 +48,11 @@ class Parting:
     def _look(self) -> None:
         now = sum(sender.tallies for sender in self._senders), self._board.collectives()
         self._last, self._looks = now, self._looks + 1 if now == self._last else 0
-        if self._looks >= _LOOKS_AT_A_STANDSTILL:
-            with contextlib.suppress(RuntimeError):  # The store's host has ended the run already.
+        if self._looks >= _LOOKS_AT_A_STANDSTILL and self._has_store:
+            try:
                 self._compare(*now)
+            except RuntimeError:  # Its host has died. torch prints a trace for each further try.
+                self._has_store = False
 
     def _compare(self, tallies: int, collectives: dict[tuple[int, ...], int]) -> None:
         """Compare this rank with its two neighbours in each group, which finds any split of it."""

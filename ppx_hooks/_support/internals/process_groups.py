@@ -24,7 +24,10 @@ def training_groups(models: Iterable[nn.Module]) -> list[Any]:
 
 def collectives_started(group: Any) -> int:
     """Return the number of collectives that this rank has started in a group."""
-    return int(group._get_sequence_number_for_group())
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # MPI and other vendors' backends do not count them.
+        return 0
 
 
 def forget_forward_pass(wrapper: Any) -> None:
