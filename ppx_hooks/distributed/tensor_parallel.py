@@ -17,7 +17,7 @@ from ppx_hooks._support.models import modules
 from ppx_hooks.distributed import adapters
 from ppx_hooks.distributed.topology import Ranks
 
-Plan = Mapping[str, Any] | Callable[[nn.Module, Any], Any]
+TensorPlan = Mapping[str, Any] | Callable[[nn.Module, Any], Any]
 
 _SUMMED = "replicated_with_grad_allreduce"
 # The names that the plans of transformers use: (is column-wise, takes whole input, gives whole).
@@ -36,7 +36,7 @@ _STYLES = {
 class Split:
     """A plan of tensor parallelism. Without one, each model's own ``tp_plan`` is used."""
 
-    def __init__(self, plan: Plan | None) -> None:
+    def __init__(self, plan: TensorPlan | None) -> None:
         if not (plan is None or isinstance(plan, Mapping) or callable(plan)):
             raise TypeError(
                 "plan must map the names of modules to styles, as in {'layers.*.up': 'colwise'}, "
@@ -171,7 +171,7 @@ class _GradientSum:
         return total
 
 
-def watch_replicas(models: Mapping[str, nn.Module], optimizer: Optimizer, ranks: Ranks) -> Any:
+def compare_peers(models: Mapping[str, nn.Module], optimizer: Optimizer, ranks: Ranks) -> Any:
     """Before steps 1, 2, 4 and so on, check that peers agree on the gradients of what is not split.
 
     They do not if a layer outside the plan gets split inputs, and would then drift apart.

@@ -88,7 +88,7 @@ class Distribute(StockExtension):
         strategy: str = "ddp",
         *,
         mesh: Any = None,
-        plan: tensor_parallel.Plan | None = None,
+        plan: tensor_parallel.TensorPlan | None = None,
         init: Callable[[nn.Module], Any] | PathOrUrl | None = None,
         activation_checkpointing: bool = False,
         mixed_precision: str | torch.dtype | None = None,
@@ -186,7 +186,7 @@ class Distribute(StockExtension):
         hooks = wrapping.average_unwrapped(manager.raw_models.values(), optimizers)
         if ranks.peers.size > 1:
             watched = (o for o in optimizers if takes_load_hooks(o))
-            hooks += (tensor_parallel.watch_replicas(models, o, ranks) for o in watched)
+            hooks += (tensor_parallel.compare_peers(models, o, ranks) for o in watched)
         for hook in hooks:
             self._hooks.callback(hook.remove)
         for model in manager.raw_models.values():
