@@ -51,8 +51,10 @@ class SnapshotAdapter(_Standin):
             return call
         own = self._entry
         is_later = (-entry.priority, entry.number) > (-own.priority, own.number)
-        only_asks = entry.same_on_all_ranks or isinstance(entry.extension, SnapshotAdapter)
-        if not is_later or entry.priority >= PRIORITY_READER or only_asks:
+        only_requests_a_save = entry.same_on_all_ranks or isinstance(
+            entry.extension, SnapshotAdapter
+        )
+        if not is_later or entry.priority >= PRIORITY_READER or only_requests_a_save:
             return call
         return lambda manager: manager.at_cut(call) if self._is_pending else call(manager)
 

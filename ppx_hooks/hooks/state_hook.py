@@ -152,7 +152,9 @@ class _InRun(StockExtension):
 
     def __init__(self, hook: StateHook) -> None:
         self._hook, self.name = hook, type(hook).__name__
-        self.trigger = ManualScheduleTrigger([], "iteration")  # Ungated, it needs no tick.
+        self.trigger = ManualScheduleTrigger(
+            [], "iteration"
+        )  # It never fires, and the hook always acts.
         self.is_open = True
         self._gated, self._opened_at = False, -1
         self._closing = ManualTrigger()
@@ -178,7 +180,9 @@ class _InRun(StockExtension):
             self._closing.fire()
 
     def _close(self, manager: ExtensionsManager) -> None:
-        self.is_open = manager.iteration == self._opened_at  # An event after this update did it.
+        self.is_open = (
+            manager.iteration == self._opened_at
+        )  # A firing in this iteration has opened it.
         if self.is_open:
             self._closing.fire()
 

@@ -15,9 +15,17 @@ from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.triggers import Trigger, get_trigger
 
 Call = Callable[[Any], Any]
-
-
 PHASES = ("first", "main", "last")
+
+
+def _declared(name: str, default: bool) -> property:
+    """Return a property for one of an extension's declarations. A method has its object's."""
+
+    def read(entry: "Entry") -> bool:
+        value = getattr(getattr(entry.extension, "__self__", entry.extension), name, default)
+        return value if isinstance(value, bool) else default
+
+    return property(read)
 
 
 class Entry:
@@ -94,12 +102,13 @@ class Entry:
                     f"effect. Assign it first, or give extend() the {name}."
                 )
 
-    # What an extension may declare. A method has the declarations of its object.
+    # What an extension may declare. The manual's page on writing extensions explains each.
 
-    def _declares(self, name: str, default: bool = False) -> bool:
-        owner = getattr(self.extension, "__self__", self.extension)
-        value = getattr(owner, name, default)
-        return value if isinstance(value, bool) else default
+    same_on_all_ranks = _declared("same_on_all_ranks", False)
+    replicated = _declared("replicated", False)
+    repeatable = _declared("repeatable", False)
+    reports = _declared("reports", True)
+    _reads_update = _declared("reads_update", True)
 
     @property
     def needs_all_ranks(self) -> bool:
@@ -107,39 +116,17 @@ class Entry:
         return bool(getattr(self.extension, "needs_all_ranks", False))
 
     @property
-    def same_on_all_ranks(self) -> bool:
-        """Whether it asks for a stop or fires a trigger only when every rank does."""
-        return self._declares("same_on_all_ranks")
-
-    @property
-    def replicated(self) -> bool:
-        """Whether its state is the same on every rank."""
-        return self._declares("replicated")
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether a call that raised has changed nothing, so that a resumed run may repeat it."""
-        return self._declares("repeatable")
-
-    @property
-    def reports(self) -> bool:
-        """Whether it may report values."""
-        return self._declares("reports", True)
-
-    @property
     def reads_update(self) -> bool:
         """Whether it may read the batch, the outputs or the gradients at the tick."""
         at_tick = self.call is not None and TICK in self.trigger.events
-        return (at_tick or "after_train_epoch" in self.methods) and self._declares(
-            "reads_update", True
-        )
+        return (at_tick or "after_train_epoch" in self.methods) and bool(self._reads_update)
 
     @property
     def may_read_outputs(self) -> bool:
         """Whether anything of it may look at ``manager.outputs``, at the tick or at an event."""
         events = {*self.methods, *self.trigger.events}
         return (
-            self._declares("reads_update", True)
+            bool(self._reads_update)
             or not events.isdisjoint(("before_train_iter", "after_train_iter"))
             or any(leaf.reads_update for leaf in self.trigger.leaves())
         )
@@ -191,8 +178,7 @@ def _call_of(extension: Any, name: str) -> Call | None:
     """Return what an extension's trigger runs."""
     if not callable(extension) or type(extension).__call__ is Extension.__call__:
         return None
-    # A bound method is quicker to call than the object.
-    return _checked(extension if inspect.isroutine(extension) else extension.__call__, name)
+    return _checked(extension, name)
 
 
 def _checked(function: Call, name: str) -> Call:
@@ -213,14 +199,8 @@ def describe(entries: Iterable[Entry]) -> str:
         triggered = entry.call is not None and event in entry.trigger.events
         if triggered or event in entry.methods:
             trigger = printable(repr(entry.trigger)) if triggered else "(method)"
-            rows.append(
-                (
-                    event,
-                    str(entry.priority) if entry.phase == "main" else entry.phase,
-                    printable(entry.name),
-                    trigger,
-                )
-            )
+            priority = str(entry.priority) if entry.phase == "main" else entry.phase
+            rows.append((event, priority, printable(entry.name), trigger))
     widths = [max(len(row[n]) for row in rows) for n in range(3)]
     return "\n".join(
         f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:{widths[2]}}  {d}" for a, b, c, d in rows

@@ -23,7 +23,7 @@ class RunFolder:
 
     def __init__(self, out_dir: PathOrUrl, writer: writing.Writer | None) -> None:
         self._location = storage.output(getattr(writer, "out_dir", None) or out_dir)
-        if diversion() is not None:  # The writer knows the real folder.
+        if diversion() is not None:  # In a rehearsal, it would write into the real folder.
             writer = None
         local = self._location.path if isinstance(self._location, LocalLocation) else None
         self.path: Path | Location = local or self._location
@@ -41,7 +41,7 @@ class RunFolder:
         """Prepare for a run, which may be one that was closed and now goes on."""
         if self._writer is not None:
             self._writer.initialize(self.as_text())
-        # Whatever will write to a store, wrong credentials must show before the first update.
+        # Claiming a remote folder at once shows wrong credentials before the first update.
         is_first = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
         if self._was_claimed or (self._location.is_remote and is_first):
             self.claim()

@@ -184,7 +184,7 @@ class Lifecycle:
         parts.reports.note_keys()
         is_over = loop.why_over() is not None and not self.snapshot.has_unfinished_tick
         self.snapshot.restore_rng_and_data(seek=not is_over)
-        if progress.resumed:  # Finding the place again is no training time.
+        if progress.resumed:  # The time to find the place in the data does not count as training.
             progress.set_clock(elapsed, running=True)
         loop.plan()
         progress.stage = "training"
@@ -243,7 +243,7 @@ class Lifecycle:
     def _roll_back(self) -> None:
         progress = self._progress
         self.parts.reports.discard()
-        self.parts.cuts.clear()  # Those actions belong to the stretch that is given up.
+        self.parts.cuts.clear()  # The iterations that asked for these actions are undone.
         self._switch_modes(modes.begin_training)
         self._registry.emit("after_rollback")
         self.snapshot.restore_rng_and_data(seek=True)

@@ -1,4 +1,4 @@
-"""ExtensionsManager: the face that a run shows to its extensions and to a hand-written loop."""
+"""ExtensionsManager: what extensions and a hand-written loop see of a run."""
 
 import contextlib
 import sys

@@ -198,7 +198,7 @@ class OwnLoop:
             with guard():
                 (update.batch,), (self._size,) = loop.fetch()
             self._has_new_batch = True
-            self._parts.ranks.stamp += 1  # A rank that passes over a batch alone is then noticed.
+            self._parts.ranks.stamp += 1  # The next message then shows a rank that skips a batch.
             try:
                 yield update.batch
             except GeneratorExit:  # The script has left its ``for``, perhaps on the last batch.

@@ -22,7 +22,7 @@ class Parts:
     """What the loop, the lifecycle and the snapshot work on.
 
     Attributes:
-        manager: The face that triggers and extensions are given.
+        manager: What triggers and extensions are given.
         own_step: Whether the script's code makes the updates, and so may do anything in them.
     """
 

@@ -16,13 +16,12 @@ class Registry:
 
     Attributes:
         by_name: The entries, as they were registered.
-        listeners: By event, what it calls. The lists stay the same objects, so a hot loop can
-            hold one and skip the event while it is empty.
+        listeners: By event, what it calls.
         event: The event that is being emitted, or ``"tick"``.
         answers: By identity, the iteration in which a trigger was last asked, and its answer.
         wrappers: Functions that each call of each entry passes through.
         step_wrappers: The same for a Trainer's step.
-        sealed: Whether it is too late to register.
+        sealed: Whether the run has started, so that no further entry can be registered.
     """
 
     def __init__(self, manager: Any) -> None:

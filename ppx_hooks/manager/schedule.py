@@ -11,14 +11,17 @@ from ppx_hooks.manager.entries import Call, Entry
 from ppx_hooks.triggers.base import ALWAYS
 from ppx_hooks.triggers.latches import Latch
 
-# The fields of a `Wait` that a counter of the run has to reach, and how each counter is read.
-_COUNTERS: dict[str, Callable[[Any], float]] = {
-    "iteration": lambda manager: manager.iteration,
-    "epoch": lambda manager: manager.epoch,
-    "seconds": lambda manager: manager.elapsed_time,
-    "samples": lambda manager: manager.totals.summed("sample"),
-    "tokens": lambda manager: manager.totals.summed("token"),
-}
+
+def _counters(manager: Any) -> dict[str, float]:
+    """Return where the run stands, under the names that a `Wait` has for each counter."""
+    totals = manager.totals
+    return {
+        "iteration": manager.iteration,
+        "epoch": manager.epoch,
+        "seconds": manager.elapsed_time,
+        "samples": totals.summed("sample"),
+        "tokens": totals.summed("token"),
+    }
 
 
 class Slot(NamedTuple):
@@ -38,7 +41,7 @@ class _Queue:
 
     def add(self, value: float, turn: int) -> None:
         # An earlier wait of the same turn stays, and costs one needless question to its trigger.
-        if (value, turn) not in self._queued:
+        if value != math.inf and (value, turn) not in self._queued:
             self._queued.add((value, turn))
             heapq.heappush(self._heap, (value, turn))
 
@@ -62,7 +65,7 @@ class Schedule:
     def __init__(self, manager: Any, slots: list[Slot]) -> None:
         self._manager, self._slots = manager, slots
         self._polled: set[int] = set()
-        self._by_counter: dict[str, _Queue] = collections.defaultdict(_Queue)
+        self._by_counter = {counter: _Queue() for counter in _counters(manager)}
         self._by_key: dict[str, set[int]] = collections.defaultdict(set)
         self._woken: list[int] = []  # Appending is atomic, so any thread may wake a latch.
         self._asked: list[int] = []
@@ -79,9 +82,8 @@ class Schedule:
 
     def _enqueue(self, turn: int) -> None:
         wait = self._slots[turn].entry.trigger.wait(self._manager)
-        for counter in _COUNTERS:
-            if (value := getattr(wait, counter)) != math.inf:
-                self._by_counter[counter].add(value, turn)
+        for counter, queue in self._by_counter.items():
+            queue.add(getattr(wait, counter), turn)
         for key in wait.keys:
             self._by_key[key].add(turn)
 
@@ -90,15 +92,14 @@ class Schedule:
         manager = self._manager
         if self._polled or self._woken or not self._by_key.keys().isdisjoint(manager.observation):
             return True
-        queues = self._by_counter.items()
-        return any(queue.is_due(_COUNTERS[counter](manager)) for counter, queue in queues)
+        return any(self._by_counter[name].is_due(now) for name, now in _counters(manager).items())
 
     def tick(self, poll: bool) -> bool:
         """Run the entries that fire. Return whether any but the polled ones had a turn."""
         self._asked = []
         due: set[int] = set()
-        for counter, queue in self._by_counter.items():
-            queue.release(_COUNTERS[counter](self._manager), due)
+        for counter, now in _counters(self._manager).items():
+            self._by_counter[counter].release(now, due)
         return self._take_turns(due | self._polled if poll else due, due)
 
     def finish_tick(self, failed: str | None, done: list[str], poll: bool) -> bool:

@@ -1,4 +1,4 @@
-"""What every trigger has: an event, a condition, and a word on when it could next hold."""
+"""What every trigger has: an event, a condition, and the earliest moment when it could hold."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -137,7 +137,7 @@ class Predicate(Trigger):
 
     @property
     def identity(self) -> int:
-        # Each lookup of a method makes a new object.
+        # Each lookup of a method makes a new object, so it is known by its owner and its name.
         owner = getattr(self.function, "__self__", None)
         if owner is None:
             return id(self.function)

@@ -96,7 +96,7 @@ class Both(_Joined):
             raise ValueError(
                 f"In {self}, the epoch has not ended yet. Use On('after_train_epoch')."
             )
-        # These count events or calls, so they must see every one.
+        # These sides count events or calls, so they are asked even when another says no.
         self._always = [
             part
             for part in self.parts
@@ -104,7 +104,7 @@ class Both(_Joined):
         ]
         self._latches = [part for part in self.parts if isinstance(part, Latch)]
         rest = [part for part in self.parts if part not in self._always + self._latches]
-        self._rest = sorted(rest, key=_turn)
+        self._rest = sorted(rest, key=_asking_order)
 
     def fires(self, manager: Run) -> bool:
         return (
@@ -123,7 +123,8 @@ class Both(_Joined):
         return super().wait(manager)
 
 
-def _turn(part: Trigger) -> tuple[bool, bool]:
+def _asking_order(part: Trigger) -> tuple[bool, bool]:
+    """Ask what has no side effect first, and last what a firing would use up."""
     return not part.pure, any(isinstance(leaf, Latch) for leaf in part.leaves())
 
 

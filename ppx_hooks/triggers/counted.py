@@ -33,7 +33,7 @@ def _unit(unit: Any) -> str:
 
 def _point(name: str, value: Any, zero: bool = False) -> Point:
     exact = arguments.exact(name, value, zero=zero)
-    return int(exact) if exact.denominator == 1 else exact  # Ints are much faster.
+    return int(exact) if exact.denominator == 1 else exact  # Only a true fraction stays one.
 
 
 def epochs_done(run: Run, back: int = 0) -> Point:

@@ -147,7 +147,7 @@ def _torch_optimizers(optimizer: Any) -> list[Optimizer]:
 def _without_casts(optimizer: Optimizer) -> Iterator[None]:
     """Undo how torch's loading changes values: it casts tensors, and rebuilds any iterable.
 
-    Hooks do it, so that a subclass's own ``load_state_dict`` still has the first and last word.
+    Hooks do it, so that a subclass's own ``load_state_dict`` still runs before and after them.
     """
     withheld: list[tuple[Tensor, Any, Any]] = []
 

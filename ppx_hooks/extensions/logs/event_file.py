@@ -128,7 +128,7 @@ class EventFile(FileWriter):  # type: ignore[misc]
             self._folder.wait()
 
 
-class Writer(RedirectedWriter):
+class BoardWriter(RedirectedWriter):
     """tensorboardX's `SummaryWriter`, on an `EventFile`."""
 
     def add_scalars(

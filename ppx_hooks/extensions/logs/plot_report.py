@@ -86,7 +86,7 @@ class PlotReport(LogReport):
         super().write(manager, row)
         self._add(row)
         if perf_counter() >= self._next_drawing:
-            # Not here: if it failed, the row that is in the file would count as unwritten.
+            # Drawing waits for the cut, since an error here would have the row written twice.
             manager.at_cut(self._draw_or_interrupt)
 
     def _draw_or_interrupt(self, manager: ExtensionsManager) -> None:

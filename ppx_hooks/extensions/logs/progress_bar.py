@@ -79,9 +79,9 @@ class ProgressBar(StockExtension):
         if self._copies is not None and self._copies[0].query():
             self._values |= {key: copy.item() for key, copy in self._copies[1].items()}
             self._copies = None
-        far = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
-        if far and self._copies is None:
-            copies = {key: value.to("cpu", non_blocking=True) for key, value in far.items()}
+        on_device = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+        if on_device and self._copies is None:
+            copies = {key: value.to("cpu", non_blocking=True) for key, value in on_device.items()}
             arrived = torch.Event(manager.device)
             arrived.record(torch.accelerator.current_stream(manager.device))
             self._copies = arrived, copies

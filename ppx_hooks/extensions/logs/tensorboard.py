@@ -45,7 +45,7 @@ class TensorBoard(RowWriter):
         histograms: bool | str | Iterable[str] = False,
         ranks: int | Iterable[int] | None = None,
     ) -> None:
-        from ppx_hooks.extensions.logs.event_file import EventFile, Writer  # Slow to import.
+        from ppx_hooks.extensions.logs.event_file import BoardWriter, EventFile  # Slow to import.
 
         super().__init__(keys)
         if not isinstance(log_dir, str | os.PathLike | Location | None):
@@ -63,7 +63,7 @@ class TensorBoard(RowWriter):
         self._file = EventFile()
         self._saved: dict[str, Any] = {"rank": 0, "place": None}
         self._is_open = False  # Whether the files are further on than `_saved`.
-        self.writer: Any = Writer(self._file)
+        self.writer: Any = BoardWriter(self._file)
 
     def _folder(self, manager: ExtensionsManager) -> Location:
         return self._log_dir or storage.location("tensorboard", manager.out_dir)
