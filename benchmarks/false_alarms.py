@@ -1,50 +1,67 @@
-"""Run an example with Recover, and fail if that finds anything to do.
+"""Train healthy but odd runs with and without Recover, and fail if it does them harm.
 
-    python benchmarks/false_alarms.py gan --epochs 1
-
-It prints how close the run came to the limits, so that a narrow escape shows too.
+No run may end early or worse, and at most 3 may end with other bits.
 """
 
-import runpy
+import argparse
+import contextlib
+import io
+import json
 import sys
 import tempfile
 from pathlib import Path
 
-import ppx_hooks as ppx
-from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.recovery.history import History
+import torch
+from odd_runs import JOBS, train
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+from ppx_hooks import extensions as ext
+
+MOST_WITH_OTHER_BITS = 3
+TOLERANCE = 1.02  # Of the error, for a run whose bits differ.
+
+
+def outcome(name, seed, *extensions):
+    """Return the weights, the error, the iterations and the kinds of the events."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        job, trainer = train(name, seed, folder, *extensions)
+        path = Path(folder, "events.jsonl")
+        lines = path.read_text().splitlines() if path.exists() else []
+    weights = [p.flatten() for model in trainer.models.values() for p in model.parameters()]
+    torch.manual_seed(0)
+    with torch.no_grad():
+        error = float(job.error())
+    return torch.cat(weights), error, trainer.iteration, [json.loads(n)["kind"] for n in lines]
+
+
+def compare(name, seed):
+    """Return whether the run has the same bits and whether it is harmed, and its roll-backs."""
+    weights, error, iterations, _ = outcome(name, seed)
+    try:
+        own_weights, own_error, own_iterations, kinds = outcome(name, seed, ext.Recover())
+    except RuntimeError as stop:
+        if "Recover gives up" not in str(stop):
+            raise
+        return False, True, 0
+    is_harmed = own_iterations < iterations or not own_error <= TOLERANCE * error
+    return torch.equal(own_weights, weights), is_harmed, kinds.count("rollback")
 
 
 def main():
-    name, *options = sys.argv[1:] or sys.exit(__doc__)
-    run, add, shares, trainers = ppx.Trainer.run, History.add, [(0, 0)], []
-
-    def run_with_recover(trainer, *loaders, **lengths):
-        trainers.append(trainer)
-        trainer.extend(ext.Recover())
-        run(trainer, *loaders, **lengths)
-
-    def noting_add(history, loss, items, norm):
-        if history.levels:
-            smaller = max(history.usual_items / items, 1)
-            shares.append((loss / history.loss_limit(smaller), norm / history.norm_limit(smaller)))
-        return add(history, loss, items, norm)
-
-    ppx.Trainer.run, History.add = run_with_recover, noting_add
-    sys.path.insert(0, str(EXAMPLES))
-    with tempfile.TemporaryDirectory() as folder:
-        sys.argv[1:] = ["--out", folder, *options]
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        files = Path(folder).rglob("events.jsonl")
-        alarms = sum(len(path.read_text().splitlines()) for path in files)
-    loss, norm = map(max, zip(*shares, strict=True))
-    iterations = sum(trainer.iteration for trainer in trainers)
-    print(
-        f"| `{' '.join([name, *options])}` | {iterations:,} | {alarms} | {loss:.0%} | {norm:.0%} |"
-    )
-    sys.exit(bool(alarms))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    different = harmed = 0
+    print("| Run | Same bits | Early or worse | Roll-backs |\n|---|---|---|---|")
+    for name in args.runs:
+        results = [compare(name, seed) for seed in args.seeds]
+        same, worse, rollbacks = map(sum, zip(*results, strict=True))
+        different, harmed = different + len(results) - same, harmed + worse
+        row = name.replace("_", " "), f"{same} of {len(results)}", worse, rollbacks
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    if harmed or different > MOST_WITH_OTHER_BITS:
+        sys.exit(f"Missed: {harmed} runs are harmed, and {different} have other bits.")
 
 
 if __name__ == "__main__":

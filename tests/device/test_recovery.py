@@ -37,12 +37,12 @@ def test_a_batch_that_the_device_has_no_memory_for_is_split(where, monkeypatch):
 
 def test_a_run_that_is_killed_after_a_roll_back_ends_the_same():
     def run(out_dir, *more):
-        return Run(out_dir, {33: "poison"}, batches=50, extensions=more, device=DEVICE).run()
+        return Run(out_dir, {33: "poison"}, batches=60, extensions=more, device=DEVICE).run()
 
     straight = run("straight")
     assert straight.log()[-1]["recover/rollbacks"] == 1
     with pytest.raises(Killed):
-        run("killed", kill_at(48))
+        run("killed", kill_at(55))
     assert_same(run("killed").learned(), straight.learned())
 
 

@@ -10,8 +10,7 @@ from ppx_hooks._support.internals import data_loader, frames, tensor_lists
 
 
 def test_norms_are_each_tensors_own_and_do_not_overflow_in_16_bits():
-    assert tensor_lists.norms_of([torch.tensor([3.0, 4.0]), torch.zeros(2)]) == (5, 0)
-    assert tensor_lists.flattened([torch.eye(2).T, torch.tensor(3.0)]).tolist() == [1, 0, 0, 1, 3]
+    assert tensor_lists.wide_norms_of([torch.tensor([3.0, 4.0]), torch.zeros(2)]) == [5, 0]
     (norm,) = tensor_lists.wide_norms_of([torch.full((4,), 60000.0, dtype=torch.float16)])
     assert norm.item() == pytest.approx(120000, rel=1e-3)
 

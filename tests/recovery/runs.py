@@ -121,8 +121,10 @@ class Run:
         trainer.extend(ext.LogReport(), trigger=(10, "iteration"))
         if every:
             trainer.extend(ext.Checkpoint(keep), trigger=(every, "iteration"))
+        if recover is True:
+            recover = ext.Recover(spikes="spike" in (faults or {}).values())
         if recover:
-            trainer.extend(ext.Recover() if recover is True else recover)
+            trainer.extend(recover)
         for extension in extensions:
             trainer.extend(extension)
 

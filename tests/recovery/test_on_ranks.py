@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from torch.utils.data import DataLoader
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.distributed import parting
+from ppx_hooks.extensions.recovery.history import Rise
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import SIZE, Model, Run, Samples, events
+from tests.recovery.test_false_alarms import harder_from
 from tests.recovery.test_skipping import HANDLERS, Stream, by_hand
 from tests.support import Killed, assert_same, kill_at, make_trainer, seed
 
@@ -24,7 +27,6 @@ pytestmark = [pytest.mark.xdist_group("recovery ranks"), pytest.mark.timeout(400
 PLAIN = {"norm": False, "dropout": 0}
 # Iteration i has batch 2i - 1 on rank 0, and batch 2i on rank 1.
 FAULTS = {4: "nan", 9: "nan gradient", 13: "corrupt", 14: "corrupt", 46: "spike", 71: "poison"}
-SKIPPED = [2, 5, 7, 23, *range(27, 45)]
 SHORT_OF_MEMORY = [
     ("ddp", "forward", 1),
     ("ddp", "backward", 1),
@@ -41,28 +43,59 @@ def on_ranks(out_dir, strategy="ddp", *others, **options):
 
 def only(numbers, faults=None):
     rows = [range((n - 1) * SIZE, n * SIZE) for n in numbers]
-    return DataLoader(Samples(100, faults), batch_sampler=list(map(list, rows)))
+    return DataLoader(Samples(112, faults), batch_sampler=list(map(list, rows)))
+
+
+def skipped_in(found):
+    first, last = [event["skipped"] for event in found if event["kind"] == "rollback"][-1]
+    assert first == 27 and 52 <= last <= 54  # The damage shows from iteration 37 on.
+    return [2, 5, 7, 23, *range(first, last + 1)]
 
 
 def healed(strategy, handler="default"):
     name, options = f"{strategy}-{handler}", {"model": PLAIN}
-    loader = only(range(1, 93), FAULTS)
+    loader = only(range(1, 113), FAULTS)
+    options["recover"] = ext.Recover(spikes=True)
     run = on_ranks(name, strategy, loader=loader, handler=HANDLERS[handler](), **options).run()
-    kept = only(n for n in range(1, 93) if (n + 1) // 2 not in SKIPPED)
+    skipped = skipped_in(run.events())
+    kept = only(n for n in range(1, 113) if (n + 1) // 2 not in skipped)
     options |= {"recover": False, "every": None, "handler": HANDLERS[handler]()}
     oracle = on_ranks(f"{name}-oracle", strategy, loader=kept, **options).run()
     return run.learned(), oracle.learned(), run.events(), run.log()
 
 
+def asked_in_vain(strategy):
+    """Older weights are asked about harder data, which must leave the replicas as they were."""
+
+    def run(recover):
+        options = {"loader": harder_from(64), "recover": recover}
+        return on_ranks(f"asked-{strategy}-{recover}", strategy, **options).run().learned()
+
+    with mock.patch.object(Rise, "hear", autospec=True, side_effect=Rise.hear) as hear:
+        return run(True), run(False), hear.call_count
+
+
+def diverged_on_a_stream(strategy):
+    def run(out_dir, *more):
+        loader = DataLoader(Stream(Samples(90, {49: "poison"})), SIZE)
+        return on_ranks(f"stream-{strategy}-{out_dir}", strategy, *more, loader=loader).run()
+
+    with pytest.raises(Killed):
+        run("killed", kill_at(35))
+    dist.barrier()
+    resumed = run("killed")
+    return resumed.learned(), run("straight").learned(), resumed.events()
+
+
 def killed_in_the_replay():
     faults = {**FAULTS, 21: "corrupt"}
-    straight = on_ranks("straight", loader=only(range(1, 93), faults)).run().learned()
+    straight = on_ranks("straight", loader=only(range(1, 113), faults)).run().learned()
     crash = kill_at(30)
     after_rollback = lambda m: "log.jsonl.old1" in os.listdir("killed") and crash(m)  # noqa: E731
     with pytest.raises(Killed):
-        on_ranks("killed", "ddp", after_rollback, loader=only(range(1, 93), faults)).run()
+        on_ranks("killed", "ddp", after_rollback, loader=only(range(1, 113), faults)).run()
     dist.barrier()
-    return straight, on_ranks("killed", loader=only(range(1, 93), faults)).run().learned()
+    return straight, on_ranks("killed", loader=only(range(1, 113), faults)).run().learned()
 
 
 def one_corrupt_batch(is_stream):
@@ -152,6 +185,8 @@ def main():
     results |= {case: short_of_memory(*case) for case in SHORT_OF_MEMORY}
     results |= {("corrupt", kind): one_corrupt_batch(kind) for kind in (False, True)}
     results |= {"killed": killed_in_the_replay(), "together": skips_together(), "slow": slow_rank()}
+    results |= {("asked", strategy): asked_in_vain(strategy) for strategy in STRATEGIES}
+    results |= {("stream", strategy): diverged_on_a_stream(strategy) for strategy in STRATEGIES}
     results |= {("alone", how): skips_alone(how) for how in SKIPS}
     torch.save(results, f"{dist.get_rank()}.pt")
     dist.barrier()
@@ -159,6 +194,7 @@ def main():
 
 
 HEALED = [("ddp", "default"), ("ddp", "plain function"), ("fsdp", "clipped")]
+STRATEGIES = ["ddp", "fsdp"]
 SKIPS = ["all", "backward", "step", "with Recover"]
 
 
@@ -192,12 +228,29 @@ def test_a_fault_on_one_rank_is_healed_on_all(ranks, case):
     ]
     nan = next(event for event in found if event["kind"] == "non_finite")
     assert nan["batches"] == [{"rank": 1, "pass": 0, "batch": 1, "samples": list(range(24, 32))}]
-    assert (log[-1]["recover/skipped"], log[-1]["recover/rollbacks"]) == (len(SKIPPED), 1)
+    assert (log[-1]["recover/skipped"], log[-1]["recover/rollbacks"]) == (len(skipped_in(found)), 1)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_asking_older_weights_leaves_no_trace_on_any_rank(ranks, strategy):
+    for results in ranks:
+        healed, plain, questions = results["asked", strategy]
+        assert_same(healed, plain)
+        assert questions
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_on_a_stream_go_back_in_memory_also_after_a_kill(ranks, strategy):
+    for results in ranks:
+        resumed, straight, found = results["stream", strategy]
+        assert_same(resumed[0], straight[0])
+        assert [event["skipped"] for event in found] == [[17, 41]]
 
 
 def test_ranks_that_are_killed_in_a_recovery_end_the_same(ranks):
     for results in ranks:
-        assert_same(*results["killed"])
+        assert_same(*[learned[0] for learned in results["killed"]])
+    assert_same(*ranks[0]["killed"])  # Only rank 0's average of BatchNorm's statistics is saved.
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

@@ -4,15 +4,8 @@ The public ``get_total_norm`` sorts its tensors by kind in each call, which take
 the norms of a small model do. For copies there is no public form.
 """
 
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import Tensor
-
-#: Returns the norm of each tensor in a list.
-norms_of: Callable[[list[Tensor]], Sequence[Tensor]] = torch._foreach_norm
-#: Returns all their elements as one vector.
-flattened: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 
 
 def wide_norms_of(tensors: list[Tensor]) -> list[Tensor]:

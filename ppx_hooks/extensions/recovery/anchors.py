@@ -9,7 +9,8 @@ from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.targets import Targets
-from ppx_hooks.extensions.recovery.ledger import REACH, Plan
+from ppx_hooks.extensions.recovery.ledger import Plan
+from ppx_hooks.extensions.recovery.thresholds import REACH
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import Location
@@ -18,11 +19,12 @@ from ppx_hooks.storage import Location
 class Anchors:
     """Keeps a state from before any trouble that is yet to be noticed, and goes back to one.
 
-    It is the `Warden` of the run's checkpoints. All ranks call each method together.
+    It is the `Warden` of the run's checkpoints. All ranks call each method together. Without
+    `keeps_states` the run never goes back to a file, and only NaN is kept out of its checkpoints.
     """
 
-    def __init__(self, manager: ExtensionsManager, plan: Callable[[], Plan]) -> None:
-        self._manager, self._plan = manager, plan
+    def __init__(self, manager: ExtensionsManager, plan: Plan, keeps_states: bool) -> None:
+        self._manager, self._plan, self._keeps_states = manager, plan, keeps_states
         found = (entry.extension for entry in manager.entries)
         self._checkpoints = list(dict.fromkeys(e for e in found if isinstance(e, Checkpoint)))
         self._first = first = self._checkpoints[0]
@@ -36,7 +38,7 @@ class Anchors:
 
     def _listed(self, latest: int) -> list[tuple[int, Location]]:
         """List the states up to an iteration, the newest first."""
-        floor = self._plan().floor
+        floor = self._plan.floor
         found = [(floor, self._start)] if self._start.exists() else []
         for checkpoint in self._checkpoints:
             found += store.listed(checkpoint.folder, checkpoint.suffix).items()
@@ -48,7 +50,7 @@ class Anchors:
 
     def save_start(self, manager: ExtensionsManager) -> None:
         """Write the state as it is at this cut, and go back no further from now on."""
-        self._plan().floor = manager.iteration
+        self._plan.floor = manager.iteration
         self._first.write_to(manager, self._start)
 
     def save_soon(self) -> None:
@@ -79,7 +81,7 @@ class Anchors:
         for checkpoint in self._checkpoints:
             checkpoint.set_aside_after(manager, state["iteration"])
         self._has_objected = False
-        # Data that cannot be replayed starts its epoch again, which is better than ending the run.
+        # The script may have changed its settings since, at a resume that allowed it.
         changed = "report" if manager.changed in ("keep", "report") else "adopt"
         manager.load_state_dict(state, changed=changed, in_place=True, consume=True)
 
@@ -106,7 +108,9 @@ class Anchors:
 
     def needed(self, saved: Sequence[int]) -> set[int]:
         """Return the newest checkpoint that is known to be healthy, and the next that will be."""
-        plan = self._plan()
+        if not self._keeps_states:
+            return set()
+        plan = self._plan
         horizon = plan.horizon(self._manager.iteration)
         own = [iteration for iteration in saved if iteration > plan.floor]
         # Until this save is committed, a resume would begin at the one before it.

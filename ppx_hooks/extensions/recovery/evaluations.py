@@ -11,13 +11,11 @@ from ppx_hooks.data.failures import Failure, Origin, Tolerance
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.evaluator import Share
 from ppx_hooks.evaluation.sharded import Sized
-from ppx_hooks.extensions.recovery import memory
+from ppx_hooks.extensions.recovery import memory, memory_on_ranks
 from ppx_hooks.extensions.recovery.ledger import Record
 from ppx_hooks.extensions.recovery.narrator import Narrator
+from ppx_hooks.extensions.recovery.thresholds import SHARE_OF_EVALUATION
 from ppx_hooks.manager import ExtensionsManager
-
-# A score on less of the data could no longer be compared with the others.
-_MOST_SHARE_LOST = 0.1
 
 
 class Supervisor:
@@ -46,13 +44,13 @@ class Supervisor:
                 evaluate(self._share)
                 break
             except BaseException as error:
-                if not (short := memory.short_ranks(error, ranks, models)):
+                if not (short := memory_on_ranks.short_ranks(error, ranks, models)):
                     raise
                 sizes = ranks.exchange("the size of a batch", self._latest or 1)
                 if (failed := max(sizes[rank] for rank in short)) <= 1:
                     manager.say(f"Recover gives up: {self._name} cannot split its batch further.")
                     raise
-            memory.clean_up(models, manager.device)
+            memory.free_memory(manager)
             self._most = math.ceil(failed / 2)
         if short and self._most:
             self._narrator.split(self._name, self._most, short)
@@ -81,7 +79,7 @@ class Supervisor:
                 self._latest = piece[1]
                 yield piece
         lost = len(self._failed)
-        if last is not None and (lost > max(1, _MOST_SHARE_LOST * count) or lost == count):
+        if last is not None and (lost > max(1, SHARE_OF_EVALUATION * count) or lost == count):
             raise RuntimeError(
                 f"Recover gives up: {lost} of {count} batches of {self._name} have failed to load. "
                 "Mend the data."

@@ -7,12 +7,8 @@ checkpoint it starts from, it ends in the same state.
 import dataclasses
 from typing import Any
 
-from ppx_hooks.extensions.recovery.history import History
-
-#: The most iterations that a roll-back undoes. An older state is known to be healthy.
-REACH = 512
-#: The iterations that a budget is for.
-WINDOW = 1000
+from ppx_hooks.extensions.recovery.history import History, Rise
+from ppx_hooks.extensions.recovery.thresholds import REACH, WINDOW
 
 
 @dataclasses.dataclass
@@ -23,7 +19,6 @@ class Finding:
         kind: "non_finite", "spike" or "out_of_memory".
         rank: The rank whose batch stands out, if one does.
         is_in_data: Whether the batch itself holds NaN or an infinity, which clears the weights.
-        is_tolerable: Whether the loss is still near that of the model at the start.
         values: The update's loss and gradient norm, for the event.
     """
 
@@ -31,7 +26,6 @@ class Finding:
     text: str
     rank: int | None = None
     is_in_data: bool = False
-    is_tolerable: bool = False
     values: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -42,15 +36,11 @@ class Record:
     Attributes:
         histories: By the name of an update.
         sizes: The most samples that fit into memory, for "train" and by an evaluator's name.
-        kept_at, refused_at: The last iteration whose updates were all made, and in which one was
-            refused.
-        troubles: The iterations of the last `WINDOW` in which something was skipped.
+        kept_at: The last iteration whose updates were all made.
+        refused_at, regretted_at: The last in which one was skipped, and in which a script's own
+            step should have been.
+        troubles: The iterations of the last `WINDOW` that count against the budget of skips.
         in_a_row: How many of them there are since the last without trouble.
-        suspects: Those since `kept_at` for which the weights may be to blame.
-        are_spikes, are_tolerable: Whether all `suspects` were spikes, and tolerable ones.
-        bursts: The iteration, the loss and the norm of each spike in the last `REACH` iterations
-            that has followed an ordinary update.
-        first_losses: Those that have followed the latest iteration that was left out.
         totals: The counts that the logs show.
         story: The latest events, for the error that ends a run.
     """
@@ -59,66 +49,45 @@ class Record:
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     kept_at: int = 0
     refused_at: int = -WINDOW
+    regretted_at: int = -WINDOW
     troubles: list[int] = dataclasses.field(default_factory=list)
     in_a_row: int = 0
-    suspects: list[int] = dataclasses.field(default_factory=list)
-    are_spikes: bool = True
-    are_tolerable: bool = True
-    bursts: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
-    first_losses: list[float] = dataclasses.field(default_factory=list)
     totals: dict[str, int] = dataclasses.field(default_factory=dict)
     story: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def rises(self) -> list[Rise]:
+        """Those that are under way."""
+        return [history.rise for history in self.histories.values() if history.rise]
+
+    def end_rises(self, up_to: int) -> None:
+        """Forget the rises that have begun up to an iteration."""
+        for history in self.histories.values():
+            if history.rise is not None and history.rise.since <= up_to:
+                history.rise = None
 
     def count(self, name: str, number: int = 1) -> None:
         """Add to one of the `totals`."""
         self.totals[name] = self.totals.get(name, 0) + number
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Record":
-        """Undo ``dataclasses.asdict``."""
-        histories = {name: History(**fields) for name, fields in state["histories"].items()}
-        return dataclasses.replace(cls(**state), histories=histories)
+    def load(self, state: dict[str, Any]) -> None:
+        """Undo ``dataclasses.asdict``, in this object, which several others hold."""
+        histories = {name: History.from_state(each) for name, each in state["histories"].items()}
+        vars(self).update(state, histories=histories)
 
 
 @dataclasses.dataclass
 class Rollback:
     """The iterations from `first` to `last` are left out, for a trouble seen from `since` on.
 
-    After a drift, healthy weights should give a loss below `healthy_loss`.
+    `is_finite` says that the run could have gone on without it.
     """
 
     first: int
     since: int
     last: int
     cause: str
-    healthy_loss: float | None = None
-
-
-@dataclasses.dataclass
-class Excuse:
-    """From iteration `first` to `last`, a spike up to that loss and norm is trained on."""
-
-    first: int
-    last: int
-    loss: float
-    norm: float
-
-
-@dataclasses.dataclass
-class Trial:
-    """A replay from `first` to `last` that trains on what had been skipped, to see what it does.
-
-    Attributes:
-        bounds: By the name of an update, the loss up to which the trial has done no harm.
-        levels: For a new level, the old one. A loss that has gone halfway back to it passes too.
-        story: For a new level, the error that ends the run if the trial fails.
-    """
-
-    first: int
-    last: int
-    bounds: dict[str, float]
-    levels: dict[str, float] = dataclasses.field(default_factory=dict)
-    story: str | None = None
+    is_finite: bool
 
 
 @dataclasses.dataclass
@@ -130,11 +99,9 @@ class Plan:
         furthest: The highest iteration that the run has gone back from.
         undone: By iteration, why its update is not made again. It was judged only afterwards.
         checked: The iterations whose compiled update is to be judged before its step.
-        new_levels: The iterations from which a higher loss is the usual one.
-        trial: The one that is under way.
-        next_trial: The iteration from which spikes may be tried again, after they have done harm.
+        accepted: The first and last iterations of stretches in which a rise is trained through.
         returns: How often the run has gone back, for any reason.
-        going_back: The roll-back that waits for the cut: where to, and what to say.
+        going_back: The roll-back that is still to be made: where to, and what to say.
         halt: The iteration after which to save and stop, and the text of the error.
     """
 
@@ -143,10 +110,7 @@ class Plan:
     rollbacks: list[Rollback] = dataclasses.field(default_factory=list)
     undone: dict[int, Finding] = dataclasses.field(default_factory=dict)
     checked: list[int] = dataclasses.field(default_factory=list)
-    new_levels: list[int] = dataclasses.field(default_factory=list)
-    excuses: list[Excuse] = dataclasses.field(default_factory=list)
-    trial: Trial | None = None
-    next_trial: int = 0
+    accepted: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     returns: int = 0
     going_back: dict[str, Any] | None = None
     halt: tuple[int, str] | None = None
@@ -159,21 +123,8 @@ class Plan:
         """Return whether a roll-back has given up an iteration's batches."""
         return any(each.first <= iteration <= each.last for each in self.rollbacks)
 
-    def excuse(self, iteration: int) -> Excuse | None:
-        """Return what lets an iteration's spike pass, if anything does."""
-        return next((e for e in reversed(self.excuses) if e.first <= iteration <= e.last), None)
-
-    def forget_from(self, iteration: int) -> None:
-        """Drop the decisions about single iterations, which another course makes anew."""
-        self.undone = {at: finding for at, finding in self.undone.items() if at < iteration}
-        self.checked = [at for at in self.checked if at < iteration]
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Plan":
-        """Undo ``dataclasses.asdict``."""
+    def load(self, state: dict[str, Any]) -> None:
+        """Undo ``dataclasses.asdict``, in this object, which several others hold."""
         rollbacks = [Rollback(**fields) for fields in state["rollbacks"]]
         undone = {at: Finding(**fields) for at, fields in state["undone"].items()}
-        excuses = [Excuse(**fields) for fields in state["excuses"]]
-        plan = dataclasses.replace(cls(**state), rollbacks=rollbacks, undone=undone)
-        plan.excuses, plan.trial = excuses, state["trial"] and Trial(**state["trial"])
-        return plan
+        vars(self).update(state, rollbacks=rollbacks, undone=undone)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.data.failures import Failure, Origin
 from ppx_hooks.extensions.recovery import samples
 from ppx_hooks.extensions.recovery.events import Events
@@ -30,7 +31,7 @@ class Narrator:
         return list(self._origins)[-batches:]
 
     def _tell(self, kind: str, now: int, rank: int | None, text: str, **details: Any) -> None:
-        message = f"Iteration {now}: {text}."
+        message = masked(f"Iteration {now}: {text}.")  # The story goes into checkpoints.
         self._record.story = [*self._record.story[1 - _STORY_LINES :], message]
         self._events.add(kind, now, rank, message, **details)
 

@@ -2,57 +2,47 @@
 
 import collections
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals.tensor_lists import flattened, norms_of, wide_norms_of
+from ppx_hooks._support.internals.tensor_lists import wide_norms_of
 from ppx_hooks._support.models import modules
+from ppx_hooks.checkpoints.finite import floats_in
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.extensions.recovery.history import Reading
-
-_ORDINARY = torch.float32, torch.float64
-_FEW = 1 << 15  # So many elements are copied into one vector faster than each tensor is measured.
 
 
-class Reader:
-    """Reads the updates of some optimizers."""
+class Reading(NamedTuple):
+    """One update: its mean loss, what that is a mean over, and its gradient norm."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
-        self._count, self._are_ordinary, self._are_few = -1, False, False
+    loss: float
+    items: float
+    norm: float
 
-    def read(self, loss: Any, items: Any) -> Reading:
-        """Return this rank's reading. A mean over nothing is NaN, and reads as 0."""
-        gradients = []
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    if (gradient := parameter.grad) is not None:
-                        gradients.append(gradient)
-        if len(gradients) != self._count:  # On a small model, a look at each would show.
-            self._count = len(gradients)
-            self._are_ordinary = bool(gradients) and all(map(_is_ordinary, gradients))
-            self._are_few = self._are_ordinary and sum(map(Tensor.numel, gradients)) <= _FEW
-        if self._are_few:
-            whole = flattened(gradients)
-            norm = math.sqrt(whole.dot(whole).item())
-        elif self._are_ordinary:
-            norm = math.hypot(*map(Tensor.item, norms_of(gradients)))
-        else:
-            return reading_of(loss, items, _norms_by_kind(gradients))
-        loss = loss.item() if type(loss) is Tensor else float(loss)
-        return tuple.__new__(Reading, (loss if items else 0.0, float(items), norm))
 
-    def norm_of_weights(self) -> float:
-        """Return the norm of the weights that are trained, on this rank."""
-        held = (p for optimizer in self._optimizers for p in modules.parameters_of(optimizer))
-        weights = [p.detach() for p in held if p.requires_grad and not is_lazy(p)]
-        return reading_of(0.0, 0.0, _norms_by_kind(weights)).norm
+def read(loss: Any, items: Any, tensors: Iterable[Tensor]) -> Reading:
+    """Return this rank's reading, with the norm of `tensors`. A mean over nothing reads as 0."""
+    loss, items, *norms = _on_host([loss, items, *_norms(tensors)])
+    return Reading(loss if items else 0.0, items, math.hypot(*norms))
+
+
+def joined(own: Reading, ranks: Ranks) -> Reading:
+    """Return the reading of all ranks. They get the same numbers, and so decide alike."""
+    if ranks.size == 1:
+        return own
+    message = [own.loss * own.items, own.items, own.norm * own.norm]
+    total, items, squares = ranks.tally("the check of an update", message).result()
+    return Reading(total / (items or 1), items, math.sqrt(squares / ranks.size))
+
+
+def gradients_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """List the gradients that these optimizers would step with."""
+    found = (p.grad for optimizer in optimizers for p in modules.parameters_of(optimizer))
+    return [gradient for gradient in found if gradient is not None]
 
 
 def unless_overflowed(loss: Any, layers: Sequence[Any], device: torch.device) -> Any:
@@ -62,32 +52,21 @@ def unless_overflowed(loss: Any, layers: Sequence[Any], device: torch.device) ->
     return loss + 0 * torch.cat([v.flatten() for v in variances]).max() if variances else loss
 
 
-def reading_of(loss: Any, items: Any, norms: Sequence[Any]) -> Reading:
-    """Return the reading of an update whose gradient has parts with these norms."""
-    loss, items, *parts = _on_host([loss, items, *norms])
-    return Reading(loss if items else 0.0, items, math.hypot(*parts))
-
-
-def _is_ordinary(gradient: Tensor) -> bool:
-    is_dense = type(gradient) is Tensor and not gradient.is_sparse
-    return is_dense and gradient.is_cpu and gradient.dtype in _ORDINARY
-
-
-def _norms_by_kind(gradients: list[Any]) -> list[Tensor]:
-    """Return norms whose squares, as a mean over the ranks, add up to the whole gradient's."""
+def _norms(tensors: Iterable[Any]) -> list[Tensor]:
+    """Return norms whose squares, as a mean over the ranks, add up to that of all the tensors."""
     kinds = collections.defaultdict(list)
-    for gradient in gradients:
+    for tensor in tensors:
+        if type(tensor) is Tensor and not tensor.is_sparse:
+            kinds[tensor.device, tensor.dtype, 1].append(tensor)
+            continue
         shards = 1
-        if modules.is_sharded(gradient):
-            sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+        if modules.is_sharded(tensor):
+            sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
             shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
-        local = modules.local_part(gradient)
-        local = local.coalesce().values() if local.is_sparse else local
-        kinds[local.device, local.dtype, shards].append(local)
-    return [
-        torch.linalg.vector_norm(torch.stack(wide_norms_of(same))) * math.sqrt(shards)
-        for (_, _, shards), same in kinds.items()
-    ]
+        for part in floats_in(tensor):
+            kinds[part.device, part.dtype, shards].append(part)
+    norms = {kind: torch.stack(wide_norms_of(same)).norm() for kind, same in kinds.items()}
+    return [norm * math.sqrt(kind[2]) if kind[2] > 1 else norm for kind, norm in norms.items()]
 
 
 def _on_host(values: list[Any]) -> list[float]:
@@ -98,14 +77,3 @@ def _on_host(values: list[Any]) -> list[float]:
         next(arrived) if isinstance(value, Tensor) and not value.is_cpu else float(value)
         for value in values
     ]
-
-
-def joined(own: Reading, ranks: Ranks, is_short: bool) -> tuple[Reading, bool]:
-    """Return the reading of all ranks together, and whether any has run out of memory.
-
-    All get the same numbers, and so come to the same decision.
-    """
-    loss, items, norm = own
-    message = [loss * items, items, norm * norm, is_short]
-    total, items, squares, short = ranks.tally("the check of an update", message).result()
-    return Reading(total / (items or 1), items, math.sqrt(squares / ranks.size)), short > 0

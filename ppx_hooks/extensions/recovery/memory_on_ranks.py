@@ -1,0 +1,130 @@
+"""How ranks find each other again after some of them have run out of memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ppx_hooks._support.internals.process_groups import (
+    collectives_started,
+    forget_forward_pass,
+    training_groups,
+)
+from ppx_hooks._support.internals.tensors import version
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.memory import is_out_of_memory
+from ppx_hooks.distributed import wrapping
+from ppx_hooks.distributed.topology import AlarmError, Ranks
+from ppx_hooks.step import gradients
+from ppx_hooks.step.accumulation import Accumulated, Passes
+from ppx_hooks.step.updater import Accumulate
+
+_STUCK = (
+    "Only some ranks have run out of memory, or not at the same place, and the others wait for "
+    "them inside the model. From there the batch cannot be split. Lower the batch size, and raise "
+    "the Handler's accumulate."
+)
+
+
+def short_ranks(error: BaseException, ranks: Ranks, models: Sequence[nn.Module]) -> list[int]:
+    """List the ranks whose lack of memory has caused `error`. If any has, all ranks get here."""
+    is_short = is_out_of_memory(error)
+    if ranks.size == 1:
+        return [0] if is_short else []
+    if not (ranks.raised_on_all(error) or isinstance(error, AlarmError)):
+        if not is_short:
+            return []
+        try:
+            ranks.alarm()
+        except RuntimeError:  # `Parting` has seen the others wait in a collective.
+            raise RuntimeError(_STUCK) from error
+    groups = training_groups(models)
+    own = {(g.group_name, *dist.get_process_group_ranks(g), collectives_started(g)) for g in groups}
+    everyone = ranks.exchange("the memory", (is_short, own))
+    short = [rank for rank, (is_short, _) in enumerate(everyone) if is_short]
+    counts = set().union(*(own for _, own in everyone))
+    if short and len(counts) > len({count[:-1] for count in counts}):
+        raise RuntimeError(_STUCK) from error
+    return short
+
+
+def restart_replicas(models: Sequence[nn.Module], ranks: Ranks) -> None:
+    """Put DDP's wrappers, which ranks have left at different points, as they were at the start."""
+    gradients.resume_buffer_broadcasts(models)
+    for wrapper in modules.replicas(models):
+        forget_forward_pass(wrapper)
+        if ranks.size > 2:
+            wrapping.settle_buckets(wrapper)
+
+
+class Reaching:
+    """Makes passes so that a rank which runs out of memory in them can still reach the others."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._wrappers: dict[tuple[Any, ...], Any] = {}
+
+    def accumulate(self, accumulate: Accumulate, passes: Passes, pieces: Any) -> Accumulated:
+        """Make the passes."""
+        if self._ranks.size == 1:
+            return accumulate(passes, pieces)
+        if (key := tuple(passes.optimizers)) not in self._wrappers:
+            self._wrappers[key] = _regular_wrapper(passes)
+        wrapper, failures = self._wrappers[key], list[str]()
+
+        def forward(index: int) -> Any:
+            measured = passes.forward(index)
+            if index == len(passes.sizes) - 1:  # Without counts given, they meet here to join them.
+                self._ranks.tally("a forward pass").result()
+            return measured
+
+        def backward(loss: Tensor) -> None:
+            if wrapper is None or not wrapper.require_backward_grad_sync:
+                passes.backward(loss)
+            elif failure := _send_all_buckets(passes.backward, loss, list(wrapper.parameters())):
+                failures.append(failure)
+
+        own = passes._replace(forward=forward) if passes.counts_given else passes
+        done = accumulate(own._replace(backward=backward), pieces)
+        if failures:
+            raise torch.OutOfMemoryError(failures[0])
+        return done
+
+
+def _regular_wrapper(passes: Passes) -> Any:
+    """Return the update's DDP wrapper, unless the order of its messages cannot be foreseen."""
+    trained = {p for optimizer in passes.optimizers for p in modules.parameters_of(optimizer)}
+    for wrapper in modules.replicas(passes.models):
+        is_regular = not (wrapper.find_unused_parameters or wrapper.static_graph)
+        talks = any(isinstance(part, nn.SyncBatchNorm) for part in wrapper.modules())
+        if is_regular and not talks and trained.issubset(wrapper.parameters()):
+            return wrapper
+    return None
+
+
+def _send_all_buckets(
+    backward: Callable[[Tensor], None], loss: Tensor, parameters: list[Tensor]
+) -> str | None:
+    """Make DDP's backward pass. If memory runs out halfway, finish it with zeros and say so.
+
+    The other ranks wait for those buckets, and DDP refuses a new pass until the last has ended.
+    """
+    before = list(map(_mark, parameters))
+    try:
+        backward(loss)
+        return None
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        failure = str(error) or "out of memory"
+    pairs = zip(parameters, before, strict=True)
+    if rest := [p for p, mark in pairs if p.requires_grad and _mark(p) == mark]:
+        torch.stack([p.reshape(-1)[:0].sum().float() for p in rest]).sum().backward()
+    return failure
+
+
+def _mark(parameter: Tensor) -> tuple[int, int] | None:
+    """Return something that changes when a backward pass reaches the parameter."""
+    return None if (gradient := parameter.grad) is None else (id(gradient), version(gradient))
