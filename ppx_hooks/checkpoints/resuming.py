@@ -39,7 +39,7 @@ class Lineage:
     """What a checkpoint notes of how its run began, so that a rerun does not begin once more.
 
     Attributes:
-        origin: Tokens for the `StartFrom` of the run.
+        origin: The `source_hashes` of the run's `StartFrom`.
         restarts: For a run that began "fresh": by job, how often its scheduler had restarted it.
     """
 
@@ -55,7 +55,7 @@ class Lineage:
         """Return what the checkpoints of a run that has started from `choice` are to note."""
         origin = self.origin if choice.is_own or choice.path is None else None
         if isinstance(resume, StartFrom):
-            origin = sorted({*(origin or ()), *resume.tokens()})
+            origin = sorted({*(origin or ()), *resume.source_hashes()})
         return Lineage(origin, _restarts() if resume == "fresh" else {})
 
 
@@ -171,13 +171,15 @@ class Chooser:
         present: dict[int, Location],
     ) -> Choice:
         origin = set(self._lineage(own).origin or ())
-        if not origin.isdisjoint(start.tokens()):
+        if not origin.isdisjoint(start.source_hashes()):
             return own
         if start.weights_only:
             return self._fine_tuned(manager, start, own, present)
         path, state = start.find(lambda path: self._read(manager, path))
         if own.path is not None:
-            if own.path.resolve() == path.resolve() or origin & set(StartFrom(path).tokens()):
+            if own.path.resolve() == path.resolve() or origin & set(
+                StartFrom(path).source_hashes()
+            ):
                 return own
         if present and not (path.is_within(self._out_dir) or path.is_within(self._folder)):
             raise FileExistsError(

@@ -42,8 +42,8 @@ class StartFrom:
         self.weights_only = arguments.flag("weights_only", weights_only)
         self._strict = arguments.flag("strict", strict)
 
-    def tokens(self) -> list[str]:
-        """Name the source as written, which outlasts a move of the project, and as resolved."""
+    def source_hashes(self) -> list[str]:
+        """Hash the source as written, which outlasts a move of the project, and as resolved."""
         epoch = "" if self._epoch is None else f" at epoch {self._epoch}"
         return [names.short_hash(f"{path}{epoch}") for path in (self.source, self.source.resolve())]
 

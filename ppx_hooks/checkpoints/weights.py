@@ -52,8 +52,8 @@ def read_weights(
             raise ValueError(f"{location} holds a {type(state).__name__}, not weights by name.")
         if trained_only and not ("format" in state and "trained" in state):
             raise ValueError(
-                f"{location} does not say which parameters were trained: only the files of "
-                "Checkpoint and KeepBest do, from format 2 on. Leave out trained_only."
+                f"{location} does not say which parameters were trained, as the files of "
+                "Checkpoint and KeepBest now do. Leave out trained_only."
             )
         if not isinstance(state.get("models"), Mapping):
             return state

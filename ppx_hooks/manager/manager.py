@@ -17,6 +17,7 @@ from ppx_hooks._support import arguments, plugins
 from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.config import Config, as_config
 from ppx_hooks._support.console.messages import say
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks._support.internals.ppe_core import reporting, writing
 from ppx_hooks._support.models import modes
 from ppx_hooks.batches.structure import batch_size
@@ -398,7 +399,7 @@ class ExtensionsManager:
         It stays ended until a limit is raised, or the extension that is named `by` is removed or
         calls `withdraw_stop`. `agreed` promises that all ranks call this now, and spares a vote.
         """
-        self._progress.ask_to_stop(reason, by, agreed or self.ranks.size == 1)
+        self._progress.ask_to_stop(masked(reason), by, agreed or self.ranks.size == 1)
 
     def withdraw_stop(self, by: str) -> None:
         """Let a resumed run go on, if the extension that is named `by` had stopped it."""

@@ -10,6 +10,7 @@ import re
 import uuid
 from typing import Any, NamedTuple
 
+from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.records.goodput import MEASURED
 from ppx_hooks.storage import Location
 
@@ -80,6 +81,12 @@ def write(folder: Location, name: str, document: Document, synced: bool = True) 
     indent = 1 if name != STATUS else None  # People read the one, and the other is written often.
     content = json.dumps({"format": FORMAT} | document, indent=indent).encode() + b"\n"
     (folder / name).write_record(content, synced)
+
+
+def without_secrets(run: Document) -> Document:
+    """Mask a record once more, since the life that wrote it may have known fewer secrets."""
+    lives = [life | masked({k: life[k] for k in ("reason", "changes")}) for life in run["lives"]]
+    return run | masked({key: run[key] for key in ("config", "command")}) | {"lives": lives}
 
 
 def with_latest_life(run: Document, status: Document | None) -> Document:

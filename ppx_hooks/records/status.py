@@ -32,7 +32,7 @@ def run_status(run: PathOrUrl) -> dict[str, Any]:
     """
     folder = storage.location(run)
     record, status = files.read(folder, files.RUN), files.read(folder, files.STATUS)
-    found = summary(folder, record, status)
+    found = summary(folder, record and files.without_secrets(record), status)
     # What a roll-back has left out belongs to that roll-back, and is no trouble of its own.
     events = [e for e in _lines_as_json(folder / EVENTS) if e.get("kind") != "left_out"]
     saved = own_checkpoints(folder, status)

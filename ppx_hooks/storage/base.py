@@ -146,7 +146,7 @@ class Location(abc.ABC):
         return str(self).rpartition("/")[2]
 
     @property
-    def token(self) -> str:
+    def hashed(self) -> str:
         """Stands for this path in a checkpoint, which people pass on, without revealing it."""
         return names.short_hash(str(self))
 

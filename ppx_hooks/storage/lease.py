@@ -82,7 +82,7 @@ def describe_self(folder: Location) -> dict[str, Any]:
         "machine": _machine(),
         "pid": os.getpid(),
         "started": psutil.Process().create_time(),
-        "folder": folder.resolve().token,
+        "folder": folder.resolve().hashed,
         "seconds": seconds_from("PPX_LEASE_SECONDS", 30),
     }
 

@@ -32,7 +32,7 @@ def acquire(file: Location) -> Lock:
     found = lease_file.read()
     holder = lease.holder_in(found.content) if found else {}
     # A local write cannot be fenced off, so a holder that is merely paused keeps the folder.
-    if holder.get("folder") == file.parent.resolve().token and lease.is_running(holder):
+    if holder.get("folder") == file.parent.resolve().hashed and lease.is_running(holder):
         raise lease.refusal(file.parent, holder)
     held = Lease(file, lease_file)
     held.acquire()

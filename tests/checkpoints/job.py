@@ -27,7 +27,7 @@ def train(out_dir, what=None, at=None):
         if manager.iteration + 1 != at:
             return
         if what == "limit":  # Writes past this size fail as they do on a full disk.
-            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
         elif what == "mid-write":
             Path.replace = die_before_a_checkpoint_is_renamed
         elif what == "twice":

@@ -1,10 +1,13 @@
 """What a release wrote opens in every later one. `fixtures/format_<n>` never changes.
 
-For a new format, write its fixture with ``python -m tests.checkpoints.test_formats FOLDER``,
-and the same under ``torchrun --nproc-per-node 2 -m``.
+For a new format, write its fixture from the repository's root, and add it to `RELEASED`::
+
+    python -m tests.checkpoints.test_formats tests/checkpoints/fixtures/format_<n>
 """
 
+import contextlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -18,9 +21,10 @@ from torch.utils.data import DataLoader
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.cli.main import main
-from tests.checkpoints.test_safety import Holder
+from tests.checkpoints.parts import Holder
 from tests.data.parts import Noisy
-from tests.distributed.scenarios import Net
+from tests.distributed import scenarios
+from tests.ranks import on_ranks, rank, size
 from tests.support import make_trainer, read_log, weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -56,7 +60,7 @@ def test_an_old_run_resumes_whole(version):
 
 @pytest.mark.parametrize("version", RELEASED)
 def test_an_old_sharded_checkpoint_opens(version):
-    model, folder = Net(), FIXTURES / f"format_{version}"
+    model, folder = scenarios.Net(), FIXTURES / f"format_{version}"
     ppx.load_weights(model, folder / "sharded")
     torch.testing.assert_close(model.state_dict(), torch.load(folder / "sharded_weights.pt"))
 
@@ -92,20 +96,29 @@ def test_an_old_record_is_shown_and_goes_on(version, capsys):
 
 
 def write_fixture(folder):
-    """Under python, write `run` and `frozen`. Under torchrun, `sharded` and the weights in it."""
-    from tests.distributed import scenarios
-
-    if scenarios.SIZE == 1:
-        train(folder / "run", 8, np.arange(3))
-        with mock.patch("ppx_hooks.checkpoints.packing._LEAST_PACK", 1000):  # Small files.
-            frozen_run(folder / "frozen", 1)
+    """Write `run` and `frozen`, and on two ranks `sharded` with the weights that it holds."""
+    if size() == 1:
+        folder.mkdir()  # A released fixture is never written again.
+        os.chdir(folder)  # So that the records hold no path of this machine.
+        with anonymous():
+            train("run", 8, np.arange(3))
+            with mock.patch("ppx_hooks.checkpoints.packing._LEAST_PACK", 1000):  # Small files.
+                frozen_run("frozen", 1)
+        on_ranks(2, "-m", "tests.checkpoints.test_formats", ".")
         return
-    trainer = scenarios.build(folder / "sharded", "fsdp", max_epochs=1)
+    trainer = scenarios.build("sharded", "fsdp", max_epochs=1)
     trainer.extend(ext.Checkpoint())
-    trainer.run(DataLoader(Noisy(), 4))
+    with anonymous():
+        trainer.run(DataLoader(Noisy(), 4))
     whole = scenarios.outcome(trainer)["models"]["main"]
-    if scenarios.RANK == 0:
-        torch.save(whole, folder / "sharded_weights.pt")
+    if rank() == 0:
+        torch.save(whole, "sharded_weights.pt")
+
+
+@contextlib.contextmanager
+def anonymous():
+    with mock.patch("socket.gethostname", lambda: "host"), mock.patch("sys.orig_argv", ["python"]):
+        yield
 
 
 if __name__ == "__main__":

@@ -7,41 +7,12 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 import transformers
-from torch import nn
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.checkpoints.test_safety import flip, names
-from tests.storage.conftest import s3, server_port, session_proxy  # noqa: F401
-from tests.support import Killed, assert_same, kill_at, make_loader, seed
-
-BASE = 4 * 1100 * 1100
-
-
-def make_model(number=0):
-    seed(number)
-    base = nn.Linear(1100, 1100).requires_grad_(False)
-    return nn.Sequential(nn.Linear(4, 1100), base, nn.Linear(1100, 3))
-
-
-def train(*more, model=None, epochs=3, out_dir="result", **checkpoint):
-    """Return the weights at the end of each epoch, by iteration."""
-
-    def note(manager):
-        history[manager.iteration] = {k: v.clone() for k, v in model.state_dict().items()}
-
-    model, history = model or make_model(), {}
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    options = {"max_epochs": epochs, "out_dir": out_dir, "extensions": more}
-    trainer = ppx.Trainer(
-        ppx.Handler(F.cross_entropy), models=model, optimizers=optimizer, **options
-    )
-    trainer.extend(note, trigger=(1, "epoch"), priority=-99)
-    trainer.extend(ext.Checkpoint(**checkpoint))
-    trainer.run(make_loader(8))
-    return history
+from tests.checkpoints.parts import BASE, flip, make_frozen_model, names, train_frozen
+from tests.support import Killed, assert_same, kill_at, seed
 
 
 def copies(folder="result"):
@@ -57,14 +28,14 @@ def test_checkpoints_and_bests_share_one_copy_over_resumes():
         return ext.KeepBest("train/loss", "min", keep=2), ext.EMA(0.5)
 
     with pytest.raises(Killed):
-        train(*parts(), kill_at(3))
+        train_frozen(*parts(), kill_at(3))
     (pack,) = Path("result/frozen").iterdir()
     written = pack.stat().st_mtime_ns
-    resumed = train(*parts())
+    resumed = train_frozen(*parts())
     assert (copies() < 1.2, pack.stat().st_mtime_ns) == (True, written)
-    assert_same(resumed[6], train(*parts(), out_dir="straight")[6])
+    assert_same(resumed[6], train_frozen(*parts(), out_dir="straight")[6])
     assert_same(saved(6), resumed[6])
-    ppx.load_weights(other := make_model(1), "result/best")
+    ppx.load_weights(other := make_frozen_model(1), "result/best")
     assert_same(other[1].weight.data, resumed[6]["1.weight"])
 
 
@@ -84,7 +55,7 @@ def test_a_frozen_tensor_that_changes_is_never_saved_stale(change, when):
         if manager.iteration in when:
             change(manager.models["main"][1].weight)
 
-    for iteration, expected in train(meddle, epochs=4, keep=None).items():
+    for iteration, expected in train_frozen(meddle, epochs=4, keep=None).items():
         assert_same(saved(iteration), expected)
 
 
@@ -95,28 +66,30 @@ def test_a_shared_file_goes_only_when_nothing_needs_it():
         if manager.iteration == 8:  # The first checkpoint is long written.
             shutil.copy("result/checkpoints/iter_2.pt", "result/mine.pt")
 
-    history = train(meddle, epochs=9)
+    history = train_frozen(meddle, epochs=9)
     assert len(names("result/frozen")) == 2  # Of three.
     assert_same(ppx.load_checkpoint("result/mine.pt")["models"]["main"], history[2])
     Path("result/mine.pt").unlink()
-    train(model=make_model(1), epochs=1, resume="fresh")
+    train_frozen(model=make_frozen_model(1), epochs=1, resume="fresh")
     assert_same(saved(18, "result/checkpoints/old1"), history[18])
     assert len(names("result/frozen")) == 2
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: flip(path, 99999)])
 def test_the_scripts_model_stands_in_for_a_lost_shared_file(harm):
-    history = train(epochs=2)
+    history = train_frozen(epochs=2)
     harm(*Path("result/frozen").iterdir())
-    for load in (ppx.load_checkpoint, lambda path: ppx.load_weights(make_model(1), path)):
+    for load in (ppx.load_checkpoint, lambda path: ppx.load_weights(make_frozen_model(1), path)):
         with pytest.raises(ppx.DamagedCheckpointError, match=r"'1\.weight'.*frozen folder"):
             load("result")
     with pytest.raises(ppx.DamagedCheckpointError):
-        train(model=make_model(1))
-    ppx.load_weights(model := make_model(), "result")
+        train_frozen(model=make_frozen_model(1))
+    ppx.load_weights(model := make_frozen_model(), "result")
     assert_same(model.state_dict(), history[4])
-    assert_same(ppx.load_checkpoint("result", models=make_model())["models"]["main"], history[4])
-    assert_same(train()[6], train(out_dir="straight")[6])
+    assert_same(
+        ppx.load_checkpoint("result", models=make_frozen_model())["models"]["main"], history[4]
+    )
+    assert_same(train_frozen()[6], train_frozen(out_dir="straight")[6])
     assert_same(saved(4), history[4])  # The resumed run has written the shared file again.
 
 
@@ -125,12 +98,14 @@ def test_a_shared_file_that_is_deleted_during_the_run_is_written_again():
         if manager.iteration == 5:
             shutil.rmtree("result/frozen")
 
-    assert_same(train(delete, background=False)[6], saved(6))
+    assert_same(train_frozen(delete, background=False)[6], saved(6))
 
 
 def test_a_run_that_starts_elsewhere_or_saves_elsewhere_stands_alone():
-    train(epochs=1, out_dir="source")
-    history = train(model=make_model(1), resume="source", folder="elsewhere", suffix="_a")
+    train_frozen(epochs=1, out_dir="source")
+    history = train_frozen(
+        model=make_frozen_model(1), resume="source", folder="elsewhere", suffix="_a"
+    )
     shutil.rmtree("source")
     Path("elsewhere").rename("moved")
     assert_same(ppx.load_checkpoint("moved/iter_6_a.pt")["models"]["main"], history[6])
@@ -138,32 +113,24 @@ def test_a_run_that_starts_elsewhere_or_saves_elsewhere_stands_alone():
 
 def test_one_file_is_an_option_and_the_rule_for_a_small_frozen_part():
     best = ext.KeepBest("train/loss", "min", single_file=True)
-    history = train(best, single_file=True)
+    history = train_frozen(best, single_file=True)
     assert_same(torch.load("result/checkpoints/iter_6.pt")["models"]["main"], history[6])
     assert torch.load(f"{best.folder}/{best.kept[0]['file']}")["models"]["main"]["1.weight"].ndim
-    model = make_model().requires_grad_()
+    model = make_frozen_model().requires_grad_()
     model[0].requires_grad_(False)
-    history = train(model=model, out_dir="small")
+    history = train_frozen(model=model, out_dir="small")
     assert_same(torch.load("small/checkpoints/iter_6.pt")["models"]["main"], history[6])
     assert names("result") | names("small") == {"best", "checkpoints", "run.json", "status.json"}
 
 
 def test_ties_come_back_and_equal_tensors_stay_apart():
-    model = make_model()
+    model = make_frozen_model()
     model.register_buffer("tied", model[1].weight.data)
     model.register_buffer("equal", model[1].weight.data.clone())
-    train(model=model, epochs=1)
+    train_frozen(model=model, epochs=1)
     loaded = saved(2)
     assert loaded["tied"].data_ptr() == loaded["1.weight"].data_ptr() != loaded["equal"].data_ptr()
     assert copies() < 1.1
-
-
-def test_in_a_bucket(s3):  # noqa: F811
-    train(epochs=1, out_dir=s3.run)
-    history = train(model=make_model(1), out_dir=s3.run)
-    assert sum(r.size for r in s3.proxy.requests if r.method == "PUT") < 1.1 * BASE
-    assert_same(saved(6, f"{s3.run}/checkpoints"), history[6])
-    assert_same(history[6], train()[6])
 
 
 def test_the_adapter_of_a_lora_run_is_exported_alone():

@@ -19,7 +19,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.manager import progress
 from ppx_hooks.storage import file_name
-from tests.checkpoints.test_safety import flip, names, run
+from tests.checkpoints.parts import flip, names, run
 from tests.extensions.boards import read_board, steps
 from tests.support import (
     Killed,

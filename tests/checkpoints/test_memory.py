@@ -8,7 +8,7 @@ import torch
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.checkpoints.test_frozen import BASE, make_model, train
+from tests.checkpoints.parts import BASE, make_frozen_model, train_frozen
 from tests.support import assert_same
 
 
@@ -21,7 +21,7 @@ def allocated_by_torch(action):
 
 @pytest.mark.parametrize("saves", [ext.Checkpoint, lambda: ext.KeepBest("x", "min")])
 def test_the_first_save_makes_no_copy_of_a_frozen_base(saves):
-    model = make_model()
+    model = make_frozen_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     options = {"models": model, "optimizers": optimizer, "extensions": [saves()]}
     trainer = ppx.Trainer(lambda *_: ppx.report({"x": 1}), max_epochs=1, **options)
@@ -31,9 +31,9 @@ def test_the_first_save_makes_no_copy_of_a_frozen_base(saves):
 
 
 def test_an_export_copies_no_tensor_and_holds_no_bytes():
-    model = make_model()
+    model = make_frozen_model()
     model.register_buffer("tied", model[1].weight.data)
-    train(model=model, epochs=1)
+    train_frozen(model=model, epochs=1)
     ppx.export_safetensors("result", "first.safetensors")  # This imports what it needs.
     mapped = allocated_by_torch(lambda: ppx.export_safetensors("result", "a.safetensors"))
     assert mapped < 1.1 * BASE  # torch counts the map of the file.

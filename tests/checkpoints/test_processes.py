@@ -11,6 +11,7 @@ import torch
 
 from ppx_hooks import extensions as ext
 from tests.checkpoints import job
+from tests.ranks import on_ranks
 from tests.support import (
     ROOT,
     assert_same,
@@ -19,6 +20,12 @@ from tests.support import (
     read_log,
     run_python,
 )
+
+
+def run_job(what, iteration):
+    """Run the job in a process of its own, and return its exit status and its output."""
+    done = on_ranks(1, job.__file__, "run", what, iteration, check=False)
+    return done.returncode[0], done.stdout + done.stderr
 
 
 def saved():
@@ -35,28 +42,41 @@ def assert_ends_as_the_straight_run():
 
 @pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130)])
 def test_a_notice_to_the_whole_group_saves_at_the_next_cut(name, code):
-    done = run_python(job.__file__, "run", name, 6, check=False)
-    assert done.returncode == code, done.stderr
+    status, output = run_job(name, 6)
+    assert (status, "Traceback" in output) == (code, False), output
     assert saved() == ["iter_4.pt", "iter_6.pt"]
-    assert ("the earlier handler ran" in done.stdout) == (name == "SIGUSR1")
+    assert ("the earlier handler ran" in output) == (name == "SIGUSR1")
     assert_ends_as_the_straight_run()
 
 
 def test_a_second_ctrl_c_stops_at_once():
-    done = run_python(job.__file__, "run", "twice", 3, check=False)
-    assert (done.returncode, saved()) == (128 + signal.SIGINT, [])
+    status, output = run_job("twice", 3)
+    assert (status, saved()) == (128 + signal.SIGINT, [])
+    assert "in interfere" in output
+
+
+def test_a_script_can_catch_ctrl_c_and_keeps_its_excepthook():
+    before, hook = signal.signal(signal.SIGINT, signal.default_int_handler), sys.excepthook
+    trainer = idle_trainer(lambda *_: signal.raise_signal(signal.SIGINT))
+    trainer.extend(ext.Checkpoint())
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.run([0, 1])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (sys.excepthook, Path("result/checkpoints/iter_1.pt").exists()) == (hook, True)
 
 
 def test_killed_during_a_write():
-    assert run_python(job.__file__, "run", "mid-write", 12, check=False).returncode == -9
+    assert run_job("mid-write", 12)[0] == -9
     assert any(name.endswith(".partial") for name in saved())
     assert_ends_as_the_straight_run()
 
 
 def test_a_write_that_the_system_refuses():
-    done = run_python(job.__file__, "run", "limit", 12, check=False)
-    assert done.returncode == 1
-    assert "OSError: [Errno 27] File too large: 'run/checkpoints/iter_" in done.stderr
+    status, output = run_job("limit", 12)
+    assert status == 1
+    assert "OSError: [Errno 27] File too large: 'run/checkpoints/iter_" in output
     assert saved()[0] == "iter_4.pt"
     assert not any(name.endswith(".partial") for name in saved())
 

@@ -22,40 +22,21 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.checkpoints import archive
 from ppx_hooks.checkpoints.staging import Stage
 from ppx_hooks.storage import location
+from tests.checkpoints.parts import FOLDER, Holder, flip, names, round_trip, run
 from tests.support import (
     Killed,
     assert_same,
     kill_at,
     make_loader,
     make_model,
-    make_trainer,
     read_log,
     seed,
     weights,
 )
 
-FOLDER = Path("result/checkpoints")
-
-
-def run(*extensions, checkpoint=None, loader=None, epochs=3, **options):
-    trainer = make_trainer(max_epochs=epochs, extensions=extensions, **options)
-    trainer.extend(checkpoint or ext.Checkpoint())
-    trainer.run(loader or make_loader(shuffle=True))
-    return trainer
-
-
-def names(folder=FOLDER):
-    return {path.name for path in Path(folder).iterdir()}
-
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
-
-
-def flip(path, position=2000):
-    data = bytearray(path.read_bytes())
-    data[position % len(data)] ^= 0x10
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("damage", [truncate, flip, lambda path: path.write_bytes(b"")])
@@ -194,17 +175,6 @@ def test_weights_that_are_not_finite_never_replace_a_good_checkpoint(value):
     assert names() == {"iter_6.pt"}
 
 
-class Holder:
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
-
-
 class Colour(enum.IntEnum):
     RED = 1
 
@@ -237,15 +207,6 @@ COMMON = [
     Config(0.5),
     Point(1, b"x"),
 ]
-
-
-def round_trip(value):
-    torch.save(make_trainer(state_objects={"held": Holder(value)}).state_dict(), "state.pt")
-    holder = Holder()
-    make_trainer(state_objects={"held": holder}).load_state_dict(
-        torch.load("state.pt", weights_only=True)
-    )
-    return holder.value
 
 
 @settings(max_examples=30)

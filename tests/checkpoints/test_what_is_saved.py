@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.checkpoints.test_safety import round_trip
+from tests.checkpoints.parts import round_trip
 from tests.data.parts import Noisy
 from tests.extensions.clock import Clock
 from tests.support import (

@@ -1,5 +1,6 @@
 """Runs to look at, and the command to look with."""
 
+import concurrent.futures
 import contextlib
 import copy
 import io
@@ -8,7 +9,8 @@ import time
 from pathlib import Path
 
 from ppx_hooks import extensions as ext
-from ppx_hooks.cli.main import main
+from ppx_hooks.cli import requests
+from ppx_hooks.cli.main import main, make_parser
 from tests.support import make_loader, make_trainer
 
 
@@ -57,6 +59,23 @@ def at(iteration, action):
             waiting.pop()(manager)
 
     return act
+
+
+def asking(kind, run="result"):
+    """Return an action that runs the command in a thread, and holds the run until it has heard."""
+
+    def ask(manager):
+        if manager.ranks.is_main:
+            options = make_parser().parse_args([kind, run])
+            ask.result = (
+                concurrent.futures.ThreadPoolExecutor(1).submit(requests.run, options).result
+            )
+            entry = manager.get_extension("RunRecord")
+            # The trigger alone may still be raised from an earlier request.
+            until(lambda: kind in [request.kind for request in entry._life.waiting()])
+            until(lambda: entry._asked.requested(manager))
+
+    return ask
 
 
 class GoBack:

@@ -16,6 +16,7 @@ from rich.text import Text
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.cli.main import main
+from tests.checkpoints.parts import flip
 from tests.runs.parts import answer, at, command, record, train, until
 from tests.support import ROOT, assert_same, make_loader, make_trainer, read_log, run_python
 
@@ -209,12 +210,6 @@ def test_status_and_compare_import_neither_torch_nor_numpy(sweep):
     )
 
 
-def flip_a_byte(path):
-    content = bytearray(Path(path).read_bytes())
-    content[len(content) // 2] ^= 1
-    Path(path).write_bytes(content)
-
-
 def faults(run="result"):
     found = answer("verify", run, status=1)["checkpoints"]
     return {item["path"].removeprefix(f"{run}/") for item in found if item["fault"]}
@@ -224,7 +219,7 @@ def test_verify_names_each_damaged_or_missing_file_and_changes_nothing():
     train()
     assert len(answer("verify", "result")["checkpoints"]) == 3
     (best,) = Path("result/best/val_loss").glob("*.pt")
-    best.unlink(), flip_a_byte("result/checkpoints/iter_6.pt")
+    best.unlink(), flip(Path("result/checkpoints/iter_6.pt"))
     before = sorted(Path().rglob("*"))
     assert faults() == {"checkpoints/iter_6.pt", f"best/val_loss/{best.name}"}
     assert sorted(Path().rglob("*")) == before
@@ -236,12 +231,12 @@ def test_verify_reads_frozen_tensors_shards_and_other_folders():
     trainer.models["main"].register_buffer("table", torch.rand(1_100_000))
     trainer.run(make_loader())
     assert answer("verify", "result")["ok"]
-    flip_a_byte(*Path("far/frozen_x").iterdir())
+    flip(*Path("far/frozen_x").iterdir())
     assert [Path(path).name for path in faults()] == ["iter_6_x.pt"]
     shutil.copytree(FIXTURES / "format_2/sharded", "sharded")
     assert answer("verify", "sharded")["ok"]
     shards = (path for path in Path("sharded").rglob("*") if "shards" in path.parent.name)
-    flip_a_byte(max(shards, key=lambda path: path.stat().st_size))
+    flip(max(shards, key=lambda path: path.stat().st_size), 99)
     assert len(faults("sharded")) == 1
 
 

@@ -1,6 +1,5 @@
 """ppx save and ppx stop, against live runs."""
 
-import concurrent.futures
 import json
 from pathlib import Path
 
@@ -8,31 +7,14 @@ import pytest
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.cli import main, requests
-from tests.runs.parts import answer, at, command, record, train, until
-from tests.support import assert_same, make_loader, make_trainer, read_log, torchrun, weights
+from tests.ranks import on_ranks
+from tests.runs.parts import answer, asking, at, command, record, train, until
+from tests.support import assert_same, make_loader, make_trainer, read_log, weights
 
 
 @pytest.fixture(autouse=True)
 def quick_looks(monkeypatch):
     monkeypatch.setenv("PPX_STATUS_SECONDS", "0.2")
-
-
-def asking(kind, run="result"):
-    """Return an action that runs the command in a thread, and holds the run until it has heard."""
-
-    def ask(manager):
-        if manager.ranks.is_main:
-            options = main.make_parser().parse_args([kind, run])
-            ask.result = (
-                concurrent.futures.ThreadPoolExecutor(1).submit(requests.run, options).result
-            )
-            entry = manager.get_extension("RunRecord")
-            # The trigger alone may still be raised from an earlier request.
-            until(lambda: kind in [request.kind for request in entry._life.waiting()])
-            until(lambda: entry._asked.requested(manager))
-
-    return ask
 
 
 def test_save_saves_and_the_run_goes_on_unchanged():
@@ -83,8 +65,8 @@ def test_a_run_that_is_busy_keeps_the_request():
     assert Path("result/checkpoints/iter_2.pt").exists()
 
 
-def test_all_ranks_save_and_stop_together_and_are_not_restarted():
-    torchrun(2, "-m", "tests.runs.test_requests", restarts=1)
+def test_all_ranks_save_and_stop_together_with_a_status_that_restarts_nothing():
+    assert on_ranks(2, "-m", "tests.runs.test_requests").returncode == [0, 0]
     ends = [json.loads(Path(f"end_{rank}").read_text()) for rank in (0, 1)]
     (life,) = record()["lives"]
     assert (life["outcome"], record()["ranks"]) == ("stopped", 2)

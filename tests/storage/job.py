@@ -1,4 +1,4 @@
-"""Runs for tests to pause and kill: ``job.py OUT_DIR``. Under torchrun, a sharded one."""
+"""Runs for tests to pause and kill: ``job.py OUT_DIR``. On several ranks, a sharded one."""
 
 import os
 import sys
@@ -54,4 +54,4 @@ def train_sharded(url):
 
 
 if __name__ == "__main__":
-    train_sharded(sys.argv[1]) if "RANK" in os.environ else train(sys.argv[1], 10**6)
+    train_sharded(sys.argv[1]) if os.environ["WORLD_SIZE"] != "1" else train(sys.argv[1], 10**6)

@@ -3,8 +3,7 @@
 import pytest
 
 from ppx_hooks import storage
-from tests.runs.parts import answer, at, train
-from tests.runs.test_requests import asking
+from tests.runs.parts import answer, asking, at, train
 
 
 def test_each_subcommand_takes_a_url(s3, monkeypatch):

@@ -17,9 +17,10 @@ import torch
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.storage import location
+from tests.checkpoints.parts import BASE, make_frozen_model, train_frozen
 from tests.extensions.boards import curve, read_board
+from tests.runs.parts import until
 from tests.storage import servers
-from tests.storage.servers import wait_until
 from tests.support import (
     Killed,
     assert_same,
@@ -193,10 +194,10 @@ def test_an_upload_whose_start_was_never_answered_is_aborted_through_an_outage(s
 def test_training_goes_on_through_an_outage_and_little_piles_up(s3, capsys):
     def outage(manager):
         if manager.iteration == 3:
-            wait_until(lambda: s3.names("run/checkpoints/") == {"iter_2.pt"})
+            until(lambda: s3.names("run/checkpoints/") == {"iter_2.pt"})
             s3.proxy.fault = lambda request: 503
         if manager.iteration == 10:
-            wait_until(lambda: location(s3.run).is_stalled)
+            until(lambda: location(s3.run).is_stalled)
         if manager.iteration == 29:
             assert s3.names("run/checkpoints/") == {"iter_2.pt"}
             s3.proxy.requests.clear()
@@ -240,9 +241,9 @@ def test_a_deletion_that_a_crash_has_lost_is_made_by_the_next_run(s3, monkeypatc
 
     def hold_up(manager):
         if manager.iteration == 3:
-            wait_until(lambda: location(s3.run).is_stalled)
+            until(lambda: location(s3.run).is_stalled)
         if manager.iteration == 5:  # The deletion has moved behind the newer checkpoint.
-            wait_until(lambda: "iter_4.pt" in s3.names("run/checkpoints/"))
+            until(lambda: "iter_4.pt" in s3.names("run/checkpoints/"))
 
     monkeypatch.setenv("PPX_OUTAGE_SECONDS", "0.01")
     train_with(epochs=1)
@@ -336,3 +337,11 @@ def test_a_long_log_is_uploaded_a_few_times_in_all(s3):
     assert [json.loads(line)["train/x"] for line in content.splitlines()] == list(range(20_000))
     assert sum(r.size for r in s3.proxy.requests if "log.jsonl" in r.key) < 5 * len(content)
     assert max(objects) < 25
+
+
+def test_frozen_tensors_are_uploaded_once(s3):
+    train_frozen(epochs=1, out_dir=s3.run)
+    history = train_frozen(model=make_frozen_model(1), out_dir=s3.run)
+    assert sum(r.size for r in s3.proxy.requests if r.method == "PUT") < 1.1 * BASE
+    assert_same(ppx.load_checkpoint(s3.run)["models"]["main"], history[6])
+    assert_same(history[6], train_frozen()[6])

@@ -1,5 +1,6 @@
 """One writer to a folder: real processes that are refused, killed and paused."""
 
+import concurrent.futures
 import contextlib
 import errno
 import fcntl
@@ -10,11 +11,11 @@ import os
 import shutil
 import signal
 import stat
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -22,9 +23,9 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.storage import location
 from tests.ranks import on_ranks
+from tests.runs.parts import until
 from tests.storage import job
-from tests.storage.servers import wait_until
-from tests.support import assert_same, child_environment, idle_trainer, weights
+from tests.support import assert_same, idle_trainer, weights
 
 
 @contextlib.contextmanager
@@ -38,16 +39,18 @@ def held_in_its_second_upload(s3, lease_seconds):
             go_on.wait()
 
     s3.proxy.fault = hold
-    env = child_environment(PPX_LEASE_SECONDS=str(lease_seconds))
-    command = [sys.executable, job.__file__, s3.run]
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as child:
+    options = {"check": False, "PPX_LEASE_SECONDS": str(lease_seconds)}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        ended = pool.submit(on_ranks, 1, job.__file__, s3.run, **options)
+        until(lambda: arrived.is_set() or ended.done())
+        assert arrived.is_set(), ended.result().stderr
+        child = psutil.Process(json.loads(s3.read("run/.lock"))["pid"])
         try:
-            wait_until(lambda: arrived.is_set() or child.poll() is not None)
-            assert arrived.is_set(), child.stderr.read()
-            yield child, go_on
+            yield child, go_on, ended
         finally:
             go_on.set()
-            child.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 def test_only_the_runs_own_uploads_are_aborted_also_where_a_prefix_finds_none(s3):
@@ -70,11 +73,11 @@ def test_only_the_runs_own_uploads_are_aborted_also_where_a_prefix_finds_none(s3
 
 
 def test_a_live_run_is_refused_and_a_killed_one_is_cleaned_up_after(s3):
-    with held_in_its_second_upload(s3, 18) as (child, _):
+    with held_in_its_second_upload(s3, 12) as (child, _, ended):
         with pytest.raises(RuntimeError, match=rf"Another live run .*process {child.pid}"):
             job.train(s3.run, 12)
         child.kill()
-        child.wait()
+        ended.result()
         assert s3.uploads() == ["run/checkpoints/iter_8.pt"]
         assert s3.names("run/checkpoints/") == {"iter_4.pt"}
         resumed = job.train(s3.run, 12)
@@ -91,16 +94,16 @@ def test_a_run_that_was_paused_past_its_lease_changes_nothing(s3, capsys):
             go_on.wait()
 
     held = threading.Event()
-    with held_in_its_second_upload(s3, 3) as (child, go_on):
+    with held_in_its_second_upload(s3, 3) as (child, go_on, ended):
         # A renewal that was on its way at the pause would tell the next run that this one lives.
         s3.proxy.fault = hold_a_renewal
-        wait_until(held.is_set)
+        until(held.is_set)
         child.send_signal(signal.SIGSTOP)  # It has checked its lease, and is about to commit.
         job.train(s3.run, 6)
         before = {key: s3.read(f"run/{key}") for key in s3.names()}
         go_on.set()
         child.send_signal(signal.SIGCONT)
-        assert "Another run has taken over" in child.communicate(timeout=100)[1]
+        assert "Another run has taken over" in ended.result(100).stderr
     assert "at iteration 4" in capsys.readouterr().err
     assert {key: s3.read(f"run/{key}") for key in s3.names()} == before
 

@@ -19,7 +19,7 @@ from ppx_hooks._support.internals.modules import (
 )
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.modules import laid_out_like, plain_name
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, walk
 
 #: Objects whose ``forget(tensors)`` is called with the tensors that `load_new_weights` has set.
 WEIGHT_FOLLOWERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -48,7 +48,7 @@ def plain_keys(weights: dict[str, Any], model: nn.Module | None) -> dict[str, An
         names = {key: name.removeprefix("module.") for key, name in names.items()}
     if all(key == name for key, name in names.items()):
         return weights
-    return codec.rebuild(weights, ((names[key], value) for key, value in weights.items()))
+    return walk.rebuild(weights, ((names[key], value) for key, value in weights.items()))
 
 
 def materialize(model: nn.Module, saved: Mapping[str, Any]) -> None:
@@ -79,7 +79,7 @@ def differences(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, str]:
             trial = _copy_sharing_parameters(modules.unwrap(model))
             with contextlib.suppress(RuntimeError):  # What did not fit shows below.
                 rest = ((key, value) for key, value in saved.items() if key not in parameters)
-                load_plain_state(trial, codec.rebuild(dict(saved), rest))
+                load_plain_state(trial, walk.rebuild(dict(saved), rest))
             left = _mismatches(trial, saved)
             found = {key: how for key, how in found.items() if key in left}
     return found

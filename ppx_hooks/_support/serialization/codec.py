@@ -23,8 +23,6 @@ from ppx_hooks._support.internals.tensors import as_leaf_of_class
 from ppx_hooks._support.models.modules import is_sharded
 from ppx_hooks._support.serialization import walk
 from ppx_hooks._support.serialization.walk import Place
-from ppx_hooks._support.serialization.walk import rebuild as rebuild
-from ppx_hooks._support.serialization.walk import replaced as replaced
 
 TAG = "__ppx__"
 _AS_IS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}

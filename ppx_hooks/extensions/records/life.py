@@ -69,7 +69,7 @@ class Life:
         run, status = self._read(files.RUN), self._read(files.STATUS)
         if run is None:
             return None, None
-        run = files.with_latest_life(run, status)
+        run = files.with_latest_life(files.without_secrets(run), status)
         run["lives"][-1]["outcome"] = run["lives"][-1]["outcome"] or "killed"
         if manager.resumed or (can_resume and self._is_second_try(run)):
             return run, status

@@ -148,7 +148,7 @@ class Checkpoint(StockExtension):
             manager.say(f"Resuming from {choice.path}, at iteration {manager.iteration}.")
         elif choice.path is not None and isinstance(resume, StartFrom):
             resume.load_weights(manager, choice.path)
-        here = self.folder.resolve().token
+        here = self.folder.resolve().hashed
         if not choice.is_own and self._written_in != here:
             self._written = []
         if choice.path is not None and not choice.is_own:

@@ -75,7 +75,7 @@ class KeepBest(StockExtension):
     # The bests come from best.json, since the checkpoint may be older than the latest of them.
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        self._saver, self._here = saver_of(manager), self.folder.resolve().token
+        self._saver, self._here = saver_of(manager), self.folder.resolve().hashed
         in_place = manager.resumed_in_place and self._written_in is not None
         is_own = manager.resumed and (in_place or self._written_in == self._here)
         self._reload(manager, is_own, is_rollback=False)

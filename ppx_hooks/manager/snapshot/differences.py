@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks._support.models import modules
-from ppx_hooks._support.serialization import codec
+from ppx_hooks._support.serialization import codec, walk
 from ppx_hooks._support.serialization.digests import digest
 from ppx_hooks.distributed.topology import Ranks
 
@@ -31,7 +31,7 @@ def applied(on_main: Named, differing: Named) -> Named:
         def of_main(place: tuple[Any, ...], _: Any) -> Any:
             return functools.reduce(operator.getitem, place, codec.encode(on_main[name]))
 
-        return codec.decode(codec.replaced(codec.encode(differing[name]), _is_marker, of_main))
+        return codec.decode(walk.replaced(codec.encode(differing[name]), _is_marker, of_main))
 
     return on_main | {name: own(name) for name in differing}
 
