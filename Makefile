@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test lint bench gpu versions oldest newest
+.PHONY: docs demo test lint bench gpu cuda-code versions oldest middle newest
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
@@ -17,29 +17,48 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py
 
-# The tests and the benchmark of an accelerator. DEVICE may also be xpu or mps.
+# The tests and the benchmark of an accelerator, with the packages that PYTHON has: nothing is
+# installed. Each gets its seconds, and stops there. DEVICE may also be xpu, or sim to rehearse.
 DEVICE ?= cuda
-gpu: .venv/.gpu
-	TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest -q tests/device
-	$(BIN)/python benchmarks/gpu.py $(DEVICE)
+TEST_SECONDS ?= 280
+BENCH_SECONDS ?= 270
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: export PYTHONUNBUFFERED := 1
+gpu:
+	@$(PYTHON) -c "import pytest, ppx_hooks.trainer" || \
+		{ echo "$(PYTHON) lacks a package. Give another PYTHON, or: pip install '.[gpu]'"; exit 1; }
+	TEST_DEVICE=$(DEVICE) TEST_SECONDS=$(TEST_SECONDS) \
+		$(PYTHON) -m pytest -v --tb=short --confcutdir=tests/device tests/device; tests=$$?; \
+	$(PYTHON) benchmarks/gpu.py $(DEVICE) --seconds $(BENCH_SECONDS) \
+		$(if $(filter sim,$(DEVICE)),--tiny) && exit $$tests
 
-# The core tests on the oldest and the newest Python and torch. uv fetches both.
+# The core tests on other versions of Python and torch, which uv fetches.
 UV ?= uv
 CORE := tests/internals tests/test_trainer.py tests/test_handler.py tests/test_evaluator.py \
 	tests/step/test_counts.py tests/checkpoints/test_formats.py tests/evaluation/test_predict.py \
 	tests/distributed/test_ranks.py::test_a_killed_rank_is_restarted_and_ends_as_the_straight_run
-RECENT := tests/step/test_compiled.py tests/manager/test_on_ranks.py tests/test_simulated_device.py
+COMPILED := tests/step/test_compiled.py tests/step/test_compiled_check.py \
+	tests/step/test_inductor.py tests/test_simulated_device.py
+RECENT := $(COMPILED) tests/manager/test_on_ranks.py
 PYTEST_WITH = $(UV) run --isolated --no-project --python $(1) --with torch==$(2) \
 	--with hypothesis,pytest,pytest-timeout,pytest-xdist \
 	--with setuptools,torchdata,torchmetrics,transformers --with-editable ".[plot]" python -m pytest -q
 
-versions: oldest newest
+versions: oldest middle newest
 
 oldest:
 	$(call PYTEST_WITH,3.10,2.6.0) $(CORE)
 
+middle:
+	$(call PYTEST_WITH,3.11,2.11.0) tests/internals $(COMPILED)
+
 newest:
 	$(call PYTEST_WITH,3.15,2.16.0) $(CORE) $(RECENT)
+
+# Builds the compiled update's CUDA kernels with no GPU. On Linux, uv fetches a CUDA build of torch.
+cuda-code:
+	$(UV) run --isolated --no-project --python 3.11 --with torch==2.11.0 --with-editable . \
+		python -m tests.cuda_code
 
 docs: .venv/.docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build

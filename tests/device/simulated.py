@@ -43,6 +43,7 @@ _libraries = []
 
 class _State:
     index = issued = done = allocated = peak = 0
+    limit = float("inf")
     copies = []  # noqa: RUF012
     pinned = weakref.WeakKeyDictionary()  # noqa: RUF012
     generators = (torch.Generator(), torch.Generator())
@@ -80,6 +81,10 @@ def _on_device(value, index):
         return type(value)(_on_device(item, index) for item in value)
     if not isinstance(value, Tensor):
         return value
+    if _State.allocated + value.nbytes > _State.limit:
+        raise torch.OutOfMemoryError(
+            f"sim is out of memory. Tried to allocate {value.nbytes} bytes."
+        )
     _count_memory(value.nbytes)
     weakref.finalize(value.untyped_storage(), _count_memory, -value.nbytes).atexit = False
     return _relabelled(value, _DLPACK_EXTENSION, index)
@@ -88,6 +93,16 @@ def _on_device(value, index):
 def _count_memory(size):
     _State.allocated += size
     _State.peak = max(_State.peak, _State.allocated)
+
+
+@contextlib.contextmanager
+def limited(spare):
+    """Refuse more than `spare` bytes beyond those that are in use."""
+    _State.limit = _State.allocated + spare
+    try:
+        yield
+    finally:
+        _State.limit = float("inf")
 
 
 def _pinned(tensor):
@@ -293,6 +308,8 @@ def _register_kernels():
     everything.fallback(_kernel(_run), "PrivateUse1")
     kernels = {"_copy_from": _copy, "_to_copy": _to_copy, "resize_": _resize}
     kernels["record_stream"] = lambda tensor, stream: None
+    for op in (aten.convolution.default, aten.convolution_backward.default):
+        kernels[op.name().removeprefix("aten::")] = functools.partial(_run, op)
     # Without a kernel of its own, an operation would be made of others, and round differently.
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         space, _, name = name.partition("::")
@@ -354,6 +371,13 @@ class _Group(dist.ProcessGroup):
 
     def barrier(self, *_, **__):
         return self._gloo.barrier()
+
+    def _get_sequence_number_for_group(self):
+        return self._gloo._get_sequence_number_for_group()
+
+    # These are the names that torch 2.11 calls.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
 
 
 # What torch knows as ``torch.sim``.
