@@ -1,7 +1,9 @@
 """Read how a run is doing from its folder."""
 
 import contextlib
+import io
 import json
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -101,11 +103,8 @@ def _liveness(folder: Location, status: Document) -> dict[str, Any]:
 def _from_log(folder: Location) -> dict[str, Any]:
     """Return the progress and the latest values that the end of the log shows."""
     latest: dict[str, Any] = {}
-    if (journal := (folder / LOG).journal()).size:
-        with journal.open() as file:
-            file.seek(max(journal.size - _TAIL, 0))
-            for row in _rows(_parsed(file)):
-                latest |= row
+    for row in _rows(_lines_as_json(folder / LOG, last_bytes=_TAIL)):
+        latest |= row
     values = {key: value for key, value in latest.items() if key not in COUNTERS}
     return {"iteration": latest.get("iteration"), "epoch": latest.get("epoch"), "latest": values}
 
@@ -141,29 +140,28 @@ def own_checkpoints(folder: Location, status: Document | None) -> list[tuple[int
 
 def rows_of(folder: Location, having: str | None = None) -> Iterator[dict[str, Any]]:
     """Yield the rows of a run's log. Naming a key spares the parsing of most rows without it."""
-    needle = b"" if having is None else json.dumps(having).encode()
-    return _rows(_lines_as_json(folder / LOG, needle))
+    return _rows(_lines_as_json(folder / LOG, "" if having is None else json.dumps(having)))
 
 
 def _rows(items: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Leave out what an edit has spoiled: a row without its step, a value that is no number."""
     for item in items:
-        if isinstance(item.get("iteration"), int):
-            yield {k: v for k, v in item.items() if isinstance(v, int | float) or v in _NOT_FINITE}
+        row = {k: v for k, v in item.items() if isinstance(v, int | float) or v in _NOT_FINITE}
+        with contextlib.suppress(KeyError, ValueError, OverflowError):
+            yield row | {"iteration": int(row["iteration"])}
 
 
-def _lines_as_json(path: Location, needle: bytes = b"") -> Iterator[dict[str, Any]]:
+def _lines_as_json(
+    path: Location, needle: str = "", last_bytes: int = sys.maxsize
+) -> Iterator[dict[str, Any]]:
     # In an object store, only the journal knows the end of a file that is still growing.
     if (journal := path.journal()).size:
-        with journal.open() as file:
-            yield from _parsed(line for line in file if needle in line)
-
-
-def _parsed(lines: Any) -> Iterator[dict[str, Any]]:
-    for line in lines:
-        with contextlib.suppress(ValueError):  # A live run may be writing the last line.
-            if isinstance(item := json.loads(line), dict):
-                yield item
+        with io.TextIOWrapper(file := journal.open(), "utf-8-sig", "replace") as lines:
+            file.seek(max(journal.size - last_bytes, 0))
+            for line in (line for line in lines if needle in line):
+                with contextlib.suppress(ValueError):  # A live run may be writing the last line.
+                    if isinstance(item := json.loads(line), dict):
+                        yield item
 
 
 def _kept_skips(events: list[dict[str, Any]]) -> int:

@@ -138,6 +138,15 @@ def test_compare_shows_what_differs_beside_the_scores(sweep):
     assert "<svg" in Path("a.svg").read_text()
 
 
+def test_a_log_that_another_program_has_saved_is_still_read():
+    train()
+    rows, expected = read_log(), answer("compare", "result", "--max", "train/loss")
+    lines = [json.dumps(row | {"iteration": float(row["iteration"])}) for row in rows]
+    lines += ['{"train/loss": 99}', '{"iteration": 3, "train/loss": null}']
+    Path("result/log.jsonl").write_text("\r".join(lines), "utf-8-sig")
+    assert answer("compare", "result", "--max", "train/loss") == expected
+
+
 def test_a_trial_that_failed_at_its_start_does_not_hide_the_others():
     train(out_dir="sweep/a", epochs=1)
     failing = make_trainer(out_dir="sweep/b", extensions=[ext.Checkpoint()])
