@@ -56,10 +56,12 @@ nav:
   - How to:
       - how-to/lora.md
       - how-to/pretrain.md
+      - how-to/stages.md
       - how-to/spot.md
       - how-to/faster.md
       - how-to/predict.md
       - how-to/sweep.md
+      - how-to/k-fold.md
       - how-to/from-lightning.md
       - how-to/from-hugging-face.md
       - ppe.md

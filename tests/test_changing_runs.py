@@ -74,8 +74,9 @@ def test_parameters_that_join_an_optimizer_are_trained_and_resume(change, capsys
     assert "cannot load" not in capsys.readouterr().err
 
 
-def test_a_group_that_joins_follows_the_schedule_from_its_own_rate():
-    straight, resumed = straight_and_resumed(regrouping(add_group, falling))
+@pytest.mark.parametrize("schedule", [falling, lambda o: lr_scheduler.PolynomialLR(o, 20)])
+def test_a_group_that_joins_follows_the_schedule_from_its_own_rate(schedule):
+    straight, resumed = straight_and_resumed(regrouping(add_group, schedule))
     assert_same(weights(resumed), weights(straight))
     rates = [group["lr"] for group in resumed.optimizers["main"].param_groups]
     assert rates == pytest.approx([0.005, 0.001])
@@ -214,6 +215,12 @@ def test_fractions_of_an_epoch_follow_accumulate():
     trainer = growing(max_epochs=1.5, extensions=[lambda m: seen.append(m.epoch_detail)])
     trainer.run(make_loader())
     assert seen == pytest.approx([1 / 6, 2 / 6, 3 / 4, 1, 1.5])
+
+
+def test_a_schedule_in_updates_says_that_accumulate_has_changed_their_number(capsys):
+    growing(extensions=[ext.LRScheduler(lr_scheduler.CosineAnnealingLR)]).run(make_loader())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "built for 24 updates" in line
 
 
 def test_an_assignment_between_ctrl_c_and_going_on_takes_effect():

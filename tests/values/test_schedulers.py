@@ -324,7 +324,7 @@ def test_a_schedule_that_cannot_be_saved_is_refused_in_the_first_run():
     assert trainer.iteration == 2
 
 
-def test_a_scheduler_that_the_step_builds_is_missed_at_the_resume():
+def test_a_scheduler_that_the_step_builds_is_missed_at_the_first_save(capsys):
     def lazily(optimizer):
         built = []
 
@@ -341,6 +341,7 @@ def test_a_scheduler_that_the_step_builds_is_missed_at_the_resume():
 
     with pytest.raises(Killed):
         run(kill_at(8))
+    assert "CosineAnnealingLR was built after the run had started" in capsys.readouterr().err
     with pytest.raises(ValueError, match=r"CosineAnnealingLR .* Build it before the run"):
         run()
     assert run(changed="adopt") == 18

@@ -17,6 +17,7 @@ from ppx_hooks.extensions.training import schedules
 from ppx_hooks.extensions.training.schedule_length import objection_to_epochs
 from ppx_hooks.extensions.training.scheduler_factory import SchedulerFactory
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.manager.update import RunStep
 from ppx_hooks.triggers import IntervalTrigger, Reported
 from ppx_hooks.triggers.counted import AMOUNTS
 from ppx_hooks.triggers.values import check_key, same_basis
@@ -130,6 +131,8 @@ class LRScheduler(StockExtension):
                 f"The optimizer of {self.name} is not one of this run's. Give it to the Trainer, "
                 "or build the scheduler on one that is."
             )
+        if not self._stem:  # Otherwise an interrupted run goes on, which has the wrapper.
+            manager.wrap_step(self._following_groups)
         self._optimizer = manager.optimizers[names[0]]
         self._stem = "lr" if len(manager.optimizers) == 1 else f"lr/{names[0]}"
         interval = trigger if isinstance(trigger, IntervalTrigger) else None
@@ -142,6 +145,15 @@ class LRScheduler(StockExtension):
             manager.require(self._key, self.name)
         if self._log:
             manager.windows.gauges.append(lambda: self._rates(manager))
+
+    def _following_groups(self, run: RunStep) -> RunStep:
+        """Return `run`, before which a group that has just been added joins the schedule."""
+
+        def run_on_schedule(*batches_and_sizes: Any) -> Any:
+            schedules.follow_groups(self._parts)
+            return run(*batches_and_sizes)
+
+        return run_on_schedule
 
     def _check_default_trigger(self, manager: ExtensionsManager) -> None:
         """Refuse to guess for a schedule that may have been written in iterations."""
@@ -175,6 +187,8 @@ class LRScheduler(StockExtension):
     def __call__(self, manager: ExtensionsManager) -> None:
         if manager.skipped and self._per_step and self._optimizer in manager.skipped:
             return
+        if self._factory is not None and self._per_step:
+            self._factory.watch_length(manager)
         value = None
         if self._key is not None:
             value = self._window.take().get(self._key)
@@ -264,6 +278,7 @@ class LRScheduler(StockExtension):
                 f"the script's a {kind} for {stem}. Register each under the name= that it had, or "
                 "a new one under a new name to start it anew."
             )
+        schedules.follow_groups(self._parts)
         members.load(self.scheduler, to_load["scheduler"])
         vars(self.scheduler).update(to_load["rest"])
         schedules.follow_initial_rates(self.scheduler, to_load["initial_lrs"])

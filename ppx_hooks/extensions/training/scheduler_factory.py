@@ -38,6 +38,9 @@ class SchedulerFactory:
         # a resume that changed the length of an epoch, or that kept the checkpoint's schedule.
         self._plan: dict[str, Any] = {}
         self._saved: dict[str, Any] | None = None
+        self._epoch_length: int | None = None
+        self._run_length: int | None = None
+        self._has_told_of_length = False
 
     def first_build(self, manager: ExtensionsManager, trigger: Trigger) -> Any:
         """Return the scheduler, before any checkpoint of the run's own is restored."""
@@ -82,6 +85,20 @@ class SchedulerFactory:
         adopts = manager.changed == "adopt" and saved["plan"] != self._plan
         total = steps_of_run(manager, self._trigger) if adopts else saved["total"]
         return None if total == self.total else self._build(total, keeps_rates=True), adopts
+
+    def watch_length(self, manager: ExtensionsManager) -> None:
+        """Say once that a schedule in updates no longer ends with the run."""
+        if manager.iters_per_epoch == self._epoch_length or self._has_told_of_length:
+            return
+        self._epoch_length = manager.iters_per_epoch
+        earlier, self._run_length = self._run_length, manager.total_iterations
+        if earlier not in (None, self._run_length):
+            self._has_told_of_length = True
+            manager.say(
+                f"The schedule was built for {self.total} updates, and with another accumulate the "
+                f"run will make about {self._run_length}. Count its limit and its schedule in "
+                "samples: stop_trigger=(n, 'sample'), and a trigger in samples for LRScheduler."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the schedule was built for."""

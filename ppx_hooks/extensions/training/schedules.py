@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from ppx_hooks._support.internals.optimizers import SCHEDULER_PROGRESS, inner_schedulers
+from ppx_hooks._support.models.optimizers import set_hyperparameter
 from ppx_hooks._support.serialization import members
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import object_to
@@ -77,8 +78,7 @@ def follow_initial_rates(scheduler: Any, saved: list[Any]) -> None:
 def follow_groups(parts: list[Any]) -> None:
     """Put the groups that the run has added to the optimizer on the schedule of its last group.
 
-    Their rate when they were added takes the place of a first rate. After a roll-back to fewer
-    groups, the schedule forgets the others.
+    After a roll-back to fewer groups, the schedule forgets the others.
     """
     for part in parts:
         groups, own = part.optimizer.param_groups, vars(part)
@@ -95,8 +95,17 @@ def follow_groups(parts: list[Any]) -> None:
             if name == "lr_lambdas":
                 more = values[-1:] * len(added)
             else:
-                more = [g.setdefault("initial_lr", copy.deepcopy(g["lr"])) for g in added]
+                more = [_join(group, groups[len(values) - 1]) for group in added]
             own[name] = values[: len(groups)] + more
+
+
+def _join(group: dict[str, Any], last: dict[str, Any]) -> Any:
+    """Make a group's rate its base, and lower it as far as the schedule has lowered `last`'s."""
+    if "initial_lr" not in group:
+        group["initial_lr"] = copy.deepcopy(group["lr"])
+        if base := last.get("initial_lr"):
+            set_hyperparameter(group, "lr", group["lr"] * float(last["lr"] / base))
+    return group["initial_lr"]
 
 
 def is_told_the_time(scheduler: Any) -> bool:

@@ -129,7 +129,12 @@ class ScriptSchedulers(StockExtension):
         if self._count_references() != self._references:
             if self._unknown():
                 gc.collect()  # The script may have dropped it again.
-                self._late = self._unknown()
+                earlier, self._late = self._late, self._unknown()
+                if self._late and not earlier:
+                    self._manager.say(
+                        f"A {self._late[0]} was built after the run had started, so no checkpoint "
+                        "holds its state, and a resume will be refused. Build it before the run."
+                    )
             self._references = self._count_references()
         return self._late
 
@@ -171,6 +176,7 @@ class ScriptSchedulers(StockExtension):
         loaded, self._loaded = self._loaded.get("schedulers", {}), {}
         for saved, (scheduler, settings) in _pairs(loaded, dict(self._found)):
             changed = settings.compare(saved["settings"], manager)
+            schedules.follow_groups(schedules.parts_of(scheduler))
             members.load(scheduler, saved["state"])
             schedules.follow_initial_rates(scheduler, saved["initial_lrs"])
             settings.put_back(changed)
