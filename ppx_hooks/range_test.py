@@ -24,7 +24,7 @@ from ppx_hooks._support.reachable import reachable
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks._support.serialization import codec, members
 from ppx_hooks._support.serialization.digests import digest
-from ppx_hooks._support.variables import declares_state, variables_below
+from ppx_hooks._support.variables import declares_state, is_installed, variables_below
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.data.loaders import check_loader, is_map_style, is_single_pass
@@ -253,7 +253,7 @@ def _variables(trainer: Trainer, loader: Any) -> dict[str, str]:
     restored += [t for model in models.values() for t in (*model.parameters(), *model.buffers())]
     return {
         name: text
-        for name, _, text in variables_below(roots, restored)
+        for name, _, text in variables_below(roots, restored, is_installed)
         if not (name.startswith("loader.") and name.endswith("epoch"))  # The run sets it again.
     }
 

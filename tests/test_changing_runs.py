@@ -251,6 +251,7 @@ def test_an_assignment_between_ctrl_c_and_going_on_takes_effect():
         "optimizer",
         "epoch",
         "config",
+        "device",
     ],
 )
 def test_an_assignment_that_would_be_ignored_raises(name):

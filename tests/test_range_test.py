@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -145,6 +146,15 @@ def test_the_scripts_other_variables_are_not_written_to_and_are_named_if_they_ch
     ppx.find_lr(make_trainer(ppx.Handler(loss_fn)), make_loader(), iterations=5)
     assert calls == len(seen) >= 5
     assert "has changed calls, len(seen), which" in capsys.readouterr().err
+
+
+def test_what_a_library_notes_for_itself_is_not_named(capsys):
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16, pad_token_id=0)
+    trainer = trainer_of(transformers.GPT2ForSequenceClassification(config), None, ppx.Handler())
+    batch = {"input_ids": torch.ones(2, 3).long(), "labels": torch.ones(2).long()}
+    ppx.find_lr(trainer, [batch], iterations=2)
+    assert config.problem_type is not None
+    assert "has changed" not in capsys.readouterr().err
 
 
 class Rotating(torch.utils.data.Sampler):

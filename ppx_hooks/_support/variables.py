@@ -12,7 +12,7 @@ import numbers
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from ppx_hooks._support.reachable import attributes_of
 from ppx_hooks._support.serialization.digests import digest
 
 Named = tuple[str, Any]
+IsForeign = Callable[[Any], bool]
 
 #: Of a longer container, only so many items are looked at one by one.
 MOST_ITEMS = 64
@@ -44,16 +45,26 @@ def is_framework(module: Any) -> bool:
     return str(module).partition(".")[0] in _FRAMEWORK
 
 
+def is_installed(module: Any) -> bool:
+    """Return whether a module's name is one of those, or of any installed library."""
+    file = attributes_of(sys.modules.get(str(module).partition(".")[0])).get("__file__") or ""
+    return is_framework(module) or "site-packages" in file or "dist-packages" in file
+
+
 def variables_below(
-    roots: Iterable[Named], skipping: Iterable[Any]
+    roots: Iterable[Named], skipping: Iterable[Any], is_foreign: IsForeign = is_framework
 ) -> Iterator[tuple[str, Any, str]]:
-    """Yield the name, the value and the `text_of` each variable that `roots` can reach."""
-    for name, value in _walk(roots, skipping):
+    """Yield the name, the value and the `text_of` each variable that `roots` can reach.
+
+    `is_foreign` says by a module's name whether to stay out of its functions and objects. A model's
+    layers are entered whoever wrote them.
+    """
+    for name, value in _walk(roots, skipping, is_foreign):
         if (text := text_of(value)) is not None:
             yield name, value, text
         elif isinstance(value, list | dict | set | collections.deque):
             yield f"len({name})", value, str(len(value))
-        elif declares_state(value) and not _is_the_scripts(value):  # Such as a second optimizer.
+        elif declares_state(value) and not _is_the_scripts(value, is_foreign):
             with contextlib.suppress(TypeError):  # Its state may be none that can be saved.
                 yield f"{name}.state_dict()", value, f"#{digest(value.state_dict())}"
 
@@ -101,7 +112,9 @@ def hashed(value: Any) -> str:
     return f"#{xxhash.xxh3_64_hexdigest(data)}"
 
 
-def _walk(roots: Iterable[Named], skipping: Iterable[Any]) -> Iterator[Named]:
+def _walk(
+    roots: Iterable[Named], skipping: Iterable[Any], is_foreign: IsForeign
+) -> Iterator[Named]:
     """Yield each root and what it holds, the nearest first, but not through `skipping`."""
     seen = {id(thing): thing for thing in skipping}
     for root in (root for root in roots if not _is_data(root[1])):
@@ -116,14 +129,14 @@ def _walk(roots: Iterable[Named], skipping: Iterable[Any]) -> Iterator[Named]:
             is_layer = isinstance(value, nn.Module)
             level += not is_layer  # A model's layers may lie at any depth.
             if level <= _MOST_LEVELS:
-                parts = _parts_of(name, value)
+                parts = _parts_of(name, value, is_foreign)
                 pending.extend((*p, level) for p in parts if is_layer or not _is_data(p[1]))
 
 
-def _parts_of(name: str, value: Any) -> list[Named]:
+def _parts_of(name: str, value: Any, is_foreign: IsForeign) -> list[Named]:
     kind = type(value)
     if kind is types.FunctionType:
-        return [] if is_framework(value.__module__) else _variables_of(value)
+        return [] if is_foreign(value.__module__) else _variables_of(value)
     if kind is types.MethodType:
         return [(name, value.__self__)]
     if kind is functools.partial:
@@ -141,7 +154,7 @@ def _parts_of(name: str, value: Any) -> list[Named]:
         own |= dict(value.named_buffers(recurse=False)) | dict(value.named_children())
     elif isinstance(value, DataLoader):
         own = {k: own.get(k) for k in ("dataset", "sampler", "batch_sampler", "collate_fn")}
-    elif not _is_the_scripts(value):
+    elif not _is_the_scripts(value, is_foreign):
         return []
     parts = [(f"{name}.{key}", item) for key, item in own.items()]
     if kind.__module__ == "__main__":  # Its methods may count in a global variable.
@@ -149,11 +162,11 @@ def _parts_of(name: str, value: Any) -> list[Named]:
     return parts
 
 
-def _is_the_scripts(value: Any) -> bool:
+def _is_the_scripts(value: Any, is_foreign: IsForeign) -> bool:
     """Return whether an object's attributes count as variables of the script."""
     kind = type(value)
     is_holder = kind.__name__ in ("Namespace", "SimpleNamespace")
-    return is_holder or isinstance(value, nn.Module) or not is_framework(kind.__module__)
+    return is_holder or isinstance(value, nn.Module) or not is_foreign(kind.__module__)
 
 
 def _is_data(value: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks import storage
-from ppx_hooks._support.models import modules, states
+from ppx_hooks._support.models import buffers, modules, states
 from ppx_hooks.checkpoints import evaluated
 from ppx_hooks.checkpoints.saver import saver_of
 from ppx_hooks.checkpoints.weights import fitting_weights
@@ -70,7 +70,7 @@ def _swapped(model: nn.Module, weights: dict[str, Any]) -> Iterator[None]:
     """Load weights for a block. The model's own wait on the host, where there is more room."""
     modules.reshard([model])
     own = {
-        key: _aside(value)
+        key: buffers.on_host(value) if isinstance(value, Tensor) else value
         for key, value in states.plain_state(model).items()
         if not _is_same(value, weights.get(key))
     }
@@ -81,12 +81,6 @@ def _swapped(model: nn.Module, weights: dict[str, Any]) -> Iterator[None]:
     finally:
         modules.reshard([model])
         states.load_plain_state(model, own)
-
-
-def _aside(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.clone() if modules.is_sharded(value) else value.to("cpu", copy=True)
 
 
 def _is_same(own: Any, new: Any) -> bool:

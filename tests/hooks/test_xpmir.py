@@ -5,6 +5,7 @@ from torch import nn
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks import hooks
+from ppx_hooks.manager.manager import lifecycle_of
 from tests.support import (
     Killed,
     assert_same,
@@ -95,13 +96,15 @@ def test_update_gives_data_parallel_with_several_gpus(monkeypatch):
     manager = ppx.ExtensionsManager(model, {}, 1, iters_per_epoch=1)
     manager.extend(hooks.DistributedHook(models=[model]))
 
+    components = lifecycle_of(manager).parts.components
+
     def pretend(manager):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-        manager.device = torch.device("cuda")
+        components.device = torch.device("cuda")
 
     manager.extend(pretend, trigger=ppx.triggers.On("after_init"))
     manager.extend(
-        lambda m: setattr(m, "device", torch.device("cpu")),
+        lambda m: setattr(components, "device", torch.device("cpu")),
         trigger=ppx.triggers.On("after_init"),
         priority=0,
         phase="last",

@@ -51,3 +51,8 @@ def test_schedulers_keep_their_parts_and_marks_where_they_did():
     assert vars(optimizer)[optimizers.OPTIMIZER_STEPPED] is True
     assert set(optimizers.SCHEDULER_PROGRESS) <= {*chained.state_dict(), *parts[0].state_dict()}
     assert optimizers.takes_load_hooks(optimizer)
+
+
+def test_a_module_that_resizes_its_buffers_as_it_loads_is_told_from_a_plain_one():
+    assert modules.loads_by_itself(torch.ao.quantization.PerChannelMinMaxObserver())
+    assert not modules.loads_by_itself(torch.nn.Linear(1, 1))

@@ -23,10 +23,13 @@ class ParamGroups:
     def note_script(self) -> None:
         """Record the groups as the script has built them."""
         if self._at_start is None:
+            modules.reshard(self._components.raw_models.values())
             self._loose = self._components.loose_parameters()
             self._at_start = self._now()
 
     def _by_name(self) -> dict[str, Tensor]:
+        # After a forward pass, FSDP may show whole copies in place of the trained parameters.
+        modules.reshard(self._components.raw_models.values())
         return self._loose | {
             f"{name}.{modules.plain_name(model, path)}": parameter
             for name, model in self._components.models.items()
