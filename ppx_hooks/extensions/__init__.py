@@ -29,7 +29,7 @@ _ORIGINS = {
     "TimelineTrace": "pytorch_pfn_extras.training.extensions",
     "Timing": "ppx_hooks.extensions.monitors.timing",
     "WandB": "ppx_hooks.extensions.trackers.tracker",
-    "Watchdog": "ppx_hooks.extensions.recovery.watchdog",
+    "Watchdog": "ppx_hooks.extensions.hangs.watchdog",
     "observe_lr": "ppx_hooks._support.internals.ppe_core",
     "observe_value": "ppx_hooks._support.internals.ppe_core",
 }
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from pytorch_pfn_extras.training.extensions import TimelineTrace
 
     from ppx_hooks._support.internals.ppe_core import observe_lr, observe_value
+    from ppx_hooks.extensions.hangs.watchdog import Watchdog
     from ppx_hooks.extensions.logs.line_report import LineReport
     from ppx_hooks.extensions.logs.log_report import LogReport
     from ppx_hooks.extensions.logs.plot_report import PlotReport
@@ -51,7 +52,6 @@ if TYPE_CHECKING:
     from ppx_hooks.extensions.monitors.throughput import Throughput
     from ppx_hooks.extensions.monitors.timing import Timing
     from ppx_hooks.extensions.recovery.recover import Recover
-    from ppx_hooks.extensions.recovery.watchdog import Watchdog
     from ppx_hooks.extensions.saving.checkpoint import Checkpoint
     from ppx_hooks.extensions.saving.keep_best import KeepBest
     from ppx_hooks.extensions.trackers.tracker import MLflow, WandB

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,8 +15,8 @@ import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.recovery.stalls import Heart, Phase, Status, Stopwatch, hang_among
-from ppx_hooks.extensions.recovery.stragglers import lag_shares
+from ppx_hooks.extensions.hangs.stalls import Heart, Phase, Status, Stopwatch, hang_among
+from ppx_hooks.extensions.hangs.stragglers import lag_shares
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import events
 from tests.support import assert_same, make_loader, make_trainer, weights
@@ -76,6 +77,34 @@ def test_a_hang_is_named_and_a_restart_goes_on(place, capfd):
     assert [(event["kind"], event["phase"]) for event in events("result")] == [("hang", place)]
     os.rename("result", "hung")
     assert_same(weights(resumed), weights(job(None)))
+
+
+def test_a_hang_while_the_run_ends_does_not_hide_its_error(capfd):
+    class Stuck(ppx.Extension):
+        def finalize(self, manager):
+            wait_for_ever()
+
+    def failing():
+        trainer = make_trainer(lambda *_: 1 / 0, extensions=[Stuck()])
+        trainer.extend(ext.Watchdog(at_least=0.5, at_first=0.5))
+        trainer.run(make_loader())
+
+    assert in_processes(failing) == [124]
+    assert "ZeroDivisionError: division by zero" in capfd.readouterr().err
+
+
+def test_a_job_that_is_suspended_for_longer_than_its_limit_goes_on():
+    def suspend():
+        group = os.getpid()
+        script = f"kill -STOP -{group}; sleep 4; kill -CONT -{group}"
+        subprocess.run(["sh", "-c", script], start_new_session=True, check=True)
+
+    def in_own_group():
+        os.setpgid(0, 0)
+        waits = iter([suspend])
+        job("upload", lambda: next(waits, lambda: None)())
+
+    assert in_processes(in_own_group) == [0]
 
 
 def test_a_hang_that_holds_the_gil_is_ended_from_outside(capfd):

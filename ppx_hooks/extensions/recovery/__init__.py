@@ -1,1 +1,1 @@
-"""Runs that heal themselves: skipping, splitting, rolling back, and ending a hang."""
+"""Runs that heal themselves: skipping, splitting and rolling back."""

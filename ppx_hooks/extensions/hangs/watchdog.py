@@ -6,10 +6,10 @@ from ppx_hooks._support import arguments
 from ppx_hooks.distributed.lookout import Board
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.hangs.sentry import Sentry
+from ppx_hooks.extensions.hangs.stalls import Heart, Phase, Stopwatch
+from ppx_hooks.extensions.hangs.stragglers import Stragglers
 from ppx_hooks.extensions.recovery.events import Events
-from ppx_hooks.extensions.recovery.sentry import Sentry
-from ppx_hooks.extensions.recovery.stalls import Heart, Phase, Stopwatch
-from ppx_hooks.extensions.recovery.stragglers import Stragglers
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.extensions.saving.keep_best import KeepBest

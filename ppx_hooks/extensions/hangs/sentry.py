@@ -16,9 +16,9 @@ from ppx_hooks._support.console.messages import printable
 from ppx_hooks._support.console.secrets import masked
 from ppx_hooks._support.internals.frames import frame_of
 from ppx_hooks.distributed import lookout
-from ppx_hooks.extensions.recovery import lifeline
+from ppx_hooks.extensions.hangs import lifeline
+from ppx_hooks.extensions.hangs.stalls import Hang, Status, Stopwatch, hang_among
 from ppx_hooks.extensions.recovery.events import Events
-from ppx_hooks.extensions.recovery.stalls import Hang, Status, Stopwatch, hang_among
 from ppx_hooks.manager import ExtensionsManager
 
 #: That of the command ``timeout``.

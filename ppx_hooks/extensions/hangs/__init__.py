@@ -1,0 +1,1 @@
+"""Ending a run that hangs, and naming a rank that is slow."""
