@@ -113,20 +113,20 @@ def draw(chaos, clean, path):
     """Draw the whole run, and beside it the divergence."""
     events = read_lines(chaos / "run/events.jsonl")
     first, last = next(event["skipped"] for event in events if event["kind"] == "rollback")
-    spikes = {event["iteration"]: event["loss"] for event in events if event["kind"] == "spike"}
-    before = losses_in(chaos / "run/steps.jsonl.old1") | spikes
+    # The example's stream has no state, so the run goes back in memory and its log goes on.
+    losses = losses_in(chaos / "run/steps.jsonl")
+    kept = {n: torch.nan if first <= n <= last else loss for n, loss in losses.items()}
     curves = [
         (losses_in(clean / "run/steps.jsonl"), "#b4b9c2", "a run without faults"),
-        (losses_in(chaos / "run/steps.jsonl"), "#2a7f62", "kept"),
-        ({n: before[n] for n in range(first - 1, last + 1)}, "#c0392b", "abandoned"),
+        (kept, "#2a7f62", "kept"),
+        ({n: losses[n] for n in range(first - 1, last + 1)}, "#c0392b", "abandoned"),
     ]
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     whole, close = figure.subplots(1, 2, sharey=True, width_ratios=[5, 3])
     for axes in (whole, close):
         for losses, colour, label in curves:
             axes.plot(list(losses), list(losses.values()), color=colour, lw=1.2, label=label)
-        axes.plot(list(spikes), list(spikes.values()), "x", color="#c0392b", label="skipped")
-        axes.axvspan(first - 0.5, last + 0.5, color="#f2c14e", alpha=0.35, lw=0, label="left out")
+        axes.axvspan(first - 0.5, last + 0.5, color="#f2c14e", alpha=0.35, lw=0, label="given up")
         axes.set(xlabel="iteration", yscale="log")
         axes.spines[["top", "right"]].set_visible(False)
     close.set_xlim(first - 20, last + 25)
@@ -134,7 +134,7 @@ def draw(chaos, clean, path):
     whole.set_yticks([5, 10, 20, 40], ["5", "10", "20", "40"])
     whole.minorticks_off()
     figure.legend(
-        *whole.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
+        *whole.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
     figure.savefig(path, dpi=100)
 

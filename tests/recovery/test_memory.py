@@ -50,6 +50,21 @@ def test_the_gradient_of_padded_rows_is_that_of_the_joined_batch(accumulate, cou
     assert events("2")[0]["size"] == 2
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_the_errors_of_cudas_libraries_mean_a_lack_of_memory_too(text, monkeypatch):
+    def fail():
+        raise RuntimeError(text)
+
+    monkeypatch.setattr("tests.recovery.runs.run_out_of_memory", fail)
+    assert brief(Run(batches=2, model={"fits": 4}).run().events()) == [("out_of_memory", 1)]
+
+
 def test_batch_norm_sees_the_pieces_and_nothing_of_the_failed_attempt(capsys):
     run = Run(batches=5, model={"fits": 4}).run()
     assert run.model.norm.num_batches_tracked == 10

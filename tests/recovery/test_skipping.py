@@ -293,6 +293,19 @@ def test_a_loader_error_names_the_sample_in_every_epoch(workers, capsys):
     assert "at sample 10, with OSError: cannot identify image file" in capsys.readouterr().err
 
 
+def test_a_secret_in_a_loaders_error_is_stored_nowhere():
+    class Refused(OSError):
+        def __str__(self):
+            return "cannot fetch https://me:hunter2hunter2@example.invalid/1.png"
+
+    run = Run(faults={2: Refused}, batches=3, recover=ext.Recover(skips=0))
+    with pytest.raises(RuntimeError, match="cannot fetch") as caught:
+        run.run()
+    stored = b"".join(path.read_bytes() for path in run.out_dir.rglob("*") if path.is_file())
+    assert b"cannot fetch" in stored
+    assert b"hunter2" not in stored + f"{caught.value} {caught.value.__cause__}".encode()
+
+
 def test_a_corrupt_validation_batch_is_left_out_of_the_score(capsys):
     run = Run(batches=4).evaluate(4, {3: "corrupt"}).run()
     rest = ppx.Evaluator(ppx.Handler(F.cross_entropy), run.model)

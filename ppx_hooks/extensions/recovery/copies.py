@@ -41,6 +41,11 @@ class RecentCopy:
         if self.kept is not None and is_whole != ("optimizers" in self.kept):
             self.kept = None  # The run was saved with another kind of loader.
 
+    @property
+    def can_answer(self) -> bool:
+        """Whether there are older weights to ask."""
+        return bool(self.kept and self.kept["weights"])
+
     def is_due(self) -> bool:
         """Return whether the copy is old enough for a new one."""
         done = self._manager.iteration
@@ -83,7 +88,7 @@ class RecentCopy:
 
     def go_back_to(self, copy: Copy) -> None:
         """Put a whole copy back. The learning rates stay, since their schedulers go on."""
-        groups = [g for o in self._manager.optimizers.values() for g in o.param_groups]
+        groups = [g for o in self._manager.optimizers.values() for g in _groups_of(o)]
         rates = [(group, _on_host(group["lr"])) for group in groups if "lr" in group]
         put_back(self._manager, copy)
         for group, rate in rates:
@@ -122,9 +127,13 @@ def put_back(manager: ExtensionsManager, copy: Copy) -> None:
     for name, model in manager.models.items():
         states.load_plain_state(model, copy["models"][name])
     for name, optimizer in manager.optimizers.items():
-        saved = copy["optimizers"].get(name, {})
-        if len(saved.get("param_groups", ())) == len(optimizer.param_groups):  # One may be added.
+        saved = copy["optimizers"].get(name)  # The run may have added an optimizer or a group.
+        if saved is not None and len(saved.get("param_groups", ())) == len(_groups_of(optimizer)):
             load_optimizer(optimizer, saved)
+
+
+def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    return list(getattr(optimizer, "param_groups", ()))
 
 
 def _trained(

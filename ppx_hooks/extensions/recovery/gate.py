@@ -142,7 +142,7 @@ class Gate:
     def needs_answer(self, name: str) -> bool:
         """Return whether older weights are to be asked about this iteration's update of a name."""
         rise = self._history(name).rise
-        return rise is not None and rise.needs_answer and self._older.kept is not None
+        return rise is not None and rise.needs_answer and self._older.can_answer
 
     @contextlib.contextmanager
     def asking(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:

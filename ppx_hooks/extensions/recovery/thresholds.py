@@ -11,7 +11,7 @@ SHARE_OF_FALL = 1 / 2
 #: A margin, in interquartile ranges of the latest losses.
 SPREADS = 3
 #: A margin, as a share of the usual loss.
-SHARE_OF_USUAL = 1 / 8
+SHARE_OF_USUAL = 1 / 20
 
 # Older weights answer the question.
 
@@ -29,7 +29,7 @@ PAUSE = 4
 #: A loss that has been high for so many iterations without a confirmation is the usual one.
 LONGEST_RISE = 48
 #: They are copied anew after this share of the iterations so far, within the two bounds.
-COPY_SHARE, SHORTEST_COPY_PERIOD, LONGEST_COPY_PERIOD = 1 / 8, 16, 128
+COPY_SHARE, SHORTEST_COPY_PERIOD, LONGEST_COPY_PERIOD = 1 / 16, 16, 128
 
 # Rolling back.
 
