@@ -8,6 +8,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_READER
 from pytorch_pfn_extras.training.triggers import EarlyStoppingTrigger
 
 from ppx_hooks._support.internals import ppe
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks._support.serialization import members
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
@@ -99,8 +100,14 @@ class EvaluatorAdapter(_Standin):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         values: dict[str, Any] = {}
+        # Under ppe an evaluation draws from the generators of training, and so it does here.
+        generators = GlobalGenerators(device=manager.device)
+        state = generators.capture()
         with manager.evaluating(), reporting.report_scope(values):
+            generators.restore(state)
             self.wrapped(manager)
+            state = generators.capture()
+        generators.restore(state)
         # The scores of different weights must not be averaged in a row of our logs.
         latest: Any = {k: v if as_number(v) is None else Last(v) for k, v in values.items()}
         reporting.report(latest)
