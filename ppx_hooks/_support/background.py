@@ -91,16 +91,17 @@ class Worker:
         with self._changed:
             self.raise_failure()
             earlier = [t for t in self._tasks if t.key == task.key and t is not self._running]
-            if earlier and earlier[-1].run == task.run and earlier[-1].due <= task.due:
+            is_waiting = bool(earlier) and earlier[-1].run == task.run
+            if is_waiting and earlier[-1].due <= task.due:
                 return
             for other in earlier:
                 other.due = min(other.due, task.due)
-            if not (earlier and earlier[-1].run == task.run):
-                self._tasks.append(task)
             if self._thread is None:
                 name = f"ppx_hooks {self._name}"
-                self._thread = threading.Thread(target=self._work, name=name, daemon=self._daemon)
-                self._thread.start()
+                (thread := threading.Thread(None, self._work, name, daemon=self._daemon)).start()
+                self._thread = thread
+            if not is_waiting:
+                self._tasks.append(task)
             self._changed.notify_all()
 
     def wait_for(

@@ -89,8 +89,8 @@ class Life:
     def _store(self, name: str, document: Document) -> None:
         with self._tolerating_failure():
             if not self._folder.is_remote:  # A read from a store would wait out an outage.
-                self._read(name)
-            # The disk is waited for only where a power cut would cost more than a moment's record.
+                self._read(name)  # This sets aside a file that the script has written there.
+            # Waiting for the disk is worth it only if run.json tells of more than a few seconds.
             has_history = self._earlier is not None or self._has_lasted
             files.write(self._folder, name, document, synced=name == files.RUN and has_history)
 
@@ -130,7 +130,7 @@ class Life:
         try:
             yield
         except Exception as error:
-            # A store raises the error of some earlier upload here, which the run will tell of.
+            # For a bucket this is the error of an earlier upload, which the run raises itself.
             if not self._has_failed and not self._folder.is_remote:
                 say(f"The record of the run is not up to date: {error}")
             self._has_failed = True

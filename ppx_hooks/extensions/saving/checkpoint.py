@@ -129,6 +129,7 @@ class Checkpoint(StockExtension):
         return "fresh" if is_fresh else self.resume
 
     def preload(self, manager: ExtensionsManager) -> None:
+        """Load the state for a loop that reads its counters before it starts. No file changes."""
         chooser = self._chooser_for(manager)
         choice = chooser.choose(manager, self._resume_in(manager))
         if choice.state is not None:
@@ -148,13 +149,18 @@ class Checkpoint(StockExtension):
             manager.say(f"Resuming from {choice.path}, at iteration {manager.iteration}.")
         elif choice.path is not None and isinstance(resume, StartFrom):
             resume.load_weights(manager, choice.path)
+        self._lineage = self._lineage.continued(resume, choice)
+        self._take_over_folder(manager, choice)
+
+    def _take_over_folder(self, manager: ExtensionsManager, choice: Choice) -> None:
+        """Work out which checkpoints of the folder this run has written, and so may delete."""
         here = self.folder.resolve().hashed
         if not choice.is_own and self._written_in != here:
             self._written = []
-        if choice.path is not None and not choice.is_own:
+        if choice.path is not None and not choice.is_own:  # The one that it starts from stays.
             self.set_aside_after(manager, manager.iteration)
             self._written = [n for n in self._written if n < manager.iteration]
-        self._written_in, self._lineage = here, self._lineage.continued(resume, choice)
+        self._written_in = here
 
     def _load(self, manager: ExtensionsManager, choice: Choice) -> None:
         manager.load_state_dict(
@@ -168,7 +174,7 @@ class Checkpoint(StockExtension):
         self.folder.create_folder()
 
     def set_aside_after(self, manager: ExtensionsManager, iteration: int) -> bool:
-        """Set aside the checkpoints of a future that the run has gone back from.
+        """Rename the checkpoints that are later than the iteration to which the run goes back.
 
         Returns:
             Whether that has left the run without any.
@@ -220,7 +226,7 @@ class Checkpoint(StockExtension):
         self._save_unless_saved(manager, is_urgent=False)
 
     def _save_unless_saved(self, manager: ExtensionsManager, is_urgent: bool = True) -> Location:
-        """The run is about to end, perhaps with little time left to write the same state twice."""
+        """Save and wait. A run that is ending may have no time to write the same state twice."""
         if self._saved != _moment(manager):
             self._begin_saving(manager, is_urgent)
         self.wait(manager)
@@ -286,7 +292,7 @@ class Checkpoint(StockExtension):
         return {"written": written, "folder": self._written_in} | vars(self._lineage)
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        if self._saver is None:  # Later on, this object knows the folder better than a state does.
+        if self._saver is None:  # In a roll-back, the folder's files do not go back with the state.
             self._written, self._written_in = to_load["written"], to_load["folder"]
             self._lineage = Lineage.of(to_load)
 

@@ -102,7 +102,7 @@ class KeepBest(StockExtension):
             store.remove_debris(self.folder)
             for iteration in record["replaced"]:
                 store.remove(self._path(iteration))
-            stays = self._is_in_the_past if is_rollback else self._is_sound
+            stays = self._survives_rollback if is_rollback else self._is_sound
             listed, count = [*record["kept"], *record.get("spare", [])], len(record["kept"])
             left = [item for item in listed if stays(manager, item["iteration"])]
             if left != listed:
@@ -112,6 +112,7 @@ class KeepBest(StockExtension):
         self.kept, self._spare, self._basis = manager.ranks.on_main("reading the best so far", read)
 
     def _own_record(self, manager: ExtensionsManager, is_own: bool) -> dict[str, Any] | None:
+        """Read ``best.json``. If it is damaged or another run's, set its folder aside."""
         try:
             record = read_best_record(self.folder)
         except FileNotFoundError:
@@ -142,7 +143,7 @@ class KeepBest(StockExtension):
             return False
         return True
 
-    def _is_in_the_past(self, manager: ExtensionsManager, iteration: int) -> bool:
+    def _survives_rollback(self, manager: ExtensionsManager, iteration: int) -> bool:
         if iteration > manager.iteration and (path := self._path(iteration)).exists():
             manager.say(
                 f"{path} is later than where the run goes on: renamed {path.set_aside().name}."
@@ -179,11 +180,11 @@ class KeepBest(StockExtension):
                 f"{self.name} fired when {self.key!r} belonged to earlier weights. Leave its "
                 "trigger out, or give it one that fires together with the evaluation."
             )
-        self._offer(manager, value)
+        self._consider(manager, value)
 
     def after_train(self, manager: ExtensionsManager) -> None:
         """The run's last weights may have been evaluated only now."""
-        self._offer(manager, self._just_reported(manager))
+        self._consider(manager, self._just_reported(manager))
         manager.at_cut(self._finish, phase="last")
 
     def _just_reported(self, manager: ExtensionsManager) -> float | None:
@@ -192,12 +193,12 @@ class KeepBest(StockExtension):
         own = now.sums() if manager.ranks.peers.is_main else {}  # Tensor peers report alike.
         return means(manager.ranks.exchange(self.name, own)).get(self.key)
 
-    def _offer(self, manager: ExtensionsManager, value: float | None) -> None:
+    def _consider(self, manager: ExtensionsManager, value: float | None) -> None:
         if value is None:
             return
         basis = {"basis": manager.basis_of(self.key)}
         if self.kept and self._basis not in ({}, basis):
-            self._start_again(manager)
+            self._set_aside_for_other_data(manager)
         self._basis = basis
         # A resumed run meets again the iterations that it recorded after its checkpoint.
         again = [item["value"] for item in self.kept if item["iteration"] == manager.iteration]
@@ -205,7 +206,7 @@ class KeepBest(StockExtension):
         if is_better(value, again[0] if again else worst, self.mode):
             manager.at_cut(lambda _: self._request(manager, value))
 
-    def _start_again(self, manager: ExtensionsManager) -> None:
+    def _set_aside_for_other_data(self, manager: ExtensionsManager) -> None:
         self._wait(manager)
         aside = manager.ranks.on_main("setting the best aside", self.folder.set_aside)
         manager.say(f"{self.folder} was scored on other validation data: renamed {aside.name}.")

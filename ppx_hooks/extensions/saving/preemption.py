@@ -35,15 +35,19 @@ class Preemption(StockExtension):
         self._save = save
         self._earlier_handlers: dict[int, Any] = {}
         self.impatient = False
+        self._received = 0  # The first signal.
+        self._exit: BaseException | None = None  # The error that is to end the run for it.
+        self._is_saving = threading.Event()
+        self._reminder: threading.Thread | None = None
+        self._reminded = False
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         manager.at_interruption(self._save_interrupted)
 
     def before_train(self, manager: ExtensionsManager) -> None:
         self._manager, self._process = manager, os.getpid()
-        self._received, self.impatient = 0, False
-        self._exit: BaseException | None = None
-        self._settled, self._reminded = threading.Event(), False
+        self._is_saving.clear()
+        self.impatient = self._reminded = False
         if threading.current_thread() is threading.main_thread():
             for number in NOTICES:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -56,17 +60,17 @@ class Preemption(StockExtension):
         elif number == signal.SIGCHLD:
             multiprocessing.active_children()  # This collects the dead ones.
         elif self._exit is None:
-            self._take_notice(number)
+            self._on_first_signal(number)
         elif self._reminded:
             self._reminded = False
-            if not self._settled.is_set():
+            if not self._is_saving.is_set():  # The loader has not come back since the signal.
                 self._interrupt(self._exit, stalled=True)
         elif number == signal.SIGINT:
             self.impatient = True
             faulthandler.dump_traceback(2, all_threads=False)  # It shows where a run has hung.
             raise _exit_for(number)
 
-    def _take_notice(self, number: int) -> None:
+    def _on_first_signal(self, number: int) -> None:
         self._received, self._exit = number, _exit_for(number)
         # torch raises when any loader's worker dies, even one that the run will not need.
         if callable(earlier := signal.getsignal(signal.SIGCHLD)):
@@ -84,12 +88,12 @@ class Preemption(StockExtension):
 
     def _remind(self) -> None:
         """Send the signal again, because only a signal gets the main thread out of a loader."""
-        while not self._settled.wait(_PATIENCE):
+        while not self._is_saving.wait(_PATIENCE):
             self._reminded = True
             signal.pthread_kill(threading.main_thread().ident or 0, self._received)
 
     def _save_interrupted(self, manager: ExtensionsManager) -> None:
-        self._settled.set()
+        self._is_saving.set()
         number = max(manager.ranks.exchange("a signal", self._received))
         if not number and not manager.iteration:
             return  # Nothing is lost, and a checkpoint would tie the folder to the faulty data.
@@ -101,17 +105,17 @@ class Preemption(StockExtension):
             raise self._exit
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        if not hasattr(self, "_settled"):  # The run failed before it could train.
-            return
-        self._settled.set()
-        if hasattr(self, "_reminder"):
+        self._is_saving.set()
+        if self._reminder is not None:
             self._reminder.join()
-        earlier = self._earlier_handlers.get(self._received)
+        handlers = self._earlier_handlers
         self._put_handlers_back()
+        number, error, self._received, self._exit = self._received, self._exit, 0, None
+        earlier = handlers.get(number)
         if callable(earlier) and earlier is not signal.default_int_handler:
-            earlier(self._received, None)
-        if self._exit is not None and manager.error is None:  # It came while the run was closing.
-            raise self._exit
+            earlier(number, None)
+        if error is not None and manager.error is None:  # The signal came as the run was closing.
+            raise error
 
     def _put_handlers_back(self) -> None:
         handlers, self._earlier_handlers = self._earlier_handlers, {}
