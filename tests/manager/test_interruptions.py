@@ -40,7 +40,8 @@ def test_an_interrupted_run_ends_as_the_straight_one(place, nth, how, same_proce
         first = RichRun(f"{folder}/faulty", fault, **options)
         with pytest.raises(RAISED[how]) as caught:
             first.run()
-        assert type(caught.value) is RAISED[how]
+        # Ctrl-C raises a subclass, which ends a script without a traceback.
+        assert RAISED[how] in (caught.type.__bases__ if how == "Ctrl-C" else [caught.type])
         assume(fault.at or how != "error")
         (saved,) = os.listdir(f"{folder}/faulty/checkpoints")
         # A signal in a loader that is not stalled lets the update that it fetches for be made.
