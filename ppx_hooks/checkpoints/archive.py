@@ -1,5 +1,6 @@
 """A checkpoint in one file: what ``torch.save`` writes, with a checksum as the zip's comment."""
 
+import contextlib
 import errno
 import os
 import pickle
@@ -127,12 +128,14 @@ def _is_legacy(file: BinaryIO) -> bool:
 
 def read(path: Location, mapped: bool = False, verified: bool = True) -> Any:
     """Verify a file, and load it on the host. If `mapped`, a tensor takes memory only once used."""
-    with path.on_disk() as name, storage.location(name).open() as file:
+    # A file in a bucket is fetched to the disk only if it must be read twice, or mapped.
+    copy = path.on_disk() if verified or mapped else contextlib.nullcontext(path)
+    with copy as local, storage.location(local).open() as file:
         require(not verified or _is_sound(file), path)
         mapped = mapped and not _is_legacy(file)
         file.seek(0)
         try:
-            return torch.load(name if mapped else file, "cpu", weights_only=True, mmap=mapped)
+            return torch.load(str(local) if mapped else file, "cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             raise ValueError(
                 f"{path} holds Python objects, and loading those could run any code. If you trust "

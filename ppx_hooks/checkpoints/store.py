@@ -46,12 +46,13 @@ def read(
     Args:
         models: A frozen tensor that they hold already is given as theirs.
         targets: Of a tensor that has one, only this rank's part is loaded. Others come whole.
-        verified: False leaves it to another rank to verify a file of which this one reads a part.
+        verified: False says that another rank verifies the file, which spares a costly read.
     """
     models, targets = models or {}, targets or Targets()
     if not path.is_file():
         return sharded.read(path, lambda state: state, targets)
-    state = archive.read(path, mapped=bool(targets), verified=verified or not targets)
+    verified = verified or not (targets or path.is_remote)  # Ranks may see different disks.
+    state = archive.read(path, mapped=bool(targets), verified=verified)
     state = with_frozen(state, PackReader(path, mapped=bool(targets)), models)
     return targets.own_parts(state) if targets else state
 

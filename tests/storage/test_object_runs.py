@@ -16,6 +16,7 @@ import torch
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks.checkpoints import store
 from ppx_hooks.storage import location
 from tests.checkpoints.parts import BASE, make_frozen_model, train_frozen
 from tests.extensions.boards import curve, read_board
@@ -345,3 +346,10 @@ def test_frozen_tensors_are_uploaded_once(s3):
     assert sum(r.size for r in s3.proxy.requests if r.method == "PUT") < 1.1 * BASE
     assert_same(ppx.load_checkpoint(s3.run)["models"]["main"], history[6])
     assert_same(history[6], train_frozen()[6])
+
+
+def test_a_rank_that_need_not_verify_loads_from_the_bucket_without_a_disk(s3, monkeypatch):
+    history = train_frozen(epochs=1, out_dir=s3.run, single_file=True)
+    monkeypatch.setattr("tempfile.tempdir", "nowhere")
+    state = store.read(location(f"{s3.run}/checkpoints/iter_2.pt"), verified=False)
+    assert_same(state["models"]["main"], history[2])
