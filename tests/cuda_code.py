@@ -75,7 +75,6 @@ def pretend_an_h100():
         for name, answer in answers.items():
             setattr(owner, name, staticmethod(lambda *_, answer=answer, **__: answer))
     torch._C._ensureCUDADeviceGuardSet()
-    torch._inductor.config.force_disable_caches = True
     torch._inductor.config.use_static_cuda_launcher = False  # It would hide the machine code.
     torch._inductor.config.use_joint_graph_passes = False  # They take a minute to set up.
 
@@ -173,8 +172,9 @@ def check(form, name):
     from ppx_hooks.step.compiled import accelerators
 
     def whole(graph, fakes, static=None):
-        if not all(fake.is_cpu for fake in fakes if isinstance(fake, torch.Tensor)):
-            built.append((static is not None, build_kernels(compile_graph, graph, fakes, static)))
+        if all(fake.is_cpu for fake in fakes if isinstance(fake, torch.Tensor)):
+            return compile_graph(graph, fakes)  # The host's half, which is also run and checked.
+        built.append((static is not None, build_kernels(compile_graph, graph, fakes, static)))
         return torch.no_grad()(graph.forward)
 
     def one_pass(graph, _):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-# oneDNN and the call of it take 25 µs. From this many multiplications on, it wins that back where
-# the BLAS library leaves AVX-512 unused, as MKL does on AMD's processors.
+# MKL leaves AVX-512 unused on AMD's processors, where oneDNN halves the time of a large product.
+# With fewer multiplications than this, the call of oneDNN costs more than it saves.
 _LARGE_PRODUCT = 4_000_000
 
 
@@ -26,17 +26,6 @@ _LIBRARY.impl("linear", _linear, "CPU")
 _LIBRARY.impl(
     "linear", lambda inputs, weight, _: inputs.new_empty(len(inputs), len(weight)), "Meta"
 )
-
-
-def _dropout(inputs: Tensor, probability: float, training: bool | None) -> Any:
-    """Draw the mask as eager dropout does, and leave the products to be fused."""
-    if not inputs.is_cpu or training is False or not 0 < probability < 1:
-        return NotImplemented
-    # The mask is filled in the order of the input's memory, which Inductor would not keep.
-    order = inputs.dim_order()
-    draws = torch.empty(inputs.permute(order).shape, dtype=torch.int32, device="cpu")
-    kept = draws.bernoulli_(1 - probability).movedim(tuple(range(inputs.ndim)), order) != 0
-    return inputs * kept * (1 / (1 - probability)), kept
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
@@ -65,7 +54,6 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any
 
 #: By operator, a function that gives its result in other operators, or NotImplemented.
 REPLACEMENTS: dict[Any, Any] = {
-    aten.native_dropout.default: _dropout,
     aten.mm.default: _product,
     aten.addmm.default: _product_with_bias,
 }
