@@ -9,6 +9,7 @@ import json
 import statistics
 import time
 from functools import partial
+from pathlib import Path
 
 import ignite.engine
 import ignite.handlers
@@ -17,13 +18,13 @@ import lightning
 import pytorch_pfn_extras as ppe
 import torch
 import torch.nn.functional as F
-from measure import Row, Terminal, interleave, micros, quiet, ratios, table
+from measure import Row, Terminal, interleave, micros, millis, quiet, ratios, table
 from torch import nn
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 
-STEPS, EPOCHS = 1000, 2
+STEPS, FEW, EPOCHS = 1000, 10, 2
 BUDGET = 60e-6  # The seconds that the loop may add to a step.
 
 
@@ -127,24 +128,32 @@ def with_lightning(data, folder, model, optimizer, scheduler, device="cpu"):
 
 
 def train(contender, data, folder):
-    built = parts()
-    start = time.process_time()
-    contender(data, folder, *built)
-    return (time.process_time() - start) / (len(data) * EPOCHS)
+    """Return the seconds of a further step, and of a run of a few steps with its start and end."""
+    times = []
+    for batches in (data[:FEW], data):
+        built, place = parts(), Path(folder, str(len(batches)))
+        place.mkdir()
+        start = time.process_time()
+        contender(batches, str(place), *built)
+        times.append(time.process_time() - start)
+    return (times[1] - times[0]) / ((len(data) - FEW) * EPOCHS), times[0]
 
 
 def rows(rounds):
     data = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(STEPS)]
     close = {"by hand": by_hand, "ppx_hooks": ours}
     peers = {"Ignite": with_ignite, "ppe": with_ppe, "Lightning": with_lightning}
-    times = {}
+    steps, short_runs = {}, {}
     for contenders, repeats in ((close, 2 * rounds), (peers, 2)):
         with quiet():
             runs = {name: partial(train, run, data) for name, run in contenders.items()}
-            times |= interleave(runs, repeats)
-    hand, detail = times["by hand"], ", ".join(f"{n} {micros(own)}" for n, own in times.items())
+            for name, results in interleave(runs, repeats).items():
+                steps[name], short_runs[name] = zip(*results, strict=True)
+    detail = ", ".join(f"{name} {micros(own)}" for name, own in steps.items())
+    detail += f"; our start, end and two saves take {millis(short_runs['ppx_hooks'])}"
+    own, hand = steps["ppx_hooks"], steps["by hand"]
     target = 1 + BUDGET / statistics.median(hand)
-    yield Row("Small MLP: ppx_hooks / by hand", ratios(times["ppx_hooks"], hand), detail, target)
+    yield Row("A step of the small MLP: ppx_hooks / by hand", ratios(own, hand), detail, target)
 
 
 if __name__ == "__main__":
