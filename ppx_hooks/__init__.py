@@ -36,6 +36,7 @@ _ORIGINS = {
     "run_status": "ppx_hooks.records.status",
     "streams": "ppx_hooks.streams",
     "triggers": "ppx_hooks.triggers",
+    "weighted": "ppx_hooks.step.joining",
 }
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from ppx_hooks.reporting.summaries import Last, Sum
     from ppx_hooks.step.forward import Outputs
     from ppx_hooks.step.handler import Handler
+    from ppx_hooks.step.joining import weighted
     from ppx_hooks.trainer import Trainer
 else:
     __getattr__, __dir__ = lazy.exports(__name__, _ORIGINS)
@@ -96,6 +98,7 @@ __all__ = [
     "run_status",
     "streams",
     "triggers",
+    "weighted",
 ]
 
 

@@ -68,7 +68,8 @@ class Trainer:
         profile: torch.profiler.profile | None = None,
         **manager_options: Any,
     ) -> None:
-        self._handler = as_handler(handler)
+        self._handler = handler = as_handler(handler)
+        self._step = handler if isinstance(handler, Handler) else FunctionStep(handler)
         self._manager = manager = ExtensionsManager(
             models,
             optimizers,
@@ -88,7 +89,7 @@ class Trainer:
         if isinstance(self.handler, Handler):
             self.handler.check(manager)
             lifecycle_of(manager).parts.components.handler = self.handler
-            manager.extend(_Attach(self.handler), "Handler")
+        manager.extend(_Attach(self._step), "Handler")
         if profile is not None:
             manager.extend(lambda _: profile.step(), "profile", phase="last")
         for extension in extensions or ():
@@ -126,14 +127,13 @@ class Trainer:
             train_len: The iterations in an epoch. The data goes on where it stopped, and wraps.
             eval_len: The most batches in an evaluation.
         """
-        manager, lifecycle, handler = self._manager, lifecycle_of(self._manager), self.handler
+        manager, lifecycle, step = self._manager, lifecycle_of(self._manager), self._step
         if manager.stage == "ended" and not lifecycle.can_go_on:
             if manager.error is not None:
                 raise RuntimeError(FAILED) from manager.error
             return lifecycle.say_why_over()
         self._give_evaluators(val_loader, eval_len)
         length = None if train_len is None else arguments.whole("train_len", train_len)
-        step = handler if isinstance(handler, Handler) else FunctionStep(handler, manager)
         if manager.stage == "new":  # A later value is the run's change, and not the script's.
             self._first_accumulate = step.accumulate
         lifecycle.use_data(train_loader, length, self._first_accumulate, step.runs_own_code)
@@ -146,7 +146,6 @@ class Trainer:
     def _train(self, loop: Loop, step: Handler | FunctionStep) -> None:
         """The loop. Its events are drawn in the manual's page on concepts."""
         manager, move = self._manager, mover(self._manager.device)
-        count_on_host = step.count_on_host if isinstance(step, Handler) else None
         run: RunStep = step.run
         if isinstance(step, Handler) and step.may_look:
             run = loop.showing(run, step.under_way)
@@ -159,7 +158,7 @@ class Trainer:
                 loop.follow_accumulate(step.accumulate)
                 batches, sizes = loop.fetch()
                 # Counting before the move to the device spares a wait for it.
-                counts = sizes if count_on_host is None else count_on_host(batches, sizes)
+                counts = step.count_on_host(batches, sizes)
                 if move is not None:
                     batches = list(map(move, batches))
                 loop.begin_iteration(batches[-1], sizes[-1])
@@ -253,7 +252,7 @@ class Trainer:
         manager.optimizers[name] = optimizer
         if isinstance(self.handler, Handler):
             self.handler.check(manager)
-            self.handler.attach(manager)
+        self._step.attach(manager)
 
     def is_epoch_last_iter(self, idx: int) -> bool:
         """Return whether iteration `idx` of an epoch, counted from 0, is its last."""
@@ -269,21 +268,19 @@ class Trainer:
 
 
 class _Attach(Extension):
-    """Gives the handler the models once they are placed and wrapped, and saves what it compiles."""
+    """Gives the handler the models once they are placed and wrapped, and saves what it learns."""
 
     phase = "first"
-    same_on_all_ranks = True
     reads_update = False
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler | FunctionStep) -> None:
         self._handler = handler
 
     def initialize(self, manager: Any) -> None:
         self._handler.attach(manager)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._handler.compiled.state_dict() if self._handler.compiled else {}
+        return self._handler.state_dict()
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        if self._handler.compiled:
-            self._handler.compiled.load_state_dict(to_load)
+        self._handler.load_state_dict(to_load)

@@ -3,7 +3,9 @@
 import difflib
 
 _STOP = "To end a run early, call manager.stop()."
-_HANDLER = "It is a setting of the Handler. Of those, accumulate and clip_norm can be assigned."
+_HANDLER = (
+    "It is a setting of the Handler. Only accumulate, clip_norm and its loss can be assigned."
+)
 _LIMIT = f"Pass the limit to the constructor. {_STOP} A higher limit continues from a Checkpoint."
 _CONSTRUCTOR = "It is settled when the run is built, so pass it to the constructor."
 _CURES = {

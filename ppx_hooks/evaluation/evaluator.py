@@ -36,6 +36,7 @@ from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.manager.side_draws import seed_generators
 from ppx_hooks.reporting.summaries import Last
+from ppx_hooks.step.counting.counter import Knowledge
 from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.storage import PathOrUrl
 
@@ -84,6 +85,7 @@ class Evaluator(Extension):
     ) -> None:
         self.handler, self.models = handler, models  # type: ignore[assignment]
         self.metrics, self.loader, self.prefix, self.mode = metrics, loader, prefix, mode
+        self._knowledge, self._known_loss = Knowledge(), self._loss_parts
         self._given: tuple[Any, int | None] = None, None
         self.length: int | None = None
         self._manager: ExtensionsManager | None = None
@@ -194,11 +196,18 @@ class Evaluator(Extension):
     def state_dict(self) -> dict[str, Any]:
         """Return when it last evaluated, a fingerprint of its data, and its loader's state."""
         loader = self._history and self._history.state_dict()
-        return {"measured_at": self._measured_at, "data": self._data, "loader": loader}
+        return {
+            "measured_at": self._measured_at,
+            "loss": self._knowledge.state_dict(),
+            "data": self._data,
+            "loader": loader,
+        }
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         """Continue from what `state_dict` gave. Checkpoints of format 1 hold nothing."""
         self._measured_at = to_load.get("measured_at")
+        self._knowledge, self._known_loss = Knowledge(), self._loss_parts
+        self._knowledge.load_state_dict(to_load.get("loss", {}))
         if not to_load.get("data") or self._run is None:
             return
         if (how := difference(to_load["data"], self._data)) is None:
@@ -369,13 +378,23 @@ class Evaluator(Extension):
         loss_fn = getattr(self.handler, "loss_fn", None)
         return [*self.models.values(), *([loss_fn] if isinstance(loss_fn, nn.Module) else [])]
 
+    @property
+    def _loss_parts(self) -> tuple[Any, ...]:
+        functions = (getattr(self.handler, name, None) for name in ("loss_fn", "compute_loss"))
+        return self.handler, *functions, *self.models.values()
+
     def _measure(self, batches: Iterable[Sized], device: torch.device, ranks: Ranks) -> Measurement:
         handler = self.handler
         if not isinstance(handler, Handler):
             handler = functools.partial(handler, self._manager or self)
         models, shown = self._unwrapped, self._evaluation
-        own = Measurement(handler, models, self._metrics, device, shown, self.prefix, ranks)
+        if self._known_loss != (loss := self._loss_parts):  # The script has assigned another.
+            self._knowledge, self._known_loss = Knowledge(), loss
+        own = Measurement(
+            handler, models, self._metrics, device, shown, self.prefix, ranks, self._knowledge
+        )
         with own.reporter:
+            batches = own.prepare(batches, ranks)
             wrapped = self.models.values()
             for_each_batch(batches, own.count, own.add, own.fill_in, wrapped, ranks, own.relay)
         return own

@@ -1,31 +1,33 @@
 """The sums of one evaluation: its loss term by term, its metrics, and what its steps report."""
 
-import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from ppx_hooks._support.console.messages import say
 from ppx_hooks.batches.outputs import host_copy
-from ppx_hooks.batches.structure import batch_size
+from ppx_hooks.batches.splitting import CannotSplitError
+from ppx_hooks.batches.structure import batch_size, map_batch
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.calls import own_function
 from ppx_hooks.evaluation.loop import reporter_of
 from ppx_hooks.evaluation.metric_set import MetricSet
+from ppx_hooks.evaluation.sharded import Sized
 from ppx_hooks.manager.evaluation import Evaluation
-from ppx_hooks.metrics import TopK
 from ppx_hooks.reporting.summaries import Summary, means
-from ppx_hooks.step.counting.observer import (
-    Computation,
-    Measured,
-    Observer,
-    given,
-    refuse_unjoinable,
-)
-from ppx_hooks.step.counting.terms import SUMS, Kind, declared_count, on_host
-from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step import whole_batch
+from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
+from ppx_hooks.step.counting.terms import Piece, declared_count, on_host
+from ppx_hooks.step.forward import Computation, Outputs
+from ppx_hooks.step.function import StepCounter
 from ppx_hooks.step.handler import Handler
+
+_HOST = torch.device("cpu")
+# The batches that the experiment on the loss may choose from.
+_FIRST_BATCHES = 4
 
 
 class Measurement:
@@ -34,6 +36,7 @@ class Measurement:
     Args:
         handler: A Handler, or a function of the batch that returns a mapping of scalars.
         shown: The run's evaluation, which gets each batch with its events.
+        knowledge: What the evaluator has learned of the loss.
     """
 
     def __init__(
@@ -45,33 +48,61 @@ class Measurement:
         shown: Evaluation | None,
         prefix: str,
         ranks: Ranks,
+        knowledge: Knowledge,
     ) -> None:
         self._metrics, self._has_metrics = metrics, bool(metrics.names)
-        self._has_functions = any(not isinstance(f, TopK) for f in metrics.functions.values())
         self._shown = shown if shown is not None and shown.has_batch_listeners else None
-        self._counts_given, self._count = False, batch_size
+        # Each rank learns formulas for itself, and a checkpoint holds only the first rank's.
+        knowledge.formulas, self._device = None, device
+        setting = Setting(
+            list(models.values()), device, say, knowledge, False, metrics.needs_scores
+        )
+        self._count: Callable[[Any], Any] = batch_size
         if isinstance(handler, Handler):
             handler.place(device)
-            self.computation = handler.evaluating(models)
-            self._counts_given, self._count = handler.counts_given, handler.count  # type: ignore[assignment]
+            self.computation, self._count = handler.evaluating(models), handler.count
+            setting.say, setting.counts_given = handler.say_once, handler.counts_given
+            if handler.compiled is not None and handler.compiled.is_available:
+                self._counter = handler.compiled.evaluation(f"the evaluation {prefix!r}", setting)
+            else:
+                self._counter = LossCounter(setting)
         else:
-            self.computation = Computation(handler)
-        observer = Observer(models.values(), device, metrics.needs_scores)
-        compiled = handler.compiled if isinstance(handler, Handler) else None
-        if compiled is not None and compiled.is_available:
-            subject = f"the evaluation {prefix!r}"
-            observer = compiled.evaluation(subject, models.values(), device, metrics.needs_scores)
-        self._measure: Callable[..., Measured] = (
-            functools.partial(given, observer) if self._counts_given else observer.measure
-        )
+            self.computation, self._counter = Computation(handler), StepCounter(setting)
+        self._counts_given = setting.counts_given
         self.reporter = reporter_of(models)
         self.values, self._terms = Summary(), Summary()
-        self._batches, self._has_several_terms = 0, False
+        self._batches, self._samples = 0, 0.0
+        self._sums: set[str] = set()
+        self._outputs: list[whole_batch.Part] = []
+        self._on_host: Any = None
         metrics.reset(device, ranks)
         self.relay = metrics.relay
         self._size: int | None = None
         wanted = (metric.predict for metric in metrics.whole_sets.values())
         self._predictors = {fn: own_function(fn, handler, models, ranks) for fn in wanted if fn}
+
+    def prepare(self, batches: Iterable[Sized], ranks: Ranks) -> Iterator[Sized]:
+        """Find out what the loss is a mean over, if that is not known. Return the batches."""
+        rest, counter = iter(batches), self._counter
+        if isinstance(counter, StepCounter):
+            return rest
+        first: list[Sized] = []
+        if counter.may_examine(self.computation):
+            ranks.on_each(
+                "the first batches", lambda: first.extend(itertools.islice(rest, _FIRST_BATCHES))
+            )
+        pieces = [
+            Piece(
+                map_batch(batch, lambda x: x.to(self._device)),
+                self.count(batch, size),
+                batch,
+                size is not None,
+            )
+            for batch, size in first
+        ]
+        with torch.no_grad():
+            counter.prepare(self.computation, pieces, ranks, len(first) != 1 or ranks.size > 1)
+        return itertools.chain(first, rest)
 
     def fill_in(self, batch: Any) -> None:
         """Run the models as `add` would, and measure nothing."""
@@ -81,7 +112,7 @@ class Measurement:
 
     def count(self, batch: Any, size: int | None) -> Any:
         """Return a batch's size, or what the Handler's `count` gives for it."""
-        self._size = size
+        self._size, self._on_host = size, batch
         return self._count(batch) if size is None or self._counts_given else size
 
     def add(self, batch: Any, count: Any) -> None:
@@ -92,15 +123,14 @@ class Measurement:
         if shown:
             shown.batch, shown.count, shown.outputs = batch, count, None
             shown.emit("before_test_iter")
-        measured = self._measure(self.computation, batch, count)
-        result, loss, terms, items, scored, counts = measured
+        piece = Piece(batch, count, self._on_host, self._size is not None)
+        result, loss, terms, items, scored, counts, _ = self._counter.measure(
+            self.computation, piece
+        )
         if isinstance(result, Outputs):
+            self._keep(result, count)
             if self._has_metrics:
-                observes = (
-                    not self._counts_given and declared_count(loss) is None
-                    if self._has_functions
-                    else False
-                )
+                observes = not self._counts_given and declared_count(loss) is None
                 observation.update(self._metrics.update(result[0], result[1], scored, observes))
                 if self.relay is not None:
                     predicted = {fn: predict(batch) for fn, predict in self._predictors.items()}
@@ -119,21 +149,50 @@ class Measurement:
             shown.emit("after_test_iter")
         if loss is not None and type(loss) is not tuple:
             observation.pop("loss", None)
-            self._has_several_terms |= len(terms) > 1
-            for key, (value, count, kind, _, _) in terms.items():
-                self._terms.add_one(key, value, 1 if count is None else count)
-                if kind is not Kind.MEAN:
-                    refuse_unjoinable(measured, batch)
+            self._samples += 0 if self._counts_given else count
+            for key, (value, own, times) in terms.items():
+                self._terms.add_one(key, value / times if times else value, own)
+                self._sums.update([key] if times else [])
         for key, value in observation.items():
             self.values.add_one(key, value, counts.get(key, items))
 
+    def _keep(self, result: Outputs, samples: Any) -> None:
+        """Keep a batch's output and target, if the loss is a function of all of them."""
+        verdict = self._counter.verdict
+        if verdict is not None and verdict.most_joined:
+            self._outputs.append((whole_batch.detached(result[:2], _HOST), samples))
+            if self._samples + samples > verdict.most_joined:
+                self._outputs.clear()
+
+    def _loss_of_whole_set(self, samples: float, ranks: Ranks) -> dict[str, float]:
+        """Return the loss of all outputs joined, if it is a function of the whole batch."""
+        verdict = self._counter.verdict
+        if verdict is None or not verdict.most_joined:
+            return {}
+        why = f"it has over {verdict.most_joined:,} samples, as this evaluation has"
+        if samples <= verdict.most_joined:
+            parts = itertools.chain(*ranks.exchange("the joined outputs", self._outputs))
+            try:
+                pair = whole_batch.joined(list(parts), self._device)
+            except CannotSplitError:
+                why = whole_batch.OTHER_SHAPES
+            else:
+                with torch.no_grad(), self.reporter.scope({}):
+                    return {"loss": float(self.computation.score(*pair).loss)}
+        self._counter.say_once(whole_batch.apart_line(why))
+        return {}
+
     def results(self, ranks: Ranks, topic: str) -> dict[str, Any]:
         """Join the sums of all ranks, and return each key's value."""
-        own = self._batches, self._has_several_terms, self._terms.sums(), self.values.sums()
-        batches, several, terms, sums = zip(*ranks.exchange(topic, own), strict=True)
+        own = self._batches, self._samples, self._sums, self._terms.sums(), self.values.sums()
+        batches, samples, sums, terms, others = zip(*ranks.exchange(topic, own), strict=True)
         if not any(batches):
             raise ValueError("The validation loader is empty: it gave no batch.")
-        values: dict[str, Any] = _joined_loss(terms, any(several)) | means(sums)
+        # Each term is a mean, and a sum is the samples times a mean.
+        times = dict.fromkeys(set().union(*sums), sum(samples))
+        parts = [mean * times.get(key, 1) for key, mean in means(terms).items()]
+        values: dict[str, Any] = ({"loss": sum(parts)} if parts else {}) | means(others)
+        values |= self._loss_of_whole_set(sum(samples), ranks)
         if not all(batches):
             self._metrics.shape_empty_states(ranks)
         for name, value in self._metrics.compute().items():
@@ -142,14 +201,3 @@ class Measurement:
         for name, derived in self._metrics.derived.items():
             values[name] = float(derived.function(values))
         return values
-
-
-def _joined_loss(parts: tuple[Any, ...], has_several_terms: bool) -> dict[str, float]:
-    """Add up the terms' own means. Losses of one term are one mean, wherever each was computed."""
-    joined = Summary()
-    for sums in parts:
-        for key, pair in sums.items():
-            joined.merge({key if has_several_terms or key == SUMS else "only": pair})
-    terms = joined.sums().items()
-    values = [total if key == SUMS else total / count for key, (total, count) in terms if count]
-    return {"loss": sum(values)} if values else {}

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ppx_hooks._support.internals import dynamo
 from ppx_hooks.batches import outputs
-from ppx_hooks.batches.structure import batch_size, fields_of, map_batch
+from ppx_hooks.batches.structure import fields_of, map_batch
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
 from ppx_hooks.metrics import Derived, TopK, WholeSet
 from ppx_hooks.reporting.summaries import weigh
-from ppx_hooks.step.counting.observer import may_be_padded, unlike_samples
-from ppx_hooks.step.counting.terms import Expression, Samples, Scored
+from ppx_hooks.step.counting.terms import Scored, on_host
 from ppx_hooks.step.counting.trace import Trace
 from ppx_hooks.step.forward import logits_of
 
@@ -78,10 +78,10 @@ class MetricSet:
     ) -> dict[str, Any]:
         """Show one batch to the metric objects, and return what the functions make of it.
 
-        With `observes`, a function's mean over padded targets comes with the count that it shows.
+        With `observes`, a function's mean comes with the divisor that a trace sees.
         """
         output = output if type(output) is Tensor else _as_logits(output)
-        values, observes = {}, observes and may_be_padded(target)
+        values = {}
         for name, function in self.functions.items():
             if isinstance(function, TopK):
                 values[name] = function.counted(output, target, scored)
@@ -188,11 +188,9 @@ def _for_numpy(part: Any) -> Any:
 
 
 def _with_count(function: Any, output: Any, target: Any) -> Any:
-    trace = Trace(())
-    value = trace.watch(function, output, target)
-    counts = Expression(trace, Samples(1), set(), ()).counts_of({"": value})
-    counts = dict(unlike_samples(counts, target, batch_size(target)))
-    return value if type(counts.get("", Samples(1))) is Samples else (value, counts[""])
+    with dynamo.eagerly(), Trace() as trace:
+        value = function(output, target)
+    return value if (count := trace.count_of(value)) is None else (value, on_host(count))
 
 
 def _as_logits(output: Any) -> Any:

@@ -7,7 +7,7 @@ returns it with that subject's part as format N + 1 has it.
 from collections.abc import Callable
 from typing import Any
 
-from ppx_hooks.migrations import extensions, recovery, run
+from ppx_hooks.migrations import extensions, handler, recovery, run
 
 State = dict[str, Any]
 
@@ -18,6 +18,7 @@ _STEPS: dict[int, list[Callable[[State], State]]] = {
         extensions.from_format_1,
     ],
     2: [
+        handler.from_format_2,
         recovery.from_format_2,
         run.from_format_2,
     ],

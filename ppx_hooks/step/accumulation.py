@@ -1,6 +1,7 @@
-"""The gradient of the joined batch, from a forward and a backward pass of each micro-batch."""
+"""The gradient of the joined batch, from a forward and a backward pass of each piece."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,34 +9,45 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.internals.ppe_core import reporting
-from ppx_hooks._support.models import modes
+from ppx_hooks._support.models import modes, modules
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import Summary
 from ppx_hooks.step import gradients
-from ppx_hooks.step.counting.observer import Measured, random_state, repeating
-from ppx_hooks.step.counting.terms import Count, Term, is_zero
-from ppx_hooks.step.joining import Counts, MeanLoss, backward_of_terms, lone_batch
+from ppx_hooks.step.counting.counter import LossCounter
+from ppx_hooks.step.counting.terms import MAIN, Count, Measured, Piece, Term, is_zero
+from ppx_hooks.step.joining import Counts, JoinedLoss, backward_of_terms, counts_of, lone_batch
 
 
 class Passes(NamedTuple):
     """What an update is computed with.
 
     Attributes:
-        forward: Computes the loss of the micro-batch with that number.
-        sizes: The samples of each micro-batch, or what the Handler's `count` gave for it.
-        counts_given: Whether `sizes` are known to be what the losses are means over.
+        forward: Computes the loss of the piece with that number.
+        pieces: Those of the update under way. The updater changes the list in place.
+        counter: Knows what the loss is a mean over.
         note_joined: Gets the counts of all ranks together, if there are several.
     """
 
     forward: Callable[[int], Measured]
     backward: Callable[[Tensor], None]
-    sizes: Sequence[Any]
-    counts_given: bool
+    pieces: Sequence[Piece]
+    counter: LossCounter
     models: Sequence[nn.Module]
     optimizers: Sequence[Optimizer]
     ranks: Ranks
     device: torch.device
-    note_joined: Callable[[Counts], None] = lambda joined: None
+    note_joined: Callable[[Counts], None]
+
+    @property
+    def sizes(self) -> list[Any]:
+        """The samples of each piece, or what the Handler's `count` gave for it."""
+        return [piece.samples for piece in self.pieces]
+
+    @property
+    def counts_given(self) -> bool:
+        """Whether `sizes` are known to be what the losses are means over."""
+        return self.counter.setting.counts_given
 
 
 #: An update's loss, what that is a mean over, the weight of its other values, and by key the
@@ -45,54 +57,42 @@ Accumulated = tuple[Tensor, Count, Count, Mapping[str, Count]]
 
 def accumulate(passes: Passes) -> Accumulated:
     """Leave the gradient of the joined batch in the optimizers' parameters."""
-    gradients.clear(passes.optimizers)
-    sizes = passes.sizes
-    if len(sizes) == 1 and (type(sizes[0]) is Tensor or sizes[0]):
-        if passes.ranks.size == 1:  # The batch is the joined batch, so every weight is 1.
-            _, loss, terms, items, _, counts = passes.forward(0)
-            backward_of_terms(passes.backward, loss, terms)
-            return *lone_batch(loss.detach(), terms, items), items, counts
-        if len(passes.models) == 1 and not passes.counts_given:
-            return _one_batch_on_ranks(passes)
-    random = random_state(passes.device)
+    for optimizer in passes.optimizers:
+        optimizer.zero_grad()
+    pieces = passes.pieces
+    if len(pieces) == passes.ranks.size == 1 and not is_zero(pieces[0].samples):
+        _, loss, terms, items, _, counts, _ = passes.forward(0)  # Every weight is 1.
+        backward_of_terms(passes.backward, loss, terms)
+        return *lone_batch(loss, terms), items, counts
+    generators = GlobalGenerators(device=passes.device)
+    drawn_from = generators.capture() if len(pieces) > 1 else {}
     first = _Sweep(passes, None)
     if first.run():
         return first.finish()
-    gradients.clear(passes.optimizers)
-    with repeating(passes.models, passes.device, random):
+    for optimizer in passes.optimizers:
+        optimizer.zero_grad()
+    generators.restore(drawn_from)
+    with modes.buffers_kept(passes.models), modules.kept_local(passes.models):
         second = _Sweep(passes, first.joined)
         second.run()
     return second.finish()
 
 
-def _one_batch_on_ranks(passes: Passes) -> Accumulated:
-    """Do what a sweep would, which has no estimate to correct and no reports to join here."""
-    _, _, terms, items, _, counts = passes.forward(0)
-    own, loss = Counts(), MeanLoss()
-    own.add(terms, passes.sizes[0])
-    joined = own.over(passes.ranks, passes.device)
-    joined.backward(passes.backward, terms, passes.ranks.size)
-    loss.add(terms)
-    passes.note_joined(joined)
-    return *loss.result(own, joined), items, counts
-
-
 class _Sweep:
-    """One run through the micro-batches.
+    """One run through the pieces.
 
-    A micro-batch's weight is its count over the total, which is known only after the last forward
-    pass. Until then the total is estimated from the first micro-batch, and the gradients so far
-    are corrected before the last backward pass. If the terms of a loss need different corrections,
-    the sweep only yields the totals, and a second one uses them.
+    A piece's weight is its count over the total, which is known only after the last forward pass.
+    Until then the total is an estimate, and the gradients so far are corrected before the last
+    backward pass. If the terms of a loss need different corrections, the sweep only yields the
+    totals, and a second one repeats the passes with them.
 
     Attributes:
-        joined: The totals over all micro-batches and ranks, estimated or true.
+        joined: The totals over all pieces and ranks, estimated or true.
     """
 
     def __init__(self, passes: Passes, totals: Counts | None) -> None:
-        self._passes, self._last = passes, len(passes.sizes) - 1
-        self._own, self._loss, self._reports = Counts(), MeanLoss(), Summary()
-        self._reporter = reporting.get_current_reporter()
+        self._passes, self._last = passes, len(passes.pieces) - 1
+        self._own, self._loss, self._reports = Counts(), JoinedLoss(), Summary()
         self._observation: dict[str, Any] = {}
         self._items: Any = 0.0
         self._only_counting = self._has_failed = False
@@ -100,7 +100,7 @@ class _Sweep:
         if totals is None:
             totals = Counts()
             if passes.counts_given:
-                totals.add({"given": Term(None, sum(passes.sizes))}, 1)
+                totals.add({MAIN: sum(passes.sizes)}, 1)
                 totals = totals.over(passes.ranks, passes.device)
         self.joined = totals
 
@@ -108,46 +108,37 @@ class _Sweep:
         """Make the passes, and return whether the gradients are right."""
         passes = self._passes
         trained, unstepped = gradients.by_role(passes.models, passes.optimizers, passes.ranks)
-        is_local = passes.ranks.size == 1 and not any(hasattr(m, "no_sync") for m in passes.models)
-        for index, size in enumerate(passes.sizes):
-            is_empty = is_zero(size)
-            if is_empty and passes.ranks.size == 1:
-                self._update_totals(index, {})
-                continue
-            if is_local:
-                self._micro_batch(index)
-                continue
+        for index, piece in enumerate(passes.pieces):
             # The ranks exchange gradients once, in the last backward pass.
             exchanges = index == self._last and not self._only_counting
             with gradients.unsynchronised(unstepped if exchanges else trained + unstepped):
-                if is_empty:
+                if not is_zero(piece.samples):
+                    self._pass(index)
+                elif passes.ranks.size > 1:
                     self._fill_in(index)
                 else:
-                    self._micro_batch(index)
+                    self._update_totals(index, {})
         if unstepped:
             gradients.resume_buffer_broadcasts(unstepped)
         return not self._has_failed
 
-    def _micro_batch(self, index: int) -> None:
-        passes, reporter = self._passes, self._reporter
-        outer, reporter.observation = reporter.observation, {}
-        try:
-            _, _, terms, items, _, counts = passes.forward(index)
-        finally:
-            observation, reporter.observation = reporter.observation, outer
-        if observation:
-            self._observation.update(observation)
-            self._reports.observe(observation, items, counts)
+    def _pass(self, index: int) -> None:
+        passes = self._passes
+        with _reports_held() as observation:
+            _, loss, terms, items, _, counts, _ = passes.forward(index)
+        self._observation.update(observation)
+        self._reports.observe(observation, items, counts)
         self._items = self._items + items
         self._loss.add(terms)
-        self._own.add(terms, 1 if passes.counts_given else passes.sizes[index])
+        self._own.add(counts_of(terms), 1 if passes.counts_given else passes.pieces[index].samples)
         self._update_totals(index, terms)
         if not self._only_counting:
-            self.joined.backward(passes.backward, terms, passes.ranks.size)
+            share = self.joined.share(loss, terms, passes.ranks.size)
+            backward_of_terms(passes.backward, share, terms)
 
     def _fill_in(self, index: int) -> None:
         """Take part in the ranks' messages, and add nothing to gradients, reports or buffers."""
-        with reporting.report_scope({}), modes.buffers_kept(self._passes.models):
+        with _reports_held(), modes.buffers_kept(self._passes.models):
             loss = self._passes.forward(index).loss
             self._update_totals(index, {})
             if not self._only_counting:
@@ -158,29 +149,57 @@ class _Sweep:
         if self._is_final or 0 < index < self._last:
             return
         if index < self._last:
-            estimate = Counts()
-            if terms:
-                estimate.add(terms, passes.sizes[0], sum(passes.sizes))
-            self.joined = estimate.over(passes.ranks, passes.device)
+            self.joined = self._estimate(terms).over(passes.ranks, passes.device)
             # The corrections would most likely differ, so the backward passes would be wasted.
-            self._only_counting = self.joined.several and self.joined.padded
+            self._only_counting = self.joined.alert
             return
+        self._own.alert = passes.counter.has_new_term
         estimate, self.joined = self.joined, self._own.over(passes.ranks, passes.device)
+        passes.counter.setting.knowledge.has_new_term |= self.joined.alert
         if index:
             factor = None if self._only_counting else estimate.correction(self.joined)
             if factor is None:
                 self._has_failed = True
             else:
                 gradients.rescale(passes.optimizers, factor)
+        if self._only_counting:
+            passes.counter.say_once(
+                "Each micro-batch has a second forward pass, since the terms of the loss are means "
+                "over different things that its batch does not show. To spare that, return (mean, "
+                "count) from the loss, or give Handler(count=...)."
+            )
+
+    def _estimate(self, terms: Mapping[str, Term]) -> Counts:
+        """Return the counts that this rank's pieces are expected to have, after the first."""
+        passes, estimate = self._passes, Counts()
+        pieces = [piece for piece in passes.pieces if not is_zero(piece.samples)]
+        verdict = passes.counter.verdict
+        has_several = len(terms) > 1 or (verdict is not None and verdict.has_several_counts)
+        expected = [passes.counter.expected(piece) for piece in pieces] if has_several else [None]
+        if None not in expected:
+            for counts, piece in zip(expected, pieces, strict=True):
+                estimate.add(counts or {}, piece.samples)
+            return estimate
+        samples = sum(piece.samples for piece in pieces)
+        scale = samples / (passes.pieces[0].samples or 1)
+        estimate.add({key: term.count * scale for key, term in terms.items()}, samples)
+        estimate.alert = len(terms) > 1
+        return estimate
 
     def finish(self) -> Accumulated:
-        """Report the means of what the micro-batches reported, and return the joined loss."""
-        counts = {}
+        """Report the means of what the pieces reported, and return the joined loss."""
+        pairs = self._reports.pairs()
         if self._observation:
-            pairs = self._reports.pairs()
             reporting.report(self._observation | {key: mean for key, (mean, _) in pairs.items()})
-            counts = {key: count for key, (_, count) in pairs.items()}
         loss, count = self._loss.result(self._own, self.joined)
         if self._passes.ranks.size > 1:
             self._passes.note_joined(self.joined)
-        return loss, count, self._items, counts
+        return loss, count, self._items, {key: count for key, (_, count) in pairs.items()}
+
+
+@contextlib.contextmanager
+def _reports_held() -> Iterator[dict[str, Any]]:
+    """Yield what the block reports, which does not reach the run."""
+    held: dict[str, Any] = {}
+    with reporting.report_scope(held):
+        yield held

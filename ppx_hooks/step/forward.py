@@ -2,10 +2,11 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ppx_hooks._support.models import modules
 from ppx_hooks.batches.structure import fields_of
@@ -34,8 +35,35 @@ def target_of(batch: Any) -> Any:
     return batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
 
 
+class Computation(NamedTuple):
+    """How the loss of a batch is computed.
+
+    Attributes:
+        compute: Gives a batch's `Outputs`, its loss, or a mapping of scalars.
+        predict, score: With a `loss_fn`, the two halves of `compute`. The first gives a batch's
+            output and target, and the second their `Outputs`.
+        score_precisely: `score` without autocast.
+        owners: What may hold state beside the models, such as a loss with a running centre.
+        is_torch_loss: Whether the `loss_fn` is torch's own, whose count is known.
+        replica: If the model is a DDP wrapper: that, and `compute` for the model inside it.
+        optimizers: Those that `compute` steps, if it is a whole step function.
+    """
+
+    compute: Callable[[Any], Any]
+    target_of: Callable[[Any], Any] = target_of
+    predict: Any = None
+    score: Any = None
+    score_precisely: Any = None
+    owners: Sequence[Any] = ()
+    is_torch_loss: bool = False
+    replica: tuple[Any, Callable[..., Any]] | None = None
+    optimizers: Sequence[Optimizer] = ()
+
+
 def split(batch: Any) -> tuple[Any, Any]:
     """Return a batch's inputs and its target."""
+    if type(batch) in (list, tuple) and len(batch) == 2:
+        return batch[0], batch[1]
     fields = fields_of(batch)
     if fields is not None and len(fields) > 1:
         name = _target_name(fields)
@@ -50,8 +78,21 @@ def split(batch: Any) -> tuple[Any, Any]:
     found = f"has the keys {list(fields)}" if fields else f"is a {type(batch).__name__}"
     raise TypeError(
         f"With a loss_fn, a batch is (inputs, target) or has a key among {TARGET_NAMES}, but this "
-        f"one {found}. If the model computes its own loss, use Handler() without a loss_fn."
+        f"one {found}. If the model computes its own loss, use Handler() without a loss_fn. If "
+        "there is no target, let loss_fn take the output alone."
     )
+
+
+def takes_target(loss_fn: Callable[..., Any]) -> bool:
+    """Return whether a loss function takes a target beside the output."""
+    function = modules.unwrap(loss_fn).forward if isinstance(loss_fn, nn.Module) else loss_fn
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in or scripted function may have no signature.
+        pass
+    return True
 
 
 def caller(model: nn.Module, has_target: bool) -> Callable[[Any], Any]:

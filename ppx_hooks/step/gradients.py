@@ -15,17 +15,6 @@ from ppx_hooks._support.models import layouts, modules
 from ppx_hooks.distributed.topology import Ranks
 
 
-def clear(optimizers: Iterable[Optimizer]) -> None:
-    """Do what ``zero_grad()`` does. torch's own spends most of its time on wrappers."""
-    for optimizer in optimizers:
-        if is_cleared(optimizer):
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
-        else:
-            optimizer.zero_grad()
-
-
 def is_cleared(optimizer: Optimizer) -> bool:
     """Return whether the optimizer's ``zero_grad`` is torch's own, which drops all gradients."""
     return getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad

@@ -6,13 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
+from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.garbage import collecting_rarely
-from ppx_hooks._support.internals import replays
+from ppx_hooks._support.internals import dynamo, replays
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.plugins import Adaptable
@@ -20,11 +23,11 @@ from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import UnderWay
 from ppx_hooks.step import forward
-from ppx_hooks.step.counting.observer import Computation
-from ppx_hooks.step.counting.terms import Count, declare_count, on_host
-from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.counting.counter import Knowledge
+from ppx_hooks.step.counting.terms import Count, Piece, declare_count, on_host
+from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import Step
-from ppx_hooks.step.joining import note_addends, noted_addends
+from ppx_hooks.step.joining import note_addends, noted_addends, weighted
 from ppx_hooks.step.stepper import Precision
 from ppx_hooks.step.updater import Gate, MicroBatch, Updater
 
@@ -32,7 +35,7 @@ if TYPE_CHECKING:
     from ppx_hooks.step.compiled.forms import Compiled
 
 Optimizers = Optimizer | str | Sequence[Optimizer | str]
-_SEQUENCES = (list, tuple)
+_FUNCTIONS = ("loss_fn", "compute_loss")
 
 
 class Handler:
@@ -42,11 +45,12 @@ class Handler:
         loss_fn: ``loss_fn(output, target)``, for batches of ``(inputs, target)``. Without it, the
             model takes the batch and returns the loss: a tensor, a "loss" key or a ``.loss``.
             Either may declare what it is a mean over, as ``(mean, count)`` or a "count" key.
+        compute_loss: ``compute_loss(model, batch)``, which returns what such a model would.
         accumulate: The batches in one update. Its gradient is that of the joined batch.
         clip_norm: The largest gradient norm. The norm is reported as ``train/grad_norm``.
         precision: "fp32", "bf16", or "fp16", which adds a gradient scaler.
-        count: ``count(batch)``, the items that the loss is a mean over. By default that is
-            observed from the operations that compute the loss.
+        count: ``count(batch)``, the items that the loss is a mean over. By default an
+            experiment on the first batch finds that out.
         step: ``step(manager, batch)``, which makes the whole update with `update`, or with
             `autocast`, `backward` and `step`. It may return scalars to report.
         compile: Whether to compile the whole update, and evaluations, into one graph each.
@@ -54,14 +58,21 @@ class Handler:
     Attributes:
         listeners: Functions that get each training batch, as a `MicroBatch`.
         gate: Decides whether each update is stepped. `extensions.Recover` sets it.
+        knowledge: What has been learned of each loss, by name.
+
+    `accumulate`, `clip_norm`, `loss_fn` and `compute_loss` may be assigned between updates.
 
     To change one part, override `forward`, `backward`, `step`, `train_step` or `eval_step`.
     """
 
+    device = torch.device("cpu")
+    compiled: "Compiled | None" = None
+
     def __init__(
         self,
-        loss_fn: Callable[[Any, Any], Any] | None = None,
+        loss_fn: Callable[..., Any] | None = None,
         *,
+        compute_loss: Callable[[Any, Any], Any] | None = None,
         accumulate: int = 1,
         clip_norm: float | None = None,
         precision: str = "fp32",
@@ -69,30 +80,55 @@ class Handler:
         step: Step | None = None,
         compile: bool = False,
     ) -> None:
-        for name, function in (("loss_fn", loss_fn), ("count", count), ("step", step)):
-            if isinstance(function, type) or not (function is None or callable(function)):
-                raise TypeError(
-                    f"{name} must be a function or a callable object, not {function!r}."
-                )
-        self.accumulate = arguments.whole("accumulate", accumulate)
-        self.clip_norm = (
-            None if clip_norm is None else float(arguments.exact("clip_norm", clip_norm))
-        )
+        self._updater: Updater | None = None
+        self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
+        self._said: set[str] = set()
+        self._count, self._step_function = _function("count", count), _function("step", step)
         self._precision = Precision(precision)
-        self.precision, self.device = self._precision.name, torch.device("cpu")
+        self.knowledge: dict[str, Knowledge] = {}
+        self.loss_fn, self.compute_loss = loss_fn, compute_loss
+        self.accumulate, self.clip_norm = accumulate, clip_norm
         self.listeners: list[Callable[[MicroBatch], None]] = []
         self.gate: Gate | None = None
         self.counts_given = count is not None or self.overrides("count")
-        self.loss_fn, self._count, self.step_function = loss_fn, count, step
-        self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
-        self._updater: Updater | None = None
-        self.compiled: Compiled | None = None
         if arguments.flag("compile", compile):
             with collecting_rarely():  # The compiler takes seconds to import.
                 from ppx_hooks.step.compiled import forms
 
             self.compiled = forms.Compiled(say, loss_fn)
         self._default_loss: Computation | None = None
+        self._on_host: Sequence[tuple[Any, bool]] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Check a setting whenever it is given. The next update uses it."""
+        if name == "accumulate":
+            value = arguments.whole(name, value)
+        elif name == "clip_norm":
+            value = None if value is None else float(arguments.exact(name, value))
+        elif name in _FUNCTIONS:
+            self._change_loss(name, _function(name, value))
+        elif name in ("count", "step") and type(self) is Handler:
+            raise AttributeError(f"A Handler's {name} cannot be assigned. Pass it to Handler().")
+        elif type(self) is Handler:  # A subclass has its own attributes.
+            check_assignment(self, name)
+        super().__setattr__(name, value)
+
+    def _change_loss(self, name: str, function: Any) -> None:
+        known = {key: vars(self).get(key) for key in _FUNCTIONS}
+        if all((known | {name: function}).values()):
+            raise ValueError("Give the Handler a loss_fn or compute_loss, and not both.")
+        vars(self)[name] = function
+        self._takes_target = (own := vars(self).get("loss_fn")) is None or forward.takes_target(own)
+        if function is not known[name]:
+            self._callers.clear()
+            self.knowledge.clear()
+            if self._updater is not None:
+                self.attach(self._updater.manager)
+
+    @property
+    def precision(self) -> str:
+        """The number format of the forward passes. It cannot change."""
+        return self._precision.name
 
     def overrides(self, method: str) -> bool:
         """Return whether a method of this handler is not that of `Handler` itself."""
@@ -102,31 +138,32 @@ class Handler:
 
     def forward(self, model: nn.Module, batch: Any) -> Outputs:
         """Run the model on one batch. Other scalars that come with the loss are reported."""
-        return self._forward(model, batch)
+        if self.loss_fn is not None:
+            return self._score(*self._predict(model, batch))
+        own = self.compute_loss
+        result = self._caller(model)(batch) if own is None else own(model, batch)
+        loss = _reported_loss(result, "The model" if own is None else "compute_loss")
+        return Outputs(result, forward.target_of(batch), loss)
 
-    def _forward(self, model: nn.Module, batch: Any, watch: Any = None) -> Outputs:
-        """`watch`, if given, calls the loss function in order to observe it."""
+    def _predict(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        inputs, target = forward.split(batch) if self._takes_target else (batch, None)
+        return model(inputs) if type(inputs) is Tensor else self._caller(model)(inputs), target
+
+    def _score(self, output: Any, target: Any) -> Outputs:
         loss_fn = self.loss_fn
-        if loss_fn is None:
-            output = result = self._caller(model)(batch)
-            target = forward.target_of(batch)
-        else:
-            is_pair = type(batch) in _SEQUENCES and len(batch) == 2
-            inputs, target = batch if is_pair else forward.split(batch)
-            output = model(inputs) if type(inputs) is Tensor else self._caller(model)(inputs)
-            as_is = type(output) is Tensor or not _is_from_torch(self.loss_fn)
-            scores = output if as_is else forward.logits_of(output)
-            result = loss_fn(scores, target) if watch is None else watch(loss_fn, scores, target)
-        if type(result) is Tensor and not result.ndim:
-            return tuple.__new__(Outputs, (output, target, result))  # Spares a Python call.
-        loss, others = forward.take_loss(result, "The model" if loss_fn is None else "loss_fn")
-        prefix = "train/" if torch.is_grad_enabled() else ""  # An evaluator adds its own.
-        report({prefix + key: value for key, value in others.items()})
-        return Outputs(output, target, loss)
+        assert loss_fn is not None
+        as_is = type(output) is Tensor or not _is_from_torch(loss_fn)
+        scores = output if as_is else forward.logits_of(output)
+        result = loss_fn(scores, target) if self._takes_target else loss_fn(scores)
+        return Outputs(output, target, _reported_loss(result, "loss_fn"))
+
+    def _target_of(self, batch: Any) -> Any:
+        return forward.split(batch)[1] if self._takes_target else None
 
     def _caller(self, model: nn.Module) -> Callable[[Any], Any]:
         if model not in self._callers:
-            self._callers[model] = forward.caller(model, has_target=self.loss_fn is not None)
+            has_target = self.loss_fn is not None and self._takes_target
+            self._callers[model] = forward.caller(model, has_target)
         return self._callers[model]
 
     def count(self, batch: Any) -> Count:
@@ -137,7 +174,7 @@ class Handler:
         if self._count is not None:
             return on_host(self._count(batch))
         # Inputs may put time first, or be ragged, but a target does not.
-        if type(batch) in _SEQUENCES and len(batch) == 2:
+        if type(batch) in (list, tuple) and len(batch) == 2:
             target = batch[1]
         else:
             target = None if self.loss_fn is None else forward.target_of(batch)
@@ -147,13 +184,20 @@ class Handler:
 
     def train_step(self, manager: ExtensionsManager, batch: Any) -> Mapping[str, Any] | None:
         """Make one update, and return the scalars to report as ``train/<key>``."""
-        if self.step_function is not None:
-            return self.step_function(manager, batch)
+        if self._step_function is not None:
+            return self._step_function(manager, batch)
         computation = self._computation(_main(manager.raw_models))
         return {"loss": self._update(self._attached.optimizers, computation, None)}
 
-    def backward(self, loss: Tensor) -> None:
-        """Run the backward pass, with the loss scaled if the precision needs it."""
+    def backward(self, loss: Tensor, count: Any = None) -> None:
+        """Run the backward pass, with the loss scaled if the precision needs it.
+
+        Args:
+            count: What the loss is a mean over on this rank. If all ranks give theirs, the
+                gradient is that of their joined batch. See `ppx_hooks.weighted`.
+        """
+        if count is not None:
+            loss = weighted(self.manager, loss, count)
         scaler = self._precision.scaler
         (loss if scaler is None else scaler.scale(loss)).backward()
 
@@ -178,7 +222,7 @@ class Handler:
         chosen = self._attached.resolve(optimizers)
         key = *chosen, getattr(loss_of, "__code__", None)
         compute = functools.partial(self._in_precision, _checked_loss, loss_of)
-        return self._update(chosen, Computation(compute), key)
+        return self._update(chosen, Computation(compute, owners=self._owners), key)
 
     def _update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
         loss, count = self._attached.update(optimizers, computation, key)
@@ -215,20 +259,59 @@ class Handler:
 
     def _computation(self, model: nn.Module) -> Computation:
         """Return a function from a batch to its `Outputs`, in this handler's precision."""
-        is_default = not self.overrides("forward")
-        compute = functools.partial(self._forward if is_default else self.forward, model)
-        if self._precision.dtype is not None or self.overrides("autocast"):
-            compute = functools.partial(self._in_precision, compute)
-        has_loss_fn = is_default and self.loss_fn is not None
-        is_torch_loss, replica = has_loss_fn and _is_from_torch(self.loss_fn), None
-        if is_default and isinstance(model, nn.parallel.DistributedDataParallel):
+
+        def in_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+            is_needed = self._precision.dtype is not None or self.overrides("autocast")
+            return functools.partial(self._in_precision, function) if is_needed else function
+
+        compute = in_precision(functools.partial(self.forward, model))
+        computation = Computation(compute, owners=self._owners)
+        if self.overrides("forward"):
+            return computation
+        if isinstance(model, nn.parallel.DistributedDataParallel) and self.compute_loss is None:
             replica = model, self._computation(model.module).compute
-        return Computation(compute, has_loss_fn, is_torch_loss, replica)
+            computation = computation._replace(replica=replica)
+        if self.loss_fn is None:
+            return computation
+        return computation._replace(
+            target_of=self._target_of,
+            predict=in_precision(functools.partial(self._predict, model)),
+            score=in_precision(self._score),
+            score_precisely=self._score,
+            is_torch_loss=_is_from_torch(self.loss_fn) and not _is_compiled(self.loss_fn),
+        )
+
+    @property
+    def _owners(self) -> list[Any]:
+        own = [self.loss_fn, self.compute_loss, None if type(self) is Handler else self]
+        return [owner for owner in own if owner is not None]
+
+    def say_once(self, text: str) -> None:
+        """Tell the user something of the loss, which its training and evaluations may all find."""
+        if text not in self._said:
+            self._said.add(text)
+            if self._updater is not None:
+                self._updater.manager.say(text)
+            elif not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+                say(text)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what has been learned of the losses, and what has been compiled."""
+        losses = {name: own.state_dict() for name, own in self.knowledge.items()}
+        return {"losses": losses, "plans": self.compiled.state_dict() if self.compiled else {}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from what `state_dict` gave."""
+        losses = state.get("losses", {})
+        for name in {*self.knowledge, *losses}:
+            self.knowledge.setdefault(name, Knowledge()).load_state_dict(losses.get(name, {}))
+        if self.compiled:
+            self.compiled.load_state_dict(state.get("plans", {}))
 
     def evaluating(self, models: Mapping[str, nn.Module]) -> Computation:
         """Return `eval_step` for these models."""
         if self.overrides("eval_step"):
-            return Computation(functools.partial(self.eval_step, models))
+            return Computation(functools.partial(self.eval_step, models), owners=self._owners)
         return self._computation(_main(models))
 
     def check(self, manager: ExtensionsManager) -> None:
@@ -248,7 +331,7 @@ class Handler:
         if not manager.optimizers:
             raise ValueError("There is no optimizer to step. Give the Trainer one.")
         trained = [_main(manager.raw_models)]
-        if self.overrides("forward"):
+        if self.overrides("forward") or self.compute_loss is not None:
             trained = list(manager.raw_models.values())
         trained += [self.loss_fn] if isinstance(self.loss_fn, nn.Module) else []
         seen: set[Tensor] = set()
@@ -267,10 +350,12 @@ class Handler:
         self.place(manager.device)
         if self._updater is not None and self._updater.manager is not manager:
             self.listeners.clear()  # They belong to the run that this handler served before.
+            self.knowledge.clear()
+            self._said.clear()
             if self.compiled is not None:
                 self.compiled = type(self.compiled)(say, self.loss_fn)
         if self.compiled is not None:
-            self.compiled.say = manager.say
+            self.compiled.say, self.compiled.loss_fn = manager.say, self.loss_fn
         self._updater = Updater(self, manager, self._precision)
         self._default_loss = (
             None if self.has_own_step else self._computation(_main(manager.raw_models))
@@ -290,7 +375,7 @@ class Handler:
     @property
     def has_own_step(self) -> bool:
         """Whether a step function or an override takes the place of the default `train_step`."""
-        return self.step_function is not None or self.overrides("train_step")
+        return self._step_function is not None or self.overrides("train_step")
 
     @property
     def may_look(self) -> bool:
@@ -303,10 +388,7 @@ class Handler:
 
     def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
         """Return each batch's size, or what `count` gives for it. That of a filler stays 0."""
-        if not self.counts_given and None not in sizes:
-            return sizes
-        if len(sizes) == 1 and sizes[0] is None:
-            return [self.count(batches[0])]
+        self._on_host = [(b, size is not None) for b, size in zip(batches, sizes, strict=True)]
         return [
             self.count(batch) if size is None or (size and self.counts_given) else size
             for batch, size in zip(batches, sizes, strict=True)
@@ -314,17 +396,40 @@ class Handler:
 
     def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult:
         """Make one iteration's update from its micro-batches, which are on the device."""
-        updater = self._updater or self._attached
-        updater.begin(batches, sizes)
+        updater, on_host, self._on_host = self._attached, self._on_host, ()
+        notes = on_host if len(on_host) == len(batches) else [(None, True)] * len(batches)
+        updater.begin(
+            [Piece(b, n, *note) for b, n, note in zip(batches, sizes, notes, strict=True)]
+        )
         if self._default_loss is not None:
             return updater.run(self._default_loss)
         return updater.end(self.train_step(updater.manager, batches[-1]))
 
 
+def _function(name: str, function: Any) -> Any:
+    if isinstance(function, type) or not (function is None or callable(function)):
+        raise TypeError(f"{name} must be a function or a callable object, not {function!r}.")
+    return function
+
+
 def _is_from_torch(loss_fn: Any) -> bool:
     inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
     inner = modules.unwrap(inner) if isinstance(inner, nn.Module) else inner
-    return getattr(inner, "__module__", "").startswith("torch.")
+    return getattr(inner, "__module__", None) in (F.__name__, nn.MSELoss.__module__)
+
+
+def _is_compiled(loss_fn: Any) -> bool:
+    is_module = isinstance(loss_fn, nn.Module)
+    return dynamo.is_compiled(loss_fn) if is_module else hasattr(loss_fn, "__wrapped__")
+
+
+def _reported_loss(result: Any, source: str) -> Tensor:
+    """Return the loss in a result, and report the scalars beside it."""
+    loss, others = forward.take_loss(result, source)
+    if others:
+        prefix = "train/" if torch.is_grad_enabled() else ""  # An evaluator adds its own.
+        report({prefix + key: value for key, value in others.items()})
+    return loss
 
 
 def _checked_loss(loss_of: Callable[[Any], Any], batch: Any) -> Tensor:

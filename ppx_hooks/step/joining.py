@@ -1,4 +1,4 @@
-"""The weights that make the losses of micro-batches and ranks add up to the joined batch's loss."""
+"""The weights that make the losses of pieces and ranks add up to the joined batch's loss."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,66 +8,51 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import Addends
-from ppx_hooks.step.counting.terms import SUMS, Count, Term
+from ppx_hooks.step.counting.terms import MAIN, Count, Term, is_zero, on_host
 
-_ONLY = "only"
 _ARITHMETIC = ("Add", "Div", "Mul", "Neg", "Sub", "ToCopy")
 
 
 class Counts:
-    """What each term of a loss is a mean over, in some micro-batches.
+    """What each term of a loss is a mean over, in some pieces.
 
     Attributes:
-        several: Whether any micro-batch had more than one term. If none had, their terms are taken
-            for one and the same, wherever they were computed.
-        padded: Whether any count is not, or may not be, a whole number for each sample.
+        alert: A flag that is set on all ranks if it is on any.
     """
 
     def __init__(self) -> None:
-        self.by_key: dict[str, Any] = {}
+        self.by_key: dict[str, Any] = {MAIN: 0.0}
         self.samples = 0.0
-        self.several = self.has_sums = self.padded = False
+        self.alert = False
 
-    def add(self, terms: Mapping[str, Term], samples: float, scaled_to: float = 0) -> None:
-        """Add a micro-batch, or an estimate from it for as many samples as `scaled_to` says."""
-        self.samples += scaled_to or samples
-        if len(terms) > 1:
-            self.several = True
-        for key, (_, count, _, _, _) in terms.items():
-            if key == SUMS:
-                self.has_sums = True
-                continue
-            if (type(count) is not float and isinstance(count, Tensor)) or count % samples:
-                self.padded = True
-            count = count * scaled_to / samples if scaled_to else count
-            self.by_key[key] = self.by_key.get(key, 0) + count
-
-    def of(self, key: str) -> Any:
-        """Return the count of a term."""
-        return self.by_key.get(key, 0) if self.several else sum(self.by_key.values())
+    def add(self, counts: Mapping[str, Any], samples: float) -> None:
+        """Add the counts of one piece."""
+        self.samples += samples
+        for key, count in counts.items():
+            self.by_key[key] = self.by_key.get(key, 0.0) + count
 
     def over(self, ranks: Ranks, device: torch.device) -> "Counts":
         """Return the counts of all ranks together. Those on a device are summed there."""
         if ranks.size == 1:
             return self
-        joined, own = Counts(), self.of(_ONLY)
+        joined = Counts()
+        numbers = {key: 0.0 if isinstance(n, Tensor) else n for key, n in self.by_key.items()}
         on_device = any(isinstance(count, Tensor) for count in self.by_key.values())
-        message = [0 if on_device else own, self.samples, self.several, self.has_sums, self.padded]
-        total, joined.samples, *flags = ranks.tally("an update", [*message, on_device]).result()
-        joined.several, joined.has_sums, joined.padded, on_device = map(bool, flags)
-        counts, joined.by_key = {_ONLY: own}, {_ONLY: total}
-        if joined.several:
-            counts = self.by_key
-            numbers = dict.fromkeys(counts, 0) if on_device else counts
+        message = [numbers[MAIN], self.samples, self.alert, len(numbers) > 1, on_device]
+        total, joined.samples, alert, several, on_device = ranks.tally(
+            "an update", message
+        ).result()
+        joined.by_key, joined.alert = {MAIN: total}, bool(alert)
+        if several:
             parts = ranks.exchange("the terms of a loss", numbers)
             keys = dict.fromkeys(key for part in parts for key in part)
             joined.by_key = {key: sum(part.get(key, 0) for part in parts) for key in keys}
         if on_device:
             zero = torch.zeros((), device=device)
-            sums = torch.stack([(zero + counts.get(key, 0)).float() for key in joined.by_key])
+            sums = torch.stack([(zero + self.by_key.get(key, 0)).float() for key in joined.by_key])
             dist.all_reduce(sums)
             if (peers := dist.get_world_size() // ranks.size) > 1:
                 sums /= peers  # Tensor peers have each added the same counts.
@@ -79,69 +64,97 @@ class Counts:
 
         Returns None if no single factor suits all terms, or if finding out would take a wait.
         """
-        if true.several != self.several:
-            return None
-        keys = true.by_key if true.several else [_ONLY]
-        factors = [self._nonzero(key) / true._nonzero(key) for key in keys]
-        if true.has_sums:
-            factors = [1.0, *factors] if true.several else [1.0]
+        keys = [key for key, count in true.by_key.items() if not is_zero(count)] or [MAIN]
+        factors = [self.nonzero(key) / true.nonzero(key) for key in keys]
         if len(factors) > 1 and not all(
-            not isinstance(factor, Tensor) and math.isclose(factor, factors[0], rel_tol=1e-12)
+            not isinstance(factor, Tensor) and math.isclose(factor, factors[0], rel_tol=1e-9)
             for factor in factors
         ):
             return None
         factor: Count = factors[0]
         return factor
 
-    def _nonzero(self, key: str) -> Any:
+    def nonzero(self, key: str) -> Any:
         """Return a term's count. The samples stand in for 0, since an estimate may be 0."""
-        count, spare = self.of(key), self.samples or 1
+        count, spare = self.by_key.get(key, 0), self.samples or 1
         return count.where(count != 0, spare) if isinstance(count, Tensor) else count or spare
 
-    def backward(
-        self, backward: Callable[[Tensor], None], terms: Mapping[str, Term], ranks: int
-    ) -> None:
-        """Call `backward` with one micro-batch's share of the joined loss.
+    def share(self, loss: Tensor, terms: Mapping[str, Term], ranks: int) -> Tensor:
+        """Return one piece's share of the joined loss, for its backward pass.
 
         DDP and FSDP divide the gradient by the number of `ranks`, so the share is that much larger.
         """
-        if backward is backward_quickly and len(terms) == len(self.by_key) == 1:  # The usual loss.
-            ((value, count, _, _, _),), (total,) = terms.values(), self.by_key.values()
-            if type(total) is type(count) is float and total and count and not self.several:
-                return backward_quickly(value, total / ranks / count)
-        return backward_of_terms(backward, self._share(terms, ranks), terms)
+        divisors = {key: self._divisor(key, term, ranks) for key, term in terms.items()}
+        main = divisors.pop(MAIN)
+        # Starting from the loss itself lets the hooks on it run, such as those of FSDP.
+        share = loss if not isinstance(main, Tensor) and main == 1 else loss / main
+        for key, divisor in divisors.items():
+            share = share + terms[key].value * (1 / divisor - 1 / main)
+        return share
 
-    def _share(self, terms: Mapping[str, Term], ranks: int) -> Any:
-        shares = []
-        for key, (value, count, *_) in terms.items():
-            if key == SUMS:
-                divisor = 1 / ranks
-            elif isinstance(count, Tensor) or count:
-                divisor = self._nonzero(key) / ranks / count
-            else:
-                divisor = math.inf
-            is_whole = not isinstance(divisor, Tensor) and divisor == 1
-            shares.append(value if is_whole else value / divisor)
-        return sum(shares[1:], shares[0])
+    def _divisor(self, key: str, term: Term, ranks: int) -> Any:
+        if is_zero(term.count):
+            return math.inf
+        divisor = self.nonzero(key) / ranks / term.count
+        return divisor * term.times / self.samples if term.times else divisor
 
 
-class MeanLoss:
-    """The value of the joined loss, from those of this rank's micro-batches."""
+def weighted(manager: ExtensionsManager, loss: Tensor, count: Any) -> Tensor:
+    """Return a rank's loss scaled so that DDP or FSDP gives the gradient of the joined batch.
+
+    By themselves they weight all ranks alike, which is right only if all have the same count::
+
+        ppx.weighted(manager, loss, (labels != -100).sum()).backward()
+
+    Args:
+        count: What the loss is a mean over on this rank. A filler counts as 0. All ranks call this.
+    """
+    ranks, own = manager.ranks.data, Counts()
+    if ranks.size == 1:
+        return loss
+    terms = {MAIN: Term(loss, 0.0 if manager.batch_size == 0 else on_host(count))}
+    own.add(counts_of(terms), 1)
+    _keep_out_empty_means(loss, terms)
+    return own.over(ranks, loss.device).share(loss, terms, ranks.size)
+
+
+def counts_of(terms: Mapping[str, Term]) -> dict[str, Any]:
+    """Return the count of each term."""
+    return {key: term.count for key, term in terms.items()}
+
+
+class JoinedLoss:
+    """The value of the joined loss, from the terms of this rank's pieces."""
 
     def __init__(self) -> None:
-        self._terms: list[tuple[str, Tensor, Any]] = []
+        self._terms: list[tuple[str, Term]] = []
 
     def add(self, terms: Mapping[str, Term]) -> None:
-        """Add one micro-batch."""
-        for key, (value, count, _, _, _) in terms.items():
-            value = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
-            self._terms.append((key, value, 1 if key == SUMS else count))
+        """Add one piece."""
+        self._terms += [(key, t._replace(value=t.value.detach())) for key, t in terms.items()]
 
-    def _totals(self) -> dict[str, Any]:
+    def result(self, own: Counts, joined: Counts) -> tuple[Any, Count]:
+        """Return a value and its weight. The weighted mean over the ranks is the joined loss."""
+        if not self._terms:
+            return torch.zeros(()), 0
+        if len(joined.by_key) == 1 and not any(term.times for _, term in self._terms):
+            if len(self._terms) == 1:
+                return self._terms[0][1].value, own.by_key[MAIN]
+            return self._totals(joined)[MAIN] / own.nonzero(MAIN), own.by_key[MAIN]
+        part = own.samples / joined.samples
+        means = {key: v / joined.nonzero(key) / part for key, v in self._totals(joined).items()}
+        loss = sum(means.values())
+        if len(joined.by_key) > 1:
+            counts = joined.by_key.items()
+            note_addends(loss, tuple((means.get(key, 0.0), n * part) for key, n in counts))
+        return loss, joined.nonzero(MAIN) * part
+
+    def _totals(self, joined: Counts) -> dict[str, Any]:
         """Return each term's sum over its items. A mean over nothing is NaN, and adds nothing."""
         totals: dict[str, Any] = {}
-        for key, value, count in self._terms:
-            total = value.to(torch.promote_types(value.dtype, torch.float32)) * count
+        for key, (value, count, times) in self._terms:
+            weight = count * joined.samples / times if times else count
+            total = value.to(torch.promote_types(value.dtype, torch.float32)) * weight
             if isinstance(count, Tensor):
                 total = total.where(count != 0, 0)
             elif not count:
@@ -149,53 +162,18 @@ class MeanLoss:
             totals[key] = totals[key] + total if key in totals else total
         return totals
 
-    def result(self, own: Counts, joined: Counts) -> tuple[Any, Count]:
-        """Return a value and its weight. The weighted mean over the ranks is the joined loss."""
-        if not self._terms:
-            return torch.zeros(()), 0
-        if not joined.several and not joined.has_sums:
-            count = own.of(_ONLY)
-            if len(self._terms) == 1:
-                return self._terms[0][1], count
-            if type(count) is not Tensor and all(value.is_cpu for _, value, _ in self._terms):
-                # Python adds up a few numbers in a fraction of the time that torch takes.
-                total = sum(value.item() * n for _, value, n in self._terms if n)
-                dtype = torch.promote_types(self._terms[0][1].dtype, torch.float32)
-                mean = total / own._nonzero(_ONLY)
-                return torch.scalar_tensor(mean, dtype=dtype, device="cpu"), count
-            return sum(self._totals().values()) / own._nonzero(_ONLY), count
-        part = own.samples / joined.samples
-        values = {
-            key: (total if key == SUMS else total / joined._nonzero(key)) / part
-            for key, total in self._totals().items()
-        }
-        loss, count = sum(values.values()), joined._nonzero(next(iter(joined.by_key), _ONLY)) * part
-        if joined.several:
-            counts = {key: n * part for key, n in joined.by_key.items()}
-            counts |= {SUMS: count} if joined.has_sums else {}
-            note_addends(loss, tuple((values.get(key, 0.0), n) for key, n in counts.items()))
-        return loss, count
 
-
-def lone_batch(loss: Tensor, terms: Mapping[str, Term], items: Count) -> tuple[Tensor, Count]:
-    """Return what `MeanLoss.result` would for an update of one batch, whose `loss` is detached."""
-    count = main_count(terms, items)
+def lone_batch(loss: Tensor, terms: Mapping[str, Term]) -> tuple[Tensor, Count]:
+    """Return what `JoinedLoss.result` would for an update of one piece on one rank."""
+    loss = loss.detach()
     if len(terms) > 1:
-        note_addends(loss, addends_of(terms, count))
-    return loss, count
+        note_addends(loss, addends_of(terms))
+    return loss, terms[MAIN].count
 
 
-def main_count(terms: Mapping[str, Term], items: Count) -> Count:
-    """Return the count of a loss's main term, which is its first."""
-    count: Count | None = next(iter(terms.values())).count
-    return items if count is None else count
-
-
-def addends_of(terms: Mapping[str, Term], main: Count) -> Addends:
-    """Return the terms as a log takes them. Sums come last, with the count of the `main` term."""
-    pairs = [(term.value, term.count) for key, term in terms.items() if key != SUMS]
-    pairs += [(terms[SUMS].value, main)] if SUMS in terms else []
-    return tuple((v.detach() if isinstance(v, Tensor) else v, count) for v, count in pairs)
+def addends_of(terms: Mapping[str, Term]) -> Addends:
+    """Return the terms as a log takes them."""
+    return tuple((term.value.detach(), term.count) for term in terms.values())
 
 
 def note_addends(loss: Any, addends: Addends | None) -> None:
@@ -211,29 +189,32 @@ def noted_addends(value: Any) -> Addends | None:
 def backward_of_terms(
     backward: Callable[[Tensor], None], loss: Tensor, terms: Mapping[str, Term]
 ) -> None:
-    """Call ``backward(loss)``, and keep the means over nothing out of that pass.
-
-    Their weight of 0 is not enough, since their own division by 0 turns it into NaN. Leaving the
-    pass out is no way either: a rank must send its gradients, and a count may be on the device.
-    """
-    if len(terms) == 1:
-        (term,) = terms.values()
-        if (type(term.count) is float or type(term.count) is int) and term.count:
-            return backward(loss)
-    hooks = []
-    counts = [term.count for term in terms.values()]
-    if not any(count is None or isinstance(count, Tensor) or count for count in counts):
-        hooks += [node.register_prehook(_gate(None)) for node in _nodes(loss, ("",))]
-    else:
-        for value, count, *_ in terms.values():
-            if isinstance(value, Tensor) and (isinstance(count, Tensor) or count == 0):
-                gate = _gate(count if isinstance(count, Tensor) else None)
-                hooks += [node.register_prehook(gate) for node in _nodes(value, _ARITHMETIC)]
+    """Call ``backward(loss)``, and keep the means over nothing out of that pass."""
+    hooks = _keep_out_empty_means(loss, terms)
     try:
         backward(loss)
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _keep_out_empty_means(loss: Tensor, terms: Mapping[str, Term]) -> list[Any]:
+    """Add hooks that stop the gradients of means over nothing, and return their handles.
+
+    Their weight of 0 is not enough, since their own division by 0 turns it into NaN. Leaving the
+    pass out is no way either: a rank must send its gradients, and a count may be on the device.
+    """
+    hooks = []
+    if all(is_zero(term.count) for term in terms.values()):
+        # A parameter's own node outlives the pass. Zeros reach it through the others.
+        nodes = (node for node in _nodes(loss, ("",)) if node.next_functions)
+        hooks += [node.register_prehook(_gate(None)) for node in nodes]
+    else:
+        for value, count, _ in terms.values():
+            if isinstance(value, Tensor) and (isinstance(count, Tensor) or count == 0):
+                gate = _gate(count if isinstance(count, Tensor) else None)
+                hooks += [node.register_prehook(gate) for node in _nodes(value, _ARITHMETIC)]
+    return hooks
 
 
 def _nodes(value: Tensor, through: tuple[str, ...]) -> list[Any]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.internals.optimizers import step_quickly
 from ppx_hooks._support.internals.scaler import unscale
 from ppx_hooks._support.models import modules
 from ppx_hooks.step import gradients
@@ -55,16 +54,11 @@ class Precision:
             self.scaler.update()
 
 
-def clip_and_step(
-    optimizers: Sequence[Optimizer], clip_norm: float | None, eager: bool = False
-) -> Tensor | None:
+def clip_and_step(optimizers: Sequence[Optimizer], clip_norm: float | None) -> Tensor | None:
     """Clip and step, eagerly or under a compiler. Returns the norm before clipping."""
     norm = None if clip_norm is None else gradients.clip(optimizers, clip_norm)
     for optimizer in optimizers:
-        if eager:
-            step_quickly(optimizer)
-        else:
-            optimizer.step()
+        optimizer.step()
     return norm
 
 

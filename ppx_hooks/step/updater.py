@@ -1,6 +1,7 @@
 """The update: from micro-batches and a way to compute their loss, to new weights."""
 
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -9,34 +10,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.internals.backward import backward_quickly
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager, StepResult
-from ppx_hooks.reporting.summaries import NO_ADDENDS
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
-from ppx_hooks.step.counting.observer import (
-    Computation,
-    Measured,
-    Observer,
-    as_given,
-    given,
-    refuse_unjoinable,
-)
+from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
 from ppx_hooks.step.counting.terms import (
-    SUMS,
+    MAIN,
     Count,
-    Kind,
+    Measured,
+    Piece,
     Scored,
+    declare_count,
     declared_count,
     is_zero,
 )
-from ppx_hooks.step.forward import Outputs
+from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import train_values
 from ppx_hooks.step.joining import Counts, lone_batch, noted_addends
-from ppx_hooks.step.own_backward import already_weighted
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
+from ppx_hooks.step.whole_batch import WholeBatch
 
 if TYPE_CHECKING:
     from ppx_hooks.step.compiled.forms import Compiled, CompiledUpdate
@@ -83,10 +77,12 @@ class _Handler(Protocol):
     compiled: "Compiled | None"
     listeners: list[Callable[[MicroBatch], None]]
     counts_given: bool
+    knowledge: dict[str, Knowledge]
 
     @property
     def may_look(self) -> bool: ...
     def overrides(self, method: str) -> bool: ...
+    def say_once(self, text: str) -> None: ...
     def backward(self, loss: Tensor) -> None: ...
     def step(self, optimizers: Any) -> None: ...
 
@@ -114,20 +110,19 @@ class Updater:
         self._compiled = (
             handler.compiled if handler.compiled and handler.compiled.is_available else None
         )
-        self._accumulate = accumulate if self._ranks.size == 1 else _accumulate_on_ranks
         self._step: Callable[[Any], None] = self._eager_step
         if self._compiled or precision.scaler or handler.overrides("step"):
             self._step = handler.step
-        self._has_named_nonlinear = False
         # Logits can be a third of the peak memory, and a backward pass does not need them.
         self._keeps_output = handler.may_look or any(e.may_read_outputs for e in manager.entries)
-        self._sizes: list[Any] = []
+        self._pieces: list[Piece] = []
+        self._whole_batch: WholeBatch | None = None
         self._totals: tuple[float, Count] | None = None
-        self.begin((), ())
+        self.begin(())
 
-    def begin(self, batches: Sequence[Any], sizes: Sequence[Any]) -> None:
+    def begin(self, pieces: Sequence[Piece]) -> None:
         """Start an iteration."""
-        self._batches, self._sizes[:] = batches, sizes
+        self._pieces[:] = pieces
         self._items: Any = None
         self._counts: dict[str, Count] = {}
         self.outputs: Outputs | None = None
@@ -136,22 +131,16 @@ class Updater:
     def run(self, computation: Computation) -> StepResult:
         """Make the iteration one update of all optimizers, and end it."""
         loss, count = self.update(self.optimizers, computation, None)
-        if self._precision.scaler is not None:
-            self._precision.end_iteration()
-        self._counts["train/loss"] = count
-        result = {"train/loss": loss}, self._counts, self._items, self.outputs, self.skipped
-        samples = None if self._handler.counts_given else sum(self._sizes)
-        addends = {"train/loss": own} if (own := noted_addends(loss)) else NO_ADDENDS
-        # This spares the named tuple's own constructor, which is written in Python.
-        return tuple.__new__(StepResult, (*result, samples, self._totals, addends))
+        declare_count(loss, count)
+        return self.end({"loss": loss})._replace(totals=self._totals)
 
     def _note_joined(self, joined: Counts) -> None:
         if not self._handler.counts_given:  # The ranks then tell each other only those counts.
-            self._totals = joined.samples, joined.of(next(iter(joined.by_key), ""))
+            self._totals = joined.samples, joined.by_key[MAIN]
 
     def end(self, values: Mapping[str, Any] | None) -> StepResult:
         """End the iteration, for which the step has returned `values`."""
-        if self._items is None and len(self._batches) > 1:
+        if self._items is None and len(self._pieces) > 1:
             raise RuntimeError(
                 "With accumulate, a step function must call handler.update(optimizer, loss_of): "
                 "its own batch is only the last of the micro-batches."
@@ -161,10 +150,10 @@ class Updater:
         for key, value in reported.items():
             if (count := declared_count(value)) is not None:
                 counts[key] = count
-        items = self._sizes[0] if self._items is None else self._items
+        items = self._pieces[0].samples if self._items is None else self._items
         if self._handler.counts_given:
             counts.setdefault("train/loss", items)
-        samples = None if self._handler.counts_given else sum(self._sizes)
+        samples = None if self._handler.counts_given else sum(p.samples for p in self._pieces)
         addends = {key: own for key, value in reported.items() if (own := noted_addends(value))}
         return StepResult(
             reported, counts, items, self.outputs, self.skipped, samples, addends=addends
@@ -190,7 +179,8 @@ class Updater:
         if (
             compiled is not None
             and (gate is None or gate.allows_one_graph)
-            and not is_zero(self._sizes[0])
+            and len(self._pieces) == 1
+            and not is_zero(self._pieces[0].samples)
             and compiled.is_one_graph()
         ):
             if (done := self._as_one_graph(compiled, optimizers)) is not None:
@@ -215,15 +205,26 @@ class Updater:
             self._counts.update(counts)
         return loss, count
 
+    def _accumulate(self, passes: Passes) -> Accumulated:
+        counter, computation, pieces = passes.counter, self._computation, self._pieces
+        is_joined = len(pieces) > 1 or self._ranks.size > 1
+        counter.prepare(computation, pieces, self._ranks, is_joined)
+        try:
+            if is_joined and counter.verdict is not None and counter.verdict.most_joined:
+                whole = WholeBatch(computation, pieces, counter, self._ranks)
+                self._whole_batch = whole if whole.is_possible else None
+            return accumulate(passes)
+        finally:
+            self._whole_batch = None
+
     def _over(self, passes: Passes, pieces: Sequence[tuple[Any, Any]] | None) -> Accumulated:
         if pieces is None:
             return self._accumulate(passes)
-        whole = self._batches, list(self._sizes)
-        self._batches, self._sizes[:] = zip(*pieces, strict=True)
+        whole, self._pieces[:] = list(self._pieces), [Piece(*piece) for piece in pieces]
         try:
             return self._accumulate(passes)
         finally:
-            self._batches, self._sizes[:] = whole
+            self._pieces[:] = whole
 
     def step(self, optimizers: list[Optimizer]) -> None:
         """Unscale, clip and step, or note the optimizers as skipped after an overflow."""
@@ -237,51 +238,55 @@ class Updater:
                 self._report_norm(optimizers, norm)
 
     def _eager_step(self, optimizers: list[Optimizer]) -> None:
-        if (norm := clip_and_step(optimizers, self._handler.clip_norm, eager=True)) is not None:
+        if (norm := clip_and_step(optimizers, self._handler.clip_norm)) is not None:
             self._report_norm(optimizers, norm)
 
     def _as_one_graph(
         self, compiled: "CompiledUpdate", optimizers: list[Optimizer]
     ) -> tuple[Tensor, Count] | None:
-        handler, size = self._handler, self._sizes[0]
+        handler = self._handler
         shown_before = self.manager.outputs if handler.listeners else None
-        samples = 1 if handler.counts_given else size
-        compute, batch = self._computation.compute, self._batches[0]
-        done = compiled.as_one_graph(compute, batch, samples, handler.clip_norm)
+        done = compiled.as_one_graph(self._computation, self._pieces[0], handler.clip_norm)
         if done is None:
             return None
         measured, norm = done
-        if handler.counts_given:
-            measured = as_given(measured, size)
         self._show(measured, 0, shown_before)
         if norm is not None:
             self._report_norm(optimizers, norm)
         self._items = measured.items
-        if measured.counts:
-            self._counts.update(measured.counts)
-        return lone_batch(measured.loss, measured.terms, measured.items)
+        self._counts.update(measured.counts)
+        return lone_batch(measured.loss, measured.terms)
 
     def _prepare(
         self, optimizers: list[Optimizer], computation: Computation, key: Any
     ) -> tuple[Passes, "CompiledUpdate | None"]:
         handler, compiler, compiled = self._handler, self._compiled, None
-        keep_scores = any(getattr(each, "needs_scores", False) for each in handler.listeners)
-        place = self._models, self._device, keep_scores
+        name = MAIN if key is None else f"{self._names(optimizers)} {_name_of(key[-1])}"
+        setting = Setting(
+            self._models,
+            self._device,
+            handler.say_once,
+            handler.knowledge.setdefault(name, Knowledge()),
+            handler.counts_given,
+            any(getattr(each, "needs_scores", False) for each in handler.listeners),
+        )
         if compiler is None:
-            observer = Observer(*place)
+            counter = LossCounter(setting)
         else:
             of, obstacles = self._of(optimizers), self._obstacles(optimizers, computation)
             step = compiler.step(f"the step{of}", optimizers)
-            compiled = compiler.update(f"the update{of}", step, obstacles, *place)
-            observer = compiled.observer
-        forward = functools.partial(self._forward, observer)
-        if "token" in self.manager.totals.units:
-            forward = functools.partial(_with_tokens, forward)
-        is_usual = self._precision.scaler is None and not handler.overrides("backward")
-        backward = backward_quickly if is_usual else handler.backward
-        how = forward, backward, self._sizes, handler.counts_given
+            compiled = compiler.update(f"the update{of}", step, obstacles, setting)
+            counter = compiled.counter
         passes = Passes(
-            *how, self._models, optimizers, self._ranks, self._device, self._note_joined
+            functools.partial(self._forward, counter),
+            handler.backward,
+            self._pieces,
+            counter,
+            self._models,
+            optimizers,
+            self._ranks,
+            self._device,
+            self._note_joined,
         )
         self._prepared[key] = passes, compiled
         return passes, compiled
@@ -314,17 +319,17 @@ class Updater:
     def _of(self, optimizers: Sequence[Optimizer]) -> str:
         return f" of {names}" if (names := self._names(optimizers)) else ""
 
-    def _forward(self, observer: Observer, index: int) -> Measured:
-        handler, batch, size = self._handler, self._batches[index], self._sizes[index]
-        shown_before = self.manager.outputs if handler.listeners else None
-        if handler.counts_given:
-            measured = given(observer, self._computation, batch, size)
+    def _forward(self, counter: LossCounter, index: int) -> Measured:
+        shown_before = self.manager.outputs if self._handler.listeners else None
+        if self._whole_batch is None:
+            measured = counter.measure(self._computation, self._pieces[index])
         else:
-            measured = observer.measure(self._computation, batch, size or 1)
-            if len(self._batches) > 1 or self._ranks.size > 1:
-                for term in measured.terms.values():
-                    if term.kind is not Kind.MEAN:
-                        self._check_joinable(measured, batch, term.kind)
+            measured = self._whole_batch.measure(index)
+        if not measured.shows_count and "token" in self.manager.totals.units:
+            raise ValueError(
+                "The run counts in tokens, which are what its loss is a mean over, but this loss "
+                "shows no such count. Make it a mean, or have it return (mean, count)."
+            )
         self._show(measured, index, shown_before)
         return measured
 
@@ -333,25 +338,15 @@ class Updater:
         handler = self._handler
         outputs = measured.result if type(measured.result) is Outputs else None
         if outputs is not None:
-            kept = outputs if self._keeps_output else (None, outputs[1], outputs[2])
-            self.outputs = tuple.__new__(Outputs, kept)
+            self.outputs = outputs if self._keeps_output else Outputs(None, *outputs[1:])
         if handler.listeners:
             shown = self.manager.outputs
             if outputs is None and shown is not shown_before and isinstance(shown, Outputs):
                 outputs = shown
-            batch = self._batches[index]
-            items = 0 if is_zero(self._sizes[index]) else measured.items
+            batch, samples, *_ = self._pieces[index]
+            items = 0 if is_zero(samples) else measured.items
             for listener in handler.listeners:
                 listener(MicroBatch(index, batch, outputs, items, measured.scored))
-
-    def _check_joinable(self, measured: Measured, batch: Any, kind: Kind) -> None:
-        refuse_unjoinable(measured, batch)
-        if kind is Kind.NONLINEAR and not self._has_named_nonlinear:
-            self._has_named_nonlinear = True
-            self.manager.say(
-                "Part of the loss is a function of the whole batch, such as the root of a mean. "
-                "Like BatchNorm, it is computed for each micro-batch and rank on its own."
-            )
 
     def _report_norm(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
         names = self._names(optimizers)
@@ -379,21 +374,11 @@ class Updater:
         return results[0]
 
 
-def _accumulate_on_ranks(passes: Passes) -> Accumulated:
-    with already_weighted():
-        return accumulate(passes)
-
-
-def _with_tokens(forward: Callable[[int], Measured], index: int) -> Measured:
-    """Refuse a loss whose tokens would be taken for its samples."""
-    measured = forward(index)
-    key, term = next(iter(measured.terms.items()))
-    if key == SUMS or term.kind is Kind.UNSEEN:
-        raise ValueError(
-            "The run counts in tokens, which are what its loss is a mean over, but this loss shows "
-            "no such count. Make it a mean, or have it return (mean, count)."
-        )
-    return measured
+def _name_of(code: Any) -> str:
+    """Return a name for a function that a resumed run gives it too, wherever it stands."""
+    if code is None:
+        return ""
+    return f"{code.co_name} {zlib.crc32(code.co_code + repr(code.co_names).encode()):08x}"
 
 
 def _first_true(statements: Mapping[str, bool]) -> str | None:

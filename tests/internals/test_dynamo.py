@@ -1,40 +1,29 @@
-"""What a TorchFunctionMode needs from Dynamo."""
+"""A trace can tell compiled code from eager code, and changes nothing in Dynamo."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ppx_hooks._support.internals import dynamo
 
 
-class Recording(TorchFunctionMode):
-    def __init__(self):
-        self.seen = []
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if torch.compiler.is_dynamo_compiling():
-            self.seen.append(func.__name__)
-        return func(*args, **kwargs or {})
+def test_a_call_knows_whether_it_would_be_compiled():
+    look = dynamo.would_be_compiled
+    with dynamo.eagerly():
+        assert torch.compile(lambda: look())()
+        assert not torch.compiler.disable(lambda: look())()
+        assert not look()
 
 
-def test_a_mode_sees_a_cross_entropy_that_compiled_code_builds():
-    def loss(scores, target):
-        return nn.CrossEntropyLoss(None, ignore_index=1, label_smoothing=0.1)(scores, target)
-
-    compiled = torch.compile(loss, backend="eager", fullgraph=True)
-    batch = torch.randn(3, 4), torch.tensor([0, 1, 2])
-    dynamo.prepare_for_modes()
-    with Recording() as mode:
-        found = compiled(*batch)
-    assert "cross_entropy" in mode.seen
-    assert found == compiled(*batch) == F.cross_entropy(*batch, ignore_index=1, label_smoothing=0.1)
+def test_both_ways_to_compile_a_module_are_known():
+    plain, in_place = nn.Linear(2, 2), nn.Linear(2, 2)
+    in_place.compile()
+    modules = [plain, in_place, torch.compile(plain)]
+    assert list(map(dynamo.is_compiled, modules)) == [False, True, True]
 
 
-def test_a_function_is_compiled_only_within_another():
-    def inner(x):
-        return x + torch.compiler.is_dynamo_compiling()
+def test_the_innermost_mode_is_known():
+    class Mode(torch.overrides.TorchFunctionMode):
+        pass
 
-    dynamo.compile_only_inlined(inner)
-    assert torch.compile(inner, backend="eager")(torch.zeros(())) == 0
-    assert torch.compile(lambda x: inner(x), backend="eager")(torch.zeros(())) == 1
+    with Mode() as outer, Mode() as inner:
+        assert dynamo.is_innermost(inner) and not dynamo.is_innermost(outer)

@@ -200,13 +200,15 @@ def handler_for(form, model, loss_fn, **options):
 
     if form == "model":
         return ppx.Handler(**options), WithLoss(model, loss_fn)
+    if form == "compute_loss":
+        return ppx.Handler(compute_loss=lambda m, b: loss_fn(m(b[0]), b[1]), **options), model
     if form == "forward":
         return Forward(**options), model
     handler = ppx.Handler(loss_fn, step=step if form == "step" else None, **options)
     return handler, model
 
 
-FORMS = ["loss_fn", "model", "forward", "step"]
+FORMS = ["loss_fn", "model", "compute_loss", "forward", "step"]
 
 
 def make_batches(lengths, seed=0):

@@ -85,7 +85,11 @@ def own_backward(out, kind, padded):
     def step(manager, batch):
         optimizer.zero_grad()
         loss = loss_fn(model(batch[0]), batch[1]) + 0.01 * next(model.parameters()).square().sum()
-        handler.backward(loss) if kind == "pieces" else loss.backward()
+        count = (batch[1] != -100).sum()
+        if kind == "pieces":
+            handler.backward(loss, count)
+        else:
+            ppx.weighted(manager, loss, count).backward()
         optimizer.step()
 
     handler = ppx.Handler(step=step) if kind == "pieces" else step

@@ -13,7 +13,6 @@ from tests.step.losses import (
     FORMS,
     LOSSES,
     WithLoss,
-    each,
     flat,
     handler_for,
     joined,
@@ -68,16 +67,6 @@ def test_a_loss_may_close_over_what_the_step_made_of_its_batch(name):
     handler = ppx.Handler(step=step)
     expected = joined(loss_fn, BATCHES)[0]
     assert train(handler, model, BATCHES)["train/loss"] == pytest.approx(expected, rel=1e-5)
-
-
-def test_a_mean_over_weights_is_no_mean_over_data_where_the_batch_was_read():
-    def loss_fn(output, target):
-        return flat(output, target) if kept(target).any() else 0 * model[2].weight.mean()
-
-    model, batches = make_model(), [BATCHES[2], BATCHES[1]]
-    row = train(ppx.Handler(), WithLoss(model, loss_fn), batches, epochs=1)
-    # The first batch counts as its 2 samples, and not as the 30 weights. The second has 17 tokens.
-    assert row["train/loss"] == pytest.approx(joined(flat, batches)[0] * 17 / 19)
 
 
 SEVERAL_TERMS = {
@@ -173,7 +162,7 @@ def test_a_term_that_the_model_makes_for_the_loss_function():
 @pytest.mark.parametrize(
     "name", ["lambda", "two entropies", "masked mean", "own sum", "in place", "built each time"]
 )
-def test_a_compiled_model_that_computes_its_loss(name):
+def test_a_compiled_model_that_computes_its_loss(name, capsys):
     graphs = []
     torch.compiler.reset()
     model = WithLoss(make_model(), LOSSES[name])
@@ -182,7 +171,9 @@ def test_a_compiled_model_that_computes_its_loss(name):
     )
     batches = make_batches([[2, 1], [6, 5], [3, 3]])
     assert_joined(ppx.Handler(accumulate=3), model, batches, joined(LOSSES[name], batches))
-    assert len(graphs) == 2  # One with gradients, and one without.
+    is_compiled = name in ("lambda", "masked mean", "own sum")
+    assert len(graphs) == 2 * is_compiled  # One with gradients, and one without.
+    assert ("without the compiler" in capsys.readouterr().err) != is_compiled
 
 
 @pytest.mark.parametrize("name", ["lambda", "two entropies"])
@@ -222,12 +213,19 @@ def test_two_sweeps_draw_and_count_like_one():
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
 
 
-def test_terms_with_counts_in_proportion_take_one_forward_pass():
+@pytest.mark.parametrize("form", ["loss_fn", "model"])
+@pytest.mark.parametrize("name", ["lambda", "auxiliary", "mean and sum", "stacked"])
+def test_terms_whose_counts_the_batch_shows_take_one_forward_pass(name, form):
     model, calls = make_model(), []
     model.register_forward_hook(lambda *_: calls.append(1))
-    handler = ppx.Handler(lambda o, t: each(o, t).mean() + o.square().mean(), accumulate=4)
-    train(handler, model, BATCHES)
+    handler, whole = handler_for(form, model, LOSSES[name], accumulate=4)
+    train(handler, whole, BATCHES, lambda run: run.iteration == 1 and calls.clear(), epochs=3)
     assert len(calls) == 2 * 4
+
+
+def test_terms_whose_counts_only_the_loss_shows_take_two_and_say_so(capsys):
+    train(ppx.Handler(LOSSES["two entropies"], accumulate=4), make_model(), BATCHES)
+    assert capsys.readouterr().err.count("second forward pass") == 1
 
 
 def test_a_step_function_that_returns_its_loss():
@@ -284,13 +282,9 @@ def scripted(scores, target):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_loss_that_cannot_be_seen_is_refused_where_its_count_matters():
+def test_a_loss_that_cannot_be_seen_is_counted_by_the_experiment():
     loss_fn = torch.jit.script(scripted)
-    with pytest.raises(ValueError, match=r"TorchScript.*\(mean, count\)"):
-        train(ppx.Handler(loss_fn, accumulate=4), make_model(), BATCHES)
-    with pytest.raises(ValueError, match="count="):
-        ppx.Evaluator(ppx.Handler(loss_fn), make_model()).run(BATCHES)
-    handler = ppx.Handler(loss_fn, accumulate=4, count=lambda batch: kept(batch[1]).sum())
+    handler = ppx.Handler(loss_fn, accumulate=4)
     assert_joined(handler, make_model(), BATCHES, joined(flat, BATCHES))
 
 
@@ -316,11 +310,10 @@ def test_what_a_scripted_layer_gives_is_not_taken_for_a_tensor_that_has_been_fre
 @pytest.mark.parametrize(
     "name", ["stacked", "mean, then sum", "divided, then summed", "normalised mask"]
 )
-def test_in_compiled_code_a_sum_of_means_is_not_taken_for_a_sum_over_the_samples(name):
+def test_in_compiled_code_a_sum_of_means_is_not_taken_for_a_sum(name):
     torch.compiler.reset()
     model = torch.compile(WithLoss(make_model(), LOSSES[name]), backend="eager")
-    with pytest.raises(ValueError, match="cannot be seen"):
-        train(ppx.Handler(accumulate=2), model, BATCHES[:1] * 2)
+    assert_joined(ppx.Handler(accumulate=4), model, BATCHES, joined(LOSSES[name], BATCHES))
 
 
 RESUMES_LOOPS = pytest.mark.skipif(
@@ -337,18 +330,6 @@ def test_a_compiled_loss_may_have_a_float_that_varies_or_a_graph_break(name):
     train(ppx.Handler(accumulate=4), model, BATCHES)
     expected = joined(LOSSES[name], BATCHES)[1]
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
-
-
-def test_a_function_of_the_whole_batch_is_named_once(capsys):
-    handler = ppx.Handler(lambda o, t: flat(o, t) + o.square().mean().sqrt(), accumulate=2)
-    train(handler, make_model(), BATCHES)
-    assert capsys.readouterr().err.count("function of the whole batch") == 1
-
-
-def test_a_function_of_a_padded_batch_is_refused():
-    handler = ppx.Handler(lambda o, t: flat(o, t).sqrt(), accumulate=2)
-    with pytest.raises(ValueError, match=r"no sum of means.*\(mean, count\)"):
-        train(handler, make_model(), BATCHES)
 
 
 def test_a_term_made_of_sums_over_the_batch_is_no_sum():

@@ -11,8 +11,8 @@ from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.step.counting.observer import Observer
-from ppx_hooks.step.counting.terms import declared_count
+from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
+from ppx_hooks.step.counting.terms import Piece, declared_count
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.step.listening import UpdateMeans
@@ -42,6 +42,7 @@ class BatchMetrics(StockExtension):
         if any(metric.predict for metric in self._metrics.whole_sets.values()):
             raise ValueError("A WholeSet with predict= is for an Evaluator, not for BatchMetrics.")
         self._mode = None if mode is None else arguments.one_of("mode", mode, ("eval", "train"))
+        self._known = Knowledge()
         self._means: UpdateMeans | None = None
         self._manager: ExtensionsManager | None = None
 
@@ -85,7 +86,7 @@ class BatchMetrics(StockExtension):
     def _run_again(self, manager: ExtensionsManager, seen: MicroBatch) -> Mapping[str, Any]:
         models, training = manager.models, self._mode == "train"
         computation = manager.trainer.handler.evaluating(models)
-        observer = Observer(models.values(), manager.device, keep_scores=True)
+        setting = Setting([*models.values()], manager.device, manager.say, self._known, True, True)
         with leaving_no_trace(models.values(), None, training), reporting.report_scope({}):
-            measured = observer.measure(computation, seen.batch, 1)
+            measured = LossCounter(setting).measure(computation, Piece(seen.batch, 1))
         return self._measure(seen._replace(outputs=measured.result, scored=measured.scored))

@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -17,7 +17,6 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
 from ppx_hooks._support.models import devices, modes, modules
 from ppx_hooks._support.rng import GlobalGenerators, reseed
-from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.checkpoints import pretrained
 from ppx_hooks.checkpoints.weights import load_weights
 from ppx_hooks.distributed import (
@@ -34,7 +33,6 @@ from ppx_hooks.distributed import mesh as meshes
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
-from ppx_hooks.step.own_backward import WeightedBackward
 from ppx_hooks.storage import PathOrUrl
 from ppx_hooks.triggers import On
 
@@ -132,12 +130,11 @@ class Distribute(StockExtension):
             manager.extend(_Replicas(self._compares), f"{self.name}/replicas", phase="first")
         handler = getattr(manager.trainer, "handler", None)
         if _world_size() > 1 and (not isinstance(handler, Handler) or handler.runs_own_code):
-            weights = _OwnStepWeights()
-            # Innermost, so that the backward passes of other extensions stay as they are.
+            fillers = _Fillers()
             manager.extend(
-                weights.begin, f"{self.name}/weigh", On("before_train_iter"), phase="last"
+                fillers.begin, f"{self.name}/fill", On("before_train_iter"), phase="last"
             )
-            manager.extend(weights, f"{self.name}/weighed", phase="first")
+            manager.extend(fillers, f"{self.name}/filled", phase="first")
 
     def before_init(self, manager: ExtensionsManager) -> None:
         if manager.ranks.size > 1:
@@ -302,25 +299,18 @@ class _Replicas:
             manager.ranks.checks.remove(self._check_ddp)
 
 
-class _OwnStepWeights:
-    """Weights the backward passes that the script makes itself, by each rank's count."""
+class _Fillers:
+    """Keeps a filler out of the running statistics, where the script makes the passes itself."""
 
     same_on_all_ranks, reports, reads_update = True, False, False
 
     def __init__(self) -> None:
         self._iteration = contextlib.ExitStack()
-        self._loops: set[Hashable] = set()
 
     def begin(self, manager: ExtensionsManager) -> None:
         self._iteration.close()  # A hand-written loop may have given its last iteration up.
-        models, samples = manager.raw_models.values(), manager.batch_size
-        if samples is None:
-            samples = 1 if manager.batch is None else batch_size(manager.batch)
-        if samples == 0:  # A filler must not change running statistics.
-            self._iteration.enter_context(modes.buffers_kept(models))
-        self._iteration.enter_context(
-            WeightedBackward(samples, manager.ranks.data, models, self._loops)
-        )
+        if manager.batch_size == 0:
+            self._iteration.enter_context(modes.buffers_kept(manager.raw_models.values()))
 
     def after_train_iter(self, manager: ExtensionsManager) -> None:
         self._iteration.close()

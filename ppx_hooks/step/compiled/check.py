@@ -21,8 +21,8 @@ from ppx_hooks.batches.structure import leaves
 from ppx_hooks.step import gradients
 from ppx_hooks.step.compiled import outcome
 from ppx_hooks.step.compiled.outcome import Comparison, Key, Outcome
-from ppx_hooks.step.compiled.sandbox import CannotCheckError, Sandbox
 from ppx_hooks.step.forward import loss_in
+from ppx_hooks.step.sandbox import CannotCheckError, Sandbox
 
 # A value may be off by this share of its size, or by this many epsilons in a coarse type.
 _TOLERANCE, _EPSILONS = 1e-3, 4

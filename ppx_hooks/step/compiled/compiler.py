@@ -16,9 +16,9 @@ from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepG
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import Plan, Varying
 from ppx_hooks.step.compiled.progress import Progress
-from ppx_hooks.step.compiled.sandbox import CannotCheckError
 from ppx_hooks.step.compiled.tracer import Scope
-from ppx_hooks.step.counting.observer import Measured
+from ppx_hooks.step.counting.terms import Seen
+from ppx_hooks.step.sandbox import CannotCheckError
 from ppx_hooks.step.stepper import clip_and_step
 
 _IN_PARTS = "is compiled in parts, not as one graph"
@@ -194,9 +194,7 @@ class CompiledLoss:
             self.progress.fall_back(_IN_PARTS, why)
         return not why and not plan.not_compiled
 
-    def as_one_graph(
-        self, compute: Callable[[Any], Any], batch: Any, samples: float, scope: Scope
-    ) -> Measured | None:
+    def as_one_graph(self, compute: Callable[[Any], Any], batch: Any, scope: Scope) -> Seen | None:
         """Run one graph. If that returns None, it has done nothing, and the caller must."""
         plan, optimizers = self._owner.plans[self._subject], scope.optimizers
         varying = plan.place(batch)
@@ -213,15 +211,15 @@ class CompiledLoss:
             try:
                 if not plan.checks:
                     with suppress(compiler.NotCompiledError, OtherParametersError):
-                        return graph(compute, batch, samples, may_compile=False)
+                        return graph(compute, batch, may_compile=False)
                 try:
-                    graph.prepare(compute, batch, samples)
+                    graph.prepare(compute, batch)
                 except OtherParametersError:
                     self.latest = self._graphs[key] = LossGraph(self.models, scope, self.progress)
-                    self.latest.prepare(compute, batch, samples)
-                found = call.mismatch(lambda: self._check_graph(compute, batch, samples, scope))
+                    self.latest.prepare(compute, batch)
+                found = call.mismatch(lambda: self._check_graph(compute, batch, scope))
                 if found is None:
-                    return self.latest(compute, batch, samples)
+                    return self.latest(compute, batch)
             except MissingStateError:
                 return None
             except compiler.ERRORS as error:
@@ -233,10 +231,10 @@ class CompiledLoss:
         return None
 
     def _check_graph(
-        self, compute: Callable[[Any], Any], batch: Any, samples: float, scope: Scope
+        self, compute: Callable[[Any], Any], batch: Any, scope: Scope
     ) -> Mismatch | None:
         def compiled() -> Made:
-            measured = self.latest(compute, batch, samples)
+            measured = self.latest(compute, batch)
             return Made(measured.result, measured.loss, self.latest.norm)
 
         owners, eager = self._owners(compute), functools.partial(compute, batch)
@@ -248,11 +246,15 @@ class CompiledLoss:
     def _owners(self, compute: Callable[[Any], Any]) -> list[Any]:
         return [*self.models, self._owner.loss_fn, compute]
 
+    def say_why_eager(self) -> None:
+        """Say once why this loss is not compiled."""
+        self.progress.fall_back(_EAGER, self.plan.not_compiled)
+
     def in_parts(self, compute: Callable[[Any], Any], batch: Any) -> Any:
         """Return ``compute(batch)``, with a backward pass that is compiled too."""
         plan = self.plan
         if plan.not_compiled:
-            self.progress.fall_back(_EAGER, plan.not_compiled)
+            self.say_why_eager()
         varying = None if plan.not_compiled else self._if_possible(plan, plan.place(batch))
         if varying is None:
             return compute(batch)

@@ -6,115 +6,103 @@
 """
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ppx_hooks._support.internals import calls, dynamo, steps
+from ppx_hooks._support.internals import calls, steps
 from ppx_hooks._support.models import modules
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.compiled.compiler import CompiledLoss, CompiledStep, Compiler
 from ppx_hooks.step.compiled.tracer import Scope
-from ppx_hooks.step.counting.observer import Computation, Measured, Observer
-from ppx_hooks.step.counting.terms import Expression, Term
+from ppx_hooks.step.counting import watcher
+from ppx_hooks.step.counting.counter import LossCounter, Setting
+from ppx_hooks.step.counting.terms import Measured, Piece, Seen
 from ppx_hooks.step.counting.trace import Trace
+from ppx_hooks.step.forward import Computation
 
 # The second form holds a batch's gradients beside the accumulated ones, and sends none before the
 # last is done. Beyond this many trained numbers that costs more than one graph saves.
 _MOST_TRAINED = 30_000_000
 
 
-class _AsInParts(Trace):
-    """Records of eager code only what shows in compiled code."""
+class CompiledCounter(LossCounter):
+    """Makes each forward pass by one graph where that is possible, and otherwise in parts.
 
-    def __init__(self) -> None:
-        super().__init__(None, by_site=False)
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.note_compiled(getattr(func, "__name__", ""), args, kwargs or {}, result)
-        return result
-
-
-dynamo.compile_only_inlined(_AsInParts.__torch_function__)
-
-
-def _counts_of(terms: dict[str, Term]) -> list[Any]:
-    return [(key, term.kind, float(term.count or 0)) for key, term in terms.items()]
-
-
-class CompiledObserver(Observer):
-    """Measures each batch by one graph where that is possible, and otherwise in parts.
+    One graph gives out what a trace would see. Compiled parts hide it, as a script's own do.
 
     Args:
         obstacle: Why the run's settings do not allow one graph, if that is so.
 
     Attributes:
-        is_eager: Set it to measure a batch without the compiler.
+        is_eager: Set it to make the next pass without the compiler.
     """
 
     def __init__(
-        self,
-        loss: CompiledLoss,
-        scope: Scope,
-        obstacle: str | None,
-        models: Collection[nn.Module],
-        device: torch.device,
+        self, setting: Setting, loss: CompiledLoss, scope: Scope, obstacle: str | None
     ) -> None:
-        super().__init__(models, device, scope.keep_scores, compiles=True)
+        super().__init__(setting)
         self.loss, self.obstacle, self._scope = loss, obstacle, scope
         self.is_eager = False
 
-    def measure(self, computation: Computation, batch: Any, samples: float) -> Measured:
-        measured = None
-        if self.is_eager:
+    @property
+    def _may_be_hidden(self) -> bool:
+        return True
+
+    @property
+    def _is_hidden(self) -> bool:
+        plan = self.loss.plan
+        is_in_parts = bool(self.obstacle or plan.not_whole)
+        return super()._is_hidden or (not plan.not_compiled and (is_in_parts or self._has_weights))
+
+    @property
+    def _has_weights(self) -> bool:
+        """Whether the terms are weighted one by one. A graph gives only their sum's gradient."""
+        has_several = self.verdict is not None and self.verdict.has_several_counts
+        return has_several and self._is_joined and self._scope.has_backward
+
+    def see(self, computation: Computation, piece: Piece) -> Seen:
+        if self.is_eager or (self._has_weights and not self._has_one_weight):
             self.is_eager = False
-        elif computation.replica is not None:
-            return self._within_wrapper(computation, batch, samples)
-        elif self.loss.is_one_graph(self.obstacle):
-            measured = self.loss.as_one_graph(computation.compute, batch, samples, self._scope)
-        elif not self.loss.plan.has_seen_terms:
-            return self._checking_terms(computation, batch, samples)
-        else:
-            computation = Computation(functools.partial(self.loss.in_parts, computation.compute))
-        return measured or super().measure(computation, batch, samples)
+            return super().see(computation, piece)
+        if computation.replica is not None:
+            return self._within_wrapper(computation, piece)
+        if self.loss.is_one_graph(self.obstacle):
+            seen = self.loss.as_one_graph(computation.compute, piece.batch, self._scope)
+            return seen or super().see(computation, piece)
+        needs_trace = self.needs_trace(piece)
+        if needs_trace and not (computation.is_torch_loss and computation.score):
+            if self.loss.plan.not_compiled:
+                self.loss.say_why_eager()
+            return super().see(computation, piece)
+        in_parts = functools.partial(self.loss.in_parts, computation.compute)
+        seen = watcher.unwatched(in_parts, piece.batch)
+        if not needs_trace:
+            return seen
+        with torch.no_grad(), Trace(self.setting.keep_scores) as trace:  # It changes nothing.
+            again = computation.score(*seen.result[:2])
+        return watcher.seen_by(trace, again, {})._replace(result=seen.result, loss=seen.loss)
 
-    def _checking_terms(self, computation: Computation, batch: Any, samples: float) -> Measured:
-        """Measure eagerly, and stay eager if compiled parts would show other terms."""
-        plan, trace = self.loss.plan, _AsInParts()
-        with trace:
-            measured = super().measure(computation, batch, samples)
-        terms = Expression(trace, samples, set(), self._models, batch).terms_of(measured.loss)
-        plan.has_seen_terms = True
-        if _counts_of(terms) != _counts_of(measured.terms):
-            plan.not_compiled = (
-                "compiled parts would not show what its loss is a mean over. Have the loss return "
-                "(mean, count)"
-            )
-        return measured
-
-    def _within_wrapper(self, computation: Computation, batch: Any, samples: float) -> Measured:
+    def _within_wrapper(self, computation: Computation, piece: Piece) -> Seen:
         """Run the graph in place of the model that DDP calls, so that DDP works as ever."""
         assert computation.replica is not None
         (wrapper, compute), found = computation.replica, []
+        inner = computation._replace(compute=compute, predict=None, replica=None)
         earlier = calls.redirection(wrapper.module)
 
-        def in_place_of_model() -> Any:
+        def in_place_of_model() -> Tensor:
             calls.redirect(wrapper.module, None)
-            found.append(self.measure(Computation(compute), batch, samples))
-            return found[0].loss, [term.value for term in found[0].terms.values()]
+            found.append(self.see(inner, piece))
+            loss: Tensor = found[0].loss
+            return loss
 
         calls.redirect(wrapper.module, in_place_of_model)
         try:
-            loss, values = wrapper()
+            loss = wrapper()
         finally:
             calls.redirect(wrapper.module, earlier)
-        measured: Measured = found[0]
-        pairs = zip(measured.terms.items(), values, strict=True)
-        return measured._replace(loss=loss, terms={k: t._replace(value=v) for (k, t), v in pairs})
+        seen: Seen = found[0]
+        return seen._replace(loss=loss)
 
 
 class CompiledUpdate:
@@ -124,13 +112,13 @@ class CompiledUpdate:
         between: What the run's settings put between the backward pass and the step, if anything.
     """
 
-    def __init__(self, observer: CompiledObserver, step: CompiledStep, between: str | None) -> None:
-        self.observer, self._loss, self._step = observer, observer.loss, step
+    def __init__(self, counter: CompiledCounter, step: CompiledStep, between: str | None) -> None:
+        self.counter, self._loss, self._step = counter, counter.loss, step
         self._between = between or step.untraceable
 
     def is_one_graph(self) -> bool:
         """Return whether the whole update can be one graph now. If not, say why."""
-        if not self._loss.is_one_graph(self.observer.obstacle):
+        if not self._loss.is_one_graph(self.counter.obstacle):
             return False
         if not (why := self._between or self._loss.plan.not_joined):
             inputs = self._step.inputs
@@ -145,17 +133,17 @@ class CompiledUpdate:
         return False
 
     def as_one_graph(
-        self, compute: Callable[[Any], Any], batch: Any, samples: Any, clip_norm: float | None
+        self, computation: Computation, piece: Piece, clip_norm: float | None
     ) -> tuple[Measured, Tensor | None] | None:
         """Make the update, and return it with the gradients' norm. If not, it must be eager."""
-        inputs = self._step.inputs
-        scope = tuple.__new__(Scope, (True, inputs, clip_norm, self.observer.keep_scores))
-        measured = self._loss.as_one_graph(compute, batch, samples, scope)
-        if measured is None:
-            self.observer.is_eager = True
+        inputs, counter = self._step.inputs, self.counter
+        counter.prepare(computation, [piece], Ranks(), is_joined=False)
+        scope = Scope(True, inputs, clip_norm, counter.setting.keep_scores)
+        if (seen := self._loss.as_one_graph(computation.compute, piece.batch, scope)) is None:
+            counter.is_eager = True
             return None
         inputs.after_step()
-        return measured, self._loss.latest.norm
+        return counter.weigh(seen, piece), self._loss.latest.norm
 
 
 class Compiled(Compiler):
@@ -166,9 +154,7 @@ class Compiled(Compiler):
         subject: str,
         step: CompiledStep,
         obstacles: tuple[str | None, str | None],
-        models: Collection[nn.Module],
-        device: torch.device,
-        keep_scores: bool,
+        setting: Setting,
     ) -> CompiledUpdate:
         """Return the compiled form of an update.
 
@@ -178,14 +164,14 @@ class Compiled(Compiler):
         trained = (p for o in step.optimizers for p in modules.parameters_of(o) if p.requires_grad)
         if between and sum(parameter.numel() for parameter in trained) > _MOST_TRAINED:
             obstacle = obstacle or f"{between}, and the model is large"
-        scope = Scope(True, None, None, keep_scores)
-        observer = CompiledObserver(self.loss(subject, models), scope, obstacle, models, device)
-        return CompiledUpdate(observer, step, between)
+        loss, scope = (
+            self.loss(subject, setting.models),
+            Scope(True, None, None, setting.keep_scores),
+        )
+        return CompiledUpdate(CompiledCounter(setting, loss, scope, obstacle), step, between)
 
-    def evaluation(
-        self, subject: str, models: Collection[nn.Module], device: torch.device, keep_scores: bool
-    ) -> Observer:
-        """Return what measures the batches of an evaluation."""
-        obstacle = "the model is sharded" if modules.sharded_units(models) else None
-        scope = Scope(False, None, None, keep_scores)
-        return CompiledObserver(self.loss(subject, models), scope, obstacle, models, device)
+    def evaluation(self, subject: str, setting: Setting) -> LossCounter:
+        """Return what makes the forward passes of an evaluation."""
+        obstacle = "the model is sharded" if modules.sharded_units(setting.models) else None
+        scope = Scope(False, None, None, setting.keep_scores)
+        return CompiledCounter(setting, self.loss(subject, setting.models), scope, obstacle)

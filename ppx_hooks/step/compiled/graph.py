@@ -18,13 +18,11 @@ from ppx_hooks._support.internals import compiler
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.rng import GlobalGenerators
-from ppx_hooks.reporting.summaries import NO_COUNTS
 from ppx_hooks.step.compiled.accelerators import HostAndDevice
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
 from ppx_hooks.step.compiled.progress import Progress
 from ppx_hooks.step.compiled.tracer import Scope, Slot, Tracer
-from ppx_hooks.step.counting.observer import Measured
-from ppx_hooks.step.counting.terms import Samples, Scored, Term, declared_count, on_host
+from ppx_hooks.step.counting.terms import Scored, Seen, declared_count
 from ppx_hooks.step.forward import loss_in
 from ppx_hooks.step.stepper import clip_and_step
 
@@ -64,51 +62,42 @@ class LossGraph:
         self._models, self._scope, self._progress = models, scope, progress
         self._guarded = compiler.Guarded(_forward, self._backend, whole=True)
         self._passes_gradients = scope.has_backward and scope.optimizers is None
-        self._given: Any = None
         self._latest: Any = None
         self._only_prepares = False
         self.norm: Tensor | None = None
 
-    def prepare(self, compute: Callable[[Any], Any], batch: Any, samples: float) -> None:
+    def prepare(self, compute: Callable[[Any], Any], batch: Any) -> None:
         """Compile the graph for a batch, if there is none, and run nothing."""
-        self._given, self._only_prepares = (batch, samples), True
+        self._only_prepares = True
         try:
             # Dynamo makes the draws of Python's `random` before it calls the graph.
             with GlobalGenerators().preserved(), reports_apart(), suppress(_PreparedError):
                 self._guarded.compiling(compute, batch)
         finally:
-            self._given, self._only_prepares = None, False
+            self._only_prepares = False
 
-    def __call__(
-        self, compute: Callable[[Any], Any], batch: Any, samples: float, may_compile: bool = True
-    ) -> Measured:
+    def __call__(self, compute: Callable[[Any], Any], batch: Any, may_compile: bool = True) -> Seen:
         """Run the graph. Without optimizers, the loss's backward pass hands out the gradients."""
-        self._given = batch, samples
-        try:
-            with reports_apart() as reported:  # Dynamo would guard on what has been reported.
-                result = (self._guarded.compiling if may_compile else self._guarded)(compute, batch)
-        finally:
-            self._given = None
+        with reports_apart() as reported:  # Dynamo would guard on what has been reported.
+            result = (self._guarded.compiling if may_compile else self._guarded)(compute, batch)
         (where, inputs, values), self._latest = self._latest, None
-        loss, counts, terms = values[0], NO_COUNTS, {}
+        loss, counts = values[0], {}
         if self._passes_gradients:
             gradients = [values[slot] for slot in where.gradients.values()]
             sources = (inputs[position] for position in where.gradients)
             loss = _Differentiated.apply(loss, gradients, *sources)  # type: ignore[no-untyped-call]
-        for key, value, count, kind in where.terms:
-            value = (values[value] if value else loss) if type(value) is Slot else value
-            terms[key] = tuple.__new__(
-                Term, (value, _count(count, values, samples), kind, None, ())
-            )
+
+        def filled(value: Any) -> Any:
+            return values[value] if type(value) is Slot else value
+
         if reported:
             reporting.report(reported)
             by_id = {id(values[slot]): count for slot, count in where.counts.items()}
-            known = ((key, by_id.get(id(value))) for key, value in reported.items())
-            counts = {key: _count(n, values, samples) for key, n in known if n is not None}
-        scored = where.scored and [Scored(values[a], values[b], n) for a, b, n in where.scored]
-        items = samples if where.declared is None else on_host(values[where.declared])
-        self.norm = None if where.norm is None else values[where.norm]
-        return tuple.__new__(Measured, (result, loss, terms, items, scored, counts))
+            counts = {k: filled(by_id[id(v)]) for k, v in reported.items() if id(v) in by_id}
+        addends = {key: addend.with_each(filled) for key, addend in where.addends.items()}
+        scored = [Scored(values[a], values[b], ignored) for a, b, ignored in where.scored]
+        self.norm = filled(where.norm)
+        return Seen(result, loss, filled(where.declared), addends, counts, scored, where.ignored)
 
     def _backend(self, forward: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         (mark,) = forward.graph.find_nodes(op="call_function", target=_mark_loss)
@@ -117,7 +106,7 @@ class LossGraph:
         forward.graph.erase_node(mark)
         forward.recompile()
         optimizers = self._scope.optimizers
-        tracer = Tracer(forward, examples, self._scope, self._models, *self._given)
+        tracer = Tracer(forward, examples, self._scope)
         inputs = [*compiler.inputs_of(forward), *(optimizers.tensors if optimizers else ())]
         kept = self._kept(examples, len(inputs))
         try:
@@ -169,12 +158,6 @@ class LossGraph:
             return [values[slot] if type(slot) is Slot else slot for slot in where.outputs]
 
         return run
-
-
-def _count(count: Any, values: Sequence[Any], samples: float) -> Any:
-    if type(count) is Slot:
-        return on_host(values[count])
-    return samples if type(count) is Samples else count
 
 
 def _refuse(*_: Any) -> None:

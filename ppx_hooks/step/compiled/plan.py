@@ -39,7 +39,6 @@ class Plan:
         batches, odd_batches: How many have come since `varying` changed, and had no graph.
         graphs: A digest of each graph that has been compiled.
         recompiled: Whether the latest call had to be traced again, and gave a known graph.
-        has_seen_terms: Whether an eager pass has shown if the loss may be compiled in parts.
     """
 
     not_whole: str = ""
@@ -57,7 +56,6 @@ class Plan:
     graphs: list[str] = dataclasses.field(default_factory=list)
     variants: int = 0
     recompiled: bool = False
-    has_seen_terms: bool = False
 
     def place(self, batch: Any) -> Varying | None:
         """Return the dimensions that vary in the graph for a batch, or None to run it eagerly.

@@ -4,16 +4,13 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from ppx_hooks._support.internals import compiler
-from ppx_hooks.batches.structure import leaves
-from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.step.accumulation import Passes, accumulate
 from ppx_hooks.step.compiled.optimizers import OptimizerInputs
-from ppx_hooks.step.counting.observer import Measured
-from ppx_hooks.step.counting.terms import Expression, Samples, Term
+from ppx_hooks.step.counting.terms import Term
 from ppx_hooks.step.counting.trace import Trace
+from ppx_hooks.step.joining import backward_of_terms
 from ppx_hooks.step.stepper import clip_and_step
 
 
@@ -43,25 +40,16 @@ class Tracer:
         examples: The real inputs of that graph.
 
     Attributes:
-        outputs, terms, declared, scored, norm: Those values, with slots in place of tensors.
+        outputs, addends, declared, scored, norm: Those values, with slots in place of tensors.
         counts: By slot, what a scalar among the outputs is a mean over.
         gradients: By position among the inputs, the slot of that input's gradient.
         trained: By position among the optimizers' parameters, the position among the inputs.
         read: By position, the inputs that may be parameters of the optimizers.
     """
 
-    def __init__(
-        self,
-        forward: fx.GraphModule,
-        examples: Sequence[Any],
-        scope: Scope,
-        models: Collection[nn.Module],
-        batch: Any,
-        samples: float,
-    ) -> None:
-        self._forward, self._scope, self._models, self._samples = forward, scope, models, samples
+    def __init__(self, forward: fx.GraphModule, examples: Sequence[Any], scope: Scope) -> None:
+        self._forward, self._scope = forward, scope
         positions = {id(example): position for position, example in enumerate(examples)}
-        self._data = [positions[id(leaf)] for leaf in leaves(batch) if id(leaf) in positions]
         self._differentiated = [getattr(example, "requires_grad", False) for example in examples]
         self.trained: dict[int, int] = {}
         self.read = {n: x for n, x in enumerate(examples) if self._differentiated[n] and x.is_leaf}
@@ -94,44 +82,40 @@ class Tracer:
             parameters = {number: given[position] for number, position in self.trained.items()}
             with optimizers.twins(parameters, inputs[size:]) as twins:
                 self.norm = self._slot(clip_and_step(twins, clip_norm))
-        elif len(self.terms) > 1:
-            raise NotImplementedError("its terms are weighted one by one")
         found = ((position, getattr(given[position], "grad", None)) for position in wanted)
         self.gradients = {position: self._slot(g) for position, g in found if g is not None}
         return self._results
 
     def _differentiate(self, given: list[Any]) -> None:
-        measured = []
-
-        def forward(_: int) -> Measured:
-            measured.append(self._measure(given))
-            return measured[0]
-
         with torch.enable_grad():
-            device = torch.device("cpu")  # A single batch on a single rank has no use for it.
-            accumulate(Passes(forward, Tensor.backward, [1], False, [], [], Ranks(), device))
+            loss, terms = self._measure(given)
+            backward_of_terms(Tensor.backward, loss, terms)
         # A masked mean over nothing may leave NaN anywhere, which an eager pass would not.
-        (count, *others) = (term.count for term in measured[0].terms.values())
-        if isinstance(count, Tensor) and not others and not self._is_cross_entropy:
+        (count, *others) = (term.count for term in terms.values())
+        is_cross_entropy = any(addend.labels is not None for addend in self.addends.values())
+        if isinstance(count, Tensor) and not others and not is_cross_entropy:
             for value in given:
                 if getattr(value, "grad", None) is not None:
                     value.grad = value.grad.where(count != 0, 0)
 
-    def _measure(self, given: list[Any]) -> Measured:
-        data, slot = [given[position] for position in self._data], self._slot
-        with Trace(data, self._scope.keep_scores, by_site=False) as trace:
+    def _measure(self, given: list[Any]) -> tuple[Tensor, dict[str, Term]]:
+        """Return the loss, and its terms with the divisors that may be 0."""
+        slot = self._slot
+        with Trace(self._scope.keep_scores) as trace:
             loss, declared, *outputs = self._forward(*given)
-        expression = Expression(trace, Samples(self._samples), set(), self._models)
-        terms = expression.terms_of(loss) if declared is None else {"given": Term(loss, declared)}
-        self._is_cross_entropy = expression.class_options is not None
         slot(loss)  # It is always the first result.
         self.outputs, self.declared = list(map(slot, outputs)), slot(declared)
-        self.terms = [(key, slot(t.value), slot(t.count), t.kind) for key, t in terms.items()]
+        addends, self.ignored = trace.addends_of(loss), trace.ignored
+        self.addends = {key: addend.with_each(slot) for key, addend in addends.items()}
         # A result that is a view of an input would make each call go through slow wrappers.
-        self.scored = [(slot(a), slot(b.clone()), ignored) for a, b, ignored in expression.scored]
-        scalars = {slot(v): v for v in outputs if declared is None and isinstance(v, Tensor)}
-        self.counts = {key: slot(count) for key, count in expression.counts_of(scalars).items()}
-        return Measured(None, loss, terms, 1)
+        self.scored = [(slot(a), slot(b.clone()), ignored) for a, b, ignored in trace.scored]
+        counts = {slot(v): trace.count_of(v) for v in outputs if isinstance(v, Tensor)}
+        self.counts = {key: slot(n) for key, n in counts.items() if key and n is not None}
+        if declared is not None:
+            return loss, {"": Term(loss, declared)}
+        divisors = {key: addend.divisor() for key, addend in addends.items()}
+        counted = {key: n if isinstance(n, Tensor) else 1 for key, n in divisors.items()}
+        return loss, {key: Term(addends[key].value, count) for key, count in counted.items()}
 
     def _slot(self, value: Any) -> Any:
         """Make a tensor or a varying size a result of the graph. Constants stay as they are."""

@@ -1,5 +1,6 @@
 """What a loss is a mean over, which decides how the losses of several batches are joined.
 
-`trace` records the calls that make a loss, `terms` reads the record as a sum of means, and
-`observer` chooses the cheapest way to see enough.
+`trace` proposes the terms of a loss and their divisors, and `watcher` keeps it out of the model's
+layers. `experiment` runs the loss on parts of a batch, from which `verdict` decides. `counter`
+applies the verdict to each batch. `formulas` reads counts off a batch without running the model.
 """

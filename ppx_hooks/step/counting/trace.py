@@ -1,12 +1,13 @@
-"""A record of the torch calls that turn tensors into a scalar loss."""
+"""Reads a scalar as a sum of addends, from the torch calls that make it.
 
-import functools
+Only scalars and short vectors are followed. A linear call is applied to each addend of its
+argument, and any other call starts a new addend. All that it finds is a proposal.
+"""
+
+import collections
 import inspect
-import itertools
-import sys
-import weakref
-from collections.abc import Callable, Iterable
-from types import CodeType
+import math
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ppx_hooks._support.internals import dynamo
-from ppx_hooks.batches.structure import leaves
-from ppx_hooks.step.counting.vectors import ASSEMBLING, Vectors
+from ppx_hooks.step.counting.terms import IGNORED, Addend, Scored
 
 #: The parameters and their defaults, for each of torch's loss functions.
 LOSSES: dict[str, dict[str, Any]] = {
@@ -25,264 +24,324 @@ LOSSES: dict[str, dict[str, Any]] = {
     if inspect.isfunction(function)
     and "reduction" in (parameters := inspect.signature(function).parameters)
 }
-#: The losses that compare scores with class numbers, and leave some of those out.
-CLASS_LOSSES = frozenset(name for name in LOSSES if "ignore_index" in LOSSES[name])
-DIVISIONS = frozenset({"div", "div_", "divide", "true_divide"})
+#: The name of an addend that was made where no call can be seen, as in TorchScript.
+UNSEEN = "unseen code"
+#: The longest vector that is followed, and the most addends that are kept apart.
+MOST = 64
+
+_SAME_VALUE = frozenset(
+    {"bfloat16", "clone", "contiguous", "cpu", "detach", "double", "flatten", "float", "half"}
+    | {"reshape", "squeeze", "to", "type", "type_as", "unsqueeze", "view"}
+)
+_LINEAR = _SAME_VALUE | {"getitem", "mean", "neg", "sum"}
+_SUMS = frozenset({"add", "radd", "sub", "rsub"})
+_PRODUCTS = frozenset({"dot", "matmul", "mul", "multiply", "rmul"})
+_DIVISIONS = frozenset({"div", "divide", "true_divide"})
 _IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_"})
-_ROW_TAKERS = frozenset({"__getitem__", "unbind"})
-_READS = frozenset({"item", "__float__"})
-#: The calls that add up all elements, or all products of two tensors' elements.
-SUMMING = frozenset(
-    {"count_nonzero", "dot", "einsum", "inner", "matmul", "nansum", "sum", "tensordot", "vdot"}
-)
-INVERSIONS = frozenset({"__rdiv__", "__rtruediv__", "reciprocal"})
-#: Stands for the divisor of a tensor that has been summed over the batch and not divided.
-UNDIVIDED = object()
-# A tensor's origin: not the batch, only sums or means over the batch, or its items.
-_ELSEWHERE, POOLED, _ITEMS = range(3)
-# Whatever has called these modules is the same for every loss.
-_CALLERS = f"{__package__}.", "ppx_hooks.trainer"
-_LINEAR = frozenset(
-    {"mul", "mul_", "multiply", "neg", "float", "to", "view", "reshape", "flatten", "sum"}
-    | {"masked_fill", "nan_to_num", "where"}  # Scripts put zeros in the place of NaN.
-)
+_ZEROS = frozenset({"new_zeros", "zeros", "zeros_like"})
+_REDUCTIONS = frozenset({"dot", "einsum", "mean", "nanmean", "nansum", "sum", UNSEEN, *LOSSES})
+
+#: By the call that each began with.
+Addends = dict[Hashable, Addend]
 
 
-class Call(NamedTuple):
-    """One call. A float tensor that is no scalar is kept as its shape, so that it can be freed.
+class _Sum(NamedTuple):
+    """A followed value, which this keeps alive so that its id stays its own."""
 
-    Attributes:
-        from_batch: The origin of each of `args`, which is 0 if that is not the batch.
-        divided_by: What the elements of the first argument have been divided by already, if known.
-        site: The places in the script that led to the call.
-    """
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    from_batch: tuple[int, ...] = ()
-    divided_by: Any = None
-    site: tuple[Any, ...] = ()
+    value: Any
+    addends: Addends
+    places: frozenset[str]
 
 
 class Trace(TorchFunctionMode):
-    """While entered, records each call that gives a scalar, with or without gradients.
-
-    ``torch.compile`` takes the recording into its graph, so a compiled model is seen as well.
+    """While entered, follows the calls that make scalars, with or without gradients.
 
     Args:
-        inputs: The tensors of the batch, or None if they are not known.
         keep_scores: Whether to keep the scores that a cross-entropy was given, for metrics.
-        by_site: Whether to note where each call was made, which compiled code does not show.
+        most: The most addends to keep apart. With 1, every scalar is one addend.
 
     Attributes:
-        compiled: Whether compiled code ran.
-        knows_origins: Whether it could follow what was computed from the batch.
-        took_rows: Whether a tensor of the batch was taken apart along its first dimension.
-        possible_means: In compiled code, the shape of each tensor whose sum may be a mean, with
-            the scalar that divided it, or None if it was pooled over its rows.
+        place: The modules that are running. Its owner sets it, to learn where values are made.
+        ignored: The whole numbers that tensors were compared with.
     """
 
-    def __init__(
-        self, inputs: Iterable[Any] | None, keep_scores: bool = False, by_site: bool = True
-    ) -> None:
-        dynamo.prepare_for_modes()
-        self.calls: list[Call] = []
-        self.possible_means: list[tuple[torch.Size, Tensor | None]] = []
-        self._by_site = by_site
-        self.compiled = self.took_rows = False
-        self.knows_origins, self._keep_scores = inputs is not None, keep_scores
-        # By id, which a tensor from code that cannot be watched may take over from a freed one.
-        self._origins: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        self._set_origin(inputs or (), _ITEMS)
-        self._divided_by: dict[int, Any] = {}
-        self._vectors = Vectors(weakref.proxy(self))
+    def __init__(self, keep_scores: bool = False, most: int = MOST) -> None:
+        self.place: frozenset[str] = frozenset()
+        self.scored: list[Scored] = []
+        self.places_of_scores: frozenset[str] = frozenset()
+        self.ignored: list[int] = []
+        self._keep_scores, self._most = keep_scores, most
+        self._sums: dict[int, _Sum] = {}
+        self._has_pooled = False
+        self._of_pooled: set[Hashable] = set()
+
+    def addends_of(self, value: Any) -> dict[str, Addend]:
+        """Return the addends of a scalar, each under its call's name and a running number."""
+        by_divisor: Addends = {}
+        for key, addend in self._of(value).items():  # Chunks over one count make one mean.
+            is_counted = addend.is_quotient and len(addend.counted) == 1 and addend.labels is None
+            shared = is_counted and isinstance(addend.counted[0], Tensor)
+            _merge(by_divisor, id(addend.counted[0]) if shared else key, addend)
+        repeats: collections.Counter[str] = collections.Counter()
+        keyed = {}
+        for addend in by_divisor.values() or [Addend(value, "zeros")]:
+            repeats[addend.call] += 1
+            keyed[f"{addend.call} {repeats[addend.call]}"] = addend
+        return keyed
+
+    def count_of(self, value: Any) -> Any:
+        """Return the divisor of a value that was seen to be one mean, or else None."""
+        if (known := self._sums.get(id(value))) is None or known.addends.keys() & self._of_pooled:
+            return None
+        addend, *others = self.addends_of(value).values()
+        return addend.divisor() if addend.call in _REDUCTIONS and not others else None
+
+    def places_of(self, value: Any) -> frozenset[str]:
+        """Return the modules in which the calls that made a scalar were made."""
+        return self._sums[id(value)].places if id(value) in self._sums else frozenset()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            result = func(*args)
-            if isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling():
-                self._set_origin((result,), self.origin(args[0]))
-            return result
-        if name in _IN_PLACE and isinstance(args[0], Tensor) and _is_scalar(args[0]):
-            # The scalar is about to be overwritten, and may be a term of its own.
-            self.calls.append(Call("overwrite", (args[0],), {}, args[0].clone()))
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        # An operator's overload, such as "mul.Tensor", shows here only under a dispatch mode.
+        if name == "__get__" or "." in name or not args:
+            return func(*args, **kwargs)
+        operands = args
+        if (name in _IN_PLACE or name == "__setitem__") and self._is_followed(args[0], args[-1]):
+            operands = self._before_writing(args[0]), *args[1:]
         result = func(*args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling():
-            is_followed = (name in ASSEMBLING or self._vectors.known) and self._vectors.follow(
-                name, args, kwargs, result
-            )
-            if not is_followed:
-                self.note(name, args, kwargs, result)
-            return result
-        self.note_compiled(name, args, kwargs, result)
+        if name == "__setitem__":
+            if operands is not args and (id(args[2]) in self._sums or _is_scalar(args[2])):
+                self._note(args[0], self._assigned(*operands), operands)
+            else:
+                self._sums.pop(id(args[0]), None)
+        elif isinstance(result, Tensor):
+            self._read(name.strip("_"), func, operands, kwargs, result)
+        elif name in ("item", "__float__") and id(args[0]) in self._sums:
+            self._note(result, self._of(args[0]), args)
         return result
 
-    def note_compiled(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Take note of a call in compiled code, where no tensor can be followed."""
-        self.compiled, self.knows_origins = True, False
-        if not isinstance(result, Tensor):
+    def _read(self, name: str, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
+        if name in LOSSES:
+            addends = self._loss(name, args, kwargs, result)
+        elif not _is_short(result):
+            addends = None
+        elif name in _ZEROS:
+            addends = {}
+        elif name in ("stack", "cat"):
+            addends, args = self._gathered(args[0]), args[0]
+        elif (addends := self._linear(name, func, args, kwargs, result)) is None:
+            addends = None if result.ndim else self._new(result, name, args)
+        if addends is not None:
+            self._note(result, addends, args)
             return
-        if result.ndim == 0 or self._is_needed(name, args):
-            self.calls.append(Call(name, self._kept(name, args), dict(kwargs), result))
-        elif name in ("mean", "sum") and _reduces_rows(args, kwargs):
-            self.possible_means.append((result.shape, None))
-        elif name in DIVISIONS and len(args) > 1 and isinstance(args[1], Tensor):
-            if args[1].ndim == 0 and not args[1].requires_grad:
-                self.possible_means.append((result.shape, args[1]))
+        self._sums.pop(id(result), None)  # A call may have written to it.
+        if name in ("ne", "eq") and type(args[-1]) is int and args[-1] not in self.ignored:
+            self.ignored.append(args[-1])
+        if name in ("mean", "sum") and (args[1:2] or (kwargs.get("dim"),))[0] == 0:
+            self._has_pooled = True
 
-    def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Take note of a call that has just been made, outside compiled code."""
-        if name in _ROW_TAKERS and self.origin(args[0]):
-            index = args[1] if name == "__getitem__" else 0
-            self.took_rows |= type(index[0] if type(index) is tuple and index else index) is int
-        if isinstance(result, Tensor):
-            if result.numel() == 1 or self._is_needed(name, args):
-                origins = tuple(map(self.origin, args))
-                divided_by = self._divisor_among(args)
-                kept = self._kept(name, args)
-                site = _site() if self._by_site else ()
-                self.calls.append(Call(name, kept, kwargs, result, origins, divided_by, site))
-                if result.ndim:
-                    self._vectors.note_single(args, result)
-            origin = self.origin((*args, *kwargs.values()) if kwargs else args)
-            pools = name in ("mean", "sum") and _reduces_rows(args, kwargs)
-            if self._divided_by or pools or name in DIVISIONS or name in INVERSIONS:
-                self._follow_division(name, args, pools, result)
-            self._origins[id(result)] = (
-                weakref.ref(result),
-                min(origin, POOLED) if pools else origin,
-            )
-        elif name in _READS:
-            self.calls.append(Call(name, args, kwargs, result))
-        elif name == "__setitem__":
-            self._set_origin(args[:1], self.origin(args))
-        elif isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
-            self._set_origin(result, self.origin(args))
+    def _note(self, value: Any, addends: Addends, operands: Any) -> None:
+        if len(addends) > self._most or (len(addends) == 1 and isinstance(value, Tensor)):
+            origin, first = next(iter(addends.items()))
+            is_dummy = all(addend.is_dummy for addend in addends.values())
+            addends = {origin: first._replace(value=value, is_dummy=is_dummy)}
+        places = self.place.union(*map(self.places_of, operands))
+        self._sums[id(value)] = _Sum(value, addends, places)
 
-    def watch(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
-        """Return ``function(output, target)``, and record only that."""
-        inputs = [output, target]
-        if type(output) is not Tensor or type(target) is not Tensor:
-            inputs = list(leaves(inputs))
-        self._set_origin(inputs, _ITEMS)
-        with self:
-            return function(output, target)
+    def _of(self, value: Any) -> Addends:
+        if id(value) in self._sums:
+            return self._sums[id(value)].addends
+        return {id(value): Addend(value, UNSEEN)}
 
-    def origin(self, value: Any) -> int:
-        """Return 0 unless `value`, or any part of it, was computed from the batch."""
-        if isinstance(value, Tensor):
-            known = self._origins.get(id(value))
-            if known is not None and known[0]() is value:
-                return known[1]
-            # Code that cannot be watched, such as TorchScript, is taken to have read the batch.
-            return _ITEMS * (value.grad_fn is not None)
-        is_sequence = type(value) in (tuple, list)
-        return max(map(self.origin, value), default=_ELSEWHERE) if is_sequence else _ELSEWHERE
+    def _is_followed(self, target: Any, source: Any) -> bool:
+        if not _is_short(target):
+            return False
+        return not target.ndim or id(target) in self._sums or id(source) in self._sums
 
-    def _set_origin(self, values: Iterable[Any], origin: int) -> None:
-        for value in values:
-            if isinstance(value, Tensor):
-                self._origins[id(value)] = weakref.ref(value), origin
+    def _before_writing(self, tensor: Tensor) -> Tensor:
+        """Return a copy of a tensor that is about to change, and make that its addends' value."""
+        copy = tensor.clone()
+        if (known := self._sums.get(id(tensor))) is not None:
+            for each in self._sums.values() if len(known.addends) == 1 else ():
+                stale = [key for key, addend in each.addends.items() if addend.value is tensor]
+                each.addends.update({key: each.addends[key]._replace(value=copy) for key in stale})
+            self._sums[id(copy)] = known._replace(value=copy)
+        return copy
 
-    def _is_needed(self, name: str, args: Any) -> bool:
-        """Return whether a call is recorded although it gives no scalar."""
-        if name == "stack":
-            if not args:
-                return False
-            first = args[0][0]
-            return not first.ndim or (_is_one(first) and id(first) in self._vectors.scalars)
-        return self._keep_scores and name in CLASS_LOSSES
+    # The calls that start an addend.
 
-    def _kept(self, name: str, args: Any) -> tuple[Any, ...]:
-        if name in CLASS_LOSSES and args:
-            return (args[0] if self._keep_scores else args[0].shape, *args[1:])
-        # The count of a nanmean is in its values, and a vector may be a stack of scalars.
-        if name == "nanmean" or (name in ("mean", "sum") and args and args[0].ndim == 1):
-            return tuple(args)
-        return tuple(
-            value.shape if isinstance(value, Tensor) and not _is_scalar(value) else value
-            for value in args
-        )
-
-    def _is_count(self, divisor: Any, quotient: Tensor) -> bool:
-        if not isinstance(divisor, Tensor):
-            return divisor in (*quotient.shape[:1], quotient.numel())
-        is_data = bool(self.origin(divisor)) or not self.knows_origins
-        return is_data and not divisor.ndim and not divisor.requires_grad
-
-    def _divisor_among(self, args: Any) -> Any:
-        """Return the divisor of the one factor that has any. With two, nothing is linear."""
-        held = (value for value in args if id(value) in self._divided_by)
-        found = [self._divided_by[id(v)] for v in held if self._origins[id(v)][0]() is v]
-        return found[0] if len(found) == 1 else None
-
-    def _follow_division(self, name: str, args: Any, pools: bool, result: Tensor) -> None:
-        """Recognise the means that divide first and sum afterwards, as ``x.mean(0).sum()`` does."""
-        divisor: Any = None
-        if name in INVERSIONS:
-            divisor = args[0] if not result.ndim and self._is_count(args[0], result) else None
-        elif result.ndim and args:
-            if name in DIVISIONS and len(args) > 1 and self._is_count(args[1], result):
-                divisor = args[1]
-            elif pools and name == "mean":
-                divisor = args[0].numel() // max(result.numel(), 1)
-            elif name in _LINEAR or name in DIVISIONS:
-                divisor = self._divisor_among(args)
-                divisor = UNDIVIDED if divisor is None and pools else divisor
-        if divisor is None:
-            self._divided_by.pop(id(result), None)
+    def _new(self, result: Tensor, name: str, args: Any = ()) -> Addends:
+        """Return one addend. A function of a mean, such as `nan_to_num`, keeps its divisors."""
+        addend, origin = Addend(result, name), object()
+        if name == "mean":
+            addend = Addend(result, name, (args[0].numel(),))
+            if self._has_pooled:  # It may be a mean over classes of sums over the batch.
+                self._of_pooled.add(origin)
+        elif name == "nanmean":
+            addend = Addend(result, name, ((~args[0].isnan()).sum(),))
         else:
-            self._divided_by[id(result)] = divisor
+            inner = (a for arg in args if id(arg) in self._sums for a in self._of(arg).values())
+            mean = next((a for a in inner if a.counted or a.numbers), addend)
+            addend = mean._replace(value=result, call=name, is_dummy=False)
+        return {origin: addend}
+
+    def _loss(self, name: str, args: Any, kwargs: Any, result: Tensor) -> Addends | None:
+        parameters = LOSSES[name]
+        given = parameters | dict(zip(parameters, args, strict=False)) | kwargs
+        has_classes = "ignore_index" in given and not given["target"].is_floating_point()
+        if has_classes:
+            ignored = IGNORED if given["ignore_index"] is None else given["ignore_index"]
+            self.ignored += [ignored] if ignored not in self.ignored else []
+            if self._keep_scores and "linear_weight" not in given:
+                self.scored.append(Scored(args[0], given["target"], ignored))
+                self.places_of_scores |= self.place
+        if result.ndim:
+            return None
+        if given["reduction"] == "sum" or given.get("size_average") is False:
+            return {object(): Addend(result, name)}
+        if not has_classes:
+            return {object(): Addend(result, name, (_denominator(name, args[0].shape, given),))}
+        labels = _scored_weight(given["target"], given["weight"], ignored)
+        return {object(): Addend(result, name, (labels,), labels=labels)}
+
+    # The calls that are linear in the addends of their arguments.
+
+    def _linear(self, name: str, func: Any, args: Any, kwargs: Any, result: Tensor) -> Any:
+        """Return the addends of the result, or None if the call is not linear in any."""
+        if name in _LINEAR and id(args[0]) in self._sums:
+            return self._each(args[0], lambda value: func(value, *args[1:], **kwargs), result)
+        if len(args) != 2 or kwargs.keys() - {"alpha"}:
+            return None
+        vectors = [arg for arg in args if getattr(arg, "ndim", 0)]
+        if vectors and not any(id(vector) in self._sums for vector in vectors):
+            return None  # They hold the batch's items, and no terms.
+        if name in _SUMS:
+            signs = {"sub": (1, -1), "rsub": (-1, 1)}.get(name, (1, 1))
+            return self._added(args, (signs[0], signs[1] * kwargs.get("alpha", 1)), result)
+        if name in _DIVISIONS and (id(args[0]) in self._sums or not vectors):
+            return self._divided(*args, result)
+        if name in _PRODUCTS:
+            return self._multiplied(torch.matmul if name in ("dot", "matmul") else torch.mul, args)
+        return None
+
+    def _each(self, tensor: Any, change: Callable[[Any], Any], result: Any = None) -> Addends:
+        addends = self._of(tensor)
+        if len(addends) == 1 and result is not None:
+            return dict(addends)
+        return {key: each._replace(value=change(each.value)) for key, each in addends.items()}
+
+    def _added(self, args: Any, factors: tuple[Any, Any], result: Tensor) -> Addends | None:
+        if result.ndim and not any(id(arg) in self._sums and self._of(arg) for arg in args):
+            return None  # Zeros have been added to something else than terms.
+        total: Addends = {}
+        for arg, factor in zip(args, factors, strict=True):
+            if isinstance(arg, Tensor):
+                addends = self._of(arg)
+            else:
+                is_nothing = isinstance(arg, int | float) and not arg
+                addends = (
+                    {} if is_nothing else {"": Addend(torch.zeros_like(result) + arg, "number")}
+                )
+            for key, addend in addends.items():
+                value = addend.value if factor == 1 else addend.value * factor
+                _merge(total, key, addend._replace(value=_expanded(value, result)))
+        return total
+
+    def _multiplied(self, multiply: Any, args: Any) -> Addends:
+        def rank(arg: Any) -> tuple[bool, ...]:
+            addends = self._of(arg).values()
+            has_mean = any(addend.counted or addend.numbers for addend in addends)
+            return isinstance(arg, Tensor), has_mean, id(arg) in self._sums, len(addends) > 1
+
+        # Either factor can be the weight of the other. The one with means in it is the loss.
+        left, right = args
+        if rank(left) >= rank(right):
+            addends, weight = self._each(left, lambda value: multiply(value, right)), right
+        else:
+            addends, weight = self._each(right, lambda value: multiply(left, value)), left
+        if isinstance(weight, int | float) and not weight:
+            return {key: addend._replace(is_dummy=True) for key, addend in addends.items()}
+        if _is_scalar(weight) and not weight.is_floating_point():  # A mean times a count.
+            return {key: each._replace(counted=(), labels=None) for key, each in addends.items()}
+        return addends
+
+    def _divided(self, dividend: Any, divisor: Any, result: Tensor) -> Addends:
+        addends = self._each(dividend, lambda value: value / divisor, result)
+        if not isinstance(divisor, Tensor):
+            field = "numbers"
+        elif divisor.numel() == 1:
+            field = "counted"
+        else:
+            return addends
+        return {
+            key: each._replace(is_quotient=True, **{field: (*getattr(each, field), divisor)})
+            for key, each in addends.items()
+        }
+
+    def _gathered(self, items: Any) -> Addends | None:
+        """Return the addends of a stack, each with zeros in the places of the other items."""
+        if not any(id(item) in self._sums for item in items):
+            return None
+        total: Addends = {}
+        before, after = 0, sum(item.numel() for item in items)
+        for item in items:
+            after -= item.numel()
+            for key, addend in self._of(item).items():
+                value = F.pad(addend.value.reshape(-1), (before, after))
+                _merge(total, key, addend._replace(value=value))
+            before += item.numel()
+        return total
+
+    def _assigned(self, vector: Tensor, index: Any, item: Any) -> Addends:
+        def written(into: Tensor, value: Any) -> Tensor:
+            into[index] = value
+            return into
+
+        total = self._each(vector, lambda value: written(value.clone(), 0))
+        for key, addend in self._of(item).items():
+            value = written(torch.zeros_like(vector), addend.value)
+            _merge(total, key, addend._replace(value=value))
+        return total
 
 
-# After a graph break Dynamo would compile it for each call, with guards that do not tell a tensor's
-# properties apart: `x.dtype` would give what `x.ndim` gave.
-dynamo.compile_only_inlined(Trace.__torch_function__)
+def _merge(total: Addends, key: Hashable, addend: Addend) -> None:
+    if (other := total.get(key)) is not None:
+        fuller = max(other, addend, key=lambda each: len(each.counted + each.numbers))
+        is_dummy = other.is_dummy and addend.is_dummy
+        addend = fuller._replace(value=other.value + addend.value, is_dummy=is_dummy)
+    total[key] = addend
 
 
-def _reduces_rows(args: Any, kwargs: dict[str, Any]) -> bool:
-    axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    # The Dynamo of torch 2.6 would break its graph at `tuple | list`.
-    return 0 in (axes if isinstance(axes, (tuple, list)) else [axes])
+def _expanded(value: Tensor, like: Tensor) -> Tensor:
+    return value if value.ndim == like.ndim == 0 else value.expand_as(like)
 
 
-def _is_scalar(tensor: Tensor) -> bool:
-    return not tensor.ndim or _is_one(tensor)
+def _is_short(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.ndim > 1 or value.layout != torch.strided:
+        return False
+    return not value.ndim or (type(value.shape[0]) is int and value.shape[0] <= MOST)
 
 
-def _is_one(tensor: Tensor) -> bool:
-    return not torch.compiler.is_dynamo_compiling() and tensor.numel() == 1
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.ndim
 
 
-def _site() -> tuple[Any, ...]:
-    """Return the position in each calling function, apart from torch's and the toolkit's own."""
-    positions = []
-    frame: Any = inspect.currentframe()
-    while frame.f_code.co_name != "__torch_function__":
-        frame = frame.f_back
-    frame = frame.f_back
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("torch.", "ppx_hooks.")):
-            try:
-                positions.append(_position(frame.f_code, frame.f_lasti))
-            except TypeError:  # Code that Dynamo has rewritten may hold a dict, and has no hash.
-                positions.append(_position.__wrapped__(frame.f_code, frame.f_lasti))
-        elif module.startswith(_CALLERS):
-            break
-        frame = frame.f_back
-    return tuple(positions)
+def _denominator(name: str, shape: torch.Size, given: dict[str, Any]) -> Any:
+    """Return what one of torch's losses is a mean over, if its target holds no class numbers."""
+    if "ignore_index" in given:
+        return math.prod(shape) // shape[min(1, len(shape) - 1)]
+    if given["reduction"] == "batchmean":
+        return shape[0] if shape else 1
+    if name == "ctc_loss":
+        return shape[1] if len(shape) == 3 else 1
+    if name in ("mse_loss", "l1_loss") and given.get("weight") is not None:
+        return given["weight"].sum()
+    return math.prod(shape)
 
 
-@functools.lru_cache(maxsize=4096)
-def _position(code: CodeType, offset: int) -> Any:
-    if sys.version_info < (3, 11):
-        return offset
-    # Later versions make one call from several offsets, as they specialise the code.
-    return next(itertools.islice(code.co_positions(), offset // 2, None))
+def _scored_weight(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
+    classes = target.long()  # As a byte, -100 would be class 156.
+    kept = classes != ignored
+    return kept.sum() if weight is None else (weight[classes * kept].float() * kept).sum()

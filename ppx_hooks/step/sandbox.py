@@ -1,4 +1,4 @@
-"""Runs an update several times from one state, and leaves that state as it was."""
+"""Runs passes or an update several times from one state, and leaves that state as it was."""
 
 import collections
 import contextlib
@@ -39,12 +39,14 @@ class Sandbox:
     Attributes:
         modules: The modules among the owners.
         generators: Those that the owners hold.
+        all_generators: Those, and the global ones.
+        has_sent: Whether a block has sent a message to other ranks.
         epsilon: That of the coarsest floating-point type that an eager block has computed in.
     """
 
     def __init__(self, owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
         self.modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-        parts = modules.parts_of(self.modules)
+        self._parts = parts = modules.parts_of(self.modules)
         holders = [*parts, *(owner for owner in owners if owner not in self.modules)]
         self._tables: list[Any] = [
             vars(holder) for holder in holders if hasattr(holder, "__dict__")
@@ -58,12 +60,12 @@ class Sandbox:
         for number, owner in enumerate(owners):
             owned |= rng.owned_generators(owner, str(number))
         self.generators = rng.Generators(owned)
-        self._all_generators = rng.GlobalGenerators(owned, self.device)
+        self.all_generators = rng.GlobalGenerators(owned, self.device)
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
         self._drawn_from: list[tuple[torch.Generator, Tensor]] = []
         self._new_memory: set[int] = set()
         self._noise: Tensor | None = None
-        self.epsilon = 0.0
+        self.epsilon, self.has_sent = 0.0, False
         # A faulty graph may step a parameter that the eager update leaves alone.
         states = (state for optimizer in optimizers for state in optimizer.state.values())
         trained = [parameter for parameter in self._stepped if parameter.requires_grad]
@@ -95,15 +97,37 @@ class Sandbox:
             yield
 
     @contextlib.contextmanager
+    def forward_passes(self, is_watched: bool) -> Iterator[None]:
+        """Undo a block of forward passes, except for its draws. They may talk to other ranks.
+
+        Args:
+            is_watched: Whether to see each operation, as in an eager block. That is slow.
+        """
+        # FSDP and lazy layers replace parameters in a forward pass, which must stand.
+        is_fixed = not (
+            modules.sharded_units(self.modules) or any(map(modules.is_lazy, self._parts))
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                self._writes_undone() if is_fixed else buffers.buffers_kept(self.modules)
+            )
+            stack.callback(modules.reshard, self.modules)
+            if is_watched:
+                self._new_memory.clear()
+                stack.enter_context(Intercepting(lambda call: self._watch(call, is_fixed)))
+            yield
+
+    @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """Undo a block that writes to no other tensors than the eager one did."""
+        with self.all_generators.preserved(), self._writes_undone():
+            yield
+
+    @contextlib.contextmanager
+    def _writes_undone(self) -> Iterator[None]:
         places = [(p, p.data) for p in self._parameters if is_plain(p)]
         gradients = [parameter.grad for parameter in self._stepped]
-        with (
-            self._all_generators.preserved(),
-            _contents_kept(self._tables),
-            buffers.buffers_kept(self.modules),
-        ):
+        with _contents_kept(self._tables), buffers.buffers_kept(self.modules):
             try:
                 yield
             finally:
@@ -131,12 +155,16 @@ class Sandbox:
     def _run(self, operation: Operation) -> Any:
         if "c10d" in operation.name:
             raise CannotCheckError("its passes send messages to other ranks")
-        for tensor in filter(is_plain, operation.written):
-            if _address(tensor) not in self._new_memory:
-                self._keep(tensor)
         for argument in operation.arguments:
             if isinstance(argument, torch.Generator):
                 self._drawn_from.append((argument, argument.get_state()))
+        return self._watch(operation, keeps_writes=True)
+
+    def _watch(self, operation: Operation, keeps_writes: bool) -> Any:
+        self.has_sent |= "c10d" in operation.name
+        for tensor in filter(is_plain, operation.written if keeps_writes else ()):
+            if _address(tensor) not in self._new_memory:
+                self._keep(tensor)
         result = operation.run()
         if self._noise is not None and operation.name in _PRODUCTS and result.is_floating_point():
             _disturb(result, self._noise)

@@ -1,0 +1,114 @@
+"""Counts that can be read off a batch, such as its labels that are not ignored.
+
+A formula is a text, so that a checkpoint can hold it: the place of a tensor in the batch, what is
+counted in it, and how many of its first columns are left out, as a causal model does with labels.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppx_hooks.batches.structure import leaves
+from ppx_hooks.step.counting.terms import IGNORED
+
+SAMPLES = "samples"
+_MOST_TENSORS = 12
+
+
+class Countable:
+    """The tensors of one batch, with its target first."""
+
+    def __init__(self, batch: Any, target: Any, samples: float) -> None:
+        found = filter(_is_dense, itertools.chain(leaves(target), leaves(batch)))
+        self._tensors, self._samples = list(itertools.islice(found, _MOST_TENSORS)), samples
+        self._has_target = _is_dense(target)
+
+    def count(self, formula: str) -> float | None:
+        """Return what a formula counts, or None if this batch has no such tensor."""
+        if formula == SAMPLES:
+            return float(self._samples)
+        place, kind, shift = formula.split()
+        if int(place) >= len(self._tensors):
+            return None
+        tensor = self._tensors[int(place)]
+        if shift != "0":
+            tensor = tensor[:, 1:] if tensor.ndim > 1 else tensor[:0]
+        if kind in ("rows", "positions", "elements"):
+            return float(math.prod(tensor.shape[: {"rows": 1, "positions": 2}.get(kind)]))
+        if kind == "sum":
+            return float(tensor.detach().float().sum())
+        return float((~tensor.isnan() if kind == "known" else tensor.long() != int(kind)).sum())
+
+    def labels(self) -> float:
+        """Return the class numbers of the target that are not ignored, or else the samples."""
+        has_classes = self._has_target and _holds_classes(self._tensors[0])
+        return self.count(f"0 {IGNORED} 0" if has_classes else SAMPLES) or 0.0
+
+    def of_values(self, ignored: Iterable[int]) -> list[str]:
+        """List the formulas that look at values: the target's, the samples, and then the rest."""
+        paddings = [str(number) for number in dict.fromkeys([IGNORED, *ignored, 0])]
+        found = [
+            [
+                f"{place} {kind} {shift}"
+                for kind in (paddings if _holds_classes(tensor) else ("known", "sum"))
+                for shift in range(min(tensor.ndim, 2))
+            ]
+            for place, tensor in enumerate(self._tensors)
+            if not any(tensor is earlier for earlier in self._tensors[:place])
+        ]
+        found.insert(int(self._has_target), [SAMPLES])
+        return [formula for formulas in found for formula in formulas]
+
+    def of_shapes(self) -> list[str]:
+        """List the formulas that look at shapes."""
+        kinds = ["rows 0", "positions 0", "positions 1", "elements 0"]
+        by_shape = {tensor.shape: place for place, tensor in enumerate(self._tensors)}
+        return [
+            f"{place} {kind}"
+            for shape, place in by_shape.items()
+            for kind in kinds[: (1, 3, 4)[min(len(shape), 3) - 1]]
+        ]
+
+    def agreed(self, scales: Mapping[str, float]) -> float | None:
+        """Return the count that all these formulas give, each times its scale, or else None."""
+        counts = [(self.count(formula), scale) for formula, scale in scales.items()]
+        found = [math.nan if count is None else count * scale for count, scale in counts]
+        return found[0] if found and all(_is_close(found[0], each) for each in found) else None
+
+    def fitting(self, count: float, scales: Mapping[str, float]) -> dict[str, float]:
+        """Return those of some formulas that give `count`."""
+        return {
+            formula: scale
+            for formula, scale in scales.items()
+            if (own := self.count(formula)) is not None and _is_close(own * scale, count)
+        }
+
+    def proposed(self, count: float, ignored: Sequence[int], by_value: bool) -> dict[str, float]:
+        """Return the formulas that give `count`, or failing that a whole fraction of it.
+
+        `by_value` says that it was counted in a tensor, so that shapes alone cannot explain it.
+        """
+        of_values = self.of_values(ignored)
+        counts = {formula: self.count(formula) for formula in of_values + self.of_shapes()}
+        scales = {formula: count / own for formula, own in counts.items() if own}
+        found = {formula: 1.0 for formula, scale in scales.items() if _is_close(scale, 1)}
+        found = found or {f: scale for f, scale in scales.items() if scale > 1 and not scale % 1}
+        return {} if by_value and not (found.keys() - {SAMPLES}) & set(of_values) else found
+
+
+def _is_close(left: float, right: float) -> bool:
+    return math.isclose(left, right, rel_tol=1e-6, abs_tol=1e-6)
+
+
+def _is_dense(leaf: Any) -> bool:
+    if not isinstance(leaf, Tensor) or leaf.is_nested or leaf.is_complex():
+        return False
+    return leaf.ndim > 0 and leaf.layout == torch.strided
+
+
+def _holds_classes(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype is not torch.bool
