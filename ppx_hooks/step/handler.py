@@ -115,7 +115,7 @@ class Handler:
 
     def _change_loss(self, name: str, function: Any) -> None:
         known = {key: vars(self).get(key) for key in _FUNCTIONS}
-        if all((known | {name: function}).values()):
+        if all(each is not None for each in (known | {name: function}).values()):
             raise ValueError("Give the Handler a loss_fn or compute_loss, and not both.")
         vars(self)[name] = function
         self._takes_target = (own := vars(self).get("loss_fn")) is None or forward.takes_target(own)

@@ -179,9 +179,9 @@ class Updater:
         if (
             compiled is not None
             and (gate is None or gate.allows_one_graph)
-            and len(self._pieces) == 1
             and not is_zero(self._pieces[0].samples)
             and compiled.is_one_graph()
+            and len(self._pieces) == 1
         ):
             if (done := self._as_one_graph(compiled, optimizers)) is not None:
                 if gate is not None:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.nn import all_gather
 from torch.utils.data import DataLoader, TensorDataset
 
 import ppx_hooks as ppx
@@ -14,6 +15,7 @@ from ppx_hooks import extensions as ext
 from tests.step import language
 from tests.step.compiling import only_tracing
 from tests.step.losses import FORMS, LOSSES, V, flat, handler_for, make_batches, make_model
+from tests.step.test_experiment import WHOLE_BATCH, Tempered, regression
 from tests.support import make_dataset
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -33,16 +35,17 @@ def draw(seed):
     return name, form, batch_size, accumulate, tuple(part[order] for part in rows)
 
 
-def run(handler, model, loader, out, lr=1.0, strategy="ddp", **options):
+def run(handler, model, loader, out, lr=1.0, strategy="ddp", trained=None, **options):
     """Train for an epoch, and return the row of means and the weights."""
-    optimizer, row = torch.optim.SGD(model.parameters(), lr=lr), {}
+    trained = trained or model
+    optimizer, row = torch.optim.SGD(trained.parameters(), lr=lr), {}
     options |= {"max_epochs": 1, "out_dir": out}
     trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
     trainer.extend(ext.Distribute(strategy))
     window = trainer.manager.window("row")
     trainer.extend(lambda _: row.update(window.take()), trigger=(1, "epoch"))
     trainer.run(loader)
-    state = [parameter.detach() for parameter in model.parameters()]
+    state = [parameter.detach() for parameter in trained.parameters()]
     return row, [t.full_tensor() if hasattr(t, "full_tensor") else t for t in state]
 
 
@@ -152,6 +155,31 @@ def compiled(out, name, strategy="ddp", form="loss_fn", make=make_model, **optio
     return made
 
 
+def whole_batch(out, name, accumulate, samples=15, strategy="ddp"):
+    """With 5 samples in batches of 2, a rank gets a filler."""
+    model, (rows,) = regression([samples], 3)
+    loss_fn = Tempered() if name == "tempered" else WHOLE_BATCH[name]
+    size = 2 if samples == 5 else 8 // accumulate
+    handler = ppx.Handler(loss_fn, accumulate=accumulate * 2 // SIZE)
+    trained = nn.ModuleList([model, loss_fn] if name == "tempered" else [model])
+    evaluator = ppx.Evaluator(handler, model, loader=DataLoader(TensorDataset(*rows), 4))
+    loader = DataLoader(TensorDataset(*rows), size)
+    loader = list(loader) if samples == 5 else loader
+    return run(handler, model, loader, out, 1, strategy, trained, evaluator=evaluator)
+
+
+def gathering(out):
+    """The loss joins the ranks itself, so the Handler must not."""
+
+    def loss_fn(output, target):
+        if SIZE > 1:
+            output, target = (torch.cat(all_gather(part)) for part in (output, target))
+        return WHOLE_BATCH["InfoNCE"](output, target)
+
+    model, (rows,) = regression([16], 3)
+    return run(ppx.Handler(loss_fn), model, DataLoader(TensorDataset(*rows), 8 // SIZE), out)
+
+
 def lora(out):
     return {}, language.fine_tune(language.gpt2(), language.SAMPLES[:12], 4 // SIZE, out)
 
@@ -159,6 +187,16 @@ def lora(out):
 LIKE_ONE_PROCESS = {
     "ignored labels": ignored_labels,
     **{f"several terms, {n}": partial(several_terms, accumulate=n) for n in (1, 2)},
+    **{
+        f"{name}, {n} pieces, {samples} samples, {strategy}": partial(
+            whole_batch, name=name, accumulate=n, samples=samples, strategy=strategy
+        )
+        for name, n, samples, strategy in [
+            *(("InfoNCE", 1, 15, "ddp"), ("Dice", 2, 15, "ddp"), ("Cox", 4, 15, "fsdp")),
+            *(("tempered", 1, 15, "ddp"), ("tempered", 2, 5, "ddp"), ("RMSE", 1, 5, "fsdp")),
+        ]
+    },
+    "a loss that gathers": gathering,
     "compiled": partial(compiled, name="lambda"),
     "compiled and accumulated": partial(compiled, name="masked mean", accumulate=2),
     "compiled in parts": partial(compiled, name="two entropies"),

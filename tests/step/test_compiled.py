@@ -173,15 +173,15 @@ def test_uneven_counts_in_updates_logs_and_evaluations(name, accumulate, notes):
 
     options = {"loss_fn": LOSSES[name], "batches": batches, "accumulate": accumulate}
     assert "val/loss" in assert_like_eager(make_model=make_model, add=add, **options)["log"][0]
-    assert bool(notes()) == (accumulate > 1)
+    assert any("graph" in note for note in notes()) == (accumulate > 1)
 
 
-def test_a_mean_that_compiled_parts_would_take_for_a_sum_stays_a_mean(notes):
+def test_terms_whose_counts_are_in_proportion_share_one_graph(graphs, notes):
     def loss_fn(output, target):
         return F.cross_entropy(output, target) + output.square().mean(0).sum()
 
     assert_like_eager(loss_fn=loss_fn, accumulate=2)
-    assert "return (mean, count)" in notes()[-1]
+    assert len(graphs) == 2 and not any("without the compiler" in note for note in notes())
 
 
 def test_a_branch_on_a_size_that_varies(notes):

@@ -349,7 +349,8 @@ class Tempered(nn.Module):
 
     def forward(self, output, target):
         loss = info_nce((output - self.centre) * self.scale + 1, target)
-        self.centre = self.centre.lerp(output.detach().mean(0), 0.5)
+        if self.training:
+            self.centre = self.centre.lerp(output.detach().mean(0), 0.5)
         return loss
 
 

@@ -28,7 +28,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 
 from ppx_hooks._support.garbage import collecting_rarely
-from ppx_hooks._support.internals.dynamo import prepare_for_modes
 from ppx_hooks._support.internals.kernels import ON_THREADS, REPLACEMENTS
 
 #: What is raised for code that cannot be traced or compiled. Dynamo asserts that a new graph fits
@@ -97,7 +96,6 @@ class Guarded:
     """
 
     def __init__(self, function: Any, backend: Callable[..., Any], whole: bool) -> None:
-        prepare_for_modes()
         # Within DDP, Dynamo would cut a whole graph at each bucket of gradients.
         self._settings = _DYNAMO | {"optimize_ddp": False} if whole else _DYNAMO
         # Dynamo keeps its graphs on the code object.

@@ -262,6 +262,8 @@ class LossCounter:
         """Return the terms, and whether the main one shows a count of its own."""
         samples, rules = piece.samples or 1, self._rules
         real = {key: addend for key, addend in addends.items() if not addend.is_dummy}
+        if self.verdict is not None and self.verdict.most_joined and not self._is_joined:
+            return {MAIN: Term(loss, float(samples))}, True  # Joined outputs count so too.
         if not real:
             return {MAIN: Term(loss, 0.0 if addends else samples)}, True
         if WHOLE in rules:

@@ -55,12 +55,14 @@ class _FailedError(Exception):
 
 def shared_pieces(pieces: Sequence[Piece], device: torch.device, ranks: Ranks) -> list[Piece]:
     """Return a few of the ranks' pieces, the same on each. The one with most to show is first."""
-    own = sorted((piece for piece in pieces if piece.samples), key=_variety, reverse=True)
-    if ranks.size == 1:
-        return own[:_MOST_PIECES]
+    own = [piece for piece in pieces if piece.samples]
     offers = ranks.exchange("a look at the loss", [_variety(piece) for piece in own])
     ranked = [(v, -rank, -n) for rank, offer in enumerate(offers) for n, v in enumerate(offer)]
-    chosen = [(-rank, -number) for _, rank, number in sorted(ranked, reverse=True)[:_MOST_PIECES]]
+    ranked.sort(reverse=True)
+    ranked[1:] = sorted(ranked[1:], key=lambda offer: offer[0][1])  # The emptiest differ most.
+    chosen = [(-rank, -number) for _, rank, number in ranked[:_MOST_PIECES]]
+    if ranks.size == 1:
+        return [own[number] for _, number in chosen]
     mine = {n: _moved(own[n], torch.device("cpu")) for rank, n in chosen if rank == ranks.rank}
     sent = ranks.exchange("a look at the loss", mine)
     return [_moved(sent[rank][number], device) for rank, number in chosen]
@@ -70,22 +72,24 @@ def _moved(piece: Piece, device: torch.device) -> Piece:
     return piece._replace(batch=map_batch(piece.batch, lambda part: part.to(device)), on_host=None)
 
 
-def _variety(piece: Piece) -> tuple[int, int]:
+def _variety(piece: Piece) -> tuple[float, float]:
+    """Return how much the rows of a piece differ in their padding, and how full they are."""
     fullness = _fullness(piece.batch, piece.samples)
-    return min(len(set(fullness)), 2), sum(fullness)
+    return max(fullness) - min(fullness), sum(fullness) / len(fullness)
 
 
-def _fullness(data: Any, size: int) -> list[int]:
+def _fullness(data: Any, size: int) -> list[float]:
     """Return for each row how many of its numbers are not one of the usual paddings."""
-    total = [0] * size
+    total = [0.0] * size
     for leaf in leaves(data):
         if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
             if leaf.shape[:1] == (size,) and leaf.numel():
                 kept = ~leaf.isnan() if leaf.is_floating_point() else (leaf.long() != IGNORED)
-                counts = kept.reshape(size, -1).sum(1)
-                if leaf.ndim > 1 and not leaf.is_floating_point():
-                    counts += (leaf != 0).reshape(size, -1).sum(1)
-                total = [a + b for a, b in zip(total, counts.tolist(), strict=True)]
+                # A 0 may be a token like any other, so it only breaks ties.
+                is_token = leaf.ndim > 1 and not leaf.is_floating_point()
+                for mask, weight in ((kept, 1.0), (leaf != 0, 1e-3))[: 1 + is_token]:
+                    counts = mask.reshape(size, -1).sum(1).tolist()
+                    total = [a + weight * b for a, b in zip(total, counts, strict=True)]
     return total
 
 

@@ -49,19 +49,17 @@ class Countable:
         return self.count(f"0 {IGNORED} 0" if has_classes else SAMPLES) or 0.0
 
     def of_values(self, ignored: Iterable[int]) -> list[str]:
-        """List the formulas that look at values: the target's, the samples, and then the rest."""
+        """List the formulas that look at values. The target's labels and the samples come first."""
         paddings = [str(number) for number in dict.fromkeys([IGNORED, *ignored, 0])]
         found = [
-            [
-                f"{place} {kind} {shift}"
-                for kind in (paddings if _holds_classes(tensor) else ("known", "sum"))
-                for shift in range(min(tensor.ndim, 2))
-            ]
+            f"{place} {kind} {shift}"
             for place, tensor in enumerate(self._tensors)
             if not any(tensor is earlier for earlier in self._tensors[:place])
+            for kind in (paddings if _holds_classes(tensor) else ("known", "sum"))
+            for shift in range(min(tensor.ndim, 2))
         ]
-        found.insert(int(self._has_target), [SAMPLES])
-        return [formula for formulas in found for formula in formulas]
+        labels = [f for f in found if self._has_target and f.startswith(f"0 {IGNORED}")]
+        return list(dict.fromkeys([*labels, SAMPLES, *found]))
 
     def of_shapes(self) -> list[str]:
         """List the formulas that look at shapes."""

@@ -246,6 +246,9 @@ class _Judge:
             return self._by_divisor(next(iter(divisors))) if divisors else Rule(status)
         if self._both is None:
             return self._by_doubling(list(divisors))
+        if not self._in(self._single[0]).value:  # Then a sum cannot be told from a mean.
+            fitting = [name for name in divisors if self._miss(divisors[name], False) <= _EXACT]
+            return self._by_divisor(fitting[0]) if fitting else Rule("unknown")
         bounds = (_EXACT,) if self._reading.slopes else (_EXACT, self._loose)
         for bound in bounds:
             if rule := self._by_parts(divisors, formulas, bound):
