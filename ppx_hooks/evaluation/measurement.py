@@ -57,6 +57,8 @@ class Measurement:
         setting = Setting(
             list(models.values()), device, say, knowledge, False, metrics.needs_scores
         )
+        # A step of the script may keep what it sees, so no experiment may run it.
+        self._is_step = not isinstance(handler, Handler) or handler.overrides("eval_step")
         self._count: Callable[[Any], Any] = batch_size
         if isinstance(handler, Handler):
             handler.place(device)
@@ -65,7 +67,7 @@ class Measurement:
             if handler.compiled is not None and handler.compiled.is_available:
                 self._counter = handler.compiled.evaluation(f"the evaluation {prefix!r}", setting)
             else:
-                self._counter = LossCounter(setting)
+                self._counter = (StepCounter if self._is_step else LossCounter)(setting)
         else:
             self.computation, self._counter = Computation(handler), StepCounter(setting)
         self._counts_given = setting.counts_given
@@ -84,7 +86,7 @@ class Measurement:
     def prepare(self, batches: Iterable[Sized], ranks: Ranks) -> Iterator[Sized]:
         """Find out what the loss is a mean over, if that is not known. Return the batches."""
         rest, counter = iter(batches), self._counter
-        if isinstance(counter, StepCounter):
+        if self._is_step:
             return rest
         first: list[Sized] = []
         if counter.may_examine(self.computation):

@@ -1,7 +1,6 @@
 """The gradient of the joined batch, from a forward and a backward pass of each piece."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modes, modules
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.distributed.topology import Ranks
@@ -124,7 +124,7 @@ class _Sweep:
 
     def _pass(self, index: int) -> None:
         passes = self._passes
-        with _reports_held() as observation:
+        with reports_apart() as observation:
             _, loss, terms, items, _, counts, _ = passes.forward(index)
         self._observation.update(observation)
         self._reports.observe(observation, items, counts)
@@ -138,7 +138,7 @@ class _Sweep:
 
     def _fill_in(self, index: int) -> None:
         """Take part in the ranks' messages, and add nothing to gradients, reports or buffers."""
-        with _reports_held(), modes.buffers_kept(self._passes.models):
+        with reports_apart(), modes.buffers_kept(self._passes.models):
             loss = self._passes.forward(index).loss
             self._update_totals(index, {})
             if not self._only_counting:
@@ -195,11 +195,3 @@ class _Sweep:
         if self._passes.ranks.size > 1:
             self._passes.note_joined(self.joined)
         return loss, count, self._items, {key: count for key, (_, count) in pairs.items()}
-
-
-@contextlib.contextmanager
-def _reports_held() -> Iterator[dict[str, Any]]:
-    """Yield what the block reports, which does not reach the run."""
-    held: dict[str, Any] = {}
-    with reporting.report_scope(held):
-        yield held

@@ -83,7 +83,8 @@ class Handler:
         self._updater: Updater | None = None
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
         self._said: set[str] = set()
-        self._count, self._step_function = _function("count", count), _function("step", step)
+        self._count = _function("count", count)
+        self._step_function: Step | None = _function("step", step)
         self._precision = Precision(precision)
         self.knowledge: dict[str, Knowledge] = {}
         self.loss_fn, self.compute_loss = loss_fn, compute_loss

@@ -42,10 +42,8 @@ class Counts:
         numbers = {key: 0.0 if isinstance(n, Tensor) else n for key, n in self.by_key.items()}
         on_device = any(isinstance(count, Tensor) for count in self.by_key.values())
         message = [numbers[MAIN], self.samples, self.alert, len(numbers) > 1, on_device]
-        total, joined.samples, alert, several, on_device = ranks.tally(
-            "an update", message
-        ).result()
-        joined.by_key, joined.alert = {MAIN: total}, bool(alert)
+        total, joined.samples, *flags = ranks.tally("an update", message).result()
+        joined.by_key, (joined.alert, several, on_device) = {MAIN: total}, map(bool, flags)
         if several:
             parts = ranks.exchange("the terms of a loss", numbers)
             keys = dict.fromkeys(key for part in parts for key in part)

@@ -32,7 +32,7 @@ def test_a_metric_hook_records_weighted_means():
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_accuracy_is_right_answers_over_items(accumulate):
-    handler = ppx.Handler(F.cross_entropy, accumulate=accumulate)
+    handler = ppx.Handler(F.cross_entropy, accumulate=accumulate, count=lambda b: len(b[1]))
     trainer, metrics = make_trainer(handler), {"expected": ppx.metrics.accuracy}
     trainer.extend(ppx.Evaluator(handler, trainer.models, metrics=metrics, loader=make_loader(10)))
     right = [0, 0]

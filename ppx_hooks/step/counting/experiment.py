@@ -164,6 +164,8 @@ class Experiment:
             seen, self._layout = self._trial(lambda: watcher.explore(*look), has_gradients, True)
         except _FailedError:
             return None
+        if not seen.addends:  # It has no loss.
+            return None
         self._learned = {
             (key, name)
             for key, addend in _with_whole(seen).items()
@@ -184,8 +186,9 @@ class Experiment:
             not piece.is_collated or piece.samples in lengths
         )
         is_time_first = may_be_time_first and all(shape[0] != piece.samples for shape in shapes)
-        tries = [] if is_time_first else [self._at_outputs, functools.partial(self._at_inputs, 0)]
-        verdict, evidence = self._first_of(tries)
+        verdict, evidence = self._first_of(
+            [] if is_time_first else [self._at_outputs, self._at_inputs]
+        )
         # A mean whose divisor does not grow with the rows may be one over the second axis.
         is_mean = verdict.is_confirmed and not any(r.is_sum for r in verdict.rules.values())
         if may_be_time_first and not is_mean and (not evidence or _has_fixed_divisor(evidence)):
@@ -231,7 +234,7 @@ class Experiment:
             verdict.most_joined = 0 if verdict.why_apart else self._most_joined(evidence)
         return verdict, evidence
 
-    def _at_inputs(self, axis: int) -> tuple[Verdict, Evidence]:
+    def _at_inputs(self, axis: int = 0) -> tuple[Verdict, Evidence]:
         batches = [piece.batch for piece in self._pieces]
         sizes = [piece.samples for piece in self._pieces]
         if axis:
@@ -250,10 +253,11 @@ class Experiment:
         batch, size = self._pieces[0][:2]
         doubled = map_batch(batch, lambda part: torch.cat([part] * 2) if _has_rows(part) else part)
         with self._quietest_mode(batch, size):
-            runs = [(batch, range(size)), (doubled, range(2 * size))]
-            single = [self._compute(*runs[0]) for _ in range(2)]
-            repeats = _REPEATS_UNDER_NOISE if _differ(*single) else 1
-            evidence = Evidence(*([self._compute(*run) for _ in range(repeats)] for run in runs))
+            once = functools.partial(self._compute, batch, range(size))
+            twice = functools.partial(self._compute, doubled, range(2 * size))
+            evidence = _repeated(
+                once, twice, _REPEATS_UNDER_NOISE if _differ(once(), once()) else 1
+            )
         return self._with_model(evidence)
 
     def _with_model(self, evidence: Evidence) -> tuple[Verdict, Evidence]:
@@ -272,7 +276,7 @@ class Experiment:
         single = on(rows.first)
         if not is_quiet or _differ(single, on(rows.first)):
             half = rows.by_fullness[: max(rows.size // 2, 1)]
-            return Evidence(*([on(half * n) for _ in range(_REPEATS_UNDER_NOISE)] for n in (1, 2)))
+            return _repeated(lambda: on(half), lambda: on(half * 2), _REPEATS_UNDER_NOISE)
         doubled = on(rows.first * 2)
         if not rows.rest:
             return Evidence([single], [doubled])
@@ -431,6 +435,10 @@ class _Measuring(Trace):
         result = super().__torch_function__(func, types, args, kwargs)
         self.sizes += [result.numel()] if isinstance(result, Tensor) else []
         return result
+
+
+def _repeated(once: Callable[[], Run], twice: Callable[[], Run], repeats: int) -> Evidence:
+    return Evidence([once() for _ in range(repeats)], [twice() for _ in range(repeats)])
 
 
 def _with_whole(seen: Seen) -> dict[str, Any]:

@@ -221,7 +221,7 @@ class Trace(TorchFunctionMode):
             signs = {"sub": (1, -1), "rsub": (-1, 1)}.get(name, (1, 1))
             return self._added(args, (signs[0], signs[1] * kwargs.get("alpha", 1)), result)
         if name in _DIVISIONS and (id(args[0]) in self._sums or not vectors):
-            return self._divided(*args, result)
+            return self._divided(args[0], args[1], result)
         if name in _PRODUCTS:
             return self._multiplied(torch.matmul if name in ("dot", "matmul") else torch.mul, args)
         return None
@@ -269,14 +269,13 @@ class Trace(TorchFunctionMode):
 
     def _divided(self, dividend: Any, divisor: Any, result: Tensor) -> Addends:
         addends = self._each(dividend, lambda value: value / divisor, result)
-        if not isinstance(divisor, Tensor):
-            field = "numbers"
-        elif divisor.numel() == 1:
-            field = "counted"
-        else:
+        if isinstance(divisor, Tensor) and divisor.numel() != 1:
             return addends
+        counted, numbers = ((divisor,), ()) if isinstance(divisor, Tensor) else ((), (divisor,))
         return {
-            key: each._replace(is_quotient=True, **{field: (*getattr(each, field), divisor)})
+            key: each._replace(
+                counted=each.counted + counted, numbers=each.numbers + numbers, is_quotient=True
+            )
             for key, each in addends.items()
         }
 
