@@ -154,7 +154,7 @@ class Trainer:
         while not manager.stopped:
             loop.begin_epoch()
             epoch_over = False
-            while not epoch_over:
+            while not (epoch_over or loop.ends_epoch_late()):
                 loop.follow_accumulate(step.accumulate)
                 batches, sizes = loop.fetch()
                 # Counting before the move to the device spares a wait for it.

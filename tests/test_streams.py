@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ppx_hooks._support.internals.shuffle_buffers import has_shuffle_buffer
+from ppx_hooks._support.internals.hugging_face import has_shuffle_buffer
 from ppx_hooks.streams import Pack, Shuffle, source
 
 

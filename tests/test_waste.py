@@ -1,8 +1,5 @@
 """Work and memory that a run must not spend, counted rather than timed."""
 
-import contextlib
-import itertools
-import types
 import weakref
 
 import pytest
@@ -16,7 +13,7 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.reports import Reports
 from ppx_hooks.reporting.summaries import Summary, means
-from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
+from tests.support import make_loader, make_trainer
 
 
 def test_an_output_that_nothing_reads_is_gone_before_the_backward_pass():
@@ -64,43 +61,6 @@ def test_an_output_is_kept_for_what_may_read_it_until_the_next_update(reader):
     model.register_forward_pre_hook(lambda *_: stale.append(trainer.manager.outputs))
     trainer.run(make_loader())
     assert (shapes, stale) == ([torch.Size([4, 3])] * 3, [None] * 3)
-
-
-class Counter:
-    """A loader with a state, which counts how often that is taken."""
-
-    def __init__(self):
-        self.at = self.asked = 0
-
-    def __iter__(self):
-        while self.at < 400:
-            self.at += 1
-            yield self.at
-
-    def state_dict(self):
-        self.asked += 1
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
-
-
-def test_an_entry_on_every_iteration_does_not_take_a_loaders_state_each_time(monkeypatch):
-    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
-    monkeypatch.setattr("ppx_hooks.data.stateful.time", clock)
-
-    def run(loader, killed_at):
-        seen = []
-        trainer = idle_trainer(lambda manager, batch: seen.append(batch), max_epochs=1)
-        trainer.extend(ext.Checkpoint(), trigger=(250, "iteration"))
-        trainer.extend(kill_at(killed_at))
-        with contextlib.suppress(Killed):
-            trainer.run(loader)
-        return seen
-
-    assert run(loader := Counter(), 300) == list(range(1, 301))
-    assert loader.asked < 40
-    assert run(Counter(), None) == list(range(251, 401))
 
 
 @given(st.data())

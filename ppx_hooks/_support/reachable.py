@@ -50,7 +50,8 @@ def reachable(
 def is_foreign(part: object) -> bool:
     """Return whether `part` is no part of the data, although a loader refers to it."""
     # A dataset may hold the trainer, through which everything else could be reached.
-    return isinstance(part, _FOREIGN) or str(type(part).__module__).startswith("ppx_hooks.")
+    is_ours = str(type(part).__module__).startswith("ppx_hooks.") and not isinstance(part, Dataset)
+    return is_ours or isinstance(part, _FOREIGN)
 
 
 def members(holder: Any) -> list[tuple[Any, Any]]:

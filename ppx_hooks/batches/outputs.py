@@ -115,7 +115,9 @@ def joined(outputs: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | 
         whole = _joined_leaves(parts, sizes)
         if order is None or whole is None:
             return whole
-        return [whole[place] for place in order] if isinstance(whole, list) else whole[list(order)]
+        if isinstance(whole, list):
+            return [whole[place] for place in order]
+        return whole[np.asarray(order)]
 
     return map_together(outputs, join, lambda lists: _are_samples(lists, sizes))
 

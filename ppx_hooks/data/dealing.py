@@ -7,6 +7,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ppx_hooks.data.loaders import distributed_sampler, index_sampler, iterates_as, unbatched
 
+#: Takes the place of the indices in a round in which a rank has no sample.
+NOTHING: Any = object()
+
 
 def even_batches(loader: DataLoader[Any]) -> BatchSampler | None:
     """Return the batch sampler if it only cuts an order into equal parts, which may be cut anew."""
@@ -79,3 +82,17 @@ def without_padding(loader: DataLoader[Any], batches: list[Any]) -> list[Any]:
                 return [*before[:-1], before[-1] + rest]
             return before + [rest] * bool(rest) + after
     return batches
+
+
+def slices(loader: DataLoader[Any], batches: list[Any], rank: int, ranks: int) -> list[Any]:
+    """Return a rank's rows of every batch. A batch that its dataset makes whole stays whole."""
+    if loader.batch_sampler is None:
+        return batches
+    shares = ((list(batch), rows_for(len(batch), rank, ranks)) for batch in batches)
+    return [batch[rows.start : rows.stop] or NOTHING for batch, rows in shares]
+
+
+def rows_for(size: int, rank: int, ranks: int) -> range:
+    """Return a rank's rows of a batch of `size` samples. The first ranks get any that are over."""
+    even, extra = divmod(size, ranks)
+    return range(rank * even + min(rank, extra), (rank + 1) * even + min(rank + 1, extra))

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSamp
 
 from ppx_hooks._support.rng import State
 from ppx_hooks._support.serialization import codec
-from ppx_hooks.data import attributes
+from ppx_hooks._support.serialization.digests import digest
+from ppx_hooks.data import outline
 from ppx_hooks.data.loaders import has_state, samplers_of
 
 _CHEAP = 2e-4  # States that take fewer seconds than this to copy are noted with every place.
@@ -29,6 +30,8 @@ class Declared:
 
     def capture(self) -> State:
         """Return a copy of each part's state."""
+        if not self.parts:
+            return {}
         began = time.thread_time()
         states = {name: copy.deepcopy(part.state_dict()) for name, part in self.parts.items()}
         self._seconds = time.thread_time() - began
@@ -36,33 +39,28 @@ class Declared:
 
     def note(self, will_save: bool) -> State | None:
         """As `capture`, or None if that is slow and its result is unlikely to be needed."""
-        return self.capture() if self.parts and (will_save or self._seconds < _CHEAP) else None
+        return self.capture() if will_save or self._seconds < _CHEAP else None
 
-    def are_in(self, states: State) -> bool:
-        """Return whether the parts have these states."""
-        return not self._differing(states)
+    def differ_from(self, states: State) -> list[str]:
+        """Return the names of the parts that are not in these states."""
+        shared = (name for name in self.parts if name in states)
+        return [n for n in shared if digest(self.parts[n].state_dict()) != digest(states[n])]
 
-    def restore(self, states: State) -> None:
-        """Load the parts that are not in these states already.
+    def restore(self, states: State) -> bool:
+        """Load the parts that are not in these states already, and return whether there were any.
 
         Loading is more than a formality: many samplers skip ahead in their next pass after it.
         """
-        for name in self._differing(states):
+        differing = self.differ_from(states)
+        for name in differing:
             self.parts[name].load_state_dict(copy.deepcopy(states[name]))
-
-    def _differing(self, states: State) -> list[str]:
-        shared = (name for name in self.parts if name in states)
-        return [n for n in shared if _listed(self.parts[n].state_dict()) != _listed(states[n])]
-
-
-def _listed(state: Any) -> Any:
-    return codec.map_tensors(codec.encode(state), lambda tensor: tensor.tolist())
+        return bool(differing)
 
 
 def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:
     """Return, by path, the outermost parts of `root` whose state a checkpoint can hold."""
     found: dict[str, Any] = {}
-    for path, part in attributes.parts_of(root, skip):
+    for path, part in outline.parts_of(root, [*skip, *outline.starting_anew(root, skip)]):
         if not any(path.startswith(f"{outer}.") for outer in found) and _can_be_saved(part):
             found[path] = part
     return found
@@ -99,23 +97,23 @@ class _Argument:
     """An argument of a sampler. Its state is empty for as long as it is what the script gave."""
 
     def __init__(self, sampler: Any, name: str) -> None:
-        self._sampler, self._name = sampler, name
+        self.sampler, self.name = sampler, name
         self._at_first = _copy(getattr(sampler, name))
 
     def state_dict(self) -> State:
-        now, first = getattr(self._sampler, self._name), self._at_first
+        now, first = getattr(self.sampler, self.name), self._at_first
         is_same = type(now) is type(first) and len(now) == len(first)
         if is_same:
             is_same = bool((now == first).all()) if hasattr(now, "shape") else now == first
         return {} if is_same else {"value": now}
 
     def load_state_dict(self, state: State) -> None:
-        own, value = getattr(self._sampler, self._name), state.get("value", self._at_first)
+        own, value = getattr(self.sampler, self.name), state.get("value", self._at_first)
         fits = isinstance(own, np.ndarray | torch.Tensor) and len(own) == len(value)
         if type(own) is type(value) and (fits or isinstance(own, list)):
             own[:] = value  # In place, since the script may hold it too.
         else:
-            setattr(self._sampler, self._name, _copy(value))
+            setattr(self.sampler, self.name, _copy(value))
 
 
 def _copy(values: Any) -> Any:

@@ -4,6 +4,7 @@ A digest describes each field on its own, so that labels still identify a sample
 augmented. Floats are compared with a tolerance, because another CPU may round them differently.
 """
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -124,11 +125,29 @@ def is_near(distance: float | None) -> bool:
     return distance is not None and distance < 0.02
 
 
+def may_be_noise(old: Digest, new: Digest) -> bool:
+    """Return whether one item may be the other under another augmentation.
+
+    Its whole numbers and texts must be the same. If it has none, its floats must be close.
+    """
+    differing = differing_fields([old], [new])
+    if old.keys() != new.keys() or not all(isinstance(old[field], list) for field in differing):
+        return False
+    return any(not isinstance(value, list) for value in old.values()) or is_close(old, new)
+
+
+def is_close(old: Digest, new: Digest) -> bool:
+    """Return whether the floats of two items with the same fields are within a tenth."""
+    floats = [(old[field], new[field]) for field in old if isinstance(old[field], list)]
+    return all(
+        a[0] == b[0] and math.dist(a[2:], b[2:]) <= math.hypot(*a[2:]) / 10 for a, b in floats
+    )
+
+
 def same_items(old: Sequence[Digest], new: Sequence[Digest]) -> bool:
     """Return whether two reads gave the same items in the same order, augmented or not."""
-    differing = differing_fields(old, new)
-    if not differing:
+    if not differing_fields(old, new):
         return True
-    if min(len(old), len(new)) == 1:
-        return bool(old[0].keys() - differing)
+    if len(old) == 1:
+        return may_be_noise(old[0], new[0])
     return any(is_near(distance(field, old, new)) for field in old[0])

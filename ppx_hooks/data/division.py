@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console.messages import say
+from ppx_hooks._support.internals import hugging_face
 from ppx_hooks._support.internals.data_loader import copy_with
-from ppx_hooks._support.reachable import attributes_of, reachable
 from ppx_hooks.data import loaders, sharding
 from ppx_hooks.data.digests import digest
-from ppx_hooks.data.fingerprints import Fingerprint, fingerprint_data
 from ppx_hooks.distributed.topology import Ranks
 
 #: With this many files for each rank, one more on some of them lengthens an epoch only a little.
@@ -42,9 +41,9 @@ def of(stream: Any, workers: int = 1) -> Division | None:
             None if loaders.is_map_style(stream) else of(stream.dataset, stream.num_workers or 1)
         )
         return _around(inner, lambda part: copy_with(stream, dataset=part))
-    # These libraries are slow to import, and a stream of theirs has done that.
-    if (library := sys.modules.get("datasets")) and isinstance(stream, library.IterableDataset):
-        return _of_datasets(stream, library)
+    if hugging_face.is_stream(stream):
+        return _of_datasets(stream)
+    # The library is slow to import, and a stream of its own has done that.
     if (library := sys.modules.get("webdataset")) and isinstance(stream, library.DataPipeline):
         return _of_webdataset(stream, library, workers)
     return None
@@ -66,28 +65,16 @@ def _declared_part(stream: Any, index: int, count: int) -> Any:
     return part
 
 
-def _of_datasets(stream: Any, library: Any) -> Division | None:
+def _of_datasets(stream: Any) -> Division | None:
     # Steps that go by a sample's place would count within each part. Samples that a script has
     # held out would then be trained on, and an added column would go to other rows.
-    steps = library.iterable_dataset
-    counting = (
-        steps.SkipExamplesIterable,
-        steps.TakeExamplesIterable,
-        steps.HorizontallyConcatenatedMultiSourcesExamplesIterable,
-    )
-    for _, step in reachable(stream, enter=_is_of_datasets, depth=sys.getrecursionlimit()):
-        if isinstance(step, counting) or attributes_of(step).get("with_indices"):
-            return None
+    if not hugging_face.goes_row_by_row(stream):
+        return None
     files = stream.num_shards
     return Division(
         lambda index, count: stream.shard(count, index, contiguous=False) if count > 1 else stream,
         lambda count: not files % count or files >= _PLENTY * count,
     )
-
-
-def _is_of_datasets(part: Any) -> bool:
-    kinds = type(part).__mro__
-    return list in kinds or any(kind.__module__ == "datasets.iterable_dataset" for kind in kinds)
 
 
 def _of_webdataset(stream: Any, library: Any, workers: int) -> Division | None:
@@ -124,26 +111,24 @@ def _of_webdataset(stream: Any, library: Any, workers: int) -> Division | None:
     return Division(own_files, fits, digest("\n".join(first.urls)) if refuses_ranks else None)
 
 
-def own_part(division: Division | None, ranks: Ranks) -> tuple[Any, Fingerprint | None]:
-    """Return this rank's part, if the stream is to be divided, and any fingerprint of the whole.
-
-    All ranks call this together.
-    """
-    if ranks.size == 1 or ranks.shard is False or ranks.shard == "batches":
-        return None, None
-    if ranks.any("a look at the data", division is None) or division is None:
-        return None, None
-    whole, files = division.part(0, 1), ranks.from_main("a look at the data", division.files)
-    fingerprint = None
-    if ranks.any("a look at the data", files is None or files != division.files):
-        fingerprint = fingerprint_data(whole)
-        if not (ranks.shard or sharding.are_alike(whole, fingerprint, ranks)):
-            return None, None
-    if ranks.any("a look at the data", not (division.fits is None or division.fits(ranks.size))):
+def own_part(loader: Any, ranks: Ranks) -> Any | None:
+    """Return this rank's part, if the stream is to be divided. All ranks call this together."""
+    if ranks.size == 1 or ranks.global_batch or ranks.shard is False or ranks.shard == "batches":
+        return None
+    division, topic = of(loader), "a look at the data"
+    if ranks.any(topic, division is None) or division is None:
+        return None
+    # If the ranks' streams may differ, their first batches show whether they are shards already.
+    files = ranks.exchange(topic, division.files)
+    is_whole = files[0] is not None and files.count(files[0]) == len(files)
+    stream = loader.dataset if loaders.is_data_loader(loader) else loader
+    if not (ranks.shard or is_whole or sharding.are_built_alike(stream, ranks)):
+        return None
+    if ranks.any(topic, not (division.fits is None or division.fits(ranks.size))):
         if ranks.is_main and ranks.peers.is_main:
             say(
                 f"The stream's files do not divide evenly among {ranks.size} ranks, so each reads "
                 f"all of them. Store the data in a multiple of {ranks.size} files, or in many more."
             )
-        return None, None
-    return division.part(ranks.rank, ranks.size), fingerprint
+        return None
+    return division.part(ranks.rank, ranks.size)

@@ -1,31 +1,28 @@
 """A rank's share of the validation data."""
 
 import contextlib
-import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
-from ppx_hooks._support.rng import Apart, GlobalGenerators, State, owned_generators
-from ppx_hooks.data import attributes, dealing, loaders, sharding
-from ppx_hooks.data.failures import Tolerance
-from ppx_hooks.data.fingerprints import Fingerprint, fingerprint_data
+from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators
+from ppx_hooks.data import dealing, loaders, sharding
+from ppx_hooks.data.declared import sample_makers
+from ppx_hooks.data.failures import Failure, Tolerance
+from ppx_hooks.data.fingerprints import fingerprint_data
 from ppx_hooks.data.history import History
+from ppx_hooks.data.indexed import Indices
 from ppx_hooks.data.reader import Reader
-from ppx_hooks.data.workers import Briefing
+from ppx_hooks.data.replayed import ReplayCursor
+from ppx_hooks.data.workers import WorkerConfig
 from ppx_hooks.distributed.topology import Ranks
 
-
-class _Indices:
-    """A sampler whose indices can be replaced, since persistent workers keep their first one."""
-
-    def __init__(self) -> None:
-        self.current: Iterable[Any] = ()
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.current)
+#: A batch, and its number of samples if the loader tells that.
+Sized = tuple[Any, int | None]
 
 
 class _Known:
@@ -33,13 +30,13 @@ class _Known:
 
     Attributes:
         readers: Those with persistent workers, by whether they read `indices`.
-        needs_dividing: What a look at the data has shown, by the number of ranks.
+        is_whole: What a look at the data has shown, by the number of ranks.
     """
 
     def __init__(self) -> None:
         self.readers: dict[bool, Reader] = {}
-        self.indices = _Indices()
-        self.needs_dividing: dict[int, bool | None] = {}
+        self.indices = Indices()
+        self.is_whole: dict[int, bool] = {}
 
 
 _KNOWN: dict[int, _Known] = {}
@@ -57,79 +54,68 @@ def _known(loader: Any) -> _Known:
     return _KNOWN[id(loader)]
 
 
-def history_of(loader: Any, fingerprint: Fingerprint, run: object, trained: Any) -> History | None:
+def history_of(loader: Any, run: object, trained: Any) -> History | None:
     """Have a run's passes over a loader recorded, whoever makes them. A list needs no record."""
     if loaders.is_ready_made(loader):
         return None
     history = _HISTORIES.get(id(loader))
     if history is None or history.owner is not run:
-        read = functools.partial(_batches, loader, _known(loader), None)
-        history = _HISTORIES[id(loader)] = History(loader, read, fingerprint, run, trained)
+        history = _HISTORIES[id(loader)] = History(loader, run, trained)
     return history
 
 
 def evaluation_share(
     loader: Any, ranks: Ranks, limit: int | None, tolerance: Tolerance | None = None
-) -> Iterator[tuple[Any, int | None]]:
+) -> Iterator[Sized]:
     """Return this rank's batches, so that each sample is met once over all ranks.
 
-    Each comes with its number of samples, if the loader tells it. `limit` counts the batches of
-    the undivided loader. All ranks call this together, and the caller restores the random state.
-    An error that the `tolerance` covers gives a `Failure` in place of its batch.
+    `limit` counts the batches of the undivided loader. All ranks call this together, and the caller
+    restores the random state. An error that the `tolerance` covers gives a `Failure`.
     """
-    if ranks.size == 1 and loaders.is_ready_made(loader):
-        return zip(itertools.islice(loader, limit), itertools.repeat(None))
-    known = _known(loader)
     if ranks.size == 1:
-        return _read(loader, known, None, limit, tolerance)
-    divide = sharding.stated_need(loader, ranks)
-    if divide is None:
-        if ranks.size not in known.needs_dividing:
-            alike = sharding.are_alike(loader, fingerprint_data(loader), ranks)
-            known.needs_dividing[ranks.size] = alike
-        divide = known.needs_dividing[ranks.size]
-    generators = GlobalGenerators(owned_generators(loader) if divide else None)
-    generators.restore(ranks.from_main("the validation order", generators.snapshot()))
+        return _read_all(loader, limit, tolerance, private=None)
+    is_whole = _is_whole(loader, ranks)
+    generators = GlobalGenerators(owned_generators(loader) if is_whole else None)
+    generators.restore(ranks.from_main("the validation order", generators.capture()))
     if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
-        return _read(
-            loader, known, _own_indices(loader, ranks, bool(divide), limit), None, tolerance
-        )
-    batches = _read(loader, known, None, limit, tolerance)
-    if divide is not False and not loaders.is_ready_made(loader):
-        batches = _drawing_apart(batches, GlobalGenerators().snapshot())
-    if divide is None:
-        first: list[Any] = []
-        ranks.on_each("a first batch", lambda: first.extend(itertools.islice(batches, 1)))
-        divide = sharding.begin_alike([batch for batch, _ in first], ranks)
-        batches = itertools.chain(first, batches)
-    if not divide:
+        return read_indices(loader, _own_indices(loader, ranks, bool(is_whole), limit), tolerance)
+    # A model that samples draws more numbers on one rank than on another, and the stream must not.
+    private = None if is_whole is False else GlobalGenerators().capture()
+    batches = _read_all(loader, limit, tolerance, private)
+    if is_whole is None:
+        is_whole, batches = _decide_by_first(loader, batches, ranks)
+    if not is_whole:
         return batches
     sharding.refuse_unequal_batches(loader, ranks)
     return itertools.islice(batches, ranks.rank, None, ranks.size)
 
 
-def read_indices(loader: Any, indices: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
-    """Return the batches that a map-style loader makes of other indices, each with its size."""
-    return _read(loader, _known(loader), indices, None)
+def _is_whole(loader: Any, ranks: Ranks) -> bool | None:
+    """Return whether every rank has all of the data. Of a stream, only its first batch tells."""
+    stated, known = sharding.stated_need(loader, ranks), _known(loader)
+    if stated is not None or not loaders.can_be_sampled(loader):
+        return stated
+    if ranks.size not in known.is_whole:
+        known.is_whole[ranks.size] = sharding.are_alike(loader, fingerprint_data(loader), ranks)
+    return known.is_whole[ranks.size]
 
 
-def _drawing_apart(batches: Iterator[Any], state: State) -> Iterator[Any]:
-    """Give a stream random numbers of its own, so that it stays alike on all ranks.
-
-    A model that samples draws more numbers on one rank than on another.
-    """
-    apart = Apart(state)
+def _decide_by_first(
+    loader: Any, batches: Iterator[Sized], ranks: Ranks
+) -> tuple[bool, Iterator[Sized]]:
+    """Compare the first batches that no rank has failed to load."""
+    read: list[Sized] = []
     while True:
-        with apart:
-            fetched = list(itertools.islice(batches, 1))
-        if not fetched:
-            return
-        yield fetched[0]
+        count = len(read)
+        ranks.on_each("a first batch", lambda: read.extend(itertools.islice(batches, 1)))
+        first = [batch for batch, _ in read[count:]]
+        if not ranks.any("a first batch", any(type(batch) is Failure for batch in first)):
+            return sharding.begin_alike(loader, first, ranks), itertools.chain(read, batches)
 
 
-def _own_indices(loader: Any, ranks: Ranks, divide: bool, limit: int | None) -> list[Any]:
+def _own_indices(loader: Any, ranks: Ranks, is_whole: bool, limit: int | None) -> list[Any]:
     whole = dealing.undivided(loader)
-    if whole is not None or divide:
+    if whole is not None or is_whole:
         if whole is None:
             draw_worker_seed(loader)  # One process would draw this first, and then the order.
         order = list(_order(loader, limit) if whole is None else itertools.islice(whole, limit))
@@ -143,10 +129,16 @@ def _own_indices(loader: Any, ranks: Ranks, divide: bool, limit: int | None) -> 
 
 
 def _order(loader: Any, limit: int | None) -> Iterator[Any]:
-    history = _HISTORIES.get(id(loader))
-    if history is not None and history.has_indices:
-        return history.items(limit)
-    return itertools.islice(loaders.index_sampler(loader), limit)
+    order = getattr(_HISTORIES.get(id(loader)), "order", None)
+    if order is None:
+        yield from itertools.islice(loaders.index_sampler(loader), limit)
+        return
+    order.begin(None)
+    order.start()
+    try:
+        yield from itertools.islice(order.rest(), limit)
+    finally:
+        order.leave()
 
 
 def _refuse_repeats(loader: Any, own: list[Any], ranks: Ranks) -> None:
@@ -161,52 +153,78 @@ def _refuse_repeats(loader: Any, own: list[Any], ranks: Ranks) -> None:
         )
 
 
-def _read(
+def _read_all(
+    loader: Any, limit: int | None, tolerance: Tolerance | None, private: State | None
+) -> Iterator[Sized]:
+    if loaders.is_ready_made(loader):
+        return zip(itertools.islice(loader, limit), itertools.repeat(None))
+    if not loaders.is_indexed(loader):
+        return _read_stream(loader, limit, tolerance, private)
+    if getattr(_HISTORIES.get(id(loader)), "order", None) is not None:
+        return read_indices(loader, _order(loader, limit), tolerance)
+    return read_indices(loader, None, tolerance, limit)
+
+
+def _read_stream(
+    loader: Any, limit: int | None, tolerance: Tolerance | None, private: State | None
+) -> Iterator[Sized]:
+    """Read a stream. Its workers are new each time, since nothing could restore what they keep."""
+    history = _HISTORIES.get(id(loader))
+    cursor = history.stream if history else None
+    if cursor is None or cursor.reader.is_open:  # A listener may read it too.
+        cursor = ReplayCursor(loader)
+    cursor.private, cursor.reader.tolerance = private, tolerance
+    cursor.reader.late = history.late if history else {}
+    cursor.open(None)
+    try:
+        for loaded in itertools.islice(iter(cursor.fetch, None), limit):
+            yield loaded.batch, loaded.size
+    finally:
+        cursor.reader.close()
+        cursor.passes.leave()
+
+
+def read_indices(
     loader: Any,
-    known: _Known,
     indices: Iterable[Any] | None,
-    limit: int | None,
     tolerance: Tolerance | None = None,
-) -> Iterator[Any]:
-    history = _HISTORIES.get(id(loader)) if indices is None else None
-    if history is not None and history.has_batches:
-        return history.items(limit, tolerance)
-    if history is not None and history.has_indices:
-        indices, limit = history.items(limit), None
-    return _batches(loader, known, indices, limit, tolerance)
-
-
-def _batches(
-    loader: Any,
-    known: _Known,
-    indices: Iterable[Any] | None,
-    limit: int | None,
-    tolerance: Tolerance | None,
-) -> Iterator[Any]:
+    limit: int | None = None,
+) -> Iterator[Sized]:
+    """Yield the batches that a map-style loader makes of `indices`, or for None of its own."""
+    known, history = _known(loader), _HISTORIES.get(id(loader))
     reader = known.readers.pop(indices is None, None)
     if reader is not None and reader.tolerance != tolerance:  # Its workers were told otherwise.
         reader.close()
         reader = None
     if reader is None:
-        options = {} if indices is None else {loaders.sampler_attribute(loader): known.indices}
         reader = Reader(loader)
         reader.tolerance = tolerance
         # What persistent workers draw must not depend on the evaluations that they have seen.
-        reader.restart(Briefing(repeat=True), None, **options)
-    known.indices.current = () if indices is None else indices
+        reader.configure(WorkerConfig(repeats=reader.is_persistent))
+    options: dict[str, Any] = {}
+    if indices is not None:
+        known.indices.current = iter(indices)
+        options[loaders.sampler_attribute(loader)] = known.indices
+    if reader.is_persistent:  # Only the first pass of a process draws a seed for them.
+        seed = (loader.generator or torch.default_generator).initial_seed()
+        options["generator"] = torch.Generator().manual_seed(seed)
+    reader.late = history.late if history else {}
     with contextlib.ExitStack() as stack:
         stack.callback(reader.close)
-        for batch in itertools.islice(reader.start(), limit):
-            yield batch, reader.size
-        known.indices.current = ()  # They may refer to the loader, which must not be kept alive.
-        if reader.is_persistent and _workers_can_repeat(loader):
+        # The indices may refer to the loader, which must not be kept alive.
+        stack.callback(setattr, known.indices, "current", iter(()))
+        reader.start(**options)
+        for loaded in itertools.islice(iter(reader.fetch, None), limit):
+            yield loaded.batch, loaded.size
+        if reader.is_persistent and _workers_can_repeat(loader, reader):
+            known.indices.current = iter(())
             reader.detach()
             known.readers[indices is None] = reader
             stack.pop_all()
 
 
-def _workers_can_repeat(loader: Any) -> bool:
+def _workers_can_repeat(loader: Any, reader: Reader) -> bool:
     """Return whether workers that have made a pass can begin the next one as new ones would."""
-    if loaders.has_state(loader):
-        return False
-    return loaders.is_map_style(loader) or not attributes.one_shots(loader.dataset)
+    at_start = GlobalGenerators(owned_generators([loader.dataset, loader.collate_fn])).names
+    has_new_generator = any(drawn.keys() - at_start for drawn in reader.worker_random.values())
+    return not (has_new_generator or sample_makers(loader))

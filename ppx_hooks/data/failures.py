@@ -84,9 +84,6 @@ class Forgiving:
     Args:
         dataset: The map-style dataset that `fetch` reads in batches, if it does.
         is_stream: Whether an error may end the data, as it ends a generator.
-
-    Attributes:
-        index: That of the latest call.
     """
 
     def __init__(
@@ -95,10 +92,8 @@ class Forgiving:
         self._fetch, self._tolerance = fetch, tolerance
         self._dataset, self._is_stream = dataset, is_stream
         self._ahead: list[Any] = []
-        self.index: Any = None
 
     def __call__(self, index: Any) -> Any:
-        self.index = index
         try:
             batch = self._ahead.pop() if self._ahead else self._fetch(index)
             if isinstance(batch, Exception):
@@ -146,24 +141,6 @@ class DeadStreamError(RuntimeError):
 
 #: The attribute that marks an error of a ``collate_fn``, which leaves the stream before it whole.
 FROM_COLLATE = "raised_in_collate_fn"
-
-
-def forgive(fetcher: Any, tolerance: Tolerance, is_stream: bool) -> Forgiving:
-    """Have one of torch's fetchers return a `Failure` for a batch that it cannot load."""
-    collate = fetcher.collate_fn
-
-    def marking_collate(samples: Any) -> Any:
-        try:
-            return collate(samples)
-        except Exception as error:
-            vars(error)[FROM_COLLATE] = True
-            raise
-
-    if is_stream:
-        fetcher.collate_fn = marking_collate
-    dataset = fetcher.dataset if fetcher.auto_collation and not is_stream else None
-    fetcher.fetch = forgiving = Forgiving(fetcher.fetch, tolerance, dataset, is_stream)
-    return forgiving
 
 
 def _one_line(error: Exception) -> str:

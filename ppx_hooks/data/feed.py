@@ -1,24 +1,26 @@
-"""The training data as one run of batches, with a place that can be saved."""
+"""The training data as one run of batches, with a place that can be saved.
 
-import collections
+A batch comes from the loader through a `Reader`, the cursor of its kind, and this feed.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.console.messages import say, warn_inexact
-from ppx_hooks._support.rng import GlobalGenerators, State, global_snapshot
-from ppx_hooks.data import division, format_1, leftovers, loaders, peers
+from ppx_hooks._support.internals import hugging_face
+from ppx_hooks._support.rng import GlobalGenerators, State
+from ppx_hooks.data import digests, division, leftovers, loaders, outline, peers
+from ppx_hooks.data.choice import choose
+from ppx_hooks.data.cursor import Cursor, Loaded, PlaceNotFound
 from ppx_hooks.data.failures import FailedRound, Failure, Failures, Origin, Tolerance
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
-from ppx_hooks.data.indexed import IndexedSource
-from ppx_hooks.data.lockstep import Lockstep, SharedStream, indexed_on_ranks
-from ppx_hooks.data.sources import END, ListSource, PlaceNotFound, Source
-from ppx_hooks.data.stateful import StatefulSource, stream_source
-from ppx_hooks.data.streams import UNSEEDED_ORDER, StreamSource
+from ppx_hooks.data.lockstep import Lockstep
+from ppx_hooks.data.replayed import CURE, ReplayCursor
 from ppx_hooks.distributed.topology import Ranks
 
-_new = tuple.__new__  # It makes a named tuple without a Python call, in every step.
-_SPENT: Iterator[Any] = iter(())
+SLOW_RESUME_SECONDS = 60
 _OTHER_WAYS = (
     "Or pass changed='adopt' to Checkpoint to start the current epoch again on this data, or "
     "resume='fresh' to set the old run aside and start anew."
@@ -28,25 +30,22 @@ _OTHER_WAYS = (
 class _Lookahead(NamedTuple):
     """A batch that was fetched early, with the place and the global random state before it."""
 
-    batch: Any
-    size: int | None
+    loaded: Loaded
     place: Any
     random: State
 
 
-#: The passes and the position, whether a pass is open, whether the end of one is unclaimed, the
-#: source's place, the batch that follows it, and the source.
-_Cursor = tuple[int, int, bool, bool, Any, _Lookahead | None, Source]
+class _Point(NamedTuple):
+    """Where a feed stands. `place` is that of `cursor`, before any batch that is `ahead`."""
 
-
-def _source_for(loader: Any, ranks: Ranks) -> Source:
-    if loaders.is_indexed(loader) and ranks.size == 1:
-        return IndexedSource(loader, ranks, divide=False)
-    if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
-        return indexed_on_ranks(loader, ranks)
-    is_list = isinstance(loader, list | tuple | range) and not loaders.has_state(loader)
-    source = ListSource(loader) if is_list else stream_source(loader)
-    return source if ranks.size == 1 else SharedStream(source, ranks)
+    passes: int
+    position: int
+    last_length: int | None
+    midway: bool
+    end_unclaimed: bool
+    cursor: Cursor
+    place: Any
+    ahead: _Lookahead | None
 
 
 class Feed:
@@ -62,92 +61,67 @@ class Feed:
             cannot be known, and 0 for a filler on a rank that has run out.
         ahead: The next batch, if it has been fetched already. Taking it then cannot fail.
         can_fail: Whether a fetch runs code that may raise or stall.
+        is_stream: Whether a batch that is read and not trained on may be lost.
+        waits: Whether a fetch may wait for what an extension puts into a queue.
+        origins_kept: The most batches whose origins `tolerate` lists.
+        inherited: What a migration has left for every later checkpoint to carry.
     """
 
     def __init__(self, loader: Any, ranks: Ranks) -> None:
-        self._world, ranks = ranks, ranks.data
-        self._loader, self._ranks = loader, ranks
-        self._division = division.of(loader)
-        part, self._whole = division.own_part(self._division, ranks)
-        self._parts = 1 if part is None else ranks.size
-        source = (
-            _source_for(loader, ranks)
-            if part is None
-            else SharedStream(stream_source(part), ranks, is_own_part=True)
-        )
-        # They differ for the rest of a pass that has begun with another division.
-        self._own = self._source = source
-        self._innermost = source.inner if isinstance(source, Lockstep) else source
+        self.loader, self._world, self._ranks = loader, ranks, ranks.data
+        self._fingerprint: Fingerprint | None = None
+        self._own, self._inner, self._parts = choose(loader, ranks.data, self._look)
+        self._cursor = self._own  # They differ for the rest of a pass that was divided otherwise.
+        self.is_stream = self._own.is_stream
+        own = not loaders.is_ready_made(loader), self.is_stream and outline.holds_queue(loader)
+        self.can_fail, self.waits = map(any, zip(*ranks.exchange("the data", own), strict=True))
         self._globals = GlobalGenerators()
-        self.can_fail = any(ranks.exchange("the kind of data", not loaders.is_ready_made(loader)))
-        self._passes = self.position = self.guaranteed = 0
+        self._passes = self.position = self.guaranteed = self.origins_kept = 0
         self.size: int | None = None
-        self._iterator = _SPENT
         self.ahead: _Lookahead | None = None
-        self._end_unclaimed = self._expects_resume = False
-        self._mark: tuple[_Cursor, State] | None = None
-        self._marks_next = False
-        self._frozen: _Cursor | None = None
-        self.length = source.length()
+        self._batches: Iterator[Loaded] | None = None  # The rest of the open pass.
+        self._end_unclaimed = self._marks_next = self._has_read = self._is_broken = False
+        self._warns_of_slow_resume = False
+        self._mark: tuple[_Point, State] | None = None
+        self._frozen: _Point | None = None
+        self._origins: list[Origin] | None = None
+        self._filler: Any = None
+        self._last_length: int | None = None
+        self.inherited: State | None = None
+        self.length = self._own.length()
         if self.length == 0:
             raise ValueError("The training data has too few batches to give one to every rank.")
 
     @property
     def fetching(self) -> bool:
         """Whether the loader is running, so that a signal handler may raise into it."""
-        return self._innermost.fetching
+        return self._inner.reader is not None and bool(self._inner.reader.fetching)
+
+    @property
+    def is_likely_at_end(self) -> bool:
+        """Whether the pass has as many batches as its loader claims, or as the one before it."""
+        return self.position in (self.length, self._last_length)
 
     def settings(self) -> dict[str, Any]:
         """Describe the loader, so that a resumed run can tell whether it has changed."""
-        loader = self._loader
         return {
-            "batch size": loaders.batch_size_of(loader),
-            "data length": loaders.length_of(getattr(loader, "dataset", loader)),
+            "batch size": loaders.batch_size_of(self.loader),
+            "data length": loaders.length_of(getattr(self.loader, "dataset", self.loader)),
             "kind of loader": self._own.kind,
+            "batch": "global" if self._ranks.global_batch else "rank",
         }
 
     # Batches.
 
     def take(self) -> Any:
         """Return the next batch. A pass that has ended is followed by a new one."""
-        if self._marks_next:
-            self._mark, self._marks_next = (self._cursor(), global_snapshot()), False
-        if self.ahead is None:
-            batch = next(self._iterator, END)
-            if batch is END:
-                batch = self._begin_pass()
-        else:
-            (batch, self.size, _, _), self.ahead = self.ahead, None
-        self.position += 1
-        return batch
-
-    def tolerate(self, tolerance: Tolerance, kept: int) -> Sequence[Origin]:
-        """From now on, give a filler of size 0 for a batch that fails to load.
-
-        Where no rank has a batch to lend, the filler is the last one, or None. The list that is
-        returned always holds the origins of the last `kept` batches.
-        """
-        origins: collections.deque[Origin] = collections.deque(maxlen=kept)
-        take, reader = self.take, self._innermost.reader
-        none: Failures = {}
-        last = None
-        if reader is not None:
-            reader.tolerance = tolerance
-
-        def take_or_fill_in() -> Any:
-            nonlocal last
-            batch, failures = take(), none
-            if type(batch) is FailedRound:
-                batch, failures = batch
-            elif type(batch) is Failure:
-                batch, failures, self.size = None, {0: batch}, 0
-            last = batch = last if failures and batch is None else batch
-            samples = None if reader is None else [] if self.size == 0 else reader.samples_of(batch)
-            origins.append(_new(Origin, (self._passes, self.position - 1, samples, failures)))
-            return batch
-
-        self.take = take_or_fill_in  # type: ignore[method-assign]
-        return origins
+        self._note_mark()
+        ahead, self.ahead = self.ahead, None
+        loaded = ahead.loaded if ahead is not None else self._fetch() or self._begin_pass()
+        self.position, self.size = self.position + 1, loaded.size
+        if self._warns_of_slow_resume:
+            self._warn_of_slow_resume()
+        return loaded.batch if self._origins is None else self._note_origin(loaded, self._origins)
 
     def has_ended(self, will_save: bool = False) -> bool:
         """Return whether the pass is over, fetching the next batch if that is the only way.
@@ -156,21 +130,17 @@ class Feed:
         """
         if self.position < self.guaranteed or self.ahead is not None:
             return False
-        if self._iterator is _SPENT:
+        if self._batches is None:
             return True
-        source, position, size = self._source, self.position, self.size
-        place, random = source.place(position, will_save), global_snapshot()
+        point, random = self._point(will_save), self._globals.capture()
         if self._marks_next:
-            cursor = self._passes, position, True, self._end_unclaimed, place, None, source
-            self._mark, self._marks_next = (cursor, random), False
-        batch = next(self._iterator, END)
-        if batch is END:
+            self._mark, self._marks_next = (point, random), False
+        if (loaded := self._fetch()) is None:
             self._end_pass()
             self._end_unclaimed = True
         else:
-            self.ahead = _new(_Lookahead, (batch, self.size, place, random))
-        self.size = size
-        return batch is END
+            self.ahead = _Lookahead(loaded, point.place, random)
+        return loaded is None
 
     def claim_end(self, will_save: bool) -> bool:
         """As `has_ended`, but true only once for each pass."""
@@ -178,84 +148,116 @@ class Feed:
         self._end_unclaimed = False
         return ended
 
-    def _begin_pass(self) -> Any:
-        if self._iterator is not _SPENT:
+    def _fetch(self) -> Loaded | None:
+        if self._batches is None:
+            return None
+        self._has_read = self._is_broken = True
+        loaded = next(self._batches, None)
+        self._is_broken = False
+        return loaded
+
+    def _begin_pass(self) -> Loaded:
+        if self._batches is not None:
             self._end_pass()
-        self._follow(self._source.open(self._passes))
-        batch = next(self._iterator, END)
-        if batch is END:
+        self._cursor.open(self._passes)
+        self._follow_cursor()
+        if (loaded := self._fetch()) is None:
             raise ValueError(
                 "The training data is used up. A generator gives one pass only: give an object "
                 "whose __iter__ starts anew, or lower the limit of the run."
                 if self._passes
                 else "The training data is empty: its loader gave no batch."
             )
-        return batch
+        return loaded
 
-    def _follow(self, batches: Iterator[Any]) -> None:
-        source = self._source
+    def _follow_cursor(self) -> None:
+        cursor = self._cursor
+        self._batches = iter(cursor.fetch, None)
         if self._world.peers.size > 1:
-            batches = peers.alike(batches, self._world.peers, self._world)
-        self._iterator = batches if isinstance(source, ListSource) else self._with_sizes(batches)
-        self.length, self.guaranteed = source.length(), source.guaranteed()
-        if self._expects_resume and (caution := self._innermost.caution) is not None:
-            self._expects_resume = False  # It is said once.
-            warn_inexact(*caution)
-
-    def _with_sizes(self, batches: Iterator[Any]) -> Iterator[Any]:
-        source = self._source
-        for batch in batches:
-            self.size = source.size
-            yield batch
+            self._batches = peers.alike(self._batches, self._world.peers, self._world)
+        self.length, self.guaranteed = cursor.length(), cursor.guaranteed()
 
     def _end_pass(self) -> None:
-        self._iterator = _SPENT
+        self._batches = None
         self._leave_leftovers()
-        self._passes += 1
+        self._passes, self._last_length = self._passes + 1, self.position
         self.position = self.guaranteed = 0
 
     def _leave_leftovers(self) -> None:
-        if self._source is not self._own:
-            self._source.close()
-            self._source = self._own
+        if self._cursor is not self._own:
+            self._cursor.close()
+            self._cursor = self._own
 
     def begin_at(self, passes: int, position: int) -> None:
         """Go to a place that only counters tell, by reading the batches before it."""
         self._rewind()
-        self._source.seek(None, midway=False)
+        self._cursor.seek(None, midway=False)
         self._passes = passes
         for _ in range(position):
             self.take()
 
     def close(self) -> None:
         """Let go of the loader's workers. The place can still be saved, and another loaded."""
-        self._frozen = self._frozen or self._cursor()
-        self._source.close()
-        self._iterator = iter(()) if self._iterator is not _SPENT else _SPENT
+        self._frozen = self._frozen or self._point(will_save=True)
+        self._cursor.close()
+
+    def reopen(self) -> None:
+        """Go on after `close`. All but an iterator, which keeps its place, need a state too."""
+        self._frozen, self._marks_next = None, False
+
+    # Batches that fail to load.
+
+    def tolerate(self, tolerance: Tolerance, kept: int) -> Sequence[Origin]:
+        """From now on, give a filler of size 0 for a batch that fails to load.
+
+        Where no rank has a batch to lend, the filler is the last one, or None. The list that is
+        returned always holds the origins of the last `kept` batches.
+        """
+        if self._inner.reader is not None:
+            self._inner.reader.tolerance = tolerance
+        self._origins, self.origins_kept = [], kept
+        return self._origins
+
+    def _note_origin(self, loaded: Loaded, origins: list[Origin]) -> Any:
+        batch, failures = loaded.batch, _NO_FAILURES
+        if type(batch) is FailedRound:
+            batch, failures = batch
+        elif type(batch) is Failure:
+            batch, failures, self.size = None, {0: batch}, 0
+        self._filler = batch = self._filler if failures and batch is None else batch
+        samples = [] if self.size == 0 and self._inner.reader is not None else loaded.samples
+        origins.append(Origin(self._passes, self.position - 1, samples, failures))
+        del origins[: -self.origins_kept]
+        return batch
 
     # Saving.
 
     def expect_resume(self) -> None:
-        """Take the data's fingerprint, and name what would stand in the way of a resume.
-
-        Call it before anything has changed the data.
-        """
-        self._expects_resume = True
-        source = self._own
-        source.fingerprint = source.fingerprint or self._look()
-        is_replayed = isinstance(self._innermost, StreamSource) or self.length is None
-        has_state = isinstance(self._innermost, StatefulSource) and self._innermost.is_complete
-        if is_replayed and not has_state and not source.fingerprint["repeatable"]:
-            cause, cure = UNSEEDED_ORDER
-            warn_inexact(f"{cause}, so it can only resume at the end of an epoch", cure)
+        """Take the data's fingerprint, before anything has changed the data."""
+        self._look()
+        self._inner.is_saved = True
+        self._warns_of_slow_resume = self._world.is_main and isinstance(self._inner, ReplayCursor)
 
     def _look(self) -> Fingerprint:
-        return fingerprint_data(self._loader, self._innermost.copies)
+        self._fingerprint = self._fingerprint or fingerprint_data(self.loader)
+        return self._fingerprint
 
-    def _cursor(self) -> _Cursor:
-        ahead, source, midway = self.ahead, self._source, self._iterator is not _SPENT
-        place = source.place(self.position) if ahead is None else ahead.place
-        return self._passes, self.position, midway, self._end_unclaimed, place, ahead, source
+    def _warn_of_slow_resume(self) -> None:
+        assert isinstance(self._inner, ReplayCursor)
+        if self._inner.replay_seconds > SLOW_RESUME_SECONDS:
+            self._warns_of_slow_resume = False
+            cure = "Give the stream state_dict and load_state_dict, or build it from ppx.streams."
+            if any(hugging_face.has_shuffle_buffer(p) for _, p in outline.parts_of(self.loader)):
+                cure = "Use ppx.streams.Shuffle in place of its shuffle(), and Pack to pack it."
+            elif any(inner.persistent_workers for inner in self._inner.reader.inner_loaders):
+                cure += " Until then, persistent_workers=False spares the earlier epochs."
+            say(f"A resume would take over a minute by now, since it reads the data again. {cure}")
+
+    def _point(self, will_save: bool) -> _Point:
+        ahead, cursor, midway = self.ahead, self._cursor, self._batches is not None
+        place = cursor.place(will_save) if ahead is None else ahead.place
+        counters = self._passes, self.position, self._last_length
+        return _Point(*counters, midway, self._end_unclaimed, cursor, place, ahead)
 
     def mark(self) -> None:
         """Have the next fetch note the place and the global random state that it begins with.
@@ -263,48 +265,60 @@ class Feed:
         From now on, a fetch that fails on one rank raises on all of them.
         """
         self._marks_next = True
-        if self._mark is None and isinstance(self._source, Lockstep):
-            self._source.votes = True
+        if isinstance(self._cursor, Lockstep):
+            self._cursor.votes = True
+
+    def _note_mark(self) -> None:
+        if self._marks_next:
+            self._mark, self._marks_next = (self._point(False), self._globals.capture()), False
 
     def back_to_mark(self) -> None:
         """After a failed fetch, restore the marked random state and let `state_dict` give the mark.
 
         No batch may be taken until a state has been loaded.
         """
-        if self._marks_next:  # A signal has come before the fetch.
-            self._mark, self._marks_next = (self._cursor(), global_snapshot()), False
+        self._note_mark()  # A signal may have come before the fetch.
         assert self._mark is not None
         self._frozen, random = self._mark
         self._globals.restore(random)
 
     def state_dict(self) -> State:
         """Return the place in the data."""
-        passes, position, midway, unclaimed, place, ahead, source = self._frozen or self._cursor()
+        point = self._frozen or self._point(will_save=True)
         return {
-            "passes": passes,
-            "position": position,
-            "midway": midway,
-            "end_unclaimed": unclaimed,
-            "source": source.state(place, END if ahead is None else ahead.batch),
-            "before_next": ahead and ahead.random,
-            "fingerprint": self._own.fingerprint,
+            "passes": point.passes,
+            "position": point.position,
+            "last_length": point.last_length,
+            "midway": point.midway,
+            "end_unclaimed": point.end_unclaimed,
+            "cursor": point.cursor.state(point.place),
+            "before_next": point.ahead and point.ahead.random,
+            "next": self._digest_of(point.ahead),
+            "fingerprint": self._fingerprint,
             "sees_all": self._own.sees_all(),
             "parts": self._parts,
+            "inherited": self.inherited,
         }
+
+    def _digest_of(self, ahead: _Lookahead | None) -> digests.Digest | None:
+        if (
+            ahead is None
+            or not self.is_stream
+            or type(ahead.loaded.batch) in (Failure, FailedRound)
+        ):
+            return None
+        return digests.digest(ahead.loaded.batch)
 
     # Resuming.
 
-    def verify(self, state: State, ranks_before: int, changed: str) -> bool:
+    def verify(self, state: State, ranks_before: int, changed: str, will_seek: bool = True) -> bool:
         """Return whether the data is a saved state's. Other data is an error, unless adopted."""
-        source, state = self._own, format_1.upgrade(state, self._loader)
-        saved, is_resized = state["fingerprint"], ranks_before != self._ranks.size
-        found = None
-        if state.get("parts", 1) != self._parts:  # A part is verified when it is read again.
-            if saved is not None and state["sees_all"] and self._whole is not None:
-                found = difference(saved, self._whole)
-        elif saved is not None and (not is_resized or (state["sees_all"] and source.sees_all())):
-            source.fingerprint = source.fingerprint or self._look()
-            found = difference(saved, source.fingerprint)
+        saved, found = state["fingerprint"], None
+        if saved is not None and (ranks_before == self._ranks.size or state["sees_all"]):
+            if state["midway"] and will_seek:  # Reading the pass again is the better check.
+                saved = saved | {"outline": None}
+            may_compare = ranks_before == self._ranks.size or self._own.sees_all()
+            found = difference(saved, self._look()) if may_compare else None
         found = next(filter(None, self._world.exchange("the data of the checkpoint", found)), None)
         if found is not None and changed != "adopt":
             raise ValueError(
@@ -326,73 +340,122 @@ class Feed:
 
         `every` has the places of all ranks that divided the data, as far as they are known.
         """
-        state = format_1.upgrade(state, self._loader)
+        is_resized, has_read = ranks_before != self._ranks.size, self._has_read
+        stands_there = same_data and not is_resized and self._stands_at(state)
+        if all(self._world.exchange("the place in the data", stands_there)):
+            self._frozen, self._marks_next = None, False
+            return
+        seek = functools.partial(self._seek, state, ranks_before, same_data, every)
         with self._globals.preserved():
-            found = self._agree(lambda: self._seek(state, ranks_before, same_data, every))
-            if found is None and self._is_midway:
-                self._follow(self._source.rest_of_pass())
-                if state["before_next"] is not None and ranks_before == self._ranks.size:
-                    self._globals.restore(state["before_next"])
-                    self.has_ended(will_save=True)
-                    batch = END if self.ahead is None else self.ahead.batch
-                    found = self._agree(lambda: self._source.check(state["source"], batch))
+            found = self._find(seek, None if is_resized else state)
+            if found is not None and self._world.any("another way", self._inner.distrust()):
+                found = self._find(seek, None if is_resized else state)
             if found is None:
                 return
+            cause, cure = found
+            if loaders.is_single_pass(self.loader) and has_read:
+                raise ValueError(f"The run cannot go back in its data: {cause}. {cure}")
+            if changed != "adopt" and not has_read:
+                raise ValueError(
+                    f"The checkpoint's place in the training data cannot be found: {cause}. {cure} "
+                    f"{_OTHER_WAYS}"
+                )
             self._rewind()
-            self._source.seek(None, midway=False)
-        cause, cure = found
-        if changed != "adopt":
-            raise ValueError(
-                f"The checkpoint's place in the training data cannot be found: {cause}. {cure} "
-                f"{_OTHER_WAYS}"
-            )
-        if self._world.is_main:
+            self._cursor.seek(None, midway=False)
+        if changed != "adopt":  # What has been read in this process cannot be taken back.
+            warn_inexact(f"the epoch starts again, because {cause}", cure)
+        elif self._world.is_main:
             say(f"The epoch starts again, because {cause}.")
+
+    def _stands_at(self, state: State) -> bool:
+        """Return whether a stream is open at a saved place, so that it need not be read again."""
+        reader = self._inner.reader
+        if (
+            not (self.is_stream and reader.is_open)
+            or self._is_broken
+            or self._cursor is not self._own
+        ):
+            return False
+        own = self._passes, self.position, self._batches is not None, self._end_unclaimed
+        if own != tuple(state[key] for key in ("passes", "position", "midway", "end_unclaimed")):
+            return False
+        assert isinstance(self._inner, ReplayCursor)
+        noted = (state["cursor"].get("current") or {}).get("evidence") or {}
+        is_same = noted.items() <= (self._inner.passes.record.evidence or {}).items()
+        return is_same and state["next"] in (None, self._digest_of(self.ahead))
 
     def _rewind(self) -> None:
         self._leave_leftovers()
-        self._iterator, self.ahead, self._frozen = _SPENT, None, None
+        self._batches = self.ahead = self._frozen = None
         self.position = self.guaranteed = 0
-        self._end_unclaimed = self._is_midway = self._marks_next = False
+        self._end_unclaimed = self._marks_next = self._is_broken = False
+
+    def _find(self, seek: Callable[[], bool], state: State | None) -> tuple[str, str] | None:
+        """Seek on all ranks, and fetch again a batch that `state` had fetched early.
+
+        Returns why a rank did not find its place, and the cure, or None if all did.
+        """
+        midway: list[bool] = []
+        found = self._agree(lambda: midway.append(seek()))
+        if found is not None or not midway[0]:
+            return found
+        self._cursor.resume()
+        self._follow_cursor()
+        if state is None or state["before_next"] is None:
+            return None
+        self._globals.restore(state["before_next"])
+        self.has_ended(will_save=True)
+        return self._agree(lambda: self._check_next(state["next"]))
+
+    def _check_next(self, saved: digests.Digest | None) -> None:
+        now = self._digest_of(self.ahead)
+        if saved is None or (now is None and self.ahead is not None):
+            return
+        if now is None or not self._inner.accepts(saved, now):
+            raise PlaceNotFound("the data gave another batch at the saved place", CURE)
 
     def _seek(
         self, state: State, ranks_before: int, same_data: bool, every: Sequence[State]
-    ) -> None:
+    ) -> bool:
+        """Bring the cursor to a saved place, and return whether that is within a pass."""
         self._rewind()
         self._passes, position, midway = state["passes"], state["position"], state["midway"]
-        saved, size = state["source"] if same_data else None, self._ranks.size
-        is_foreign = state.get("parts", 1) != self._parts or leftovers.is_state(state["source"])
-        if saved is not None and is_foreign:
-            places = [format_1.upgrade(own, self._loader) for own in every]
-            saved = self._take_leftovers(state, places, ranks_before) if midway else None
+        saved, size = state["cursor"] if same_data else None, self._ranks.size
+        if saved is not None and (state["parts"] != self._parts or leftovers.is_state(saved)):
+            saved = self._take_leftovers(saved, every, ranks_before) if midway else None
             position = math.ceil(position * ranks_before / size)
-        elif saved is not None and ranks_before != size:
-            saved, position = self._source.resized(saved, ranks_before) or (None, 0)
+        elif saved is not None and (ranks_before != size or self._is_divided_anew(saved)):
+            saved, position = self._cursor.resized(saved, ranks_before) or (None, 0)
         if saved is None and midway and same_data:
             warn_inexact(
                 f"the script sharded its data for {ranks_before} ranks, so the epoch restarts",
                 "Let Distribute shard it, or resume on as many ranks.",
             )
-        self._is_midway = midway and saved is not None
-        self._source.seek(saved, self._is_midway)
-        self.position = position if self._is_midway else 0
-        self._end_unclaimed = state["end_unclaimed"]
+        midway = midway and saved is not None
+        self._cursor.seek(saved, midway)
+        self.position = position if midway else 0
+        self._end_unclaimed, self._last_length = state["end_unclaimed"], state["last_length"]
+        return bool(midway)
 
-    def _take_leftovers(self, state: State, every: list[State], ranks_before: int) -> State | None:
+    def _is_divided_anew(self, saved: State) -> bool:
+        return bool(saved.get("global_batch", self._ranks.global_batch) != self._ranks.global_batch)
+
+    def _take_leftovers(
+        self, own: State, every: Sequence[State], ranks_before: int
+    ) -> State | None:
         """Have the open pass go on as it was divided, if it can. Return the place to seek."""
-        saved = state["source"]
-        if not (leftovers.is_state(saved) and ranks_before == self._ranks.size):
+        ranks, ways = self._ranks, division.of(self.loader)
+        saved: State | None = own
+        if not (leftovers.is_state(own) and ranks_before == ranks.size):
             saved = leftovers.state_from(every) if len(every) == ranks_before else None
-        if saved is None or self._division is None:
+        if saved is None or ways is None:
             return None
         self._own.seek(None, midway=False)
-        rest = leftovers.Leftovers(self._division, self._own, self._ranks, self._innermost)
-        self._source = rest if self._ranks.size == 1 else Lockstep(rest, self._ranks, True, True)
-        return saved  # type: ignore[no-any-return]
+        rest = leftovers.Leftovers(ways, self._own, ranks)
+        self._cursor = Lockstep(rest, ranks, votes=True)
+        return saved
 
     def _agree(self, attempt: Callable[[], None]) -> tuple[str, str] | None:
-        """Return why a rank did not find its place, and the cure, or None if all did."""
-
         def outcome() -> tuple[str, str] | None:
             try:
                 attempt()
@@ -401,3 +464,6 @@ class Feed:
             return None
 
         return next(filter(None, self._world.on_each("the place in the data", outcome)), None)
+
+
+_NO_FAILURES: Failures = {}

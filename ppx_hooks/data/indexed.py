@@ -1,4 +1,4 @@
-"""A map-style DataLoader, resumed without reading the samples that are skipped."""
+"""A map-style DataLoader. It resumes by drawing its indices again, and reads no sample twice."""
 
 import collections
 import contextlib
@@ -6,318 +6,297 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader
 
+from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
-from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators
-from ppx_hooks.data import attributes, dealing, format_1
+from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, set_state, state_of
+from ppx_hooks.data import dealing, loaders
+from ppx_hooks.data.cursor import Cursor, Loaded
 from ppx_hooks.data.declared import sample_makers
-from ppx_hooks.data.loaders import sampler_attribute, set_epoch
 from ppx_hooks.data.order import Order
 from ppx_hooks.data.reader import Reader
-from ppx_hooks.data.sources import END, Source
-from ppx_hooks.data.workers import Briefing
+from ppx_hooks.data.workers import WorkerConfig, WorkerStart
 from ppx_hooks.distributed.topology import Ranks
 
 
-class _Pass(NamedTuple):
+class _Setup(NamedTuple):
     """What stays fixed during a pass.
 
     Attributes:
         offset: If the pass began on another number of ranks, the batches that those took.
-        indices: The whole order, if the sampler cannot be made to draw it again.
-        seeding: The random state from which the loader drew its workers' seed.
+        indices: The whole order, if this rank's sampler cannot draw it again.
+        seeding: The state of the generator that the workers' seed was drawn from.
         workers_epoch: The epoch in which persistent workers got their copy of the dataset.
     """
 
     offset: int = 0
     indices: list[Any] | None = None
-    seeding: State | None = None
+    seeding: bytes | None = None
     workers_epoch: int = 0
 
 
-class IndexedSource(Source):
+class Indices:
+    """A sampler whose indices can be replaced, since persistent workers keep their first one."""
+
+    def __init__(self) -> None:
+        self.current: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
+class IndexedCursor(Cursor):
     """Runs a copy of the loader on indices that are recorded as they are drawn.
 
     One process draws them as the loader asks. Several ranks list the whole pass at its start, and
     a rank with a shorter share fills it up with batches of size 0.
 
-    Attributes:
-        divide: Whether the sampler gives the order of all ranks together.
+    Args:
+        divides: Whether the sampler gives the order of all ranks together.
     """
 
     kind = "indexed"
+    reader: Reader
 
-    def __init__(self, loader: DataLoader[Any], ranks: Ranks, divide: bool) -> None:
-        super().__init__(loader)
-        self._ranks, self.divide = ranks, divide
-        self._order, self._reader = Order(loader), Reader(loader)
-        self.reader, self.copies = self._reader, self._order.copies
-        self._pass, self._read = _Pass(), 0
-        self._prepared: Iterator[Any] | None = None
-        self._rounds: int | None = None
-        self._real: int | None = None
-        self._length = super().length()
-        if ranks.size > 1:
-            own = dealing.rounds_in(loader, ranks.size) if divide else len(loader)
+    def __init__(self, loader: DataLoader[Any], ranks: Ranks, divides: bool) -> None:
+        self._loader, self._ranks, self._divides = loader, ranks, divides
+        self._is_listed = ranks.size > 1 or ranks.global_batch
+        self.order, self.reader = Order(loader), Reader(loader)
+        self._dataset, self._indices = sample_makers(loader), Indices()
+        self._setup, self._read = _Setup(), 0
+        self._rounds: int | None = None  # The batches of a listed pass.
+        self._fillers: frozenset[int] = frozenset()
+        self._whole: list[Any] | None = None  # The order that `seek` has listed.
+        self._is_started, self._idle = False, 0
+        self._length = loaders.length_of(loader)
+        if self._is_listed and not ranks.global_batch:
+            own = dealing.rounds_in(loader, ranks.size) if divides else len(loader)
             self._length = max(ranks.exchange("the length of the data", own))
-        self._whole: list[Any] | None = None
-        self._rest: Iterator[Any] = iter(())
-        self._worker_random: dict[int, State] = {}
-        self._dataset = sample_makers(loader)
-        self._has_collated = False
-        self._drop_new_generators = attributes.NewGenerators(loader.dataset, loader.collate_fn)
 
     def length(self) -> int | None:
-        if self._ranks.size == 1:
-            return super().length()
-        return self._length if self._rounds is None or self._pass.offset else self._rounds
+        return self._length if self._rounds is None or self._setup.offset else self._rounds
 
     def guaranteed(self) -> int:
         if self._rounds is not None:
             return self._rounds
-        return (super().length() or 0) if self._order.is_predictable else 0
+        return (self._length or 0) if self.order.is_predictable else 0
 
     def sees_all(self) -> bool:
-        return self.divide or self._ranks.size == 1 or dealing.undivided(self.loader) is not None
+        is_whole = self._divides or self._ranks.size == 1
+        return is_whole or dealing.undivided(self._loader) is not None
 
     # A pass.
 
-    def open(self, epoch: int) -> Iterator[Any]:
-        order, reader = self._order, self._reader
-        if order.has_memory and order.was_changed_outside():
-            self.caution = (
-                f"the run changes its {type(order.root).__name__}, which has no state_dict",
-                "Give the sampler state_dict and load_state_dict.",
-            )
-        order.begin(epoch)
-        self._read, self._rounds, self._real, self._prepared = 0, None, None, None
-        if reader.is_started:
-            self._pass = self._pass._replace(offset=0, indices=None)
+    def open(self, epoch: int) -> None:
+        order, ranks, is_first = self.order, self._ranks, self.order.current is None
+        private = None
+        if ranks.global_batch:
+            # The model's draws depend on the number of ranks, so they must not move the order.
+            shared = order.generators.capture() if is_first or not order.record.private else {}
+            order.owned.restore(shared := ranks.from_main("the order of the data", shared))
+            private = {name: shared[name] for name in GLOBAL} if shared else order.record.private
+        self._warn_of_changed_sampler()
+        order.begin(epoch, private)
+        self._read, self._rounds, self._fillers = 0, None, frozenset()
+        if self.reader.has_workers:
+            self._setup = self._setup._replace(offset=0, indices=None)
         else:
-            self._pass = _Pass(workers_epoch=epoch)
-            self._restart({}, skips=0)
-        is_unseeded = self.fingerprint is not None and not self.fingerprint["repeatable"]
-        if self._ranks.size > 1 or (is_unseeded and self.length() is not None):
-            self._prepared = self._share(self._list(), keep=is_unseeded)
-        return self._batches()
+            self._setup = _Setup(workers_epoch=epoch)
+            self._configure_workers({}, 0)
+        if self._is_listed:
+            self._indices.current = self._share(self._list())
+        else:
+            if not is_first or loaders.epoch_takers(order.root):  # The length may have changed.
+                self._length = loaders.length_of(self._loader)
+            self._indices.current = self._draw_lazily()
+        self._is_started = False
 
-    def indices(self) -> Iterator[Any]:
-        """Stand in for the loader's sampler. The workers' seed is drawn right after this."""
-        if self._prepared is not None:
-            if not self._reader.is_started:
-                self._all_generators().restore(self._pass.seeding or {})
-            return self._prepared
-        indices = self._order.open()
-        if self._pass.seeding is None and self._reader.num_workers:
-            self._pass = self._pass._replace(seeding=self._all_generators().snapshot())
-        return self._drawn(indices)
+    def _warn_of_changed_sampler(self) -> None:
+        watch, sampler = self.order.watch, self.order.root
+        if self.is_saved and watch is not None and watch.has_changed_since():
+            if not loaders.epoch_takers(sampler):  # The script may have called that itself.
+                self.is_saved = False  # It is said once.
+                warn_inexact(
+                    f"the run changes its {type(sampler).__name__}, which has no state_dict",
+                    "Give the sampler state_dict and load_state_dict.",
+                )
 
-    def _drawn(self, indices: Iterator[Any]) -> Iterator[Any]:
-        fetch = self._order.fetch
-        while (index := fetch(indices)) is not END:
-            yield index
+    def _draw_lazily(self) -> Iterator[Any]:
+        """Return the order, with the draws that a DataLoader makes when it begins a pass."""
+        self.order.start()
+        self._draw_worker_seed()
+        if self.reader.num_workers and not self.reader.has_workers:
+            self.order.start()
+        return self.order.rest()
 
-    def _all_generators(self) -> GlobalGenerators:
-        return GlobalGenerators(owned_generators(self.loader, "loader"))
-
-    def _restart(self, worker_random: dict[int, State], skips: int, at_pass: int = 0) -> None:
-        # A generator that the script has seeded gives the workers of all ranks the same seeds.
-        rank = self._ranks.rank if self.loader.generator is not None else 0
-        briefing = Briefing(report_random=True, random={0: worker_random}, rank=rank)
-        briefing.skips = {at_pass: skips}
-        self._reader.restart(briefing, None, **{sampler_attribute(self.loader): _Indices(self)})
-        self._reader.worker_random = worker_random
-
-    def _start(self) -> Iterator[Any]:
-        # Prepared indices have been drawn already, and so has the workers' seed.
-        is_prepared = self._prepared is not None
-        with self._all_generators().preserved() if is_prepared else contextlib.nullcontext():
-            return self._reader.start()
-
-    def _batches(self, batches: Iterator[Any] | None = None) -> Iterator[Any]:
-        while True:
-            self.fetching = True
-            try:
-                if batches is None:
-                    batches = self._start()
-                batch = next(batches, END)
-            finally:
-                self.fetching = False
-            if batch is END:
-                return
-            if not self._has_collated:
-                self._has_collated = True
-                self._order.find_generators()
-            is_filler = self._real is not None and self._read >= self._real
-            self._read, self.size = self._read + 1, 0 if is_filler else self._reader.size
-            yield batch
+    def _draw_worker_seed(self) -> None:
+        if not self.reader.has_workers:
+            with self.order.privately():
+                seeding = state_of(self._loader.generator or torch.default_generator)
+                draw_worker_seed(self._loader)
+            self._setup = self._setup._replace(seeding=seeding)
 
     def _list(self) -> list[Any]:
-        """Draw the whole order now, with the draws in the order that the loader would make them."""
-        order, generators = self._order, self._all_generators()
-        listed: list[Any] = []
+        """Draw the whole order now. If it is divided, every rank draws rank 0's."""
+        order, ranks, listed = self.order, self._ranks, list[Any]()
+        topic = "drawing the order of the data"
+        if not self._divides or ranks.global_batch:
+            ranks.on_each(topic, lambda: listed.extend(self._draw_lazily()))
+            return listed
+        self._draw_worker_seed()
+        common = ranks.from_main("the order of the data", order.generators.capture())
 
-        def draw_seed() -> None:
-            if not self._reader.is_started:
-                self._pass = self._pass._replace(seeding=generators.snapshot())
-                draw_worker_seed(self.loader)
-
-        def draw_own() -> None:
-            indices = order.open()
-            draw_seed()
-            if self._reader.num_workers and not self._reader.is_started:
-                indices = order.open()
-            listed.extend(self._drawn(indices))
-
-        def draw_common() -> None:
+        def draw() -> None:
             # Rank 0 spends its random numbers as a single process would.
-            with contextlib.nullcontext() if self._ranks.is_main else generators.preserved():
-                generators.restore(common)
-                listed.extend(self._drawn(order.open()))
+            with contextlib.nullcontext() if ranks.is_main else order.generators.preserved():
+                order.generators.restore(common)
+                order.start()
+                listed.extend(order.rest())
 
-        if self.divide:
-            draw_seed()
-            common = self._ranks.from_main("the order of the data", generators.snapshot())
-        self._ranks.on_each(
-            "drawing the order of the data", draw_common if self.divide else draw_own
-        )
+        ranks.on_each(topic, draw)
         return listed
 
-    def _share(self, whole: list[Any], keep: bool) -> Iterator[Any]:
+    def _share(self, whole: list[Any]) -> Iterator[Any]:
         """Return this rank's indices for the rest of a listed pass, with its fillers."""
-        ranks, offset = self._ranks, self._pass.offset
-        if self.divide and len(set(ranks.exchange("the order", self._order.evidence))) > 1:
-            whole, keep = ranks.from_main("the order of the data", whole), True
-        if keep:
-            self._pass = self._pass._replace(indices=whole)
-        if self.divide or offset:
-            own = dealing.deal(self.loader, whole[offset:], ranks.rank, ranks.size, not offset)
+        loader, ranks, offset = self._loader, self._ranks, self._setup.offset
+        if self._divides and len(set(ranks.exchange("the order", self.order.record.evidence))) > 1:
+            whole = ranks.from_main("the order of the data", whole)
+            self._setup = self._setup._replace(indices=whole)
+        if ranks.global_batch:
+            own = dealing.slices(loader, whole[offset:], ranks.rank, ranks.size)
+        elif self._divides or offset:
+            own = dealing.deal(loader, whole[offset:], ranks.rank, ranks.size, not offset)
         else:
-            own = dealing.without_padding(self.loader, whole) if ranks.size > 1 else whole
+            own = dealing.without_padding(loader, whole) if ranks.size > 1 else whole
         lengths = ranks.exchange("the length of the pass", (len(own), len(whole)))
-        self._real, self._rounds = len(own), max(length for length, _ in lengths)
+        self._rounds = max(length for length, _ in lengths)
         if self._rounds and not all(drawn for _, drawn in lengths):
             raise ValueError("The training data has too few batches to give one to every rank.")
-        return iter((own + (own or whole)[:1] * (self._rounds - len(own)))[self._read :])
+        own = own + [dealing.NOTHING] * (self._rounds - len(own))
+        self._fillers = frozenset(n for n, share in enumerate(own) if share is dealing.NOTHING)
+        filler = next((share for share in [*own, *whole] if share is not dealing.NOTHING), None)
+        return (filler if share is dealing.NOTHING else share for share in own[self._read :])
+
+    def _configure_workers(self, random: dict[int, State], idle: int, at_pass: int = 0) -> None:
+        starts = {
+            number: WorkerStart(random.get(number, {}), idle=int(number < idle))
+            for number in range(self._loader.num_workers)
+        }
+        # These give the workers of all ranks the same seeds.
+        is_alike = self._loader.generator is not None or self._ranks.global_batch
+        rank = self._ranks.rank if is_alike else 0
+        config = WorkerConfig({at_pass: starts}, rank, {0: list(GLOBAL)}, reports_random=True)
+        self.reader.configure(config)
+        self.reader.worker_random = random
+
+    def _start_reader(self) -> None:
+        """Start the loader. Its seed has been drawn already, so it draws that from a copy."""
+        source = self._loader.generator or torch.default_generator
+        seeds = torch.Generator(source.device)
+        set_state(seeds, self._setup.seeding or state_of(source))
+        sampler = {loaders.sampler_attribute(self._loader): self._indices}
+        self.reader.start(generator=seeds, **sampler)
+        self._is_started = True
+
+    def fetch(self) -> Loaded | None:
+        is_first = not self._is_started
+        if is_first:
+            self._start_reader()
+        if (loaded := self.reader.fetch()) is None:
+            return None
+        if is_first:
+            self.order.find_generators()
+        self._read += 1
+        return loaded._replace(size=0) if self._read - 1 in self._fillers else loaded
 
     # Places.
 
-    def place(self, position: int, will_save: bool = False) -> Any:
-        dataset = self._dataset.note(will_save) if self._dataset.parts else None
-        return (
-            self._order.place(will_save),
-            self._pass,
-            self._read,
-            self._reader.worker_random,
-            dataset,
-        )
+    def place(self, will_save: bool = False) -> Any:
+        reader, dataset = self.reader, self._dataset.note(will_save)
+        order = self.order.place(will_save)
+        return order, self._setup, self._read, reader.worker_random, reader.late, dataset
 
-    def state(self, place: Any, next_batch: Any = END) -> State:
-        order, fixed, read, worker_random, dataset = place
-        return fixed._asdict() | {  # type: ignore[no-any-return]
-            "order": self._order.state(order),
+    def state(self, place: Any) -> State:
+        order, setup, read, worker_random, late, dataset = place
+        return {
+            **setup._asdict(),
+            "order": self.order.state(order._replace(owned=order.owned | late)),
             "read": read,
-            "dealt": self.divide or fixed.offset > 0,
+            "is_whole": self._divides or self._ranks.size == 1 or setup.offset > 0,
+            "global_batch": self._ranks.global_batch,
             "worker_random": worker_random,
-            "num_workers": self.loader.num_workers,
+            "num_workers": self._loader.num_workers,
             "dataset": self._dataset.capture() if dataset is None else dataset,
         }
 
-    def resized(self, state: State, before: int) -> tuple[State, int] | None:
-        was_whole = state["dealt"] or before == 1
-        is_whole = self.divide or self._ranks.size == 1
-        if not (was_whole and is_whole) and dealing.undivided(self.loader) is None:
+    def resized(self, state: State, ranks_before: int) -> tuple[State, int] | None:
+        is_whole = self._divides or self._ranks.size == 1
+        if not (state["is_whole"] and is_whole) and dealing.undivided(self._loader) is None:
             return None
-        offset = state["offset"] + state["read"] * before
-        return state | {"offset": offset, "read": 0, "seeding": None, "worker_random": {}}, 0
+        state = state | {"seeding": None, "worker_random": {}}
+        if state["global_batch"] and self._ranks.global_batch:
+            return state, state["read"]
+        taken = state["read"] * (1 if state["global_batch"] else ranks_before)
+        return state | {"offset": state["offset"] + taken, "read": 0}, 0
 
     def seek(self, state: State | None, midway: bool) -> None:
-        order = self._order
-        self._reader.close()
-        self._pass, self._read, self._rounds, self._real = _Pass(), 0, None, None
+        order, reader = self.order, self.reader
+        reader.close()
+        self._setup, self._read, self._rounds, self._whole = _Setup(), 0, None, None
+        self._fillers, self._is_started = frozenset(), False
         if state is None:
-            order.reset()
-            return
-        self._pass = _Pass(*(state[name] for name in _Pass._fields))
-        self._read, saved = state["read"], state["order"]
-        self._worker_random, self._whole = state["worker_random"], None
-        if state["num_workers"] != self.loader.num_workers:
-            self._worker_random = {}
-        owned = saved["owned"]
-        if saved["tape"] is None and self._has_collated:
-            self._drop_new_generators()
-            self._has_collated = False
-        if not midway:
-            order.seek_end(saved)
-        elif self._pass.offset and (whole := self._undivided(saved)) is not None:
-            self._whole = whole
-        elif self._ranks.size > 1 or self._pass.offset or self._pass.indices is not None:
-            owned = self._seek_listed(saved)
+            return order.seek_end(None)
+        self._setup, self._read = _Setup(*(state[n] for n in _Setup._fields)), state["read"]
+        saved = state["order"]
+        if midway:
+            self._seek_midway(saved)
+            order.declared.restore(saved["declared"])
         else:
-            ahead: collections.deque[Any] = collections.deque(maxlen=saved["read"] - self._read)
-            rest = order.seek(saved, ahead)
-            self._rest = itertools.chain(ahead, () if saved["ended"] else self._drawn(rest))
-        order.declared.restore(saved["declared"])
-        if "attributes" in state:
-            format_1.restore_attributes(self.loader, state["attributes"])
+            order.seek_end(saved)
         self._dataset.restore(state["dataset"])
-        order.restore_generators(owned)
-        if not midway and self.loader.persistent_workers and saved["tape"] is not None:
-            self._revive_workers(skips=0)
+        reader.late = {n: s for n, s in saved["owned"].items() if n not in order.owned.names}
+        is_same = state["num_workers"] == self._loader.num_workers
+        # Batch n must reach worker n % num_workers, and a new loader starts with worker 0.
+        self._idle = self._read % (self._loader.num_workers or 1) if midway else 0
+        self._revive_workers(state["worker_random"] if is_same else {}, self._idle)
+        return None
 
-    def _undivided(self, saved: State) -> list[Any] | None:
-        if dealing.undivided(self.loader) is None:
-            return None
-        self._order.reset()
-        self._order.begin(saved["tape"]["epoch"])
-        return list(dealing.undivided(self.loader) or ())
+    def _seek_midway(self, saved: State) -> None:
+        order, setup = self.order, self._setup
+        if setup.offset and dealing.undivided(self._loader) is not None:
+            order.seek_end(saved)
+            self._whole = list(dealing.undivided(self._loader) or ())
+        elif self._is_listed or setup.offset or setup.indices is not None:
+            listed: list[Any] = []
+            order.seek(saved, listed, verify=setup.indices is None)
+            listed.extend(order.rest())
+            self._whole = setup.indices or listed
+        else:  # Workers have been sent indices whose batches the run has not taken.
+            ahead: Any = collections.deque(maxlen=saved["current"]["read"] - self._read)
+            order.seek(saved, ahead)
+            self._indices.current = itertools.chain(ahead, order.rest())
 
-    def _seek_listed(self, saved: State) -> State:
-        """List the saved pass. Return the states of the loader's generators at the saved place."""
-        order = self._order
-        listed: list[Any] = []
-        rest = order.seek(saved, listed, verify=self._pass.indices is None)
-        before = order.owned.snapshot()
-        listed.extend(() if order.ended else self._drawn(rest))
-        self._whole = self._pass.indices or listed
-        if not saved["read"]:
-            return saved["owned"]  # type: ignore[no-any-return]
-        after = order.owned.snapshot()
-        drawn = {n for n, state in after.items() if type(state) is bytes and state != before[n]}
-        return {name: state for name, state in saved["owned"].items() if name not in drawn}
+    def _revive_workers(self, random: dict[int, State], idle: int) -> None:
+        last = self.order.current
+        if not self._loader.persistent_workers or last is None or last.epoch is None:
+            return self._configure_workers(random, idle)
+        # Persistent workers keep the dataset as it was when they started, on an empty pass here.
+        self._configure_workers(random, idle, at_pass=1)
+        dataset, rest, self._indices.current = self._loader.dataset, self._indices.current, iter(())
+        with GlobalGenerators().preserved(), self.order.owned.preserved():
+            loaders.set_epoch(dataset, self._setup.workers_epoch)
+            self._start_reader()
+            loaders.set_epoch(dataset, last.epoch)
+        self._indices.current, self._is_started = rest, False
+        return None
 
-    def rest_of_pass(self) -> Iterator[Any]:
-        whole = self._whole
-        indices = self._rest if whole is None else self._share(whole, keep=False)
-        # Batch n must reach worker n % num_workers, and a new loader starts with worker 0. So each
-        # worker before that one gets a request that it answers with nothing.
-        skips = self._read % (self.loader.num_workers or 1)
-        self._revive_workers(skips)
-        self._prepared = itertools.chain([None] * skips, indices)
-        return self._batches(self._start())
-
-    def _revive_workers(self, skips: int) -> None:
-        is_persistent = self.loader.persistent_workers
-        self._restart(self._worker_random, skips, at_pass=is_persistent)
-        if is_persistent:
-            assert self._order.tape is not None
-            # They keep the dataset as it was when they started, so they start on an empty pass.
-            self._prepared = iter(())
-            with self._all_generators().preserved():
-                set_epoch(self.loader.dataset, self._pass.workers_epoch)
-                self._start()
-                set_epoch(self.loader.dataset, self._order.tape.epoch)
+    def resume(self) -> None:
+        if not self._is_listed:
+            self._length = loaders.length_of(self._loader)
+        rest = self._indices.current if self._whole is None else self._share(self._whole)
+        self._indices.current, self._whole = itertools.chain([None] * self._idle, rest), None
 
     def close(self) -> None:
-        self._reader.close()
-
-
-class _Indices:
-    """Gives a source's indices to its copy of the loader."""
-
-    def __init__(self, source: IndexedSource) -> None:
-        self._source = source
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._source.indices()
+        self.reader.close()

@@ -1,6 +1,7 @@
 """What can be told about a loader from outside."""
 
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -15,10 +16,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ppx_hooks._support.internals.data_loader import (
-    drop_workers,
-    is_torchdata,
-)
+from ppx_hooks._support.internals.data_loader import is_torchdata
 from ppx_hooks._support.reachable import attributes_of, reachable
 
 _TORCH_ORDERS = {
@@ -69,11 +67,11 @@ def is_ready_made(data: Any) -> bool:
 
 
 def is_single_pass(data: Any) -> bool:
-    """Return whether `data` is an iterator that stays where it is when ``iter`` is called."""
-    code = getattr(getattr(type(data), "__iter__", None), "__code__", None)
-    # An ``__iter__`` that does more than ``return self`` may start anew.
-    is_unmoved = code is None or code.co_code == (lambda self: self).__code__.co_code
-    return isinstance(data, Iterator) and is_unmoved
+    """Return whether `data` is a generator or another iterator that is built into Python.
+
+    An iterator of the script's own may start anew in its ``__iter__``.
+    """
+    return isinstance(data, Iterator) and not inspect.isfunction(type(data).__iter__)
 
 
 def is_data_loader(loader: Any) -> bool:
@@ -95,6 +93,11 @@ def has_state(thing: Any) -> bool:
     """Return whether `thing` can save and load its own state."""
     methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
     return all(map(callable, methods))
+
+
+def can_be_sampled(loader: Any) -> bool:
+    """Return whether some of the data can be read at any time, which changes nothing."""
+    return is_map_style(loader) or isinstance(loader, list | tuple | range)
 
 
 def can_seek(loader: Any) -> bool:
@@ -144,46 +147,42 @@ def distributed_sampler(loader: Any) -> DistributedSampler[Any] | None:
     return next((s for s in samplers_of(loader) if isinstance(s, DistributedSampler)), None)
 
 
-def end_hidden_workers(root: Any) -> None:
-    """End the persistent workers of the DataLoaders inside an iterable.
-
-    Left to the garbage collector, which closes their queues first, each is awaited for 5 seconds.
-    """
-    for _, part in reachable(root):
-        if part is not root and isinstance(part, DataLoader) and part.persistent_workers:
-            drop_workers(part)
+def inner_loaders(loader: Any) -> list[DataLoader[Any]]:
+    """List the DataLoaders with workers that an iterable holds, as a WebLoader holds one."""
+    if is_ready_made(loader) or is_map_style(loader):
+        return []
+    root = loader.dataset if is_data_loader(loader) else loader
+    return [p for _, p in reachable(root) if isinstance(p, DataLoader) and p.num_workers]
 
 
-def set_epoch(
-    root: Any, epoch: int, skip: Any = None, only: Callable[[str], bool] = lambda _: True
-) -> None:
-    """Call ``set_epoch`` on `root` and what it holds but `skip`, where `only` accepts the path.
+def epoch_takers(root: Any) -> dict[str, Any]:
+    """Return, by path, `root` and its parts that have ``set_epoch``.
 
     Holders come last, so one that tells its parts another epoch has the last word.
     """
-    for path, part in _told_parts(root, skip):
-        if only(path):
-            part.set_epoch(epoch)
-
-
-def _told_parts(root: Any, skip: Any = None) -> list[tuple[str, Any]]:
-    parts = reachable(root, enter=lambda part: part is not skip and not isinstance(part, nn.Module))
-    return [
-        (path, part)
+    parts = reachable(root, enter=lambda part: not isinstance(part, nn.Module))
+    return {
+        path: part
         for path, part in reversed(list(parts))
         if hasattr(type(part), "set_epoch") or "set_epoch" in attributes_of(part)
         if callable(part.set_epoch)
-    ]
+    }
+
+
+def set_epoch(root: Any, epoch: int) -> None:
+    """Call ``set_epoch`` on `root` and on all that it holds."""
+    for part in epoch_takers(root).values():
+        part.set_epoch(epoch)
 
 
 def epochs_of(root: Any) -> dict[str, int]:
     """Return, by path, the ``epoch`` that each part with ``set_epoch`` shows."""
-    epochs = ((path, getattr(part, "epoch", None)) for path, part in _told_parts(root))
+    epochs = ((path, getattr(part, "epoch", None)) for path, part in epoch_takers(root).items())
     return {path: epoch for path, epoch in epochs if type(epoch) is int}
 
 
-def restore_epochs(root: Any, epochs: dict[str, int]) -> None:
-    """Call ``set_epoch`` on the parts that no longer show what `epochs_of` gave."""
-    for path, part in _told_parts(root) if epochs else ():
+def set_epochs(root: Any, epochs: dict[str, int]) -> None:
+    """Call ``set_epoch`` on the parts that `epochs` names by path, unless they show that epoch."""
+    for path, part in epoch_takers(root).items() if epochs else ():
         if path in epochs and getattr(part, "epoch", None) != epochs[path]:
             part.set_epoch(epochs[path])

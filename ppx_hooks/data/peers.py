@@ -3,19 +3,20 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ppx_hooks.data import digests
 from ppx_hooks.data.failures import FailedRound, Failure
 from ppx_hooks.distributed.topology import Ranks
 
-T = TypeVar("T")
+T = TypeVar("T", bound=tuple[Any, ...])
 
 
 def alike(batches: Iterable[T], peers: Ranks, together: Ranks) -> Iterator[T]:
     """Yield the batches, which each peer loads for itself. Batches 1, 2, 4 and so on are compared.
 
     Args:
+        batches: Tuples that begin with a batch.
         together: The ranks that all raise if one fails. They must fetch equally often.
     """
     iterator = iter(batches)
@@ -26,11 +27,11 @@ def alike(batches: Iterable[T], peers: Ranks, together: Ranks) -> Iterator[T]:
 
     for number in itertools.count(1):
         together.on_each("loading a batch", fetch)
-        failed = any(isinstance(batch, Failure | FailedRound) for batch in fetched)
+        failed = any(isinstance(item[0], Failure | FailedRound) for item in fetched)
         counts = peers.tally("the peers' batches", [len(fetched), failed]).result()
         differs = any(0 < count < peers.size for count in counts)
         if not (number & (number - 1) or counts[1]):
-            own = list(map(digests.digest, fetched))
+            own = [digests.digest(item[0]) for item in fetched]
             first = peers.from_main("the peers' batches", own)
             differs = differs or bool(digests.differing_fields(first, own))
         together.on_each("comparing the peers' batches", functools.partial(_refuse, differs))

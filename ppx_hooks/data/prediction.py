@@ -1,8 +1,8 @@
 """A rank's share of the data to predict on, and where each sample lies in the dataset."""
 
+import array
 import itertools
 import numbers
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -73,9 +73,10 @@ def prediction_share(loader: Any, ranks: Ranks) -> Share:
     if any(batches is None for batches in every):
         return _in_its_own_order(loader, ranks)
     if _is_one_dataset(loader, ranks):
-        is_whole = isinstance(every[0], _Cut)
+        is_in_order = isinstance(every[0].indices, range)
+        is_whole = is_in_order or ranks.size == 1
         whole: Any = every[0] if is_whole else _once_each(itertools.chain(*every))
-        turns, indices = whole[ranks.rank :: ranks.size], None if is_whole else iter(whole)
+        turns, indices = whole[ranks.rank :: ranks.size], None if is_in_order else iter(whole)
     else:
         turns, lengths = every[ranks.rank], ranks.exchange("the shards", len(loader.dataset))
         starts = itertools.accumulate(lengths, initial=0)
@@ -84,8 +85,7 @@ def prediction_share(loader: Any, ranks: Ranks) -> Share:
     if loader.batch_sampler is not None or not _has_whole_numbers(loader.sampler):
         return Share(_with_sizes(loader, turns), len(turns), indices)
     # With batch_size=None, each index stands for a batch of its own.
-    is_ordered = isinstance(every[0], _Cut) or ranks.size == 1
-    if not is_ordered:
+    if not (isinstance(every[0].indices, range) or ranks.size == 1):
         return _in_its_own_order(loader, ranks)
     return Share(read_indices(loader, [index for (index,) in turns]), len(turns), None)
 
@@ -97,24 +97,29 @@ def _with_sizes(loader: Any, turns: Iterable[Any]) -> Iterator[tuple[Any, int | 
     return ((batch, len(own)) for (batch, _), own in zip(batches, turns, strict=True))
 
 
-class _Cut:
-    """Indices in batches of one size, which take no memory until they are read."""
+class _Batches:
+    """Batches of indices, which take at most eight bytes an index until they are read."""
 
-    def __init__(self, indices: Sequence[int], size: int, starts: range | None = None) -> None:
-        self._indices, self._size = indices, size
-        self._starts = range(0, len(indices), size) if starts is None else starts
+    def __init__(self, indices: Any, starts: Any, stops: Any) -> None:
+        self.indices, self._starts, self._stops = indices, starts, stops
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (list(self._indices[start : start + self._size]) for start in self._starts)
+        as_list = list if isinstance(self.indices, range) else np.ndarray.tolist
+        bounds = zip(self._starts, self._stops, strict=True)
+        return (as_list(self.indices[start:stop]) for start, stop in bounds)
 
-    def __getitem__(self, turns: slice) -> "_Cut":
-        return _Cut(self._indices, self._size, self._starts[turns])
+    def __getitem__(self, turns: slice) -> "_Batches":
+        return _Batches(self.indices, self._starts[turns], self._stops[turns])
 
 
-def _batches_of(loader: Any) -> _Cut | list[list[int]] | None:
+def _even(indices: Any, size: int) -> _Batches:
+    return _Batches(indices, range(0, len(indices), size), range(size, len(indices) + size, size))
+
+
+def _batches_of(loader: Any) -> _Batches | None:
     """Return the batches of indices to read, or None if the dataset's keys are no numbers."""
     order = loaders.index_sampler(loader)
     even = order if loaders.iterates_as(order, BatchSampler) else None
@@ -122,13 +127,13 @@ def _batches_of(loader: Any) -> _Cut | list[list[int]] | None:
         return _once_each(loader.batch_sampler)
     sampler, size = (loader.sampler, 1) if even is None else (even.sampler, even.batch_size)
     if (length := _covered_length(sampler)) is not None:
-        return _Cut(range(length), size)
+        return _even(range(length), size)
     if even is None and not _has_whole_numbers(sampler):
         return _once_each(sampler)  # The dataset makes a batch of a list of indices.
     batches = _once_each(BatchSampler(sampler, size, drop_last=False))
     if batches is None or not (even is None or isinstance(sampler, SubsetRandomSampler)):
         return batches  # The order may serve a purpose, such as to keep padding short.
-    return list(_Cut(sorted(itertools.chain(*batches)), size))
+    return _even(np.sort(batches.indices), size)
 
 
 def _covered_length(sampler: Any) -> int | None:
@@ -148,18 +153,21 @@ def _has_whole_numbers(sampler: Any) -> bool:
     return isinstance(next(iter(sampler), None), numbers.Integral)
 
 
-def _once_each(batches: Any) -> list[list[int]] | None:
+def _once_each(batches: Any) -> _Batches | None:
     """Leave out each index that has come before. None if any is no whole number."""
-    seen: dict[int, None] = {}
-    kept = []
+    listed, ends = array.array("q"), array.array("q", [0])
     for batch in batches:
         try:
-            new = {index: None for index in map(operator.index, batch) if index not in seen}
+            listed.extend(batch.tolist() if isinstance(batch, Tensor | np.ndarray) else batch)
         except TypeError:
             return None
-        seen |= new
-        kept += [list(new)] if new else []
-    return kept
+        ends.append(len(listed))
+    indices, bounds = np.asarray(listed), np.asarray(ends)
+    if not np.diff(np.sort(indices)).all():
+        first_places = np.sort(np.unique(indices, return_index=True)[1])
+        indices, bounds = indices[first_places], np.searchsorted(first_places, bounds)
+    bounds = np.unique(bounds)  # This drops the batches that are empty.
+    return _Batches(indices, bounds[:-1], bounds[1:])
 
 
 def _shifted(batches: Any, start: int) -> Iterator[list[int]]:
@@ -170,8 +178,7 @@ def _is_one_dataset(loader: Any, ranks: Ranks) -> bool:
     """Return whether all ranks hold the same dataset, whatever their samplers choose from it."""
     if ranks.size == 1 or ranks.shard or loaders.distributed_sampler(loader) is not None:
         return True
-    dataset_only = fingerprint_data(loader) | {"order": None, "repeatable": True}
-    return bool(sharding.are_alike(loader, dataset_only, ranks))
+    return sharding.have_same_dataset(fingerprint_data(loader), ranks)
 
 
 def _without_state(loader: Any) -> DataLoader[Any]:

@@ -1,68 +1,174 @@
 """Find out whether the ranks hold the same data, which needs dividing, or shards of their own."""
 
+import copy
+import itertools
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
 from ppx_hooks._support.console.messages import say
-from ppx_hooks.data import digests
+from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
+from ppx_hooks._support.serialization.digests import digest as exact_digest
+from ppx_hooks.batches.structure import leaves
+from ppx_hooks.data import digests, loaders, outline
 from ppx_hooks.data.fingerprints import Fingerprint, difference
-from ppx_hooks.data.loaders import batch_size_of, distributed_sampler, is_map_style
 from ppx_hooks.distributed.topology import Ranks
+
+_TOPIC = "a look at the data"
+_CHOOSE = (
+    "Seed it alike on every rank and it is divided, or pass Distribute(shard=False) if each rank "
+    "has a shard of its own."
+)
+#: Code that uses one of these names may ask for its rank while it is read.
+_RANK_SOURCES = frozenset({"get_rank", "environ", "getenv", "process_index"})
+_FIRST_INDICES = 32
 
 
 def stated_need(loader: Any, ranks: Ranks) -> bool | None:
     """Return whether the script has said that a loader needs dividing, or None if it has not."""
-    sampler = distributed_sampler(loader) if is_map_style(loader) else None
-    if sampler is not None:
+    if loaders.is_map_style(loader) and loaders.distributed_sampler(loader) is not None:
         return False
     return None if ranks.shard is None else bool(ranks.shard)
 
 
-def are_alike(loader: Any, own: Fingerprint, ranks: Ranks) -> bool | None:
-    """Return whether all ranks read the same samples, or None if their fingerprints cannot tell."""
-    first, *others = every = ranks.exchange("a look at the data", own)
-    if is_map_style(loader):
-        # A sampler whose choice of samples is unknown may keep to a shard.
-        is_known = all(each["repeatable"] or each["order"] is not None for each in every)
-        return is_known and not any(difference(first, other) for other in others)
-    if not all(each["items"] for each in every):
+def are_alike(loader: Any, own: Fingerprint, ranks: Ranks) -> bool:
+    """Return whether all ranks read the same samples from a map-style loader or a list."""
+    if not have_same_dataset(own, ranks):
+        return False
+    if not loaders.is_map_style(loader) or loaders.is_predictable(loaders.index_sampler(loader)):
+        return len(set(ranks.exchange(_TOPIC, own["order"]))) == 1
+    # An order that is not seeded differs by rank, but the samples that it chooses from do not.
+    if len(set(ranks.on_each(_TOPIC, lambda: trial_order(loader, _FIRST_INDICES)))) == 1:
+        return True
+    if ranks.any(_TOPIC, loaders.length_of(loader) is None):
+        return False
+    return len(set(ranks.on_each(_TOPIC, lambda: trial_order(loader, None)))) == 1
+
+
+def have_same_dataset(own: Fingerprint, ranks: Ranks) -> bool:
+    """Return whether all ranks hold the same samples, whatever their samplers choose."""
+    first, *others = ranks.exchange(_TOPIC, own | {"order": None, "outline": None})
+    return not any(difference(first, other) for other in others)
+
+
+def trial_order(loader: Any, count: int | None) -> int | None:
+    """Return a checksum of the first indices that a copy of the sampler gives under fixed seeds.
+
+    Without a `count` it covers all indices, in any order. None means that there can be no copy.
+    """
+    sampler = loaders.unbatched(loaders.index_sampler(loader))
+    below = reachable(sampler, enter=lambda part: part is not loader.dataset)
+    datasets = [
+        loader.dataset,
+        *(p for _, p in below if isinstance(p, Dataset) and p is not sampler),
+    ]
+    kept = {id(dataset): dataset for dataset in datasets}
+    try:
+        twin = copy.deepcopy(sampler, kept)
+    except TypeError:  # It holds a generator, or an open file.
         return None
-    return all(
-        other["repeatable"]
-        and not difference(first, other)
-        and digests.same_items(first["own_seeds"], other["own_seeds"])
-        for other in every
-    )
+
+    def is_copied(part: Any) -> bool:
+        return all(part is not dataset for dataset in datasets)
+
+    with GlobalGenerators().preserved():
+        GlobalGenerators(owned_generators(twin, enter=is_copied)).seed(0)
+        for _, part in reachable(twin, enter=is_copied):
+            if callable(getattr(type(part), "set_epoch", None)):
+                part.set_epoch(0)
+        items = itertools.islice(twin, count)
+        is_batches = sampler is loader.batch_sampler
+        indices = list(map(ascii, itertools.chain.from_iterable(items) if is_batches else items))
+    return zlib.crc32(ascii(indices if count else sorted(indices)).encode())
 
 
-def begin_alike(first: Any, ranks: Ranks) -> bool:
-    """Return whether all ranks have read the same first batches."""
-    every = ranks.exchange("a look at the data", [digests.digest(batch) for batch in first])
-    return not any(
-        len(other) != len(every[0]) or digests.differing_fields(every[0], other) for other in every
-    )
+def are_built_alike(stream: Any, ranks: Ranks) -> bool:
+    """Return whether all ranks hold equal streams, as far as that shows without reading them."""
+    names = outline.named_globals(stream)
+    numbers = sorted((name, value) for name, value in names.items() if type(value) is int)
+    generators = Generators(owned_generators(stream, depth=outline.DEEP)).capture()
+    own = outline.checksum(stream), numbers, exact_digest(generators)
+    every = ranks.exchange(_TOPIC, own if _RANK_SOURCES.isdisjoint(names) else None)
+    return every[0] is not None and every.count(every[0]) == len(every)
+
+
+def begin_alike(loader: Any, first: Sequence[Any] | None, ranks: Ranks) -> bool:
+    """Return whether all ranks have read the same `first` batch of a stream, or raise if in doubt.
+
+    The stream must have drawn the same global random numbers on all of them.
+    """
+    refuse_unequal_batches(loader, ranks)
+    own = digests.digest(first[0]) if first else None
+    every = ranks.exchange(_TOPIC, (own, _has_labels(first), _unseeded_generators(loader)))
+    (main, has_labels, unseeded), others = every[0], [digest for digest, _, _ in every[1:]]
+    if main is None or None in others:
+        return main is None and not any(others)
+    if not any(digests.differing_fields([main], [other]) for other in others if other is not None):
+        return True
+    if any(theirs != unseeded for _, _, theirs in every):
+        raise ValueError(
+            "The ranks' streams begin with different batches, and draw from a generator that has "
+            f"no seed, as a shuffle() without one does. Samples could be met twice. {_CHOOSE}"
+        )
+    noisy = [other for other in others if other and digests.may_be_noise(main, other)]
+    if len(noisy) == len(others) and (has_labels or all(digests.is_close(main, o) for o in noisy)):
+        raise ValueError(
+            "The ranks' streams begin with batches that differ only in their floats. If that is "
+            "augmentation of the same samples, pass Distribute(shard=True). If each rank has a "
+            "shard of its own, pass shard=False."
+        )
+    return False
+
+
+def _has_labels(batches: Any) -> bool:
+    """Return whether there are whole numbers that differ from sample to sample, unlike a mask."""
+    tensors = (leaf for leaf in leaves(batches) if isinstance(leaf, torch.Tensor) and leaf.ndim)
+    exact = (t for t in tensors if t.layout == torch.strided and not t.is_floating_point())
+    return any(len(tensor) > 1 and len(tensor.unique(dim=0)) > 2 for tensor in exact)
+
+
+def _unseeded_generators(loader: Any) -> list[int]:
+    """List the seeds that numpy has taken from the system, which have 128 bits."""
+    generators = owned_generators(loader, depth=outline.DEEP).values()
+    bits = (each.bit_generator for each in generators if isinstance(each, np.random.Generator))
+    seeds = (getattr(getattr(each, "seed_seq", None), "entropy", None) for each in bits)
+    return [seed for seed in seeds if isinstance(seed, int) and seed >> 64]
 
 
 def batch_sizes_differ(loader: Any, ranks: Ranks) -> bool:
     """Return whether the ranks' loaders state different batch sizes."""
-    size = batch_size_of(loader) or 0
-    total, squares = ranks.tally("the batch size", [size, size**2]).result()
-    return total**2 != ranks.size * squares
+    return len(set(ranks.exchange("the batch size", loaders.batch_size_of(loader)))) > 1
 
 
 def refuse_unequal_batches(loader: Any, ranks: Ranks) -> None:
     """Refuse data whose batches go round the ranks, if each rank would cut it differently."""
     if batch_sizes_differ(loader, ranks):
         raise ValueError(
-            "The ranks read the same stream with different batch sizes, so taking turns would "
-            "repeat some samples and leave out others. Give every rank the same batch size, or "
-            "a shard of its own."
+            "The ranks read a stream with different batch sizes, so taking turns would repeat some "
+            "samples and leave out others. Give every rank the same batch size, or a shard of its "
+            "own with Distribute(shard=False)."
         )
 
 
-def say_left_alone(ranks: Ranks) -> None:
-    """Tell the user that the ranks' data was taken to be divided already."""
+def leave_alone(ranks: Ranks) -> None:
+    """Tell the user that the ranks' data is taken to be divided already."""
+    refuse_shards(ranks)
     if ranks.is_main and ranks.peers.is_main:
         say(
             "The ranks read different data, so it is taken to be sharded already. If it is the "
             "same data in another order, seed it alike on every rank and it will be divided."
+        )
+
+
+def refuse_shards(ranks: Ranks) -> None:
+    """Refuse data that the script has divided, if a batch is that of all ranks together."""
+    if ranks.global_batch:
+        raise ValueError(
+            "With batch='global' every rank needs all of the data, but their data differs. "
+            "Leave out any DistributedSampler and split by rank, and seed the data alike."
         )

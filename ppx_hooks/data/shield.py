@@ -5,51 +5,57 @@ the whole process group. If the process has no handler, they follow it.
 """
 
 import contextlib
-import dataclasses
 import functools
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing import resource_tracker
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from ppx_hooks._support.internals import data_loader, processes
-from ppx_hooks.data.workers import Briefing
+from ppx_hooks.data.workers import WorkerConfig, set_up_worker
 
-T = TypeVar("T")
 NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _DISMISSAL = signal.SIGVTALRM  # Takes the place of SIGTERM. No scheduler sends it.
 
 
-def start(loader: DataLoader[Any], briefing: Briefing, make_iterator: Callable[[], T]) -> T:
-    """Call `make_iterator`, which starts the workers of `loader`, and give them a briefing."""
-    if not loader.num_workers or isinstance(loader.worker_init_fn, _Tether):
-        return make_iterator()
-    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-    if method != "fork":
-        resource_tracker.ensure_running()  # Started further down, it would undo the signal mask.
-    repeat = briefing.repeat and loader.persistent_workers
-    init = _Tether(dataclasses.replace(briefing, init=loader.worker_init_fn, repeat=repeat))
-    others = multiprocessing.active_children()
+@contextlib.contextmanager
+def shielded(loaders: Collection[DataLoader[Any]], config: WorkerConfig) -> Iterator[None]:
+    """Shield the workers that these loaders start in the block, and give them `config`."""
     with contextlib.ExitStack() as stack:
-        # Workers inherit the mask, which protects them from their first instruction on.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*NOTICES, _DISMISSAL))
-        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        stack.callback(_make_dismissable, others)
-        stack.enter_context(data_loader.swapped(loader, worker_init_fn=init))
-        if method == "forkserver":
-            stack.enter_context(processes.separate_fork_server())
-        if repeat:
-            # Only the first pass of a process draws a seed, which must not depend on when that is.
-            seed = (loader.generator or torch.default_generator).initial_seed()
-            seeds = torch.Generator().manual_seed(seed)
-            stack.enter_context(data_loader.swapped(loader, generator=seeds))
-        return make_iterator()
+        if loaders:
+            stack.callback(_make_dismissable, multiprocessing.active_children())
+        for loader in loaders:
+            method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+            if method != "fork":
+                resource_tracker.ensure_running()  # Started later, it would undo a signal mask.
+            if method == "forkserver":
+                with _notices_blocked():
+                    processes.start_fork_server()
+                stack.enter_context(processes.separate_fork_server())
+            init = _WorkerInit(config, loader.worker_init_fn)
+            stack.enter_context(data_loader.swapped(loader, worker_init_fn=init))
+        yield
+
+
+def start(loader: DataLoader[Any], config: WorkerConfig) -> Iterator[Any]:
+    """Return ``iter(loader)``, with workers that are shielded from their first instruction on."""
+    with shielded([loader], config), _notices_blocked():
+        return iter(loader)
+
+
+@contextlib.contextmanager
+def _notices_blocked() -> Iterator[None]:
+    """Block the signals for the block. A process that starts in it inherits that."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*NOTICES, _DISMISSAL))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _make_dismissable(others: list[Any]) -> None:
@@ -63,11 +69,11 @@ def _dismiss(worker: int) -> None:
         os.kill(worker, _DISMISSAL)
 
 
-class _Tether:
+class _WorkerInit:
     """A ``worker_init_fn`` that leaves the end of a worker to its parent."""
 
-    def __init__(self, init: Callable[[int], None]) -> None:
-        self._init = init
+    def __init__(self, config: WorkerConfig, init: Callable[[int], None] | None) -> None:
+        self._config, self._init = config, init
 
     def __call__(self, worker: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [_DISMISSAL])  # New threads inherit this.
@@ -78,7 +84,9 @@ class _Tether:
             signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
         threading.Thread(target=self._follow_parent, args=[os.getppid()], daemon=True).start()
-        self._init(worker)
+        set_up_worker(self._config)
+        if self._init is not None:
+            self._init(worker)
 
     def _follow_parent(self, forked_by: int) -> None:
         # torch's own watch misses a parent that died while the worker was starting, and a worker
@@ -93,46 +101,3 @@ class _Tether:
     def _await_dismissal(self) -> None:
         signal.sigwait([_DISMISSAL])
         os._exit(0)
-
-
-class HiddenLoaders:
-    """Between `watch` and `stop`, shields the workers of DataLoaders inside other iterables.
-
-    Attributes:
-        briefing: What those workers are told.
-        most_workers: If given, no loader starts more workers than this.
-        is_reading: Whether a loader that starts now is part of the data. Others are only shielded.
-        saw_persistent: Whether any of them were persistent.
-    """
-
-    def __init__(self, briefing: Briefing, most_workers: int | None = None) -> None:
-        self.briefing, self.most_workers, self.saw_persistent = briefing, most_workers, False
-        self.is_reading = True
-
-    def watch(self) -> None:
-        """Take charge of the loaders that start from now on. The latest watcher has them."""
-        if not _watchers:
-            _undo.append(data_loader.intercept_new_iterators(_start_hidden))
-        _watchers[:] = [*(other for other in _watchers if other is not self), self]
-
-    def stop(self) -> None:
-        """Leave new loaders alone again."""
-        _watchers[:] = [other for other in _watchers if other is not self]
-        if not _watchers and _undo:
-            _undo.pop()()
-
-
-_watchers: list[HiddenLoaders] = []
-_undo: list[Callable[[], None]] = []
-
-
-def _start_hidden(loader: DataLoader[Any], make_iterator: Callable[[], T]) -> T:
-    if not _watchers or isinstance(loader.worker_init_fn, _Tether):
-        return make_iterator()
-    watcher = _watchers[-1]
-    if not watcher.is_reading:
-        return start(loader, Briefing(), make_iterator)
-    watcher.saw_persistent |= loader.persistent_workers
-    workers = min(loader.num_workers, watcher.most_workers or loader.num_workers)
-    with data_loader.swapped(loader, num_workers=workers):
-        return start(loader, watcher.briefing, make_iterator)

@@ -1,341 +1,330 @@
-"""Loaders and streams that save their own place, which is verified and not just trusted."""
+"""A loader or a stream with a ``state_dict``. It resumes by that, and is verified."""
 
-import collections
 import copy
+import pickle
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from ppx_hooks._support.console.messages import warn_inexact
-from ppx_hooks._support.internals.data_loader import as_unfinished
-from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators, same_state
+from torch.utils.data import DataLoader, IterableDataset
+
+from ppx_hooks._support.internals import data_loader, hugging_face
+from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.rng import State
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.data import digests, loaders
-from ppx_hooks.data.digests import Digest, digest
-from ppx_hooks.data.draws import DrawLog, read_log
-from ppx_hooks.data.replay import Tape
-from ppx_hooks.data.sources import END, PlaceNotFound
-from ppx_hooks.data.streams import Passes, StreamSource
+from ppx_hooks.data.cursor import Loaded
+from ppx_hooks.data.declared import Declared, parts_with_state
+from ppx_hooks.data.failures import Failure
+from ppx_hooks.data.fetcher import StatePace
+from ppx_hooks.data.passes import Pass, Passes, recorded
+from ppx_hooks.data.replayed import ReplayCursor, with_bar
+from ppx_hooks.data.workers import WorkerStart
 
-_MOST_FALSE_ALARMS = 8
+
+class _MisleadingStateError(Exception):
+    """A state does not lead to the batches that followed it."""
 
 
-class _Anchor(NamedTuple):
-    """An object's own state after `read` batches, and all else that it takes to go on from there.
+def stream_cursor(loader: Any) -> ReplayCursor:
+    """Return the cursor that suits an iterable."""
+    stream = loader.dataset if loaders.is_data_loader(loader) else loader
+    has_state = loaders.has_state(loader) or (
+        isinstance(stream, IterableDataset) and loaders.has_state(stream)
+    )
+    is_useful = has_state and not hugging_face.has_shuffle_buffer(stream)
+    return StatefulCursor(loader) if is_useful else ReplayCursor(loader)
 
-    `witness` is the digest of the next batch, and `draws` logs the fetches from there on.
+
+class StatefulCursor(ReplayCursor):
+    """Takes anchors: the object's own state, with the digests of the batches that follow it.
+
+    A resume loads the latest anchor, and reads on to the saved place. If that gives other batches,
+    the state has left something out, and the pass is read again from its start. Each worker of a
+    plain DataLoader has anchors of its own. Otherwise there is one for all, with a digest for each.
+
+    An anchor has these keys: ``own``, the state after ``index`` batches; ``random``,
+    ``worker_random`` and ``declared``, what else it takes to go on; and ``witnesses``, the digests.
     """
-
-    read: int
-    own: Any
-    owned: State
-    worker_random: dict[int, State]
-    draws: DrawLog
-    witness: Digest | None = None
-
-
-class _StatefulPasses(Passes):
-    """Passes over a loader with a state of its own.
-
-    Attributes:
-        anchor: The latest anchor, whose log is kept up.
-        opens_without_draws: Whether ``iter`` draws no random number at the start of a pass.
-        skips_opening_draws: Whether the next one draws only to reach a loaded end of a pass.
-        gives_state: False once ``state_dict`` has raised. Passes are then replayed.
-    """
-
-    anchor: _Anchor | None = None
-    opens_without_draws = skips_opening_draws = False
-    gives_state = True
 
     def __init__(self, loader: Any) -> None:
+        self._holder = loader if loaders.has_state(loader) else loader.dataset
+        self._loaders = [part for _, part in reachable(loader) if isinstance(part, DataLoader)]
         super().__init__(loader)
-        # torchdata's state leaves out what a stream without one remembers from pass to pass.
-        is_stream = loaders.is_data_loader(loader) and not loaders.is_map_style(loader)
-        self.has_memory = is_stream and not loaders.has_state(loader.dataset)
+        self._is_trusted, self._is_checked = True, False
+        self._pace = StatePace()
+        self._pending: State | None = None  # An anchor that waits for its digests.
+        self._previous: Pass | None = None
+        self._has_failed = False
+        self._first_state: list[Any] | None = None
 
-    @property
-    def can_undo(self) -> bool:
-        return True
-
-    def _has_moved(self) -> bool:
-        return True
-
-    def _log(self, tape: Tape, before: State, after: State) -> None:
-        super()._log(tape, before, after)
-        if self.anchor is not None:
-            self.anchor.draws.note(self.read, before, after)
-
-    def _iterate(self) -> Iterator[Any]:
-        generators = GlobalGenerators(owned_generators(self.loader))
-        before, iterator = generators.snapshot(), self._start()
-        if self.skips_opening_draws:
-            generators.restore(before)
-        self.skips_opening_draws, after = False, generators.snapshot()
-        self.opens_without_draws = all(same_state(before[name], after[name]) for name in after)
-        return iterator
-
-    def _start(self) -> Iterator[Any]:
-        if self.reader.is_started or not loaders.is_map_style(self.loader) or self.tape is None:
-            return super()._iterate()
-        # Persistent workers keep the dataset as it was in the epoch that started them.
-        first, epoch = self._setup.get("epoch"), self.tape.epoch
-        if not self.reader.is_persistent or first in (None, epoch):
-            return super()._iterate()
-        loaders.set_epoch(self.loader.dataset, first)
-        iterator = super()._iterate()
-        loaders.set_epoch(self.loader.dataset, epoch)
-        return iterator
-
-    def _prepare(self, tapes: list[State], number: int, target: State) -> None:
-        setup = tapes[number]["workers"]
-        before = target["before"]
-        if before is None:
-            return super()._prepare(tapes, number, target)
-        self.load_end(before, setup | {"count": before["workers"]})
-        if before["workers"] != setup.get("count"):
-            self.restart(setup, {})
-        self.reader.worker_random = setup.get("random", {})
-
-    @property
-    def holder(self) -> Any:
-        """The loader or its dataset, whichever has the state."""
-        return self.loader if loaders.has_state(self.loader) else self.loader.dataset
-
-    @property
-    def has_its_state(self) -> bool:
-        """Whether `holder` follows the open pass. A dataset does not while workers read copies."""
-        return self.gives_state and (self.holder is self.loader or not self.reader.num_workers)
-
-    def load(self, tape: State, own: Any, setup: State, random: dict[int, State]) -> Iterator[Any]:
-        """Load a state from the middle or the end of a pass, and return the rest of that pass."""
-        self.restart(setup, {0: random, 1: random} if setup.get("at_end") else {0: random})
-        self._start_tape(tape["epoch"], tape)
-        self.holder.load_state_dict(copy.deepcopy(own))
-        self.reader.worker_random = random
-        return self._start()
-
-    def load_end(self, end: State, setup: State) -> None:
-        """Load the state that a pass has left.
-
-        Some objects take it for the end of that pass, whose empty rest must then be read. Others
-        take it for the start of the next pass, which shows when they give a batch.
-        """
-        random = setup.get("random", {})
-        rest = self.load(end, as_unfinished(end["own"]), setup | {"at_end": True}, random)
-        self._setup = setup
-        try:
-            has_begun = next(rest, END) is not END
-        except Exception as error:
-            if not self.reader.num_workers:
-                raise
-            # Workers that end with their pass hand nothing on, so their state is not needed.
-            if self.reader.is_persistent:
-                warn_inexact(
-                    f"the loader's workers cannot load their own state ({type(error).__name__})",
-                    "Use persistent_workers=False.",
-                )
-            return self.restart(setup, {0: random} if self.reader.is_persistent else {})
-        del rest
-        if has_begun:
-            self.skips_opening_draws = self.opens_without_draws
-            self.restart(setup, {0: random})
-            self.holder.load_state_dict(copy.deepcopy(end["own"]))
-        elif not self.reader.is_persistent:
-            self.restart(setup, {})
-
-
-class StatefulSource(StreamSource):
-    """A loader with its own ``state_dict``, or a DataLoader without workers whose stream has one.
-
-    Such a state is not trusted, since it may leave out a shuffle buffer: the batch that follows it
-    is compared, and the pass is replayed if that differs. The state is taken for each checkpoint,
-    and otherwise so rarely that it costs a hundredth of the time.
-    """
-
-    _passes_type = _StatefulPasses
-    passes: _StatefulPasses
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
-        self.kind = "stateful" if loaders.has_state(loader) else "replayed"
-        self._before: State | None = None
-        self._end: State | None = None
-        self._anchor: _Anchor | None = None
-        self._next_anchor = 0.0
-        self._unsaved = 0, 0  # The first and the last of a row of places that no save has used.
-        self._globals = GlobalGenerators()
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the state reaches down to the data."""
-        return not self.passes.has_memory
-
-    def open(self, epoch: int) -> Iterator[Any]:
-        self._before, self._end = self._end, None
-        self._anchor = self.passes.anchor = None
-        return super().open(epoch)
-
-    def _new_anchor(self) -> _Anchor | None:
-        passes = self.passes
-        if not passes.has_its_state:
-            return None
-        try:
-            own = copy.deepcopy(passes.holder.state_dict())
-        except (AttributeError, NotImplementedError):
-            # A wrapper, such as accelerate's, has the method even if its loader has no state.
-            passes.gives_state, passes.has_memory = False, True
-            return None
-        return _Anchor(
-            passes.read, own, passes.owned.snapshot(), passes.reader.worker_random, DrawLog()
+    def _new_passes(self) -> Passes:
+        # The state of a loader leaves out what a sampler or a stream without one remembers.
+        sources = [_source_of(loader) for loader in self._loaders]
+        skip = [loader.dataset for loader in self._loaders if loaders.is_map_style(loader)]
+        skip += [part for _, part in reachable(sources) if loaders.has_state(part)]
+        self._is_complete = not any(
+            isinstance(s, IterableDataset) and not loaders.has_state(s) for s in sources
         )
+        collators = [loader.collate_fn for loader in self._loaders]
+        return Passes(self.loader, sources, Declared(parts_with_state(collators)), skip, True)
 
-    def _fetcher(self) -> Callable[[Iterator[Any]], Any]:
-        return self._fetch
+    @property
+    def replay_seconds(self) -> float:
+        record = self.passes.current
+        is_quick = self._is_complete and (record is None or record.read < 2 or record.anchors)
+        return 0 if is_quick else super().replay_seconds
 
-    def _fetch(self, iterator: Iterator[Any]) -> Any:
-        passes, began = self.passes, time.perf_counter()
-        anchor = None
-        if began >= self._next_anchor and passes.read > 0:
-            passes.anchor = anchor = self._new_anchor()
-            cost = time.perf_counter() - began
-        batch = passes.fetch(iterator)
-        if batch is END and (last := self._new_anchor()) is not None:
-            tape = passes.tape
-            assert tape is not None
-            self._end = {"epoch": tape.epoch, "told": tape.told, "own": last.own}
-            self._end["workers"] = tape.workers.get("count")
-        elif anchor is not None and batch is not END:
-            began = time.perf_counter()
-            self._anchor = anchor._replace(witness=digest(batch))
-            self._next_anchor = began + 100 * (cost + time.perf_counter() - began)
-        return batch
+    @property
+    def _workers_send_anchors(self) -> bool:
+        return self._is_trusted and self._holder is not self.loader
 
-    def place(self, position: int, will_save: bool = False) -> Any:
-        exact = None
-        if will_save and self._iterator is not None and self._end is None and self._held is END:
-            if not self._is_false_alarm() and (anchor := self._new_anchor()) is not None:
-                exact = anchor, self._globals.snapshot()
-        return *super().place(position), self._anchor, exact, self._before, self._end
+    # Taking anchors.
 
-    def _is_false_alarm(self) -> bool:
-        """Return whether a save has been expected at each of the last few places, and none came.
+    def open(self, epoch: int | None) -> None:
+        self._previous, self._pending, self._pace = self.passes.current, None, StatePace()
+        super().open(epoch)
 
-        That is so whenever an entry runs in every iteration. The latest anchor must then do.
-        """
-        first, last = self._unsaved
-        read = self.passes.read
-        self._unsaved = first if 0 <= read - last <= 1 else read, read
-        return read - self._unsaved[0] >= _MOST_FALSE_ALARMS
+    def _start(self) -> None:
+        self._note_first_state()
+        super()._start()
 
-    def state(self, place: Any, next_batch: Any = END) -> State:
-        self._unsaved = self.passes.read, self.passes.read
-        state = super().state(place, next_batch)
-        anchor, exact, before, end = place[2:]
-        saved = anchor and anchor._asdict() | {"draws": anchor.draws.state(), "random": {}}
-        if exact is not None and next_batch is not END:
-            saved = exact[0]._asdict() | {"draws": {}, "random": exact[1], "witness": state["next"]}
-        state["gives_state"] = self.passes.gives_state
-        state["opens_without_draws"] = self.passes.opens_without_draws
-        return state | {"anchor": saved, "before": before, "end": end}
+    def _note_first_state(self) -> None:
+        """Keep the state before the first pass, to which this process may have to go back."""
+        # Asked for its state now, a DataLoader would start its workers.
+        if self._first_state is None and (self._holder is not self.loader or not self._loaders):
+            self._first_state = [StatePace().take(self._holder, copy.deepcopy)]
+
+    def _read(self) -> Loaded | None:
+        reader, record = self.reader, self.passes.record
+        is_in_workers = reader.num_workers and self._holder is not self.loader
+        # Before its first sample a stream may show its last pass. After a failure it has read on.
+        may_take = record.read and not (is_in_workers or self._pending or self._has_failed)
+        if may_take and self._is_trusted and self._pace.is_due():
+            self._pending = self._new_anchor()
+        if (loaded := reader.fetch()) is None:
+            return None
+        self._has_failed = type(loaded.batch) is Failure
+        if self._has_failed:
+            self._pending = None
+        if is_in_workers:
+            self._note_worker(loaded)
+        elif self._pending is not None:
+            self._add_witness(self._pending, loaded)
+        return loaded
+
+    def _new_anchor(self) -> State | None:
+        passes, own = self.passes, self._pace.take(self._holder, copy.deepcopy)
+        began = time.perf_counter()
+        if own is None or not self._can_be_saved(own):
+            return None
+        anchor = {"own": own, "index": passes.record.read, "witnesses": []}
+        anchor |= {"random": passes.generators.capture(), "declared": passes.declared.capture()}
+        self._pace.add_cost(time.perf_counter() - began)
+        return anchor | {"worker_random": self.reader.worker_random}
+
+    def _add_witness(self, anchor: State, loaded: Loaded) -> None:
+        began = time.perf_counter()
+        anchor["witnesses"].append(digests.digest(loaded.batch))
+        self._pace.add_cost(time.perf_counter() - began)
+        workers = self.reader.num_workers or sum(loader.num_workers for loader in self._loaders)
+        if len(anchor["witnesses"]) >= workers:
+            self.passes.record.anchors, self._pending = {0: anchor}, None
+
+    def _note_worker(self, loaded: Loaded) -> None:
+        record, result = self.passes.record, self.reader.last
+        record.made = record.made | self.reader.made
+        if result.anchor is not None and not self._has_failed:
+            own, random = pickle.loads(result.anchor[0]), result.anchor[1]
+            if self._can_be_saved(own):
+                anchor = {"own": own, "index": result.made - 1, "random": random}
+                anchor["witnesses"] = [digests.digest(loaded.batch)]
+                record.anchors = record.anchors | {result.worker: anchor}
+
+    def _can_be_saved(self, own: Any) -> bool:
+        if not self._is_checked:
+            self._is_checked = True
+            try:
+                codec.encode(own)
+            except TypeError:
+                self._is_trusted = False
+        return self._is_trusted
+
+    def end_pass(self) -> None:
+        super().end_pass()
+        record = self.passes.record
+        # A pass that is too short for an anchor may still change what the state holds.
+        if (
+            self._is_trusted
+            and not record.anchors
+            and record.read <= 2 * max(record.workers["count"], 1)
+        ):
+            record.reread = "whole"
+
+    # Places.
+
+    def place(self, will_save: bool = False) -> Any:
+        return *super().place(will_save), self._previous
+
+    def state(self, place: Any) -> State:
+        current, previous = place[0].current, place[3]
+        # Until a pass has anchors, the way to it leads through the end of the one before it.
+        is_needed = current and previous and previous.anchors and not self._has_anchors(current)
+        own = {"previous": vars(previous) if is_needed else None, "is_trusted": self._is_trusted}
+        return super().state(place) | own
+
+    def _has_anchors(self, record: Pass) -> bool:
+        if not record.anchors or not self._is_per_worker(record):
+            return bool(record.anchors)
+        workers = range(record.workers["count"])
+        return all(worker in record.anchors or _is_done(record, worker) for worker in workers)
+
+    def _is_per_worker(self, record: Pass) -> bool:
+        return bool(record.workers["count"]) and self._holder is not self.loader
 
     def seek(self, state: State | None, midway: bool) -> None:
-        self._anchor = self.passes.anchor = None
-        self.passes.skips_opening_draws = False
-        if state is not None:
-            self.passes.has_memory |= not state.get("gives_state", True)
-            self.passes.opens_without_draws = state.get("opens_without_draws", False)
-            # A dataset that was read by workers has left no state of its own.
-            without = {"anchor": None, "before": None, "end": None}
-            state = state | without if _needs_replay(state) else without | state
-        self._before, self._end = (None, None) if state is None else (state["before"], state["end"])
+        self._pending, self._previous, self._pace = None, None, StatePace()
+        if state is None or state["current"] is None:
+            self._go_to_first_state()
+            return super().seek(state, midway)
+        if self._holder is not self.loader:
+            self._note_first_state()
+        earlier, record = recorded(state)
+        assert record is not None
+        self._is_trusted &= state.get("is_trusted", True)
+        has_memory = any(past.reread not in (None, "set_epoch") for past in (*earlier, record))
+        if self._is_trusted and not has_memory:
+            try:
+                return self._seek_by(
+                    state if self._has_anchors(record) else _unanchored(state), midway
+                )
+            except _MisleadingStateError:
+                self._is_trusted = False
+                data_loader.forget_loaded_state(self.loader)
+        return self._seek_by(_unanchored(state) | {"previous": None}, midway)
+
+    def _seek_by(self, state: State, midway: bool) -> None:
+        if not (state["current"]["epoch"] or state["current"]["anchors"]):
+            self._go_to_first_state()
         super().seek(state, midway)
+        self._previous = Pass(**previous) if (previous := state.get("previous")) else None
+        record = self.passes.record
+        if self._is_per_worker(record) and self.reader.is_open:
+            record.made = record.made | self.reader.made
 
-    def _seek_end(self, state: State) -> None:
-        if _needs_replay(state):
-            return super()._seek_end(state)
-        passes = self.passes
-        passes.reader.close()
-        passes.reset()
-        passes.note_beginning()
-        if state["end"] is not None:
-            setup = state["tape"]["workers"] | {"random": state["worker_random"]}
-            passes.load_end(state["end"], setup)
-        passes.adopt(state)
+    def _go_to_first_state(self) -> None:
+        is_moved = self.passes.is_used and not self.reader.num_workers
+        if is_moved and self._first_state and self._first_state[0] is not None:
+            self._holder.load_state_dict(copy.deepcopy(self._first_state[0]))
 
-    def _seek_midway(self, state: State) -> None:
-        self.passes.note_beginning()
-        anchor, tape = state["anchor"], state["tape"]
-        # A worker's first batch is right even if the state has lost the other workers' places.
-        is_telling = anchor is not None and anchor["read"] >= tape["workers"].get("count", 0)
-        # Without a fingerprint, a batch that differs a little may be noise or its neighbour in a
-        # shuffle buffer. A replay can tell, so it comes before the benefit of the doubt.
-        is_in_doubt = self.fingerprint is None and bool(tape["opens"])
-        is_noisy = self.passes.is_noisy and not is_in_doubt
+    def accepts(self, saved: digests.Digest, now: digests.Digest) -> bool:
+        # A similar batch may be a neighbour in a buffer that the state has lost. A replay can tell.
+        if self.passes.record.anchors:
+            return not digests.differing_fields([saved], [now])
+        return super().accepts(saved, now)
+
+    def distrust(self) -> bool:
+        was_anchored = self._is_trusted and bool(self.passes.current and self.passes.record.anchors)
+        self._is_trusted &= not was_anchored
+        return was_anchored
+
+    def _passes_before(self, state: State) -> list[Pass]:
+        before, previous = super()._passes_before(state), state.get("previous")
+        if previous is not None and self._matters_later(last := Pass(**previous)):
+            before = [*(past for past in before if past.epoch != last.epoch), last]
+        if self._holder is self.loader and (previous or state["current"]["anchors"]):
+            # Such a loader starts new workers for a state, and gives them their old seeds.
+            before = [past for past in before if past.anchors or not past.workers["starts"]]
+        return before
+
+    def _matters_later(self, record: Pass) -> bool:
+        """Return whether the next pass may depend on the state that this one ends in."""
+        is_forgotten = self._is_per_worker(record) and not self.loader.persistent_workers
+        return bool(record.anchors) and not is_forgotten
+
+    def _batches_that_matter(self, record: Pass, is_whole: bool) -> int | None:
+        return (
+            None if self._matters_later(record) else super()._batches_that_matter(record, is_whole)
+        )
+
+    def _worker_starts(self, record: Pass) -> dict[int, WorkerStart]:
+        starts = super()._worker_starts(record)
+        if record.anchors and not self._is_per_worker(record):
+            return {
+                n: WorkerStart(state) for n, state in record.anchors[0]["worker_random"].items()
+            }
+        live = [a["index"] for n, a in record.anchors.items() if not _is_done(record, n)]
+        for worker in range(record.workers["count"]) if record.anchors else ():
+            start = starts.get(worker, WorkerStart())._replace(is_done=_is_done(record, worker))
+            if (anchor := record.anchors.get(worker)) is not None:
+                idle = 0 if start.is_done else anchor["index"] - min(live)
+                own = pickle.dumps(anchor["own"])
+                start = WorkerStart(anchor["random"], own, anchor["index"], idle, start.is_done)
+            starts[worker] = start
+        return starts
+
+    def _read_again(self, record: Pass, count: int | None, loads: bool = False) -> bool:
+        if not record.anchors or count is not None:
+            return super()._read_again(record, count, loads)
+        self.passes.tell_again(record)
         try:
-            if is_telling and self._seek_anchor(state, anchor, is_noisy):
-                return
-        except Exception:  # A shuffled stream of Hugging Face raises on the state of its workers.
-            if not tape["opens"]:
-                raise
-        self._anchor = self.passes.anchor = None
-        if not tape["opens"]:
-            raise PlaceNotFound(
-                "the loader's own state does not lead to the saved batch", "Put the data back."
-            )
-        try:
-            super()._seek_midway(state)
-        except PlaceNotFound:
-            if not (is_telling and is_in_doubt and self._seek_anchor(state, anchor, True)):
-                raise
-
-    def _seek_anchor(self, state: State, anchor: State, is_noisy: bool) -> bool:
-        """Go on from an anchor. Return whether it led to the batch that it should."""
-        passes, tape = self.passes, state["tape"]
-        passes.restore_generators(anchor["owned"])  # This may read the stream, so it comes first.
-        iterator = passes.load(tape, anchor["own"], tape["workers"], anchor["worker_random"])
-        passes.adopt(state | {"read": anchor["read"]})
-        passes.owned.restore(anchor["owned"])
-        self._globals.restore(anchor["random"])
-        self._iterator, witness = iterator, anchor["witness"]
-        if witness is None:  # Format 1 has none. `check` compares the next batch.
-            return True
-        fields = {name: anchor[name] for name in _Anchor._fields}
-        passes.anchor = _Anchor(**fields)._replace(draws=DrawLog())
-        states: dict[int, State] = collections.defaultdict(dict)
-        for fetch, random in read_log(anchor["draws"]):
-            states[fetch] |= random
-        for read in range(anchor["read"], max(state["read"], anchor["read"] + 1)):
-            self._globals.restore(states[read])
-            self.last = passes.fetch(iterator)
-            if self.last is END:
-                return False
-            if read == anchor["read"] and not self._is_witness(witness, state, is_noisy):
-                return False
-        self._anchor = passes.anchor
-        if anchor["read"] == state["read"]:
-            self._hold(state)
+            if self._is_per_worker(record):
+                self._read_on_in_workers(record)
+            else:
+                self._read_on(record, record.anchors[0])
+            if record.ended:
+                self.passes.fetch_again(record, record.read, self.reader.fetch)
+        except Exception as error:  # If the data itself is at fault, the replay raises it again.
+            raise _MisleadingStateError from error
         return True
 
-    def _is_witness(self, witness: Digest, state: State, is_noisy: bool) -> bool:
-        differing = digests.differing_fields([witness], [digest(self.last)])
-        if not (differing and is_noisy):
-            return not differing
-        # With unseeded augmentation, the first batch shows which fields tell batches apart.
-        first = (state["evidence"] or ())[:1]
-        return self.passes.are_same([*first, witness], [*first, digest(self.last)])
+    def _read_on(self, record: Pass, anchor: State) -> None:
+        passes, reader, loader = self.passes, self.reader, self.loader
+        self._holder.load_state_dict(copy.deepcopy(anchor["own"]))
+        passes.declared.restore(anchor["declared"])
+        passes.find_generators()
+        self._await_generators(anchor["random"])
+        # Persistent workers keep the dataset as it was in the epoch that started them.
+        if is_older := reader.is_persistent and loaders.is_map_style(loader):
+            loaders.set_epoch(loader.dataset, record.workers["epoch"] or 0)
+        passes.open_again(record, reader.start)
+        if is_older:
+            loaders.set_epoch(loader.dataset, record.epoch or 0)
+        passes.generators.restore(anchor["random"])
+        witnesses = dict(enumerate(anchor["witnesses"], anchor["index"]))
+        for index in with_bar(range(anchor["index"], record.read)):
+            _verify(passes.fetch_again(record, index, reader.fetch), witnesses.get(index))
+            if index == anchor["index"]:
+                passes.find_generators()
+
+    def _read_on_in_workers(self, record: Pass) -> None:
+        reader, anchors = self.reader, record.anchors
+        self.passes.open_again(record, reader.start)
+        left = (record.made[n] - a["index"] for n, a in anchors.items() if not _is_done(record, n))
+        for _ in with_bar(range(sum(left))):
+            loaded, result = reader.fetch(), reader.last
+            anchor = anchors[result.worker]
+            _verify(loaded, anchor["witnesses"][0] if result.made == anchor["index"] + 1 else None)
+            if result.made > record.made[result.worker]:
+                raise ValueError("Another worker has run out early.")
 
 
-def _needs_replay(state: State) -> bool:
-    """Return whether passes have left something behind that the loader's own state lacks."""
-    return bool(state["earlier"] or (state["tape"] and state["tape"]["carries"]))
+def _source_of(loader: DataLoader[Any]) -> Any:
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return loader.dataset if is_stream else loaders.index_sampler(loader)
 
 
-def stream_source(loader: Any) -> StreamSource:
-    """Return the source that suits an iterable."""
-    has_stateful_stream = (
-        loaders.is_data_loader(loader)
-        and not (loader.num_workers or loaders.is_map_style(loader))
-        and loaders.has_state(loader.dataset)
-    )
-    is_stateful = has_stateful_stream or loaders.has_state(loader)
-    return StatefulSource(loader) if is_stateful else StreamSource(loader)
+def _is_done(record: Pass, worker: int) -> bool:
+    """Return whether a worker has run out. Then another has had the turn after its last batch."""
+    its_turn = record.made.get(worker, 0), worker
+    return record.ended or any((made - 1, other) > its_turn for other, made in record.made.items())
+
+
+def _unanchored(state: State) -> State:
+    return state | {"current": state["current"] | {"anchors": {}}}
+
+
+def _verify(loaded: Loaded | None, witness: digests.Digest | None) -> None:
+    if loaded is None:
+        raise ValueError("The data ends early.")
+    if witness is not None and digests.differing_fields([witness], [digests.digest(loaded.batch)]):
+        raise ValueError("It is another batch.")

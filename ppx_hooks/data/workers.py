@@ -1,180 +1,210 @@
 """What runs inside a DataLoader's worker processes."""
 
 import dataclasses
+import functools
+import pickle
+import time
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ppx_hooks._support.internals.data_loader import end_stream, wrap_fetchers
-from ppx_hooks._support.rng import GlobalGenerators, State, owned_generators
-from ppx_hooks.data import attributes
-from ppx_hooks.data.failures import Tolerance, forgive
-from ppx_hooks.data.loaders import has_state, length_of
+from ppx_hooks._support.internals import hugging_face
+from ppx_hooks._support.internals.data_loader import wrap_fetchers
+from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, owned_generators, same_state
+from ppx_hooks.data.cursor import Loaded
+from ppx_hooks.data.failures import Failure, Tolerance
+from ppx_hooks.data.fetcher import Fetcher, StatePace
+from ppx_hooks.data.outline import MemoryWatch, Reread
+
+#: By the number of batches that have been made, the global generators that then get this rank's own
+#: seed. None stands for those that the last of these batches drew from.
+Reseeds = dict[int, Collection[str] | None]
+_COLLATOR = ".1"  # The start of the paths of its generators, which follow those of the dataset.
 
 
-class Parcel(NamedTuple):
-    """A batch on its way from a worker. One that is `empty` only carries the worker's state."""
-
-    batch: Any
-    size: int | None
-    worker: int
-    random: State | None = None
-    checksum: int | None = None
-    empty: bool = False
-    samples: Any = None
-
-
-class CountingCollate:
-    """A ``collate_fn`` that notes how many samples it was last given."""
-
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate = collate
-        self.size: int | None = None
-
-    def __call__(self, samples: Any) -> Any:
-        self.size = len(samples) if isinstance(samples, list) else None
-        return self._collate(samples)
-
-
-def diverge(entropy: tuple[int, ...], shared: Collection[str]) -> None:
-    """Give this rank random numbers of its own, except from the global generators in `shared`."""
-    GlobalGenerators().seed(*entropy, leave=shared)
-
-
-@dataclasses.dataclass
-class Briefing:
-    """What the workers of one loader are to do besides loading. It is their ``worker_init_fn``.
+class WorkerStart(NamedTuple):
+    """Where a worker begins a pass.
 
     Attributes:
-        parcels: Whether to send each batch in a `Parcel`.
-        report_random: Whether each parcel carries the generators that have been drawn from.
-        report_passes: Whether a stream's first and last parcels describe the worker's state.
-        random: By pass of the workers and by worker, the random state to begin that pass with.
-        skips: By pass, how many workers answer their first request with an empty parcel.
-        rank: Not 0 if other ranks' workers have the same seeds, from which these must differ.
-        shared: The generators that must stay alike on all ranks up to a stream's first batch, and
-            those that must stay alike throughout.
-        repeat: Whether every pass begins as the first did, like that of a new worker.
-        task: A function of the dataset and ``collate_fn``, whose result replaces the batches.
-        tolerance: If given, such errors give a `Failure`, and parcels name their samples.
-        init: The loader's own ``worker_init_fn``.
+        random: The state of the generators that it has drawn from.
+        own: The pickled state of its stream, after `made` batches.
+        idle: The requests that it answers with nothing, so that the batches keep their order.
+        is_done: Whether the run has had all of its batches.
     """
 
-    parcels: bool = False
-    report_random: bool = False
-    report_passes: bool = False
-    random: dict[int, dict[int, State]] = dataclasses.field(default_factory=dict)
-    skips: dict[int, int] = dataclasses.field(default_factory=dict)
-    rank: int = 0
-    shared: tuple[Collection[str], Collection[str]] = ((), ())
-    repeat: bool = False
-    task: Callable[[Any, Any], Any] | None = None
-    tolerance: Tolerance | None = None
-    init: Callable[[int], None] | None = None
+    random: State = {}  # noqa: RUF012
+    own: bytes | None = None
+    made: int = 0
+    idle: int = 0
+    is_done: bool = False
 
-    def __call__(self, number: int) -> None:
-        worker = _Worker(self)
-        wrap_fetchers(worker.begin_pass)
-        if self.rank:
-            diverge((worker.seed, self.rank), self.shared[0] if worker.is_stream else ())
-        if self.init is not None:
-            self.init(number)
+
+class WorkerResult(NamedTuple):
+    """What a worker sends for one request.
+
+    Attributes:
+        loaded: None if it only reports.
+        made: The batches that it has made in this pass.
+        random: Its generators after the batch, as far as it has drawn from them.
+        anchor: Its stream's pickled state and its generators before the batch.
+        reread: At the end of a pass, how much of that has changed the stream's attributes.
+    """
+
+    loaded: Loaded | None
+    worker: int = 0
+    made: int = 0
+    random: State | None = None
+    anchor: tuple[bytes, State] | None = None
+    reread: Reread | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerConfig:
+    """What the workers of one loader do besides loading.
+
+    Attributes:
+        starts: By pass of the workers and by worker, where that pass begins.
+        rank, reseeds: How these workers come to differ from those of other ranks.
+        sends_results: False if the batches go to code that expects nothing else.
+        reports_random: Whether every result has the worker's generators.
+        reports_end: Whether a pass over a stream ends with a report.
+        sends_anchors: Whether a result has the stream's own state now and then.
+        repeats: Whether every pass begins with the random state of the first.
+        task: A function of the dataset, whose result takes the place of each batch.
+        clock: A number in shared memory, to which each worker adds its seconds of loading.
+    """
+
+    starts: dict[int, dict[int, WorkerStart]] = dataclasses.field(default_factory=dict)
+    rank: int = 0
+    reseeds: Reseeds = dataclasses.field(default_factory=dict)
+    sends_results: bool = True
+    reports_random: bool = False
+    reports_end: bool = False
+    sends_anchors: bool = False
+    repeats: bool = False
+    tolerance: Tolerance | None = None
+    task: Callable[[Any], Any] | None = None
+    clock: Any = None
+
+
+def set_up_worker(config: WorkerConfig) -> None:
+    """Have this worker follow `config`. Call it before the script's ``worker_init_fn``."""
+    worker = _Worker(config)
+    worker.reseed(before={})
+    wrap_fetchers(worker.begin_pass)
 
 
 class _Worker:
-    """Carries out a briefing. It takes the place of torch's fetcher, which it calls."""
-
-    def __init__(self, briefing: Briefing) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         info = get_worker_info()
         assert info is not None
-        self._briefing, self._number, self._dataset = briefing, info.id, info.dataset
-        self.seed, self.is_stream = info.seed, isinstance(info.dataset, IterableDataset)
-        self._pass = -1
+        self._config, self._number, self._seed = config, info.id, info.seed
+        self._dataset: Any = info.dataset
+        self._passes = self._made = 0
 
-    def begin_pass(self, make_fetcher: Callable[[], Any], collate: Any, is_batched: bool) -> Any:
-        briefing = self._briefing
-        if briefing.task is not None:
-            return _Task(briefing.task, self._dataset, collate)
-        self._pass += 1
-        if not self._pass:
-            self._collate = collate
-            self._find_generators()
-            self._at_first = self._generators.snapshot()
-            self._undo = self._new_undo() if briefing.repeat else None
-        elif self._undo is not None:
-            end_stream(self._fetcher)
-            self._undo()
-            self._generators.restore(self._at_first)
-        saved = briefing.random.get(self._pass, {}).get(self._number, {})
-        if saved.keys() - self._generators.names:
-            attributes.make_generators(self._dataset, collate, is_batched)
-            self._find_generators()
-        self._generators.restore(saved)
-        self._skip = self._number < briefing.skips.get(self._pass, 0)
-        self._batches, self._ended = 0, False
+    def reseed(self, before: State) -> None:
+        """Give generators this rank's own seed, if that is due. `before` is their state earlier."""
+        config, generators = self._config, GlobalGenerators()
+        if not config.rank or self._made not in config.reseeds or self._passes > 1:
+            return
+        if (names := config.reseeds[self._made]) is None:
+            now = generators.capture()
+            names = [name for name in GLOBAL if not same_state(before[name], now[name])]
+        generators.only(names).seed(self._seed, config.rank, *filter(None, [self._made]))
+
+    def begin_pass(self, make_fetcher: Callable[[], Any], collate: Any) -> Any:
+        config = self._config
+        start = config.starts.get(self._passes, {}).get(self._number, WorkerStart())
+        self._collate = collate
+        self._find_generators()
+        if not self._passes:
+            self._at_first = self._generators.capture()
+        self._generators.restore(self._at_first if config.repeats else start.random)
+        self._passes += 1
+        self._made, self._idle, self._is_done = start.made, start.idle, start.is_done
+        self._is_first, self._has_ended, self._has_failed = True, False, False
+        self._pace, self._watch = StatePace(), None
+        if config.reports_end:
+            self._watch = MemoryWatch(self._dataset, [self._dataset] * config.sends_anchors)
+        if start.own is not None:
+            self._dataset.load_state_dict(pickle.loads(start.own))
+        late = {n: state for n, state in start.random.items() if n not in self._generators.names}
+        if isinstance(self._dataset, IterableDataset):  # Its own generators are its own concern.
+            late = {name: state for name, state in late.items() if name.startswith(_COLLATOR)}
+        restore_late = functools.partial(self._restore_late, late) if late else None
         # torchdata reads the fetcher's attributes, so the fetcher stays and its method is replaced.
-        self._fetcher: Any = make_fetcher()
-        fetcher = self._fetcher
-        self._counter = CountingCollate(collate)
-        if self.is_stream and is_batched:
-            fetcher.collate_fn = self._counter
-        if briefing.tolerance is not None:
-            forgive(fetcher, briefing.tolerance, self.is_stream)
-        self._fetch, fetcher.fetch = fetcher.fetch, self._next
-        self._is_batched = is_batched
+        fetcher = make_fetcher()
+        self._fetcher = Fetcher(fetcher, config.tolerance, restore_late)
+        fetcher.fetch = self._answer
         return fetcher
 
     def _find_generators(self) -> None:
         self._generators = GlobalGenerators(owned_generators([self._dataset, self._collate]))
 
-    def _new_undo(self) -> Callable[[], Any]:
-        # A map-style dataset may fill a cache, which is a reason to have workers that persist.
-        if self.is_stream or has_state(self._dataset):
-            return attributes.Undo([self._dataset, self._collate], shared=False)
-        return attributes.NewGenerators(self._dataset, self._collate)
+    def _restore_late(self, state: State) -> None:
+        self._find_generators()
+        self._generators.restore(state)
 
-    def _next(self, index: Any) -> Any:
-        briefing = self._briefing
-        if self._skip:
-            self._skip = False
-            return Parcel(None, None, self._number, empty=True)
-        if self._ended:
+    def _answer(self, index: Any) -> Any:
+        config = self._config
+        if config.task is not None:
+            return config.task(self._dataset)
+        if self._idle:
+            self._idle -= 1
+            return WorkerResult(None, self._number)
+        if self._has_ended:
             raise StopIteration
+        anchor = self._anchor()
         try:
-            batch = self._fetch(index)
+            loaded = self._load(index)
+            while self._is_done:  # The stream and the generators must get to the end of the pass.
+                self._load(index)
         except StopIteration:
-            if not briefing.report_passes:
+            if self._watch is None:
                 raise
-            self._ended = True
-            report = self._drawn_from(), attributes.checksum(self._dataset)
-            return Parcel(None, None, self._number, *report, empty=True)
-        self._batches += 1
-        is_first = self._batches == 1
-        if is_first and not briefing.repeat:  # The first batch may have made generators.
+            self._has_ended = True
+            reread = self._watch.look("whole")
+            return WorkerResult(None, self._number, self._made, self._drawn(), reread=reread)
+        if not config.sends_results:
+            return loaded.batch
+        # The run must learn of a generator that a batch has made, since it cannot be put back.
+        is_reported = config.reports_random or (config.repeats and self._made == 1)
+        random = self._drawn() if is_reported else None
+        return WorkerResult(loaded, self._number, self._made, random, anchor)
+
+    def _load(self, index: Any) -> Loaded:
+        config, began = self._config, time.perf_counter()
+        before = self._generators.capture() if self._made + 1 in config.reseeds else {}
+        try:
+            loaded = self._fetcher(index)
+        finally:
+            if self._is_first and isinstance(self._dataset, IterableDataset):
+                hugging_face.forget_loaded_states([self._dataset])
+        self._made, self._has_failed = self._made + 1, type(loaded.batch) is Failure
+        if self._is_first:
+            self._is_first = False
             self._find_generators()
-        if is_first and briefing.rank and self.is_stream and not self._pass:
-            diverge((self.seed, briefing.rank, 1), briefing.shared[1])
-        if not briefing.parcels:
-            return batch
-        size = self._counter.size if self.is_stream or not self._is_batched else length_of(index)
-        random = self._drawn_from() if briefing.report_random else None
-        describe = briefing.report_passes and is_first
-        checksum = attributes.checksum(self._dataset) if describe else None
-        samples = None if briefing.tolerance is None or self.is_stream else index
-        return Parcel(batch, size, self._number, random, checksum, samples=samples)
+            if self._watch is not None:
+                self._watch.look("first")
+        self.reseed(before)
+        if config.clock is not None:
+            config.clock.value += time.perf_counter() - began
+        return loaded
 
-    def _drawn_from(self) -> State:
+    def _anchor(self) -> tuple[bytes, State] | None:
+        # Before its first sample a stream may show its last pass. After a failure it has read on.
+        if not self._config.sends_anchors or self._is_first or self._has_failed:
+            return None
+        own = self._pace.take(self._dataset, pickle.dumps) if self._pace.is_due() else None
+        if own is None:
+            return None
+        self._pace.add_cost(3e-4 + 2e-9 * len(own))  # The run receives it, and digests the batch.
+        return own, self._drawn()
+
+    def _drawn(self) -> State:
         """Return the generators that are no longer as the worker's seed had made them."""
-        now = self._generators.snapshot().items()
-        return {n: s for n, s in now if type(s) is not bytes or s != self._at_first.get(n)}
-
-
-class _Task:
-    """A fetcher that gives the result of one function, and then ends."""
-
-    def __init__(self, task: Callable[[Any, Any], Any], dataset: Any, collate: Any) -> None:
-        self._results = (task(dataset, collate) for _ in range(1))
-
-    def fetch(self, index: Any) -> Any:
-        return next(self._results)
+        now = self._generators.capture().items()
+        return {
+            name: state for name, state in now if not same_state(state, self._at_first.get(name))
+        }

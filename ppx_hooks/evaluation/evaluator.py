@@ -155,7 +155,7 @@ class Evaluator(Extension):
             self._run, self._measured_at = manager, None
             look = functools.partial(fingerprint_data, self._loader)
             self._set_data(manager.ranks.on_main("the validation data", look))
-        self._history = history_of(self._loader, self._data, manager, manager.loader)
+        self._history = history_of(self._loader, manager, manager.loader)
 
     def _set_data(self, fingerprint: Fingerprint) -> None:
         """Tell the run what the scores are measured on, so that only like ones are compared."""
@@ -188,10 +188,6 @@ class Evaluator(Extension):
         is_due_anyway = "after_train" in manager.entry_of(self).trigger.events
         if manager.iteration and self._measured_at != manager.iteration and not is_due_anyway:
             self(manager)
-
-    def finalize(self, manager: Any) -> None:
-        if self._history is not None:
-            self._history.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Return when it last evaluated, a fingerprint of its data, and its loader's state."""

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from ppx_hooks._support.console.notebook import in_notebook, new_bar
@@ -86,11 +87,9 @@ class Collector:
         sizes, parts = zip(*self._kept, strict=True)
         return outputs.joined(parts, sizes, self._order())
 
-    def _order(self) -> list[int] | None:
-        indices = list(itertools.chain.from_iterable(self._indices or ()))
-        if indices == sorted(indices):
-            return None
-        return sorted(range(len(indices)), key=indices.__getitem__)
+    def _order(self) -> Any:
+        indices = np.fromiter(itertools.chain.from_iterable(self._indices or ()), np.int64)
+        return None if (indices[:-1] <= indices[1:]).all() else np.argsort(indices)
 
 
 def _bar(share: Share, is_shown: bool) -> Any:

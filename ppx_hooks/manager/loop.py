@@ -41,7 +41,7 @@ class Loop:
         self._consensus: Consensus | None = None
         self._earlier: list[tuple[Any, int | None]] = []  # The micro-batches before the last.
         self._given_count: float | None = None
-        self._step_gave_outputs = False
+        self._step_gave_outputs = self._has_named_short_epoch = False
 
     # An iteration.
 
@@ -65,6 +65,7 @@ class Loop:
     def fetch(self) -> tuple[list[Any], list[int | None]]:
         """Return the batches of the next update, and the samples in each."""
         feed, data = self._feed, self._parts.data
+        feed.origins_kept, is_first = data.accumulate, not feed.position
         if data.accumulate == 1 and (feed.ahead is not None or not self._marks):
             return [feed.take()], [feed.size]
         if self._marks:
@@ -79,6 +80,12 @@ class Loop:
             raise
         if data.accumulate > 1:
             self._earlier = list(zip(batches[:-1], sizes, strict=False))
+        if is_first and len(batches) < data.accumulate and not self._has_named_short_epoch:
+            self._has_named_short_epoch = True
+            self._parts.manager.say(
+                f"accumulate is {data.accumulate}, but an epoch has only {len(batches)} batch(es), "
+                "and an update ends with its epoch. With run(train_len=...), it takes more."
+            )
         return batches, sizes
 
     def begin_iteration(self, batch: Any, size: int | None, count: float | None = None) -> None:
@@ -123,7 +130,7 @@ class Loop:
                 glance(self._parts.manager)
         epoch_over = progress.iteration >= self._epoch_end
         due = epoch_over or self._is_due()
-        if feed is not None and feed.position >= feed.guaranteed:
+        if feed is not None and feed.position >= feed.guaranteed and self._may_read_on():
             # A hand-written loop may ask for the state after any iteration.
             will_save = due or self._parts.manager.trainer is None
             epoch_over = self.pass_ends_epoch(will_save) or epoch_over
@@ -132,6 +139,30 @@ class Loop:
         else:
             self._reports.close()
         return progress.stopped or not progress.epoch_begun
+
+    def _may_read_on(self) -> bool:
+        """Return whether to fetch the next batch before the tick, to see if the epoch has ended.
+
+        A stream is not read for a batch that will not be trained on, nor while it may wait for an
+        extension. `ends_epoch_late` then finds its end.
+        """
+        feed = self._feed
+        if not (feed.is_stream and feed.position):
+            return True
+        is_needed = not feed.waits and (feed.is_likely_at_end or not self.why_over())
+        return is_needed and self._parts.data.epoch_length is None
+
+    def ends_epoch_late(self) -> bool:
+        """Before a fetch, end the epoch if its pass turns out to be over. Return whether it is."""
+        feed = self._feed
+        if self._parts.data.epoch_length is not None or not (feed.is_stream and feed.position):
+            return False
+        if not (self.pass_is_over() and self.pass_ends_epoch()):
+            return False
+        self._reports.open()
+        self._parts.registry.answers.clear()
+        self.tick(epoch_over=True, poll=False)
+        return True
 
     def _is_due(self) -> bool:
         """Return whether this iteration needs a tick and a cut."""

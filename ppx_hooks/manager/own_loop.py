@@ -196,6 +196,8 @@ class OwnLoop:
         guard, loop, update = self._lifecycle.guard, self._loop, self._parts.update
         while self._prepare_fetch():
             with guard():
+                if loop.ends_epoch_late():
+                    continue
                 (update.batch,), (self._size,) = loop.fetch()
             self._has_new_batch = True
             self._parts.ranks.stamp += 1  # The next message then shows a rank that skips a batch.

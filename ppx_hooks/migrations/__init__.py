@@ -7,7 +7,7 @@ returns it with that subject's part as format N + 1 has it.
 from collections.abc import Callable
 from typing import Any
 
-from ppx_hooks.migrations import extensions, handler, recovery, run
+from ppx_hooks.migrations import extensions, handler, places, recovery, run
 
 State = dict[str, Any]
 
@@ -16,9 +16,11 @@ _STEPS: dict[int, list[Callable[[State], State]]] = {
     1: [
         run.from_format_1,
         extensions.from_format_1,
+        places.from_format_1,
     ],
     2: [
         handler.from_format_2,
+        places.from_format_2,
         recovery.from_format_2,
         run.from_format_2,
     ],

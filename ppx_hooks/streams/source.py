@@ -9,8 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ppx_hooks._support.console.messages import say
-from ppx_hooks._support.internals.hugging_face import forget_loaded_states
-from ppx_hooks._support.internals.shuffle_buffers import has_shuffle_buffer
+from ppx_hooks._support.internals.hugging_face import forget_loaded_states, has_shuffle_buffer
 
 State = dict[str, Any]
 END: Any = object()

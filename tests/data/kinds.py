@@ -12,8 +12,8 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks._support.serialization import codec
-from ppx_hooks.data.feed import Feed
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.manager.training_data import TrainingData
 from tests.data import parts
 from tests.data.parts import Buffered, CountsPasses, Noisy
 from tests.support import seed
@@ -105,12 +105,21 @@ WITH_WORKERS = {
     "WebLoader, workers": lambda: parts.web_loader(Buffered(), **TWO),
     "WebLoader, persistent": lambda: parts.web_loader(Buffered(), **PERSISTENT),
     "Hugging Face, persistent": lambda: parts.hugging_face(buffer=4, **PERSISTENT),
+    "state, workers": lambda: DataLoader(parts.KeepsItsPlace(False), 4, **TWO),
+    "state, persistent": lambda: DataLoader(parts.CountsInItsState(), 2, **PERSISTENT),
+    "Hugging Face, workers": lambda: parts.hugging_face(**TWO),
     "torchdata, workers": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, **TWO),
     "torchdata, persistent": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, **PERSISTENT),
     "torchdata chain, persistent": lambda: StatefulDataLoader(chained(), 4, **PERSISTENT),
     "torchdata stream, persistent": lambda: StatefulDataLoader(Buffered(), 4, **PERSISTENT),
 }
 KINDS = IN_PROCESS | WITH_WORKERS
+#: Reading these changes attributes that no state holds, so one process cannot go back in them.
+REMEMBERING = {
+    *("sampler that is told", "in place", "chain", "late counter", "cursor", "closure"),
+    *("webdataset", "WebLoader", "torchdata chain", "wrapper without a state"),
+    *("lazy loading", "data frame", "array of objects", "late generator", "late generator, stream"),
+}
 
 
 def step():
@@ -146,8 +155,10 @@ class Run:
         self.ranks = ranks or Ranks()
         loader = make()
         seed(self.ranks.rank)
-        self.feed = Feed(loader, self.ranks)
-        self.feed.expect_resume()
+        self.data = TrainingData(None)
+        self.data.use(loader, None, 1)
+        self.data.open(self.ranks, is_saved=True)
+        self.feed = self.data.feed
 
     def steps(self, count, states=None, look_ahead=True):
         seen = []
@@ -168,7 +179,7 @@ class Run:
     def load(self, state, ranks_before=None, changed="raise"):
         state, before = codec.decode(state), ranks_before or self.ranks.size
         same = self.feed.verify(state["feed"], before, changed)
-        self.feed.load_state_dict(state["feed"], before, same, changed)
+        self.data.go_to(state["feed"], before, same, changed)
         GlobalGenerators().restore(state["random"])
         return self
 

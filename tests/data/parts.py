@@ -224,9 +224,9 @@ class KeepsItsPlace(IterableDataset):
         self.epoch = epoch
 
     def __iter__(self):
-        order = random.Random(self.epoch).sample(range(24), 24)
+        order = own_share(random.Random(self.epoch).sample(range(24), 24))
         self.next, self.start = self.start, 0
-        while self.next < 24:
+        while self.next < len(order):
             self.next += 1
             yield augmented(order[self.next - 1])
         self.next *= not self.wraps
@@ -236,6 +236,28 @@ class KeepsItsPlace(IterableDataset):
 
     def load_state_dict(self, state):
         self.start = state["next"]
+
+
+class CountsInItsState(IterableDataset):
+    """Counts its passes, and gives its workers shares of unequal length."""
+
+    passes = next = start = 0
+
+    def __iter__(self):
+        self.passes += not self.start
+        info = torch.utils.data.get_worker_info()
+        order = random.Random(self.passes).sample(range(12), 12)
+        order = order if info is None else [order[:3], order[3:11]][info.id]
+        self.next, self.start = self.start, 0
+        while self.next < len(order):
+            self.next += 1
+            yield augmented(order[self.next - 1])
+
+    def state_dict(self):
+        return {"passes": self.passes, "next": self.next}
+
+    def load_state_dict(self, state):
+        self.passes, self.start = state["passes"], state["next"]
 
 
 class Wrapper:

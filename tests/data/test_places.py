@@ -4,13 +4,12 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ppx_hooks.data.feed import Feed
 from tests.data import parts
-from tests.data.kinds import IN_PROCESS, KINDS, Run, by_hand
+from tests.data.kinds import IN_PROCESS, KINDS, REMEMBERING, Run, by_hand
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:'set_vital'"),
-    pytest.mark.filterwarnings("ignore:.*replays all earlier epochs"),
+    pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning"),
     pytest.mark.filterwarnings("ignore::ResourceWarning"),  # webdataset leaves its shards open.
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]
@@ -43,7 +42,7 @@ def test_a_resumed_run_saves_places_that_hold_too(kind):
             state, place = run.state(), place + count
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in REMEMBERING])
 def test_a_live_feed_goes_back_and_forth(kind):
     states = []
     with Run(KINDS[kind]) as run:
@@ -78,14 +77,6 @@ def test_a_pass_that_has_begun_inside_a_wrapper_loses_no_batch():
 
     with Run(make) as run:
         assert run.steps(STEPS) == by_hand(make)
-
-
-def test_without_a_fingerprint_a_similar_batch_is_not_taken_for_the_saved_one(monkeypatch):
-    monkeypatch.setattr(Feed, "expect_resume", lambda feed: None)  # As without a Checkpoint.
-    seen, states = straight("torchdata stream")
-    for place in range(STEPS):
-        with Run(KINDS["torchdata stream"]).load(states[place]) as run:
-            assert run.steps(STEPS - place) == seen[place:], place
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -132,7 +132,9 @@ def test_a_stream_is_replayed_exactly(workers):
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_a_stateful_loader_uses_its_own_state(shuffle):
+def test_a_stateful_loader_uses_its_own_state(shuffle, monkeypatch):
+    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)  # A state is taken for every batch.
+
     def make_loader():
         return StatefulDataLoader(Noisy(22, "reads"), 4, shuffle=shuffle)
 
@@ -140,7 +142,8 @@ def test_a_stateful_loader_uses_its_own_state(shuffle):
     Path("reads").unlink()
     assert_same(killed_often(make_loader), expected)
     reads = len(Path("reads").read_text().split()) - 7 * FINGERPRINT_READS
-    assert reads <= 3 * 22 + 6 * 2 * 4  # A killed step and the batch after it are read again.
+    # A killed step and the batch after it are read again, and so are two that verify the place.
+    assert reads <= 3 * 22 + 6 * 4 * 4
 
 
 def test_a_short_stream_resumed_in_its_third_pass():

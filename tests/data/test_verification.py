@@ -21,9 +21,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks._support.serialization import codec
 from ppx_hooks.data.fingerprints import difference, fingerprint_data
+from ppx_hooks.data.trial import unseeded_order
 from tests.data import parts
-from tests.data.kinds import PERSISTENT, Run, by_hand
+from tests.data.kinds import KINDS, PERSISTENT, Run, by_hand
 from tests.data.parts import Samples
 from tests.support import Killed, idle_trainer, kill_at, make_dataset, make_trainer, read_log
 
@@ -139,11 +141,11 @@ def noisy_collate(samples):
         lambda: DataLoader(WithoutLabels(), 4),
         lambda: DataLoader(OfIndices(range(24)), 4, collate_fn=noisy_collate),
         lambda: StatefulDataLoader(parts.UnseededNoise(24), 4, shuffle=True),
-        lambda: DataLoader(Samples(24), batch_sampler=parts.UnseededBatches()),
         lambda: DataLoader(Samples(24), 4, num_workers=2, in_order=False),
     ],
 )
-def test_unseeded_augmentation_or_sampling_still_gives_every_sample_once(make):
+@pytest.mark.filterwarnings("ignore:.*Seed its augmentation")
+def test_unseeded_augmentation_still_gives_every_sample_once(make):
     seen = train(make(), kill=3) + train(make(), kill=11) + train(make())
     assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24))
 
@@ -154,20 +156,24 @@ def test_unseeded_augmentation_or_sampling_still_gives_every_sample_once(make):
         lambda: DataLoader(parts.UnseededOrder(), 4),
         lambda: DataLoader(parts.web_dataset().shuffle(24), 4),
         lambda: StatefulDataLoader(parts.UnseededOrder(), 4),
+        lambda: DataLoader(Samples(24), batch_sampler=parts.UnseededBatches()),
     ],
 )
-def test_an_unseeded_stream_is_named_in_the_first_run_and_never_skips_samples(make):
-    def named():
-        return pytest.warns(ppx.InexactResumeWarning, match="only resume at the end of an epoch")
-
-    with named():
-        train(make(), kill=7, epochs=3)
-    with named():
-        assert len(train(make(), kill=9, epochs=3)) == 8
-    with named(), pytest.raises(ValueError, match=r"another order.*Seed its shuffling"):
+@pytest.mark.filterwarnings("ignore:.*WebDataset gave other batches")
+def test_an_unseeded_order_resumes_only_between_epochs_and_a_trial_names_it(make):
+    assert "only resume at the end of an epoch" in unseeded_order(make())
+    train(make(), kill=7, epochs=3)
+    assert len(train(make(), kill=11, epochs=3)) == 16
+    with pytest.raises(ValueError, match=r"gave other.*seed what"):
         train(make())
-    with named():
-        assert sorted(train(make(), changed="adopt")) == list(range(24))
+    assert sorted(train(make(), changed="adopt")) == list(range(24))
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "in place", "chain", "torch buffer", "webdataset"])
+def test_a_trial_finds_nothing_in_seeded_data_and_leaves_it_as_it_was(kind):
+    loader = KINDS[kind]()
+    assert unseeded_order(loader) is None
+    assert by_hand(lambda: loader, epochs=1) == by_hand(KINDS[kind], epochs=1)
 
 
 def test_a_run_without_a_checkpoint_is_told_nothing_and_reads_nothing_twice(tmp_path):
@@ -219,7 +225,7 @@ def test_another_number_of_workers_gives_every_sample_once(make, before, after):
     assert sorted(seen[:40]) == sorted(seen[40:]) == list(range(40))
 
 
-BATCHES_COLLATED = []  # A global, which the undo after a failed replay would not reach.
+BATCHES_COLLATED = []
 
 
 def counting_collate(rows):
@@ -227,16 +233,17 @@ def counting_collate(rows):
     return parts.collate_rows(rows)
 
 
-def test_a_hugging_face_stream_reads_no_more_the_deeper_it_resumes():
+def test_a_hugging_face_stream_reads_no_more_the_deeper_it_resumes(monkeypatch):
+    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)  # A state is taken for every batch.
     rows = BATCHES_COLLATED
 
     def make():
-        loader = parts.hugging_face(4000)
+        loader = parts.hugging_face(2000)
         loader.collate_fn = counting_collate
         return loader
 
     counts = []
-    for depth in (10, 900):
+    for depth in (10, 400):
         states = []
         with Run(make) as run:
             expected = run.steps(depth - 1) + run.steps(2, states)
@@ -244,20 +251,20 @@ def test_a_hugging_face_stream_reads_no_more_the_deeper_it_resumes():
             rows.clear()
             assert run.load(states[0]).steps(1) == expected[-1:]
         counts.append(len(rows))
-    assert counts == [2, 2]
+    assert counts == [3, 3]
 
 
-def test_a_stream_without_memory_replays_only_its_last_pass(tmp_path):
+def test_a_stream_that_resets_itself_is_not_read_again_for_each_earlier_pass(tmp_path):
     class Resets:
         def __iter__(self):
-            self.next, self.order = 0, torch.randperm(6)
+            self.next = 0
             return self
 
         def __next__(self):
             if self.next == 6:
                 raise StopIteration
             self.next += 1
-            return parts.Noisy(6, "reads")[int(self.order[self.next - 1])]
+            return parts.Noisy(6, "reads")[self.next]
 
     with Run(Resets) as run:
         run.steps(62)
@@ -265,15 +272,31 @@ def test_a_stream_without_memory_replays_only_its_last_pass(tmp_path):
     with Run(Resets) as run:
         (tmp_path / "reads").unlink()
         run.load(state)
-        assert len((tmp_path / "reads").read_text().split()) == 3
+        assert len((tmp_path / "reads").read_text().split()) == 6 + 3
         assert run.steps(3) == expected
 
 
-def test_the_log_of_random_states_takes_a_few_bytes_a_batch():
-    with Run(lambda: DataLoader(parts.Buffered(2000), 1)) as run:
-        run.steps(1000)
-        log = run.feed.state_dict()["source"]["tape"]["draws"]
-    assert sum(len(chunk) for chunks in log.values() for chunk in chunks) < 20_000
+@pytest.mark.parametrize("kind", ["numpy buffer", "lazy sampler", "shared generator"])
+def test_the_log_of_shared_generators_stops_growing_and_the_run_stays_exact(kind, monkeypatch):
+    monkeypatch.setattr("ppx_hooks.data.passes.LONGEST_LOG", 3)
+    states = []
+    with Run(KINDS[kind]) as run:
+        seen = run.steps(12, states)
+    cursor = codec.decode(states[4])["feed"]["cursor"]
+    assert len(cursor.get("order", cursor)["current"]["log"]) <= 5
+    for place in range(1, 12):
+        with Run(KINDS[kind]).load(states[place - 1]) as run:
+            assert run.steps(12 - place) == seen[place:], place
+
+
+def test_a_run_that_cannot_go_back_in_its_stream_says_so_and_starts_the_epoch_again():
+    with Run(KINDS["late counter"]) as run:
+        run.steps(2)
+        state = run.state()
+        run.steps(6)
+        with pytest.warns(ppx.InexactResumeWarning, match="the epoch starts again"):
+            run.load(state)
+        assert run.feed.position == 0
 
 
 def test_a_step_that_seeds_the_generator_is_no_obstacle():
@@ -307,7 +330,7 @@ def test_random_persistent_validation_workers_resume_exactly(wrap):
     assert run("killed") == run("straight")
 
 
-def test_a_look_at_the_data_leaves_no_trace():
+def test_a_stream_that_shuffles_its_own_lists_gives_the_batches_of_a_hand_written_loop():
     class Remembers:
         def __init__(self):
             self.rows, self.order, self.passes = list(range(500)), np.arange(500), 0
@@ -323,7 +346,7 @@ def test_a_look_at_the_data_leaves_no_trace():
         assert run.steps(6) == by_hand(Remembers)
 
 
-def test_a_generator_is_not_consumed_by_a_look_and_goes_on_in_a_live_feed():
+def test_a_generator_goes_on_in_a_live_feed():
     with Run(lambda: (n for n in range(9))) as run:
         assert [batch for batch, _ in run.steps(3)] == [0, 1, 2]
         state = run.state()

@@ -1,12 +1,11 @@
 """How data is divided, on two real ranks. The ranks run this file."""
 
 import collections
-import io
-import lzma
 import os
 import random
 import warnings
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -21,8 +20,8 @@ from ppx_hooks.distributed.topology import Ranks
 from tests.data import parts
 from tests.data.kinds import Run, listed
 from tests.data.parts import Samples, sample
-from tests.data.test_format_1 import FIXTURE
-from tests.ranks import on_ranks
+from tests.data.test_older_formats import migrated
+from tests.ranks import error_of, on_ranks
 
 pytestmark = [pytest.mark.xdist_group("data ranks"), pytest.mark.timeout(300)]
 RANK = int(os.environ.get("RANK", 0))
@@ -66,6 +65,22 @@ class OnlyRankZero(IterableDataset):
         return map(sample, range(24 * (RANK == 0)))
 
 
+class InOrderWithState(IterableDataset):
+    next = start = 0
+
+    def __iter__(self):
+        self.next, self.start = self.start, 0
+        while self.next < 24:
+            self.next += 1
+            yield sample(self.next - 1)
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
+
+
 class WholeBatches(Dataset):
     def __len__(self):
         return 3
@@ -96,9 +111,10 @@ LOADERS = {
     "list": lambda: list(DataLoader(Samples(24), 5)),
     "own lists": lambda: list(DataLoader(Shards(), 4)),
     "stream": lambda: DataLoader(parts.Buffered(), 5),
-    "stream with unseeded noise": lambda: DataLoader(parts.UnseededNoiseStream(), 5),
+    "stream with a state": lambda: DataLoader(InOrderWithState(), 5),
     "shards": lambda: DataLoader(Shards(noisy=True), 4),
-    "shards in workers": lambda: DataLoader(Shards(noisy=True), 4, num_workers=1),
+    "shards in pairs": lambda: DataLoader(Shards(noisy=True), 2),
+    "shards in workers": lambda: DataLoader(Shards(noisy=True), 2, num_workers=1),
     "shards shuffled alike": lambda: DataLoader(Shards(shuffled=True, noisy=True), 4),
     "an empty shard": lambda: DataLoader(OnlyRankZero(), 8),
     "Hugging Face": lambda: parts.hugging_face(buffer=4),
@@ -189,13 +205,41 @@ class Divisible(parts.CountsPasses):
 
 def rest_of_format_1(ranks):
     """Finish a pass that the first release began, which did not divide streams at their source."""
-    state = torch.load(io.BytesIO(lzma.decompress(FIXTURE.read_bytes())))["counter 9"]
-    place, batches = codec.decode(state)["feed"], []
+    place, batches = codec.decode(migrated(1, "counter 9"))["feed"], []
     with Run(lambda: DataLoader(Divisible(late=True), 2), ranks) as run:
-        run.feed.load_state_dict(place, 1, True, every=[place])
+        run.data.go_to(place, 1, True, "raise", [place])
         while not run.feed.has_ended():
             batches.append((listed(run.feed.take())[0], run.feed.size))
     return batches
+
+
+def unseeded_shuffle():
+    rows = datasets.Dataset.from_dict({"index": range(240)}).to_iterable_dataset(4)
+    return DataLoader(rows.shuffle(), 8, collate_fn=parts.collate_rows)
+
+
+def refusals(ranks):
+    """Return what training and an evaluation say of streams that may or may not be shards."""
+    makers = unseeded_shuffle, lambda: DataLoader(parts.UnseededNoiseStream(), 5)
+    return [
+        (error_of(Run(make, ranks).feed.take), error_of(lambda: evaluation_share(make(), ranks, 1)))  # noqa: B023
+        for make in makers
+    ]
+
+
+def live_batches(ranks):
+    """Return the updates that had been made when each batch was drawn, and the calls for them."""
+    updates, calls, seen = 0, [], []
+
+    def samples():
+        while True:
+            calls.append(updates)
+            yield updates
+
+    with Run(samples, ranks) as run:
+        for updates in range(4):  # noqa: B007
+            seen.append(run.feed.take())
+    return seen, len(calls)
 
 
 def main():
@@ -218,6 +262,7 @@ def main():
         lambda _, batch: {"mean": batch.float().mean()}, torch.nn.Linear(1, 1)
     )
     results["empty shard"] = evaluator.run(DataLoader(range(5 * ranks.rank), 2), share=True)
+    results["refusals"], results["live"] = refusals(ranks), live_batches(ranks)
     results["format 1"] = rest_of_format_1(ranks)
     torch.save(results, f"{RANK}.pt")
     dist.destroy_process_group()
@@ -257,6 +302,16 @@ def test_batch_sizes_that_differ_by_rank_give_every_sample_once_or_are_refused(r
     assert all("different batch sizes" in error for error in errors + other_errors)
 
 
+def test_streams_that_may_be_the_same_data_are_refused_with_the_cure(ranks):
+    for unseeded, noisy in ranks["refusals"]:
+        assert all("no seed" in error and "shard=False" in error for error in unseeded)
+        assert all("shard=True" in error for error in noisy)
+
+
+def test_a_stream_is_not_read_ahead_of_an_update(ranks):
+    assert ranks["live"] == [([0, 1, 2, 3], 8)] * 2
+
+
 def test_an_evaluation_goes_on_with_an_empty_shard(ranks):
     assert ranks["empty shard"] == [{"val/mean": 2.0}] * 2
 
@@ -268,7 +323,7 @@ def test_a_pass_of_format_1_ends_as_it_began_although_the_stream_is_now_divided(
 
 def test_every_place_resumes_exactly(ranks):
     found = {name[0]: places for name, places in ranks.items() if name[1] == "inexact"}
-    assert len(found) == 16
+    assert len(found) == 18
     assert {name: places for name, places in found.items() if places != [[], []]} == {}
 
 
@@ -292,10 +347,11 @@ def test_a_held_sampler_gives_a_new_order_each_epoch(ranks):
     assert len({tuple(indices_in(epoch)) for epoch in ranks["held sampler"][0]}) == 3
 
 
-@pytest.mark.parametrize("name", ["shards", "shards in workers"])
+@pytest.mark.parametrize("name", ["shards in pairs", "shards in workers"])
 def test_shards_are_augmented_with_their_ranks_own_numbers(ranks, name):
+    """The first epoch shows that they are shards, and two batches show what they draw from."""
     own, other = (
-        {number for epoch in epochs for rows, _ in epoch for row in rows for number in row[1:]}
+        {n for epoch in epochs[1:] for rows, size in epoch[2:] if size for r in rows for n in r[1:]}
         for epochs in ranks[name]
     )
     assert own

@@ -41,18 +41,10 @@ def test_the_seed_is_drawn_as_a_loader_draws_it():
     assert own.generator.get_state().equal(loaders.generator.get_state()), CHANGED
 
 
-def test_torchdata_begins_a_pass_to_give_its_state():
-    loader = StatefulDataLoader([0])
-    loader.state_dict()
-    assert data_loader.has_waiting_iterator(loader), CHANGED
-    iter(loader)
-    assert not data_loader.has_waiting_iterator(loader), CHANGED
-
-
 def count_passes(worker):
-    def wrap(make_fetcher, collate, is_batched):
+    def wrap(make_fetcher, collate):
         fetcher = make_fetcher()
-        passes.append(fetcher.collate_fn is collate and fetcher.auto_collation and is_batched)
+        passes.append(fetcher.collate_fn is collate and data_loader.is_batched(fetcher))
         fetcher.fetch = lambda index: list(passes)
         return fetcher
 
@@ -66,24 +58,13 @@ def test_a_worker_makes_a_fetcher_for_each_pass(kind):
     assert [*loader, *loader] == [[True], [True, True]], CHANGED
 
 
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_new_iterators_can_be_intercepted(kind):
-    seen, loader = [], kind([0])
-    undo = data_loader.intercept_new_iterators(lambda found, make: seen.append(found) or make())
-    try:
-        iter(loader)
-    finally:
-        undo()
-    iter(loader)
-    assert seen == [loader], CHANGED
-
-
-def test_torchdatas_finished_state_can_be_made_that_of_the_last_batch():
+def test_torchdatas_loader_is_known_and_can_forget_a_loaded_state():
     loader = StatefulDataLoader([0, 1])
     assert data_loader.is_torchdata(loader), CHANGED
-    list(loader)
-    loader.load_state_dict(data_loader.as_unfinished(loader.state_dict()))
-    assert list(loader) == [], CHANGED
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    data_loader.forget_loaded_state(loader)
+    assert len(list(loader)) == 2, CHANGED
 
 
 def test_terminate_can_be_replaced():
@@ -104,6 +85,7 @@ def test_a_separate_fork_server_is_another_process():
             return pool.apply(os.getppid)
 
     connect = forkserver.connect_to_new_process
+    processes.start_fork_server()
     with processes.separate_fork_server():
         separate = server()
     assert forkserver.connect_to_new_process == connect

@@ -51,17 +51,17 @@ def draw_worker_seed(loader: DataLoader[Any]) -> None:
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
-def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any, bool], Any]) -> None:
-    """In a worker, have ``wrap(make_fetcher, collate_fn, is_batched)`` make each pass's fetcher.
+def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """In a worker, have ``wrap(make_fetcher, collate_fn)`` make each pass's fetcher.
 
-    A fetcher has ``fetch(index)``, which returns a batch, and ``collate_fn``. torch has no public
-    hook for the start of a pass in a persistent worker, nor for the end of one.
+    A fetcher has ``fetch(index)``, which returns a batch, ``dataset`` and ``collate_fn``. torch has
+    no public hook for the start of a pass in a persistent worker, nor for the end of one.
     """
     create = _DatasetKind.create_fetcher
 
     def create_wrapped(kind: Any, dataset: Any, batched: Any, collate: Any, drop_last: Any) -> Any:
         make = functools.partial(create, kind, dataset, batched, collate, drop_last)
-        return wrap(make, collate, batched)
+        return wrap(make, collate)
 
     _DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
 
@@ -71,30 +71,14 @@ def fetcher_of(iterator: Any) -> Any:
     return iterator._dataset_fetcher
 
 
+def is_batched(fetcher: Any) -> bool:
+    """Return whether a fetcher collates lists of samples."""
+    return bool(fetcher.auto_collation)
+
+
 def end_stream(fetcher: Any) -> None:
     """Let go of the iterator of a fetcher's stream now, so that its ``finally`` blocks run."""
     vars(fetcher).pop("dataset_iter", None)
-
-
-def intercept_new_iterators(
-    start: Callable[[DataLoader[Any], Callable[[], Any]], Any],
-) -> Callable[[], None]:
-    """Have ``start(loader, make_iterator)`` make every loader's iterators. Return the undo.
-
-    A wrapper such as WebLoader starts its DataLoader at a moment that cannot be seen from outside.
-    """
-    kinds: list[Any] = [DataLoader]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    originals = {k: vars(k)["_get_iterator"] for k in kinds if "_get_iterator" in vars(k)}
-    for kind, original in originals.items():
-        kind._get_iterator = lambda loader, make=original: start(loader, lambda: make(loader))
-
-    def undo() -> None:
-        for kind, original in originals.items():
-            kind._get_iterator = original
-
-    return undo
 
 
 def is_torchdata(loader: Any) -> bool:
@@ -103,16 +87,7 @@ def is_torchdata(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and module.startswith("torchdata.")
 
 
-def has_waiting_iterator(loader: Any) -> bool:
-    """Return whether torchdata's loader has begun its next pass, as it does to give a state."""
-    attributes = vars(loader) if isinstance(loader, DataLoader) else {}
-    return bool(attributes.get("_initial_iter_for_state_dict"))
-
-
-def as_unfinished(state: Any) -> Any:
-    """Turn torchdata's state after a pass into that at the pass's last batch. Others stay.
-
-    Given the former, torchdata makes an iterator, drops it, and draws the seeds of a second one.
-    """
-    is_finished = isinstance(state, dict) and state.get("_iterator_finished")
-    return {**state, "_iterator_finished": False} if is_finished else state
+def forget_loaded_state(loader: Any) -> None:
+    """Have torchdata's loader drop a state that it has been given, and has failed to use."""
+    if is_torchdata(loader):
+        loader.next_iter_state = None

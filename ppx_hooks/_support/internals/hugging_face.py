@@ -1,8 +1,59 @@
-"""The private parts of Hugging Face's streams."""
+"""The private parts of the streams of Hugging Face's `datasets`.
+
+The library is slow to import. If a stream of its own exists, it has been imported already.
+"""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
+
+#: The steps that give the same rows whether a stream is divided before them or after them.
+ROW_BY_ROW = frozenset(
+    {
+        "ArrowExamplesIterable",
+        "BufferShuffledExamplesIterable",
+        "CyclingMultiSourcesExamplesIterable",
+        "ExamplesIterable",
+        "FilteredExamplesIterable",
+        "FormattedExamplesIterable",
+        "InterleavedShardsExamplesIterable",
+        "MappedExamplesIterable",
+        "RandomlyCyclingMultiSourcesExamplesIterable",
+        "RebatchedArrowExamplesIterable",
+        "RepeatExamplesIterable",
+        "SelectColumnsIterable",
+        "ShuffledDataSourcesArrowExamplesIterable",
+        "ShuffledDataSourcesExamplesIterable",
+        "VerticallyConcatenatedMultiSourcesExamplesIterable",
+    }
+)
+
+
+def is_stream(thing: Any) -> bool:
+    """Return whether `thing` is an ``IterableDataset`` of that library."""
+    return isinstance(thing, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def _steps(stream: Any) -> list[Any]:
+    steps = [stream._ex_iterable]
+    for step in steps:
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+        steps += getattr(step, "ex_iterables", ())
+    return steps
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """Return whether `stream` is one of `datasets` after ``shuffle()``, whose state loses rows."""
+    steps = _steps(stream) if is_stream(stream) else ()
+    return any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps)
+
+
+def goes_row_by_row(stream: Any) -> bool:
+    """Return whether no step of a stream depends on a row's place in it, as ``skip`` does."""
+    return stream._distributed is None and all(
+        type(step).__name__ in ROW_BY_ROW and not getattr(step, "with_indices", False)
+        for step in _steps(stream)
+    )
 
 
 def forget_loaded_states(parts: Iterable[Any]) -> None:
@@ -10,7 +61,5 @@ def forget_loaded_states(parts: Iterable[Any]) -> None:
 
     After ``load_state_dict``, such a stream begins every pass of that epoch at the loaded place.
     """
-    library = sys.modules.get("datasets")
-    for part in parts if library else ():
-        if isinstance(part, getattr(library, "IterableDataset", ())):
-            vars(part)["_starting_state_dict"] = None
+    for part in filter(is_stream, parts):
+        vars(part)["_starting_state_dict"] = None

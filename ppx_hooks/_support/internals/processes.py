@@ -15,17 +15,22 @@ def replace_terminate(process: BaseProcess, terminate: Callable[[], None]) -> No
     process._popen.terminate = terminate  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def separate_fork_server() -> Iterator[None]:
-    """Start the block's processes from a second fork server, which keeps the present signal mask.
+def start_fork_server() -> None:
+    """Start a second fork server, which keeps the present signal mask.
 
-    A worker counts as dead once its server is, so the server must survive the signal too. The
+    A worker counts as dead once its server is, so the server must survive a signal too. The
     script's own server is left alone, since it would pass the mask on to the script's processes.
     """
     server = _servers.setdefault(os.getpid(), forkserver.ForkServer())
     server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    server.ensure_running()
+
+
+@contextlib.contextmanager
+def separate_fork_server() -> Iterator[None]:
+    """Start the block's processes from the server of `start_fork_server`."""
     connect = forkserver.connect_to_new_process
-    forkserver.connect_to_new_process = server.connect_to_new_process
+    forkserver.connect_to_new_process = _servers[os.getpid()].connect_to_new_process
     try:
         yield
     finally:

@@ -291,11 +291,12 @@ class Snapshot:
             state["switched"] = kept | state["switched"]
 
     def _check_data(self, state: State) -> None:
-        before = state["settings"].get("data", {})
-        if state["data_size"] != self._parts.ranks.data.size:  # A shard's length changes with it.
-            before = {key: value for key, value in before.items() if key != "data length"}
-        changed, feed = self._progress.changed, self._parts.data.feed
+        data, saved = self._parts.data, state["settings"].get("data", {})
+        before, note = data.comparable(saved, state["data_size"], self._parts.ranks.data)
+        changed, feed = self._progress.changed, data.feed
         self._same_data = settings.same_data(before, self._settings["data"], changed, self._say)
+        if note is not None:
+            self._say(note)
         place = self._own_or_first(state).get("data")
         if self._same_data and feed is not None and place is not None:
             self._same_data = feed.verify(place, state["data_size"], self._data_policy)
@@ -376,6 +377,8 @@ class Snapshot:
             self._seek(state)
             self._restore_gradients(state, own or {})
             unfinished.restore(parts, self._own_or_first(state).get("unfinished"))
+        elif parts.data.feed and (place := self._own_or_first(state).get("data")):
+            parts.data.feed.verify(place, state["data_size"], self._data_policy, will_seek=False)
         if own is not None or (parts.ranks.data.is_main and 0 in state["ranks"]):
             GlobalGenerators(device=self._components.device).restore(
                 self._own_or_first(state)["random"]
@@ -403,8 +406,7 @@ class Snapshot:
                 self._seek_by_counters(warn=True)
             return
         every = [own for rank in _first_peers(state) if (own := rank.get("data")) is not None]
-        how = self._same_data, self._data_policy
-        data.feed.load_state_dict(place, state["data_size"], *how, every)
+        data.go_to(place, state["data_size"], self._same_data, self._data_policy, every)
         has_restarted = not data.feed.position and place["position"] > 0
         if has_restarted and data.epoch_length is None:
             progress.epoch_start, progress.epoch_begun = progress.iteration, False

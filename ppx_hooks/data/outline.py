@@ -1,0 +1,176 @@
+"""Tell from an object's attributes whether it has changed, without reading its data.
+
+A checksum covers the numbers and texts below the object, and a few items of each list or array.
+It only ever chooses between two ways that are both verified, or both right.
+"""
+
+import collections
+import os
+import queue
+import sys
+import types
+import zlib
+from collections.abc import Collection, Iterator
+from multiprocessing import connection, queues
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, Sampler
+
+from ppx_hooks._support.internals import hugging_face
+from ppx_hooks._support.reachable import SCALARS, SHORT, is_foreign, members, reachable
+from ppx_hooks._support.rng import Generator
+
+#: How much of a pass must be made again to leave the same attributes behind.
+Reread = Literal["set_epoch", "first", "whole"]
+
+_CONTAINERS = (list, tuple, range, dict, set, collections.deque)
+_QUEUES = (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue, connection.Connection)
+_READING = ("__iter__", "__next__", "__getitem__")
+DEEP = 200  # Each step of a Hugging Face stream holds the one before it.
+
+
+def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
+    """List `root` and the objects below it that may hold its place in the data."""
+    skipped = set(map(id, skip))
+
+    def enter(part: Any) -> bool:
+        return id(part) not in skipped and not isinstance(part, nn.Module | Generator)
+
+    return [] if id(root) in skipped else list(reachable(root, enter=enter, depth=DEEP))
+
+
+def starting_anew(root: Any, skip: Collection[Any]) -> list[Any]:
+    """List the streams of Hugging Face, which note their place but keep none for the next pass."""
+    return [part for _, part in parts_of(root, skip) if hugging_face.is_stream(part)]
+
+
+def checksum(root: Any, skip: Collection[Any] = (), lists_only: bool = False) -> int:
+    """Return a checksum of the attributes, which is the same in every process.
+
+    With `lists_only` it leaves out single values, which may be a time or the name of a machine.
+    """
+    total = 0
+    for path, part in parts_of(root, skip):
+        values = [(key, value) for key, value in members(part) if type(key) in SCALARS]
+        for key, value in [*values, (None, part)]:
+            is_wanted = not lists_only or isinstance(
+                value, (*_CONTAINERS, np.ndarray, torch.Tensor)
+            )
+            if is_wanted and (summary := _summary(value)) is not None:
+                total += zlib.crc32(ascii((path, key, summary)).encode())
+    return total
+
+
+def _summary(value: Any, depth: int = 2) -> Any:
+    """Describe a value in a time that does not depend on its size."""
+    if isinstance(value, bool | int | float | np.number | range):
+        return value
+    if isinstance(value, str | bytes | os.PathLike):
+        text = os.fspath(value)
+        # A folder's name may differ from one machine to the next.
+        return os.path.basename(text) if text[:1] in ("/", b"/") else _without_query(text)
+    if isinstance(value, Generator):  # Its state is saved elsewhere, but it must exist.
+        return "generator"
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return _of_array(value, depth)
+    # A data frame keeps its rows where no attribute shows them.
+    if (pd := sys.modules.get("pandas")) and isinstance(value, (pd.DataFrame, pd.Series)):
+        return len(value), _summary(value.iloc[:: len(value) // 16 + 1].to_numpy().tolist(), depth)
+    if isinstance(value, list | tuple) and depth:
+        return len(value), [_of_item(item, depth - 1) for item in value[:: len(value) // 16 + 1]]
+    if isinstance(value, dict) and depth and len(value) <= SHORT:
+        return [_summary(item, depth - 1) for item in value.values()]
+    return len(value) if isinstance(value, _CONTAINERS) else None
+
+
+def _without_query(text: str | bytes) -> str | bytes:
+    """Return the end of a text. A URL loses its query, which may be a signature that expires."""
+    is_url = isinstance(text, str) and "://" in text[:16]
+    return (text.partition("?")[0] if is_url else text)[-256:]  # type: ignore[arg-type]
+
+
+def _of_array(array: Any, depth: int) -> Any:
+    if isinstance(array, torch.Tensor):
+        if not array.is_cpu or array.layout != torch.strided or array.is_nested:
+            return None
+    elif array.dtype.hasobject:
+        some = array[:: len(array) // 16 + 1].tolist() if array.ndim else None
+        return array.shape, _summary(some, depth)
+    if not all(array.shape) or not array.ndim:
+        return array.tolist()
+    middle = tuple(size // 2 for size in array.shape[1:])
+    return array[(slice(None, None, len(array) // 16 + 1), *middle)].tolist()
+
+
+def _of_item(item: Any, depth: int) -> Any:
+    """Describe a list's item well enough to show that the list has been shuffled."""
+    summary = _summary(item, depth)
+    is_record = not (is_foreign(item) or isinstance(item, nn.Module | Dataset | Sampler))
+    if summary is None and depth and is_record:
+        return [_of_item(field, depth - 1) for _, field in members(item)[:16]]
+    return summary
+
+
+class MemoryWatch:
+    """Finds out how much of one pass changes the attributes of a sampler or a stream."""
+
+    def __init__(self, root: Any, skip: Collection[Any] = ()) -> None:
+        self._root, self._skip = root, [*skip, *starting_anew(root, skip)]
+        self._iterators = self._held_iterators()
+        self._at_start = self._latest = checksum(root, self._skip)
+        self._after: dict[Reread, int] = {}
+
+    def _held_iterators(self) -> list[Any]:
+        parts = (part for _, part in parts_of(self._root, self._skip))
+        return [part for part in parts if isinstance(part, Iterator) and not members(part)]
+
+    def look(self, after: Reread) -> Reread | None:
+        """Return the least part of the pass that leaves the attributes as they are now."""
+        self._after[after] = self._latest = checksum(self._root, self._skip)
+        # An iterator that outlasts the pass keeps its place where no attribute shows it.
+        if after == "whole" and {*map(id, self._iterators)} & {*map(id, self._held_iterators())}:
+            return "whole"
+        if self._latest == self._at_start:
+            return None
+        return next(moment for moment, value in self._after.items() if value == self._latest)
+
+    def has_changed_since(self) -> bool:
+        """Return whether other code has changed the attributes since the pass ended."""
+        return "whole" in self._after and checksum(self._root, self._skip) != self._latest
+
+
+def named_globals(root: Any) -> dict[str, Any]:
+    """Return the names that the code of `root` and its parts uses, with any global's value."""
+    found: dict[str, Any] = {}
+    for _, part in parts_of(root):
+        for function in (part, *(getattr(type(part), n, None) for n in _READING)):
+            if isinstance(function, types.FunctionType):
+                found |= {
+                    name: function.__globals__.get(name) for name in _names(function.__code__)
+                }
+                found |= {name: _content(cell) for name, cell in members(function)}
+    return found
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for nested in inner for name in _names(nested))]
+
+
+def _content(cell: Any) -> Any:
+    return dict(members(cell)).get("cell_contents")
+
+
+def holds_queue(root: Any) -> bool:
+    """Return whether a stream may wait for what other code puts into a queue."""
+    candidates = [*(part for _, part in parts_of(root)), *named_globals(root).values()]
+    return any(isinstance(candidate, _QUEUES) for candidate in candidates)
+
+
+def holds_iterator(root: Any) -> bool:
+    """Return whether reading `root` may use up something that cannot be read again."""
+    candidates = [*(part for _, part in parts_of(root)), *named_globals(root).values()]
+    return any(isinstance(candidate, (Iterator, *_QUEUES)) for candidate in candidates)
