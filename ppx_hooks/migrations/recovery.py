@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ppx_hooks._support.console.secrets import masked
+
 ByName = dict[str, Any]
 
 _RECORD = ("sizes", "kept_at", "refused_at", "troubles", "in_a_row", "totals", "story")
@@ -19,7 +21,11 @@ def from_format_2(state: ByName) -> ByName:
         own = entry.get("extension") if isinstance(entry, dict) else None
         if isinstance(own, dict) and own.keys() == {"record", "plan"} and "excuses" in own["plan"]:
             record: ByName = {key: own["record"][key] for key in _RECORD} | {"histories": {}}
-            upgraded = {"record": record, "plan": _plan(own["plan"]), "older": None}
+            plan = _plan(own["plan"])
+            # These may quote a loader's error, which format 2 stored as it was.
+            record["story"] = masked(record["story"])
+            plan["halt"] = plan["halt"] and (plan["halt"][0], masked(plan["halt"][1]))
+            upgraded = {"record": record, "plan": plan, "older": None}
             extensions[name] = entry | {"extension": upgraded}
     return state | {"extensions": extensions}
 

@@ -1,5 +1,7 @@
 """The update: from micro-batches and a way to compute their loss, to new weights."""
 
+import copy
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -58,15 +60,20 @@ Accumulate = Callable[[Passes, Sequence[tuple[Any, Any]] | None], Accumulated]
 
 
 class Gate(Protocol):
-    """Stands between an update's backward passes and its step. `key` tells updates apart."""
+    """Stands between an update's backward passes and its step."""
 
     #: Whether a compiled update may be one graph, whose step cannot be held back.
     allows_one_graph: bool
 
-    def attempt(self, accumulate: Accumulate, passes: Passes, key: Any) -> tuple[Accumulated, bool]:
+    def begin(
+        self, accumulate: Accumulate, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
+    ) -> None:
+        """Hear that an update begins. `trial` gives eager forward passes that only yield a loss."""
+
+    def attempt(self, accumulate: Accumulate, passes: Passes) -> tuple[Accumulated, bool]:
         """Make the passes. Return their result, and whether to step."""
 
-    def review(self, key: Any, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
+    def review(self, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
         """Hear of an update that has been stepped without an `attempt`."""
 
 
@@ -176,6 +183,8 @@ class Updater:
         """
         passes, compiled = self._prepared.get(key) or self._prepare(optimizers, computation, key)
         self._computation, step, gate = computation, self._step, self._handler.gate
+        if gate is not None:
+            gate.begin(self._over, optimizers, functools.partial(self._trial, passes))
         if (
             compiled is not None
             and (gate is None or gate.allows_one_graph)
@@ -185,18 +194,18 @@ class Updater:
         ):
             if (done := self._as_one_graph(compiled, optimizers)) is not None:
                 if gate is not None:
-                    gate.review(key, optimizers, *done)
+                    gate.review(optimizers, *done)
                 return done
             step = self._eager_step  # A rare update, such as the first, is not worth a graph.
         if self._with_closure and not self._with_closure.isdisjoint(optimizers):
             loss, count, self._items, counts = self._step_with_closure(passes)
             if gate is not None:
-                gate.review(key, optimizers, loss, count)
+                gate.review(optimizers, loss, count)
         elif gate is None:
             loss, count, self._items, counts = self._accumulate(passes)
             step(optimizers)
         else:
-            (loss, count, self._items, counts), is_sound = gate.attempt(self._over, passes, key)
+            (loss, count, self._items, counts), is_sound = gate.attempt(self._over, passes)
             if is_sound:
                 step(optimizers)
             else:
@@ -204,6 +213,15 @@ class Updater:
         if counts:
             self._counts.update(counts)
         return loss, count
+
+    def _trial(self, passes: Passes) -> Passes:
+        """Return passes that compile nothing, and leave what is known of the loss as it is."""
+        setting = passes.counter.setting
+        apart: Any = {"knowledge": copy.deepcopy(setting.knowledge), "say": lambda text: None}
+        counter = LossCounter(dataclasses.replace(setting, **apart))
+        # A backward pass would free any graph that a step function has built outside its loss.
+        forward, backward = functools.partial(self._forward, counter), lambda loss: None
+        return passes._replace(forward=forward, backward=backward, counter=counter)
 
     def _accumulate(self, passes: Passes) -> Accumulated:
         counter, computation, pieces = passes.counter, self._computation, self._pieces

@@ -55,3 +55,18 @@ def test_a_graph_that_runs_out_of_memory_is_taken_back_and_split():
         healed, expected = train(True, add=recovering), train(False)
     torch.testing.assert_close(*[(run["weights"], run["state"]) for run in (healed, expected)])
     assert brief(events("compiled-True")) == [("rollback", 2), ("out_of_memory", 2)]
+
+
+def test_older_weights_are_asked_without_another_graph(graphs):
+    def poison(manager):
+        if manager.iteration == 20 and not manager.skipped:
+            for weight in manager.models["main"].parameters():
+                weight.detach().mul_(-30)
+
+    def add(trainer):
+        recovering(trainer)
+        trainer.extend(poison)
+
+    train(True, add=add, batches=BATCHES * 7)
+    assert [event["skipped"] for event in events("compiled-True", "rollback")] == [[11, 36]]
+    assert len({graph.code for graph in graphs}) == 1

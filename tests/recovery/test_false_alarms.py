@@ -77,7 +77,7 @@ def test_what_a_step_keeps_beside_its_model_is_put_back_after_the_question(answe
                 sgd.zero_grad()
                 scheduler.step()
             teacher.weight.lerp_(model.weight.detach(), 0.1)
-            return {"loss": loss}
+            ppx.report({"loss": loss.item()})
 
         seed()
         model, teacher = nn.Linear(2, 1), nn.Linear(2, 1).requires_grad_(False)
@@ -93,7 +93,7 @@ def test_what_a_step_keeps_beside_its_model_is_put_back_after_the_question(answe
         return [each.state_dict() for each in (model, teacher, centre, sgd, scheduler)]
 
     assert_same(train("healed", ext.Recover()), train("plain"))
-    assert answers
+    assert min(answers) > 50
 
 
 def test_a_rise_that_leaving_batches_out_does_not_cure_is_trained_through():

@@ -13,7 +13,11 @@ SAVED = {
         "histories": {"main:0": {"losses": [1.0], "levels": [], "began_trained": False}},
         **{"sizes": {}, "kept_at": 10, "refused_at": -1000, "troubles": [], "in_a_row": 0},
         **{"suspects": [], "are_spikes": True, "are_tolerable": True, "bursts": []},
-        **{"first_losses": [], "totals": {}, "story": []},
+        **{
+            "first_losses": [],
+            "totals": {},
+            "story": ["Cannot fetch https://me:hunter2hunter2@example.invalid"],
+        },
     },
     "plan": {
         "rollbacks": [ROLLBACK | {"healthy_loss": None}],
@@ -31,3 +35,4 @@ def test_what_it_had_decided_to_leave_out_stays_out():
     run.trainer.load_state_dict(recovery.from_format_2(state))
     oracle = without([*range(12, 30), 33], batches=40, model=STEADY)
     assert_same(run.run().learned(), oracle.learned())
+    assert "hunter2" not in str(run.trainer.state_dict()["extensions"]["Recover"])

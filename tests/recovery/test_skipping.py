@@ -349,6 +349,21 @@ def test_an_optimizer_with_a_closure_is_taken_back_after_a_nan():
     assert_same(train("nan", [1.0, math.nan, 2.0]), train("clean", [1.0, 2.0]))
 
 
+def test_an_optimizer_with_a_closure_is_rolled_back_from_a_divergence():
+    def poison(manager):
+        if manager.iteration == 20 and not manager.skipped:
+            model.bias.detach().add_(100)
+
+    seed()
+    model, extensions = nn.Linear(1, 1), [poison, ext.Recover()]
+    lbfgs = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=1, history_size=1)
+    trainer = ppx.Trainer(
+        ppx.Handler(F.mse_loss), models=model, optimizers=lbfgs, max_epochs=1, extensions=extensions
+    )
+    trainer.run([(x, 2 * x) for x in torch.randn(40, 16, 1)])
+    assert [event["skipped"] for event in events("result", "rollback")] == [[11, 36]]
+
+
 class Stream(IterableDataset):
     def __init__(self, samples, is_generator=False):
         self.samples, self.is_generator = samples, is_generator

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models.buffers import BufferBackup
-from ppx_hooks._support.rng import GlobalGenerators
+from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks.batches.splitting import CannotSplitError
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.checkpoints.finite import fault_of, floats_in, normalising_layers
@@ -79,20 +79,19 @@ class Gate:
 
     # What the Handler calls.
 
-    def begin(self, accumulate: Accumulate, passes: Passes) -> None:
+    def begin(
+        self, accumulate: Accumulate, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
+    ) -> None:
         """Name the update after its optimizers, and ask older weights about it if that is due."""
-        name = "+".join(self._names_of(passes.optimizers))
+        name = "+".join(self._names_of(optimizers))
         while name in self.iteration.updates:
             name += "'"
-        self.iteration.updates[name], self._name = passes.optimizers, name
-        self._older_loss = self._ask(accumulate, passes) if self.needs_answer(name) else None
+        self.iteration.updates[name], self._name = optimizers, name
+        self._older_loss = self._ask(accumulate, trial()) if self.needs_answer(name) else None
 
-    def attempt(self, accumulate: Accumulate, passes: Passes, key: Any) -> tuple[Accumulated, bool]:
+    def attempt(self, accumulate: Accumulate, passes: Passes) -> tuple[Accumulated, bool]:
         """Make the passes of the update. Return their result, and whether to step."""
         iteration, optimizers = self.iteration, passes.optimizers
-        if not self._name:
-            self.begin(accumulate, passes)
-        name, self._name = self._name, ""
 
         def read(done: Accumulated) -> tuple[Accumulated, Reading, Reading]:
             own = self.read(done[0], done[1], readings.gradients_of(optimizers))
@@ -103,7 +102,7 @@ class Gate:
         self._buffers.take()
         try:
             done, own, reading = self._fitter.fit(accumulate, passes, iteration.batches, read)
-            finding = self.judge(name, own, reading, self._older_loss, self._may_overflow())
+            finding = self.judge(self._name, own, reading, self._older_loss, self._may_overflow())
         except CannotSplitError as error:
             done = torch.tensor(math.nan), 0, 0, {}
             text = f"memory has run out, and the batch cannot be split: {error}"
@@ -117,7 +116,7 @@ class Gate:
         iteration.undo += hold_schedulers(self._manager, optimizers, made)
         return done, False
 
-    def review(self, key: Any, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
+    def review(self, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
         """Judge the update, whose step the Handler has made already."""
         names, tensors = self._names_of(optimizers), readings.gradients_of(optimizers)
         own_key = f"/{'+'.join(names)}" if len(names) < len(self._manager.optimizers) else ""
@@ -125,9 +124,7 @@ class Gate:
         if (norm := self._manager.observation.get(f"train/grad_norm{own_key}")) is not None:
             tensors = [torch.as_tensor(norm)]
         own, iteration = self.read(loss, count, tensors), self.iteration
-        name, self._name = self._name or "+".join(names), ""
-        iteration.updates[name] = optimizers
-        finding = self.judge(name, own, readings.joined(own, self._ranks), self._older_loss)
+        finding = self.judge(self._name, own, readings.joined(own, self._ranks), self._older_loss)
         iteration.has_stepped, iteration.regretted = True, iteration.regretted or finding
 
     def _names_of(self, optimizers: Sequence[Optimizer]) -> list[str]:
@@ -145,18 +142,16 @@ class Gate:
         return rise is not None and rise.needs_answer and self._older.can_answer
 
     @contextlib.contextmanager
-    def asking(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        """Run a block with older weights. The update then draws the same random numbers."""
-        generators = GlobalGenerators(device=self._manager.device)
-        with self._older.lent_to(optimizers), generators.preserved(), reporting.report_scope({}):
-            yield
+    def asking(self, optimizers: Sequence[Optimizer]) -> Iterator[dict[str, Any]]:
+        """Run a block with older weights, and yield its reports. The update draws the same."""
+        generators = GlobalGenerators(owned_generators(self.holders), self._manager.device)
+        with self._older.lent_to(optimizers), generators.preserved(), reports_apart() as reports:
+            yield reports
 
     def _ask(self, accumulate: Accumulate, passes: Passes) -> float | None:
         def read(done: Accumulated) -> float:
             return readings.joined(self.read(done[0], done[1], ()), self._ranks).loss
 
-        # A backward pass would free any graph that a step function has built outside its loss.
-        passes = passes._replace(backward=lambda loss: None)
         self._buffers.take()
         with self.asking(passes.optimizers), contextlib.ExitStack() as stack:
             stack.callback(self._buffers.restore)

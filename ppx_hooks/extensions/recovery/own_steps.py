@@ -45,14 +45,16 @@ class OwnSteps:
             self._buffers.restore()  # The function may have run its models outside its updates.
         handled = [each for optimizers in iteration.updates.values() for each in optimizers]
         if by_hand := [o for o in self._manager.optimizers.values() if o not in handled]:
-            self._review(by_hand, {} if handled else self._losses(result), older_loss)
+            self._review(by_hand, {} if handled else self._losses(result, {}), older_loss)
         else:
             self._record.histories.pop(_BY_HAND, None)
         return result
 
-    def _losses(self, result: StepResult | None) -> dict[str, tuple[float, Any]]:
+    def _losses(
+        self, result: StepResult | None, reports: dict[str, Any]
+    ) -> dict[str, tuple[float, Any]]:
         """Return the losses that the step has reported, each with what it is a mean over."""
-        values = {**self._manager.observation, **(result.values if result else {})}
+        values = {**self._manager.observation, **reports, **(result.values if result else {})}
         # Beside the loss itself, another such key may be a part of it, its weight or its scale.
         keys = ["train/loss"] if "train/loss" in values else filter(is_loss, values)
         size, counts = self._gate.iteration.sizes[0], result.counts if result else {}
@@ -86,8 +88,9 @@ class OwnSteps:
     def _ask(self, step: RunStep) -> float:
         """Only the step function can compute its loss, so it is called with the older weights."""
         manager, iteration = self._manager, self._gate.iteration
-        with self._undone(), self._gate.asking(list(manager.optimizers.values())):
-            own = self._read(self._losses(step(iteration.batches, iteration.sizes)), ())
+        with self._undone(), self._gate.asking(list(manager.optimizers.values())) as reports:
+            result = step(iteration.batches, iteration.sizes)
+            own = self._read(self._losses(result, reports), ())
         return readings.joined(own, manager.ranks).loss
 
     @contextlib.contextmanager
