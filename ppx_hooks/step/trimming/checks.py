@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals.ppe_core import reporting
-from ppx_hooks._support.models import memory, modes, modules
+from ppx_hooks._support.models import memory, modules
+from ppx_hooks._support.models.buffers import buffers_kept
 from ppx_hooks._support.rng import GlobalGenerators, same_state
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.distributed.topology import Ranks
@@ -135,7 +136,7 @@ class Check:
         return next(filter(None, self._ranks.exchange("a check of trimming", why)), None)
 
     def _trial(self, pieces: Sequence[Piece]) -> Trial:
-        with reporting.report_scope({}), modes.buffers_kept(self._models):
+        with reporting.report_scope({}), buffers_kept(self._models):
             return self._run(pieces)
 
     def _of(self, error: Exception) -> str:
