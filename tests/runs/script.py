@@ -32,6 +32,11 @@ class Net(nn.Module):
         return self.layer(F.dropout(x, 0.2, self.training))
 
 
+class Unseeded(list):
+    def __iter__(self):
+        return iter(random.Random().sample(range(len(self)), len(self)))
+
+
 def main(fault):
     generator = torch.Generator().manual_seed(0)
     data = [(torch.randn(4, generator=generator), n % 3) for n in range(64)]
@@ -42,6 +47,8 @@ def main(fault):
         ppx.find_lr(
             ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=1),
             DataLoader(data, 4),
+            end=1e-3,
+            iterations=5,
         ).plot("real/lr.png")
     trainer = ppx.Trainer(
         handler,
@@ -63,7 +70,8 @@ def main(fault):
         trainer.extend(lambda _: average.update_parameters(model.layer))
     if fault == "ranks":
         trainer.extend(ext.Distribute())
-    trainer.run(DataLoader(data, 4, shuffle=True), DataLoader(data, 4))
+    order = {"sampler": Unseeded(data)} if fault == "order" else {"shuffle": True}
+    trainer.run(DataLoader(data, 4, **order), DataLoader(data, 4))
     Path("published").touch()
 
 

@@ -91,7 +91,12 @@ def test_a_difference_in_the_evaluation_alone_is_found(forked):
 
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [("unsaved", "Add ext.Checkpoint()"), ("dated", "give it a fixed one"), ("crash", "a typo in")],
+    [
+        ("unsaved", "Add ext.Checkpoint()"),
+        ("dated", "give it a fixed one"),
+        ("crash", "a typo in"),
+        ("order", "Seed its shuffling"),
+    ],
 )
 def test_what_would_ruin_the_long_run_is_said(forked, fault, said):
     status, text = command("check", script.__file__, fault)
