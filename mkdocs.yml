@@ -57,8 +57,6 @@ nav:
       - how-to/lora.md
       - how-to/pretrain.md
       - how-to/stages.md
-      - how-to/on-policy.md
-      - how-to/diffusion.md
       - how-to/spot.md
       - how-to/faster.md
       - how-to/predict.md
@@ -70,6 +68,7 @@ nav:
       - migrating.md
   - Training:
       - handlers.md
+      - trimming.md
       - predicting.md
       - learning-rate.md
       - modes.md

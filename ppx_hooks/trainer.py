@@ -279,6 +279,10 @@ class _Attach(Extension):
     def initialize(self, manager: Any) -> None:
         self._handler.attach(manager)
 
+    def finalize(self, manager: Any) -> None:
+        if isinstance(self._handler, Handler):
+            self._handler.release()
+
     def state_dict(self) -> dict[str, Any]:
         return self._handler.state_dict()
 

@@ -305,7 +305,8 @@ class Evaluator(Extension):
             with GlobalGenerators().preserved():
                 own = prediction_share(loader, ranks)
             collector = Collector(own.indices, write, is_main)
-            predict_all(loader, own, call, models, ranks, collector, fn is None, bar and is_main)
+            handler = self.handler if fn is None and isinstance(self.handler, Handler) else None
+            predict_all(loader, own, call, models, ranks, collector, handler, bar and is_main)
         return collector.result()
 
     def _checked(self, loader: Any, method: str) -> Any:
@@ -351,6 +352,8 @@ class Evaluator(Extension):
     ) -> Iterator[None]:
         """Give the models the weights and the mode to run with, for a block."""
         with contextlib.ExitStack() as stack:
+            if self._manager is None and isinstance(self.handler, Handler):
+                stack.callback(self.handler.release)
             if weights is not None:
                 stack.enter_context(using_weights(weights, self.models, self._own_run, ranks))
             # The run's own call has switched its models. A listener's call must undo its own work.

@@ -16,11 +16,12 @@ from ppx_hooks.evaluation.calls import own_function
 from ppx_hooks.evaluation.loop import reporter_of
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.evaluation.sharded import Sized
+from ppx_hooks.evaluation.trimmed import TrimmedLoss
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.reporting.summaries import Summary, means
 from ppx_hooks.step import whole_batch
 from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
-from ppx_hooks.step.counting.terms import Piece, declared_count, on_host
+from ppx_hooks.step.counting.terms import Measured, Piece, declared_count, on_host
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import StepCounter
 from ppx_hooks.step.handler import Handler
@@ -71,6 +72,10 @@ class Measurement:
         else:
             self.computation, self._counter = Computation(handler), StepCounter(setting)
         self._counts_given = setting.counts_given
+        self._trimmed: TrimmedLoss | None = None
+        if isinstance(handler, Handler) and handler.trimming is not None and not self._is_step:
+            of_piece = None if self._shown or metrics.reads_outputs else self._metrics_of
+            self._trimmed = TrimmedLoss(handler, self._counter, self.computation, ranks, of_piece)
         self.reporter = reporter_of(models)
         self.values, self._terms = Summary(), Summary()
         self._batches, self._samples = 0, 0.0
@@ -103,12 +108,15 @@ class Measurement:
             for batch, size in first
         ]
         with torch.no_grad():
-            counter.prepare(self.computation, pieces, ranks, len(first) != 1 or ranks.size > 1)
+            if self._trimmed is None:
+                counter.prepare(self.computation, pieces, ranks, len(first) != 1 or ranks.size > 1)
+            else:
+                self._trimmed.prepare(pieces, ranks)
         return itertools.chain(first, rest)
 
     def fill_in(self, batch: Any) -> None:
         """Run the models as `add` would, and measure nothing."""
-        self.computation.compute(batch)
+        (self.computation.compute if self._trimmed is None else self._trimmed.fill_in)(batch)
         for predict in self._predictors.values():
             predict(batch)
 
@@ -126,14 +134,15 @@ class Measurement:
             shown.batch, shown.count, shown.outputs = batch, count, None
             shown.emit("before_test_iter")
         piece = Piece(batch, count, self._on_host, self._size is not None)
-        result, loss, terms, items, scored, counts, _ = self._counter.measure(
-            self.computation, piece
-        )
+        if self._trimmed is None:
+            measured, has_metrics = self._counter.measure(self.computation, piece), False
+        else:
+            measured, has_metrics = self._trimmed.measure(piece)
+        result, loss, terms, items, _, counts, _ = measured
         if isinstance(result, Outputs):
             self._keep(result, count)
-            if self._has_metrics:
-                observes = not self._counts_given and declared_count(loss) is None
-                observation.update(self._metrics.update(result[0], result[1], scored, observes))
+            if self._has_metrics and not has_metrics:
+                observation.update(self._metrics_of(measured))
                 if self.relay is not None:
                     predicted = {fn: predict(batch) for fn, predict in self._predictors.items()}
                     size = self._size or batch_size(batch)
@@ -157,6 +166,11 @@ class Measurement:
                 self._sums.update([key] if times else [])
         for key, value in observation.items():
             self.values.add_one(key, value, counts.get(key, items))
+
+    def _metrics_of(self, measured: Measured) -> dict[str, Any]:
+        output, target, loss = measured.result
+        observes = not self._counts_given and declared_count(loss) is None
+        return self._metrics.update(output, target, measured.scored, observes)
 
     def _keep(self, result: Outputs, samples: Any) -> None:
         """Keep a batch's output and target, if the loss is a function of all of them."""

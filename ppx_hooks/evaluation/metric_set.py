@@ -59,6 +59,11 @@ class MetricSet:
         """The names of the metrics that look at batches."""
         return [*self.functions, *self.objects, *self.whole_sets]
 
+    @property
+    def reads_outputs(self) -> bool:
+        """Whether any of them may read more than the logits that the loss has scored."""
+        return not all(isinstance(self.functions.get(name), TopK) for name in self.names)
+
     def reset(self, device: torch.device, ranks: Ranks | None = None) -> None:
         """Start again on `device`. With `ranks`, the metrics are those of all their batches."""
         self._device, self._ranks = device, ranks

@@ -16,7 +16,11 @@ from ppx_hooks.data.prediction import Share
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.loop import for_each_batch, reporter_of
 from ppx_hooks.evaluation.relay import Relay
+from ppx_hooks.evaluation.sharded import Sized
+from ppx_hooks.evaluation.trimmed import TrimmedForward
 from ppx_hooks.evaluation.unbatched import Items, is_unbatched
+from ppx_hooks.step.counting.terms import Piece
+from ppx_hooks.step.handler import Handler
 
 #: ``write(indices, output)``, which gets one batch's output and the places of its samples.
 Write = Callable[[list[int], Any], Any]
@@ -31,27 +35,40 @@ def predict_all(
     models: Mapping[str, nn.Module],
     ranks: Ranks,
     collector: "Collector",
-    drop_others: bool,
+    handler: Handler | None,
     shows_bar: bool,
 ) -> None:
     """Give `collector` the output of ``run(batch)`` for every batch of every rank's `share`.
 
-    With `drop_others`, the parts of an output that cannot be cut into samples are left out.
+    Args:
+        handler: The one whose forward pass `run` is, or None for a function of the script. A
+            forward pass may be trimmed, and the parts of its output that have no rows are dropped.
     """
     relay = Relay(ranks, collector.receive, collector.is_writing)
     is_sharded = ranks.size > 1 and bool(modules.sharded_units(models.values()))
     items = Items(loader, run, may_try=not is_sharded) if is_unbatched(loader) else None
+    trimmed = None
+    if handler is not None and handler.trimming is not None and not handler.overrides("eval_step"):
+        trimmed = TrimmedForward(handler, models.values(), ranks, run)
 
-    def visit(batch: Any, size: int | None) -> None:
-        output = run(batch)
+    def visit(batch: Any, on_host: Sized) -> None:
+        size = on_host[1]
+        is_batch = size is not None or items is None or items.are_batches or is_sharded
+        if trimmed is not None and is_batch:
+            output = trimmed(Piece(batch, size or batch_size(batch), on_host[0]))
+        else:
+            output = run(batch)
         if size is None and items is not None:
             output, size = items.as_batch(batch, output)
         if size is None:
             size = _size_of(batch, output)
-        relay.send((size, outputs.by_sample(output, size, drop_others)))
+        relay.send((size, outputs.by_sample(output, size, drop_others=handler is not None)))
+
+    def fill_in(batch: Any) -> Any:
+        return run(batch) if trimmed is None else trimmed(Piece(batch, 0))
 
     with _bar(share, shows_bar) as batches, reporter_of(models):
-        for_each_batch(batches, None, visit, run, models.values(), ranks, relay)
+        for_each_batch(batches, lambda *sized: sized, visit, fill_in, models.values(), ranks, relay)
 
 
 def _size_of(batch: Any, output: Any) -> int:

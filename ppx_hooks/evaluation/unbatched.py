@@ -33,6 +33,11 @@ class Items:
         self._are_samples: bool | None = True if holds_rows else None
         self._has_batch_axis: bool | None = None
 
+    @property
+    def are_batches(self) -> bool:
+        """Whether the items have been found to be batches."""
+        return self._are_samples is False
+
     def as_batch(self, item: Any, output: Any) -> tuple[Any, int | None]:
         """Return an item's output as that of a batch, with its samples if it is one sample."""
         size = known_size(item)

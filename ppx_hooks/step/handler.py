@@ -29,6 +29,8 @@ from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import Step
 from ppx_hooks.step.joining import note_addends, noted_addends, weighted
 from ppx_hooks.step.stepper import Precision
+from ppx_hooks.step.trimming.state import PaddingHint, Trimming
+from ppx_hooks.step.trimming.updates import Cutter
 from ppx_hooks.step.updater import Gate, MicroBatch, Updater
 
 if TYPE_CHECKING:
@@ -54,11 +56,15 @@ class Handler:
         step: ``step(manager, batch)``, which makes the whole update with `update`, or with
             `autocast`, `backward` and `step`. It may return scalars to report.
         compile: Whether to compile the whole update, and evaluations, into one graph each.
+        trim: Whether to make the same updates without computing padding, or logits that no label
+            scores. By default it is off, and the run says so if it would pay.
+        max_tokens: The most positions in one pass. It implies `trim`.
 
     Attributes:
         listeners: Functions that get each training batch, as a `MicroBatch`.
         gate: Decides whether each update is stepped. `extensions.Recover` sets it.
         knowledge: What has been learned of each loss, by name.
+        trimming: The settings and verdicts of `trim`, if that is on.
 
     `accumulate`, `clip_norm`, `loss_fn` and `compute_loss` may be assigned between updates.
 
@@ -79,6 +85,8 @@ class Handler:
         count: Callable[[Any], Any] | None = None,
         step: Step | None = None,
         compile: bool = False,
+        trim: bool | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         self._updater: Updater | None = None
         self._callers: dict[nn.Module, Callable[[Any], Any]] = {}
@@ -87,6 +95,8 @@ class Handler:
         self._step_function: Step | None = _function("step", step)
         self._precision = Precision(precision)
         self.knowledge: dict[str, Knowledge] = {}
+        self.trimming = _trimming(trim, max_tokens, self._precision)
+        self._hint = PaddingHint() if trim is None and max_tokens is None else None
         self.loss_fn, self.compute_loss = loss_fn, compute_loss
         self.accumulate, self.clip_norm = accumulate, clip_norm
         self.listeners: list[Callable[[MicroBatch], None]] = []
@@ -122,9 +132,14 @@ class Handler:
         self._takes_target = (own := vars(self).get("loss_fn")) is None or forward.takes_target(own)
         if function is not known[name]:
             self._callers.clear()
-            self.knowledge.clear()
+            self._forget()
             if self._updater is not None:
                 self.attach(self._updater.manager)
+
+    def _forget(self) -> None:
+        self.knowledge.clear()
+        if self.trimming is not None:
+            self.trimming.load_state_dict({})
 
     @property
     def precision(self) -> str:
@@ -299,7 +314,9 @@ class Handler:
     def state_dict(self) -> dict[str, Any]:
         """Return what has been learned of the losses, and what has been compiled."""
         losses = {name: own.state_dict() for name, own in self.knowledge.items()}
-        return {"losses": losses, "plans": self.compiled.state_dict() if self.compiled else {}}
+        plans = self.compiled.state_dict() if self.compiled else {}
+        trimming = self.trimming.state_dict() if self.trimming else {}
+        return {"losses": losses, "plans": plans, "trimming": trimming}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from what `state_dict` gave."""
@@ -308,6 +325,13 @@ class Handler:
             self.knowledge.setdefault(name, Knowledge()).load_state_dict(losses.get(name, {}))
         if self.compiled:
             self.compiled.load_state_dict(state.get("plans", {}))
+        if self.trimming:
+            self.trimming.load_state_dict(state.get("trimming", {}))
+
+    def release(self) -> None:
+        """Take this handler's hooks off the models, at the end of a run or of an evaluation."""
+        if self.trimming is not None:
+            self.trimming.hook.remove()
 
     def evaluating(self, models: Mapping[str, nn.Module]) -> Computation:
         """Return `eval_step` for these models."""
@@ -351,7 +375,7 @@ class Handler:
         self.place(manager.device)
         if self._updater is not None and self._updater.manager is not manager:
             self.listeners.clear()  # They belong to the run that this handler served before.
-            self.knowledge.clear()
+            self._forget()
             self._said.clear()
             if self.compiled is not None:
                 self.compiled = type(self.compiled)(say, self.loss_fn)
@@ -383,6 +407,11 @@ class Handler:
         """Whether the script's code runs within an update, after its forward pass."""
         return self.has_own_step or self.overrides("backward") or self.overrides("step")
 
+    @property
+    def cutter(self) -> Cutter:
+        """What has cut the latest update into pieces."""
+        return self._attached.cutter
+
     def under_way(self) -> UnderWay:
         """Return what the iteration has made so far."""
         return self._attached
@@ -399,6 +428,9 @@ class Handler:
         """Make one iteration's update from its micro-batches, which are on the device."""
         updater, on_host, self._on_host = self._attached, self._on_host, ()
         notes = on_host if len(on_host) == len(batches) else [(None, True)] * len(batches)
+        if self._hint is not None and updater.manager.iteration < PaddingHint.UPDATES:
+            if line := self._hint.after([batch for batch, _ in notes]):
+                self.say_once(line)
         updater.begin(
             [Piece(b, n, *note) for b, n, note in zip(batches, sizes, notes, strict=True)]
         )
@@ -411,6 +443,15 @@ def _function(name: str, function: Any) -> Any:
     if isinstance(function, type) or not (function is None or callable(function)):
         raise TypeError(f"{name} must be a function or a callable object, not {function!r}.")
     return function
+
+
+def _trimming(trim: bool | None, max_tokens: int | None, precision: Precision) -> Trimming | None:
+    is_on = max_tokens is not None if trim is None else arguments.flag("trim", trim)
+    if max_tokens is None:
+        return Trimming(None, precision) if is_on else None
+    if not is_on:
+        raise ValueError("max_tokens needs trim. Leave out either max_tokens or trim=False.")
+    return Trimming(arguments.whole("max_tokens", max_tokens), precision)
 
 
 def _is_from_torch(loss_fn: Any) -> bool:

@@ -32,6 +32,10 @@ from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import train_values
 from ppx_hooks.step.joining import Counts, lone_batch, noted_addends
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
+from ppx_hooks.step.trimming.head import plain_batch
+from ppx_hooks.step.trimming.planner import Job
+from ppx_hooks.step.trimming.state import Trimming
+from ppx_hooks.step.trimming.updates import Cutter, Trimmer, prepared
 from ppx_hooks.step.whole_batch import WholeBatch
 
 if TYPE_CHECKING:
@@ -55,8 +59,8 @@ class MicroBatch(NamedTuple):
     scored: Sequence[Scored]
 
 
-#: Makes the passes over an iteration's batches, or over these (batch, size) pairs in their place.
-Accumulate = Callable[[Passes, Sequence[tuple[Any, Any]] | None], Accumulated]
+#: Makes an iteration's passes. With a bound, no piece is larger than that, in the `Cutter`'s unit.
+Accumulate = Callable[[Passes, int | None], Accumulated]
 
 
 class Gate(Protocol):
@@ -85,10 +89,14 @@ class _Handler(Protocol):
     listeners: list[Callable[[MicroBatch], None]]
     counts_given: bool
     knowledge: dict[str, Knowledge]
+    trimming: Trimming | None
 
     @property
     def may_look(self) -> bool: ...
+    @property
+    def has_own_step(self) -> bool: ...
     def overrides(self, method: str) -> bool: ...
+    def count(self, batch: Any) -> Count: ...
     def say_once(self, text: str) -> None: ...
     def backward(self, loss: Tensor) -> None: ...
     def step(self, optimizers: Any) -> None: ...
@@ -100,6 +108,7 @@ class Updater:
     Attributes:
         optimizers: All of the run's.
         outputs, skipped: The iteration's latest `Outputs`, and the optimizers that it has left out.
+        cutter: What has cut the latest update into pieces.
     """
 
     def __init__(self, handler: _Handler, manager: ExtensionsManager, precision: Precision) -> None:
@@ -113,7 +122,7 @@ class Updater:
                 raise ValueError("An optimizer that needs a closure cannot use fp16. Use bf16.")
             scaler = torch.amp.GradScaler(self._device.type)
             precision.scaler = manager.scalers.setdefault("main", scaler)
-        self._prepared: dict[Any, tuple[Passes, CompiledUpdate | None]] = {}
+        self._prepared: dict[Any, tuple[Passes, CompiledUpdate | None, Cutter]] = {}
         self._compiled = (
             handler.compiled if handler.compiled and handler.compiled.is_available else None
         )
@@ -181,10 +190,11 @@ class Updater:
 
         `key` tells this loss from the others of a step function.
         """
-        passes, compiled = self._prepared.get(key) or self._prepare(optimizers, computation, key)
+        known = self._prepared.get(key) or self._prepare(optimizers, computation, key)
+        passes, compiled, self.cutter = known
         self._computation, step, gate = computation, self._step, self._handler.gate
         if gate is not None:
-            gate.begin(self._over, optimizers, functools.partial(self._trial, passes))
+            gate.begin(self._accumulate, optimizers, functools.partial(self._trial, passes))
         if (
             compiled is not None
             and (gate is None or gate.allows_one_graph)
@@ -205,7 +215,7 @@ class Updater:
             loss, count, self._items, counts = self._accumulate(passes)
             step(optimizers)
         else:
-            (loss, count, self._items, counts), is_sound = gate.attempt(self._over, passes)
+            (loss, count, self._items, counts), is_sound = gate.attempt(self._accumulate, passes)
             if is_sound:
                 step(optimizers)
             else:
@@ -223,26 +233,20 @@ class Updater:
         forward, backward = functools.partial(self._forward, counter), lambda loss: None
         return passes._replace(forward=forward, backward=backward, counter=counter)
 
-    def _accumulate(self, passes: Passes) -> Accumulated:
-        counter, computation, pieces = passes.counter, self._computation, self._pieces
-        is_joined = len(pieces) > 1 or self._ranks.size > 1
-        counter.prepare(computation, pieces, self._ranks, is_joined)
+    def _accumulate(self, passes: Passes, most: int | None = None) -> Accumulated:
+        given, whole, cutter = list(self._pieces), self._computation, self.cutter
         try:
-            if is_joined and counter.verdict is not None and counter.verdict.most_joined:
-                whole = WholeBatch(computation, pieces, counter, self._ranks)
-                self._whole_batch = whole if whole.is_possible else None
-            return accumulate(passes)
+            self._pieces[:] = pieces = cutter.cut(given, most, whole, passes)
+            self._computation = computation = cutter.computing(whole)
+            is_joined = len(pieces) > 1 or self._ranks.size > 1
+            self._whole_batch = prepared(
+                passes.counter, computation, pieces, self._ranks, is_joined
+            )
+            done = accumulate(passes)
         finally:
-            self._whole_batch = None
-
-    def _over(self, passes: Passes, pieces: Sequence[tuple[Any, Any]] | None) -> Accumulated:
-        if pieces is None:
-            return self._accumulate(passes)
-        whole, self._pieces[:] = list(self._pieces), [Piece(*piece) for piece in pieces]
-        try:
-            return self._accumulate(passes)
-        finally:
-            self._pieces[:] = whole
+            self._pieces[:], self._computation, self._whole_batch = given, whole, None
+        self.outputs = cutter.outputs(self.outputs, done[0], whole.target_of)
+        return done
 
     def step(self, optimizers: list[Optimizer]) -> None:
         """Unscale, clip and step, or note the optimizers as skipped after an overflow."""
@@ -277,7 +281,7 @@ class Updater:
 
     def _prepare(
         self, optimizers: list[Optimizer], computation: Computation, key: Any
-    ) -> tuple[Passes, "CompiledUpdate | None"]:
+    ) -> tuple[Passes, "CompiledUpdate | None", Cutter]:
         handler, compiler, compiled = self._handler, self._compiled, None
         name = MAIN if key is None else f"{self._names(optimizers)} {_name_of(key[-1])}"
         setting = Setting(
@@ -306,8 +310,22 @@ class Updater:
             self._device,
             self._note_joined,
         )
-        self._prepared[key] = passes, compiled
-        return passes, compiled
+        self._prepared[key] = passes, compiled, self._cutter_for(name, key is None)
+        return self._prepared[key]
+
+    def _cutter_for(self, name: str, has_outputs: bool) -> Cutter:
+        handler, ranks, entries = self._handler, self.manager.ranks, self.manager.entries
+        count = handler.count if handler.counts_given else None
+        if handler.trimming is None:
+            return Cutter(ranks, count)
+        readers = [entry.name for entry in entries if entry.may_read_outputs]
+        readers += (
+            ["the Handler"] if handler.listeners or (has_outputs and handler.may_look) else []
+        )
+        job = Job(self._models, ranks, next(iter(readers), None), handler.say_once, True)
+        events = {event for entry in entries for event in (*entry.methods, *entry.trigger.events)}
+        may_be_edited = handler.has_own_step or "before_train_iter" in events
+        return Trimmer(handler.trimming, job, name, count, may_be_edited)
 
     def _obstacles(
         self, optimizers: list[Optimizer], computation: Computation
@@ -323,6 +341,7 @@ class Updater:
         of_step = {
             "the ranks exchange gradients before the step": on_ranks,
             "it accumulates the gradients of several batches": handler.accumulate > 1,
+            "trim cuts its batch into pieces": handler.trimming is not None,
             "step is overridden": handler.overrides("step"),
             "an optimizer has its own zero_grad": not all(map(gradients.is_cleared, optimizers)),
         }
@@ -348,6 +367,7 @@ class Updater:
                 "The run counts in tokens, which are what its loss is a mean over, but this loss "
                 "shows no such count. Make it a mean, or have it return (mean, count)."
             )
+        self.cutter.note(index, measured)
         self._show(measured, index, shown_before)
         return measured
 
@@ -364,7 +384,7 @@ class Updater:
             batch, samples, *_ = self._pieces[index]
             items = 0 if is_zero(samples) else measured.items
             for listener in handler.listeners:
-                listener(MicroBatch(index, batch, outputs, items, measured.scored))
+                listener(MicroBatch(index, plain_batch(batch), outputs, items, measured.scored))
 
     def _report_norm(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
         names = self._names(optimizers)

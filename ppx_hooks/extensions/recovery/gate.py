@@ -101,7 +101,7 @@ class Gate:
 
         self._buffers.take()
         try:
-            done, own, reading = self._fitter.fit(accumulate, passes, iteration.batches, read)
+            done, own, reading = self._fitter.fit(accumulate, passes, read)
             finding = self.judge(self._name, own, reading, self._older_loss, self._may_overflow())
         except CannotSplitError as error:
             done = torch.tensor(math.nan), 0, 0, {}
@@ -158,7 +158,7 @@ class Gate:
             stack.callback(gradients.resume_buffer_broadcasts, self._models)
             stack.enter_context(gradients.unsynchronised(self._models))
             with contextlib.suppress(CannotSplitError):  # The update itself will meet that too.
-                return self._fitter.fit(accumulate, passes, self.iteration.batches, read)
+                return self._fitter.fit(accumulate, passes, read)
         return None
 
     # Judging.

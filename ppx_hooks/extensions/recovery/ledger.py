@@ -35,7 +35,7 @@ class Record:
 
     Attributes:
         histories: By the name of an update.
-        sizes: The most samples that fit into memory, for "train" and by an evaluator's name.
+        sizes: The largest piece that fits into memory, for "train" and by an evaluator's name.
         kept_at: The last iteration whose updates were all made.
         refused_at, regretted_at: The last in which one was skipped, and in which a script's own
             step should have been.

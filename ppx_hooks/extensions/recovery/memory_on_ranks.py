@@ -66,10 +66,10 @@ class Reaching:
         self._ranks = ranks
         self._wrappers: dict[tuple[Any, ...], Any] = {}
 
-    def accumulate(self, accumulate: Accumulate, passes: Passes, pieces: Any) -> Accumulated:
+    def accumulate(self, accumulate: Accumulate, passes: Passes, most: int | None) -> Accumulated:
         """Make the passes."""
         if self._ranks.size == 1:
-            return accumulate(passes, pieces)
+            return accumulate(passes, most)
         if (key := tuple(passes.optimizers)) not in self._wrappers:
             self._wrappers[key] = _regular_wrapper(passes)
         wrapper, failures = self._wrappers[key], list[str]()
@@ -87,7 +87,7 @@ class Reaching:
                 failures.append(failure)
 
         own = passes._replace(forward=forward) if passes.counts_given else passes
-        done = accumulate(own._replace(backward=backward), pieces)
+        done = accumulate(own._replace(backward=backward), most)
         if failures:
             raise torch.OutOfMemoryError(failures[0])
         return done

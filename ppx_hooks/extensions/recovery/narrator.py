@@ -81,6 +81,8 @@ class Narrator:
         where = f" on rank {rank}" if rank is not None and manager.ranks.size > 1 else ""
         which = "training batches" if is_training else f"the batches of {name}"
         text = f"memory has run out{where}. From now on, {which} are split into pieces of {size}"
+        if is_training and (unit := manager.trainer.handler.cutter.unit) != "samples":
+            text += f" {unit}"
         parts = (part for model in manager.raw_models.values() for part in model.modules())
         if is_training and any(getattr(p, "running_mean", None) is not None for p in parts):
             text += ", and BatchNorm takes its statistics from each piece alone"

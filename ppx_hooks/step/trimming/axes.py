@@ -161,6 +161,7 @@ def _measured(found: _Found, sequences: Sequences, for_loss: bool) -> Axis:
             mark |= scored
             if side == "left":  # A causal model predicts a label at the position before it.
                 mark[:, :-1] |= scored[:, 1:]
+    marks = [torch.ones_like(mark) for mark in marks] if side == "none" else marks
     lengths = torch.cat([_lengths(mark.flip(1) if side == "left" else mark) for mark in marks])
     # A decoder makes its input from its labels, so those must stay as they are.
     is_scored_in_place = len(found.labels) == 1 and _DECODER not in found.words

@@ -2,21 +2,23 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks._support.internals.ppe_core import reporting
+from ppx_hooks._support.internals import dynamo
+from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import memory, modules
-from ppx_hooks._support.models.buffers import buffers_kept
-from ppx_hooks._support.rng import GlobalGenerators, same_state
+from ppx_hooks._support.rng import same_state
 from ppx_hooks.batches.structure import leaves
-from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.distributed.topology import AlarmError, OutOfStepError, Ranks
+from ppx_hooks.step.counting.terms import Measured
+from ppx_hooks.step.sandbox import Sandbox
 from ppx_hooks.step.trimming import restoring
-from ppx_hooks.step.trimming.pieces import Piece, piece_of
+from ppx_hooks.step.trimming.pieces import Planned, planned
 from ppx_hooks.step.trimming.rows import Rows
 
 # The relative differences that rounding explains, by the coarsest type that the model computes in.
@@ -31,15 +33,17 @@ class Trial(NamedTuple):
     Attributes:
         numbers: The loss, and anything else that must not change.
         counts: What the terms of the loss are means over.
+        reports: The values that came beside the loss.
         outputs: The model's output for each piece, if anything will read those.
-        weights: As for `restoring.restored`.
+        weights: What each piece counts for in a scalar among those.
         gradients: A `glimpse` of each. Without them, the outputs are compared.
     """
 
     numbers: Sequence[Any] = ()
     counts: Sequence[float] = ()
+    reports: Mapping[str, Any] | None = None
     outputs: Sequence[Any] = ()
-    weights: Sequence[Any] | None = None
+    weights: Sequence[Any] = ()
     gradients: Sequence[Tensor] = ()
 
 
@@ -49,14 +53,23 @@ class Verdict(NamedTuple):
     Attributes:
         split: Computing the rows in other groups than the loader's.
         padding: Leaving out their padding too.
-        shift: As for `piece_of`.
-        layout: As for `restoring.restored`.
+        shift: If the head may leave out unscored positions, as in `Planned.head`.
+        layout: How to put the outputs of pieces together, if anything reads them.
     """
 
     split: bool = False
     padding: bool = False
     shift: int | None = None
     layout: restoring.Layout = {}  # noqa: RUF012  (It is never written to.)
+
+
+def totals(pieces: Iterable[Measured]) -> list[float]:
+    """Return what each term of the joined loss is a mean over."""
+    counts: dict[str, float] = {}
+    for measured in pieces:
+        for key, term in measured.terms.items():
+            counts[key] = counts.get(key, 0.0) + float(term.count)
+    return [counts[key] for key in sorted(counts)]
 
 
 def glimpse(gradient: Tensor | None) -> Tensor:
@@ -78,12 +91,13 @@ class Check:
     def __init__(
         self,
         sample: Rows,
-        run: Callable[[Sequence[Piece]], Trial],
+        run: Callable[[Sequence[Planned]], Trial],
         models: Collection[nn.Module],
         ranks: Ranks,
     ) -> None:
         self._sample, self._run, self._models, self._ranks = sample, run, models, ranks
-        self._random = GlobalGenerators(None, modules.device_of(models))
+        self._sandbox = Sandbox(list(map(modules.unwrap, models)), ())
+        self._random = self._sandbox.all_generators
         self._types: set[torch.dtype] = set()
         self._layout: restoring.Layout = {}
         self._draws = False
@@ -93,8 +107,7 @@ class Check:
         """Return what may be done, or None if these rows cannot tell, as with a loss of NaN."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._random.preserved())
-            if "torch._dynamo" in sys.modules:  # These few passes are not worth compiling.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(dynamo.eagerly())  # These few passes are not worth compiling.
             try:
                 self._reference = self._without_noise(stack)
             except Exception as error:
@@ -109,7 +122,8 @@ class Check:
         # Most models pass with everything at once, which is the cheapest trial too.
         for shift in shifts:
             if self._objection(True, True, shift) is None:
-                return Verdict(True, True, shift, self._layout)
+                if not (self._reference.reports and self._objection(False, False, shift)):
+                    return Verdict(True, True, shift, self._layout)
         found = {"padding": self._objection(True, True, None)}
         found["split"] = found["padding"] and self._objection(True, False, None)
         tried = {shift: self._objection(False, False, shift) for shift in shifts}
@@ -126,7 +140,7 @@ class Check:
         # The shortest row goes alone, and the others change places.
         groups = [rows[:1], rows[:0:-1]] if split and len(rows) > 1 else [rows]
         pieces = [
-            piece_of(sample, own, sample.needed(own) if trim else sample.widths, shift)
+            planned(sample, own, sample.needed(own) if trim else sample.widths, shift)
             for own in groups
         ]
         try:
@@ -135,13 +149,13 @@ class Check:
             why = f"the model then fails ({self._of(error)})"
         return next(filter(None, self._ranks.exchange("a check of trimming", why)), None)
 
-    def _trial(self, pieces: Sequence[Piece]) -> Trial:
-        with reporting.report_scope({}), buffers_kept(self._models):
+    def _trial(self, pieces: Sequence[Planned]) -> Trial:
+        with reports_apart(), self._sandbox.forward_passes(is_watched=False):
             return self._run(pieces)
 
     def _of(self, error: Exception) -> str:
         """Describe an error of a trial, which is an answer unless memory has run out."""
-        if memory.is_out_of_memory(error) or self._ranks.raised_on_all(error):
+        if memory.is_out_of_memory(error) or isinstance(error, AlarmError | OutOfStepError):
             raise error
         memory.forget_failed_pass(self._models)
         return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
@@ -152,7 +166,7 @@ class Check:
         The other modules keep their mode, since BatchNorm or an extra loss may read the padding
         only in training.
         """
-        whole = [piece_of(self._sample, range(self._sample.size), self._sample.widths, None)]
+        whole = [planned(self._sample, range(self._sample.size), self._sample.widths, None)]
         while True:
             before = self._random.capture()
             with self._watched() as drawing:
@@ -211,7 +225,7 @@ class Check:
             self._types.add(torch.float16)
         return max(_TOLERANCES[t] for t in {torch.float32, *self._types} if t in _TOLERANCES)
 
-    def _difference(self, trial: Trial, pieces: Sequence[Piece]) -> str | None:
+    def _difference(self, trial: Trial, pieces: Sequence[Planned]) -> str | None:
         reference, tolerance = self._reference, self._tolerance
         if _distance(reference.counts, trial.counts) > 1e-5:
             return "the loss is then a mean over other items"
@@ -219,6 +233,12 @@ class Check:
             "loss": _distance(reference.numbers, trial.numbers),
             "gradient": _distance(reference.gradients, trial.gradients),
         }
+        # A value that training logs may depend on the pieces, as it does under `accumulate`.
+        if len(pieces) == 1 or not reference.gradients:
+            for key, value in (reference.reports or {}).items():
+                other = (trial.reports or {}).get(key)
+                if isinstance(value, Tensor | float) and isinstance(other, Tensor | float):
+                    distances[f"value {key!r}"] = _distance([value], [other])
         layout = self._layout
         if reference.outputs:
             layout = restoring.layout_of(reference.outputs[0], trial.outputs, pieces, self._sample)
@@ -233,9 +253,12 @@ class Check:
         return None
 
     def _distance_of_outputs(
-        self, trial: Trial, pieces: Sequence[Piece], layout: restoring.Layout
+        self, trial: Trial, pieces: Sequence[Planned], layout: restoring.Layout
     ) -> float:
-        whole = restoring.restored(trial.outputs, pieces, self._sample, layout, trial.weights)
+        restorer = restoring.Restorer(self._sample, layout, self._sample.size)
+        for piece, output, weight in itertools.zip_longest(pieces, trial.outputs, trial.weights):
+            restorer.add(piece, output, weight)
+        whole = restorer.result()
         pairs = restoring.side_by_side(self._reference.outputs[0], whole, self._sample, layout)
         return max((_distance([left], [right]) for left, right in pairs), default=0.0)
 
@@ -261,24 +284,25 @@ def _finite(value: Any) -> Tensor:
     return tensor.float().nan_to_num(float("nan"), 0.0, 0.0)
 
 
-def explained(objections: Mapping[str, str], is_bounded: bool) -> list[str]:
+def explained(objections: Mapping[str, str], is_bounded: bool, where: str) -> list[str]:
     """Return a line for each part of trimming that stays off."""
     lines = []
     if "split" in objections:
         bound = ", and max_tokens is not kept" if is_bounded else ""
         lines.append(
-            f"trim keeps the loader's batches and their padding{bound}: it tried their rows in "
-            f"other groups, but {objections['split']}. If the loss compares rows, give it as "
-            "Handler(loss_fn), which gets the outputs of all pieces."
+            f"{where}trim keeps the loader's batches and their padding{bound}: it tried their "
+            f"rows in other groups, but {objections['split']}. If the loss compares rows, give it "
+            "as Handler(loss_fn), which gets the outputs of all pieces."
         )
     elif "padding" in objections:
         lines.append(
-            f"trim keeps the padding: it tried to leave it out, but {objections['padding']}. Pad "
-            "on the right, and keep the padding out of the model's results and its loss."
+            f"{where}trim keeps the padding: it tried to leave it out, but "
+            f"{objections['padding']}. Pad on the right, and keep the padding out of the model's "
+            "results and its loss."
         )
     if "head" in objections:
         lines.append(
-            "trim computes all logits: it tried only those that a label scores, but "
+            f"{where}trim computes all logits: it tried only those that a label scores, but "
             f"{objections['head']}."
         )
     return lines

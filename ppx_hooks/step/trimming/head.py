@@ -1,12 +1,14 @@
 """Run a model's output head only at the positions that a label scores."""
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ppx_hooks._support.models import modules
+from ppx_hooks.step.forward import Computation
 
 
 def find_head(model: nn.Module) -> nn.Module | None:
@@ -30,6 +32,24 @@ def has_decoder(models: Iterable[nn.Module]) -> bool:
     return any(getattr(config, "is_encoder_decoder", False) is True for config in configs)
 
 
+class ScoredBatch(NamedTuple):
+    """A batch for which the head runs at some positions only.
+
+    Attributes:
+        batch: Its labels are one row, with a label for each of the `positions`.
+        plain: The same batch with its labels in their usual places.
+    """
+
+    batch: Any
+    positions: Tensor
+    plain: Any
+
+
+def plain_batch(batch: Any) -> Any:
+    """Return a piece's batch in the form that the loader gives."""
+    return batch.plain if isinstance(batch, ScoredBatch) else batch
+
+
 class HeadHook:
     """A hook before the head, which hands it only the `scored` positions, as one row.
 
@@ -50,6 +70,25 @@ class HeadHook:
         """Leave the heads as they were found."""
         while self._handles:
             self._handles.popitem()[1].remove()
+
+    def around(self, computation: Computation) -> Computation:
+        """Return a computation that also takes a `ScoredBatch`."""
+
+        def wrapped(function: Any) -> Any:
+            return function and functools.partial(self._run, function)
+
+        replica = computation.replica and (computation.replica[0], wrapped(computation.replica[1]))
+        compute, predict = wrapped(computation.compute), wrapped(computation.predict)
+        return computation._replace(compute=compute, predict=predict, replica=replica)
+
+    def _run(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        if not isinstance(batch, ScoredBatch):
+            return function(batch)
+        self.scored = batch.positions
+        try:
+            return function(batch.batch)
+        finally:
+            self.scored = None
 
     def __call__(self, head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if self.scored is None:

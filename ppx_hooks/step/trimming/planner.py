@@ -17,7 +17,7 @@ from ppx_hooks.step.counting.terms import IGNORED
 from ppx_hooks.step.trimming import checks, grouping, head
 from ppx_hooks.step.trimming.checks import Trial, Verdict
 from ppx_hooks.step.trimming.grouping import Budget
-from ppx_hooks.step.trimming.pieces import Piece, piece_of
+from ppx_hooks.step.trimming.pieces import Planned, planned
 from ppx_hooks.step.trimming.rows import Rows
 
 # The fixed cost of a pass, in positions. An accelerator idles through a small pass while the host
@@ -25,8 +25,9 @@ from ppx_hooks.step.trimming.rows import Rows
 _PASS_COST_ON_CPU, _PASS_COST_ON_ACCELERATOR = 20, 1024
 # The loader's batches are kept unless other pieces cost less than this share of them.
 _WORTHWHILE = 0.97
-# A check takes this many rows, and their padding up to about this many positions in all.
-_SAMPLE_ROWS, _SAMPLE_POSITIONS = 3, 256
+# A check and a look at the loss take this many rows, and their padding up to about
+# this many positions in all.
+_ROWS_FOR_CHECK, _ROWS_FOR_LOSS, _SAMPLE_POSITIONS = 3, 5, 256
 _UNBOUNDED = 2**62
 
 
@@ -34,36 +35,40 @@ class Job(NamedTuple):
     """What pieces are planned for.
 
     Attributes:
-        trial: Computes some pieces for a check, and leaves nothing behind.
         ranks: Those that make their passes together.
-        reads_outputs: Whether more than the loss is wanted of the model.
+        reader: The name of something that wants more of the model than its loss, if any.
         say: Prints a line, unless it has been printed before.
+        trial: Computes some pieces for a check, and leaves nothing behind.
+        before_check: Gets a few untrimmed rows before the trials.
     """
 
     models: Sequence[nn.Module]
-    trial: Callable[[Sequence[Piece]], Trial]
     ranks: Ranks
-    reads_outputs: bool
+    reader: str | None
     say: Callable[[str], None]
+    is_training: bool
+    trial: Callable[[Sequence[Planned]], Trial] = lambda pieces: Trial()
+    before_check: Callable[[Planned], None] = lambda sample: None
 
 
 class Plan(NamedTuple):
     """The pieces of an update.
 
     Attributes:
-        table: What the pieces with `rows` were taken from, if that is one table.
-        verdict: That table's.
+        table, verdict: Those of the last batch, if it has rows of tokens.
+        first: The number of the first piece that was taken from that table.
     """
 
-    pieces: list[Piece]
+    pieces: list[Planned]
     table: Rows | None = None
     verdict: Verdict = Verdict()
+    first: int = 0
 
 
 class _Part(NamedTuple):
     """Batches that can share pieces. `table` is None if they have no rows of tokens."""
 
-    batches: Sequence[Piece]
+    batches: Sequence[Planned]
     table: Rows | None
 
 
@@ -72,6 +77,10 @@ class Planner:
 
     Args:
         verdicts: By the form of a batch, what the checks have found. The planner adds to it.
+
+    Attributes:
+        largest: The `size` of the latest plan's largest piece that has several rows, or 0. During a
+            check it is that of the sample.
     """
 
     def __init__(
@@ -86,35 +95,59 @@ class Planner:
         self._has_decoder = head.has_decoder(job.models)
         is_cpu = modules.device_of(job.models).type == "cpu"
         self._pass_cost = _PASS_COST_ON_CPU if is_cpu else _PASS_COST_ON_ACCELERATOR
+        self._most: int | None = None
+        self.largest = 0
 
-    def plan(self, batches: Sequence[Piece], most: int | None = None, repeats: float = 1) -> Plan:
+    def plan(
+        self,
+        batches: Sequence[Planned],
+        most: int | None = None,
+        repeats: Callable[[], float] = lambda: 1,
+    ) -> Plan:
         """Return pieces for these batches. Every rank gets as many.
 
         Args:
             most: The most positions in a piece, even if smaller pieces change the loss.
-            repeats: How much more a position costs if there are several pieces.
+            repeats: Gives how much more a position costs if there are several pieces.
         """
-        real = [batch for batch in batches if batch.samples]
-        parts = self._parts(real or [Piece(batches[0].batch, batch_size(batches[0].batch))])
-        ranks, tried = self._job.ranks, set[str]()
+        self._most, self._repeats = most, repeats
+        parts, tried = self._parts(to_plan(batches)), set[str]()
+        is_filler = not any(batch.samples for batch in batches)
         while True:
-            pieces = [piece for part in parts for piece in self._pieces(part, most, repeats)]
-            due = self._unchecked(parts, tried, most, repeats)
-            own = len(pieces) if real else 1, due is not None
-            counts, wanted = zip(*ranks.exchange("the pieces of an update", own), strict=True)
-            if not any(wanted):
+            by_part, due = list(map(self._pieces, parts)), self._unchecked(parts, tried)
+            pieces = list(itertools.chain(*by_part))
+            self.largest = max((piece.size for piece in pieces if piece.samples > 1), default=0)
+            own = 1 if is_filler else len(pieces), due is not None
+            everyone = self._job.ranks.exchange("the pieces of an update", own)
+            if not any(wants_check for _, wants_check in everyone):
                 break
-            tried.add(self._check(due, most))
-        if real and len(parts) == 1 and len(pieces) < max(counts):
-            pieces = self._pieces(parts[0], most, repeats, at_least=max(counts))
-        if any(piece.scored is not None for piece in pieces) and self._head is not None:
+            tried.add(self._check(due))
+        count, first = max(count for count, _ in everyone), len(pieces) - len(by_part[-1])
+        if len(parts) == 1 and len(pieces) < count and not is_filler:
+            pieces = self._pieces(parts[0], at_least=count)
+        if self._head is not None and any(piece.head for piece in pieces):
             self._hook.install(self._head)
-        pieces = with_fillers(pieces if real else [], pieces[-1], max(counts))
-        if len(parts) > 1 or (table := parts[0].table) is None:
+        pieces = with_fillers([] if is_filler else pieces, pieces[-1], count)
+        if (table := parts[-1].table) is None:
             return Plan(pieces)
-        return Plan(pieces, table, self._verdicts.get(self._form(table), Verdict()))
+        return Plan(pieces, table, self._verdicts.get(self._form(table), Verdict()), first)
 
-    def _parts(self, batches: Sequence[Piece]) -> list[_Part]:
+    def exceeds_max_tokens(self, batch: Planned) -> bool:
+        """Return whether a batch is too large for one pass."""
+        table = None if self._max_tokens is None else self._table([batch])
+        return table is not None and table.size * sum(table.widths) > (self._max_tokens or 0)
+
+    def sample_of(self, batch: Planned) -> Planned:
+        """Return a few untrimmed rows of a batch that are enough to look at its loss."""
+        table = self._table([batch])
+        return batch if table is None else self._rows_for_loss(table)
+
+    def _rows_for_loss(self, table: Rows) -> Planned:
+        count = min(_ROWS_FOR_LOSS, table.size)
+        few = table.sample(count, _SAMPLE_POSITIONS, self._bound or _UNBOUNDED)
+        return Planned(few.batch, few.size)
+
+    def _parts(self, batches: Sequence[Planned]) -> list[_Part]:
         if (table := self._table(batches)) is not None or len(batches) == 1:
             parts = [_Part(batches, table)]
         else:
@@ -126,123 +159,134 @@ class Planner:
             )
         return parts
 
-    def _table(self, batches: Sequence[Piece]) -> Rows | None:
+    def _table(self, batches: Sequence[Planned]) -> Rows | None:
         given, sizes = [piece.batch for piece in batches], [piece.samples for piece in batches]
         try:
-            table = Rows.of(given, sizes, self._has_decoder, not self._job.reads_outputs)
+            table = Rows.of(given, sizes, self._has_decoder, not self._job.reader)
         except CannotSplitError:
             return None
         return table if table.axes else None
 
     # The pieces that the verdicts allow.
 
-    def _pieces(
-        self, part: _Part, most: int | None, repeats: float, at_least: int = 1
-    ) -> list[Piece]:
+    def _pieces(self, part: _Part, at_least: int = 1) -> list[Planned]:
         if (table := part.table) is None:
-            return by_samples(part.batches, most)
+            return by_samples(part.batches, self._most)
         verdict = self._verdicts.get(self._form(table), Verdict())
-        if verdict.padding and (groups := self._regrouped(part, most, repeats, at_least)):
-            return [piece_of(table, rows, table.needed(rows), verdict.shift) for rows in groups]
-        bound = self._bound(most) if verdict.split else most
+        if verdict.padding and (groups := self._regrouped(part, at_least)):
+            return [planned(table, rows, table.needed(rows), verdict.shift) for rows in groups]
+        bound = (self._bound if verdict.split else self._most) or _UNBOUNDED
         pieces, start = [], 0
         for number, batch in enumerate(part.batches):
             widths = [axis.widths[number] for axis in table.axes]
-            count = -(-batch.samples // max(1, (bound or _UNBOUNDED) // sum(widths)))
+            count = -(-batch.samples // max(1, bound // sum(widths)))
             rows, start = range(start, start + batch.samples), start + batch.samples
             if count == 1 and verdict.shift is None:
                 pieces.append(batch._replace(rows=rows, widths=widths))
             else:
-                pieces += [
-                    piece_of(table, own, widths, verdict.shift) for own in _even(rows, count)
-                ]
+                pieces += [planned(table, own, widths, verdict.shift) for own in _even(rows, count)]
         return pieces
 
-    def _bound(self, most: int | None) -> int | None:
-        return min(filter(None, (most, self._max_tokens)), default=None)
+    @property
+    def _bound(self) -> int | None:
+        return min(filter(None, (self._most, self._max_tokens)), default=None)
 
-    def _regrouped(
-        self, part: _Part, most: int | None, repeats: float, at_least: int = 1
-    ) -> list[list[int]] | None:
+    def _regrouped(self, part: _Part, at_least: int = 1) -> list[list[int]] | None:
         """Return the rows of each pass, or None if the loader's batches are about as good."""
         table, sizes = part.table, [batch.samples for batch in part.batches]
         assert table is not None
         widths = map(sum, zip(*(axis.widths for axis in table.axes), strict=True))
         given = [size * width for size, width in zip(sizes, widths, strict=True)]
         # Without a stated bound, no piece takes more memory than the loader's largest batch.
-        bound = min(self._max_tokens or max(given), most or _UNBOUNDED)
+        bound = min(self._max_tokens or max(given), self._most or _UNBOUNDED)
         most_rows = max(sizes) if table.has_other_inputs else table.size
         lengths = table.lengths
         groups = grouping.group(lengths, Budget(bound, most_rows, self._pass_cost), at_least)
-        planned = [len(rows) * grouping.width_of(lengths[rows]) for rows in groups]
-        if max(planned) > bound and self._max_tokens == bound:
+        sizes = [len(rows) * grouping.width_of(lengths[rows]) for rows in groups]
+        if max(sizes) > bound and self._max_tokens == bound:
             self._job.say(f"A row that is longer than max_tokens={bound} gets a pass of its own.")
 
         def cost(passes: list[int]) -> float:
-            return (sum(passes) + self._pass_cost * len(passes)) * (repeats if passes[1:] else 1)
+            repeats = self._repeats() if len(passes) > 1 else 1
+            return repeats * (sum(passes) + self._pass_cost * len(passes))
 
         is_needed = max(given) > bound or at_least > len(given)
-        return groups if is_needed or cost(planned) < _WORTHWHILE * cost(given) else None
+        return groups if is_needed or cost(sizes) < _WORTHWHILE * cost(given) else None
 
     # The checks.
 
     def _tries_head(self, table: Rows) -> bool:
-        if self._head is None or table.labels is None or self._job.reads_outputs:
+        if self._head is None or table.labels is None:
             return False
-        return bool((table.columns[table.labels] == IGNORED).any())
+        if not (table.columns[table.labels] == IGNORED).any():
+            return False
+        if (reader := self._job.reader) and self._job.is_training:
+            self._job.say(
+                f"trim computes all logits, since {reader} may read manager.outputs. If it does "
+                "not, set its attribute reads_update to False, which saves time and memory."
+            )
+        return not reader
 
     def _form(self, table: Rows) -> str:
         """Name all that a verdict depends on. Batches of another form get their own check."""
         axes = [(axis.side, list(axis.fills), axis.ignores_padding) for axis in table.axes]
-        uses = self._tries_head(table), self._job.reads_outputs, table.size > 1
-        return repr((axes, *uses))
+        return repr((axes, self._tries_head(table), bool(self._job.reader), table.size > 1))
 
-    def _unchecked(
-        self, parts: Sequence[_Part], tried: set[str], most: int | None, repeats: float
-    ) -> Rows | None:
+    def _unchecked(self, parts: Sequence[_Part], tried: set[str]) -> Rows | None:
         """Return a table that trimming would change, and whose form has no verdict yet."""
         for part in parts:
             table = part.table
             if table is not None and self._form(table) not in tried.union(self._verdicts):
-                if self._tries_head(table) or self._regrouped(part, most, repeats):
+                if self._tries_head(table) or self._regrouped(part):
                     return table
         return None
 
-    def _check(self, table: Rows | None, most: int | None) -> str:
+    def _check(self, table: Rows | None) -> str:
         """Check the table of the first rank that has one, on all ranks. Return its form."""
 
-        def sample() -> tuple[str, Rows, bool]:
+        def sample() -> tuple[str, Rows, Planned, bool]:
             assert table is not None
-            rows = _SAMPLE_ROWS if table.size > 1 else 1
-            few = table.sample(rows, _SAMPLE_POSITIONS, self._bound(most) or _UNBOUNDED)
-            return self._form(table), few, self._tries_head(table)
+            count = _ROWS_FOR_CHECK if table.size > 1 else 1
+            few = table.sample(count, _SAMPLE_POSITIONS, self._bound or _UNBOUNDED)
+            return self._form(table), few, self._rows_for_loss(table), self._tries_head(table)
 
-        job = self._job
-        if job.ranks.size == 1:
-            form, few, tries_head = sample()
-        else:
-            form, few, tries_head = job.ranks.from_first("a sample", sample if table else None)
+        job, give = self._job, None if table is None else sample
+        shared = job.ranks.from_first("a sample", give) if job.ranks.size > 1 else sample()
+        form, few, for_loss, tries_head = shared
+        self.largest = min(few.size * sum(few.widths), self._most or _UNBOUNDED)
+        job.before_check(for_loss)
         if tries_head and self._head is not None:
             self._hook.install(self._head)
         check = checks.Check(few, job.trial, job.models, job.ranks)
         if (verdict := check.verdict(tries_head)) is not None:
             self._verdicts[form] = verdict
-        for line in checks.explained(check.objections, self._max_tokens is not None):
+        where = "" if job.is_training else "Outside training, "
+        for line in checks.explained(check.objections, self._max_tokens is not None, where):
             job.say(line)
         return form
 
 
-def by_samples(batches: Sequence[Piece], most: int | None) -> list[Piece]:
+def to_plan(batches: Sequence[Planned]) -> list[Planned]:
+    """Leave out the fillers. If there is nothing else, one is planned as if it were real."""
+    real, filler = [batch for batch in batches if batch.samples], batches[0].batch
+    return real or [Planned(filler, batch_size(filler))]
+
+
+def by_samples(batches: Sequence[Planned], most: int | None) -> list[Planned]:
     """Cut each batch into even pieces of at most `most` samples."""
     if most is None:
         return list(batches)
-    cut = (split(batch, size, -(-size // most)) for batch, size, *_ in batches)
-    return list(itertools.starmap(Piece, itertools.chain.from_iterable(cut)))
+    pieces = []
+    for batch in batches:
+        count = -(-batch.samples // most)
+        parts = split(batch.batch, batch.samples, count) if count > 1 else ()
+        pieces += [Planned(*part) for part in parts] or [batch]
+    return pieces
 
 
-def with_fillers(pieces: Sequence[Piece], like: Piece, count: int) -> list[Piece]:
+def with_fillers(pieces: Sequence[Planned], like: Planned, count: int) -> list[Planned]:
     """Make `count` pieces of these, since each pass of a sharded model needs every rank."""
-    return [*pieces, *[like._replace(samples=0, rows=())] * (count - len(pieces))]
+    return [*pieces, *[like._replace(samples=0, given=None)] * (count - len(pieces))]
 
 
 def _even(rows: range, count: int) -> list[range]:

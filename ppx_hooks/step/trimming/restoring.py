@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ppx_hooks.batches.splitting import CannotSplitError, is_tensordict
 from ppx_hooks.batches.structure import ARRAYS, SCALARS, flatten_by_path
-from ppx_hooks.step.trimming.pieces import Piece
+from ppx_hooks.step.trimming.pieces import Planned
 from ppx_hooks.step.trimming.rows import Rows
 
 #: For each tensor of an output, by its path: the axis along each dimension after the first, or -1.
 Layout = Mapping[str, Sequence[int]]
 
 
-def layout_of(whole: Any, outputs: Sequence[Any], pieces: Sequence[Piece], table: Rows) -> Layout:
+def layout_of(whole: Any, outputs: Sequence[Any], pieces: Sequence[Planned], table: Rows) -> Layout:
     """Learn which dimensions run along an axis, from the outputs for a table and for its pieces.
 
     Shapes alone could not tell: a model may have as many classes as a piece has positions.
@@ -37,31 +37,57 @@ def layout_of(whole: Any, outputs: Sequence[Any], pieces: Sequence[Piece], table
     return layout
 
 
-def restored(
-    outputs: Sequence[Any],
-    pieces: Sequence[Piece],
-    table: Rows,
-    layout: Layout,
-    weights: Sequence[Any] | None = None,
-) -> Any:
-    """Return the output for a whole table. Where no piece has computed the padding, it is zero.
+class Restorer:
+    """Builds the output for a table's last batch from those of the pieces.
 
-    Args:
-        weights: What each piece counts for in a scalar, such as its loss. Without them a scalar
-            becomes None, as does an object that has no rows, such as a cache.
+    Padding that no piece has computed is zero. A scalar, such as the loss, becomes the weighted
+    mean of the pieces'. An object that has no rows, such as a cache, becomes None.
     """
-    parts = list(map(_by_path, outputs))
-    joined: list[Any] = []
-    for path, leaf in parts[0].items():
-        column = [part[path] for part in parts]
-        if path in layout:
-            joined.append(_in_place(column, pieces, table, layout[path]))
-        elif weights is not None and (isinstance(leaf, Tensor | float)):
-            joined.append(_mean(column, weights))
-        else:
-            is_shared = isinstance(leaf, SCALARS) and all(other == leaf for other in column)
-            joined.append(leaf if is_shared else None)
-    return flatten_by_path(outputs[0], is_tensordict)[1](joined)
+
+    def __init__(self, table: Rows, layout: Layout, samples: int) -> None:
+        self._table, self._layout, self._rows = table, layout, range(table.size)[-samples:]
+        self._widths = [axis.widths[-1] for axis in table.axes]
+        self._leaves: dict[str, Any] = {}
+        self._sums: dict[str, Any] = {}
+        self._weight: Any = 0.0
+        self._rebuild: Any = None
+
+    def add(self, piece: Planned, output: Any, weight: Any = None) -> None:
+        """Take the output of a piece. Without a `weight`, its scalars are dropped."""
+        found = _by_path(output)
+        if self._rebuild is None:
+            self._leaves = {path: self._blank(path, leaf) for path, leaf in found.items()}
+            blank = flatten_by_path(output, is_tensordict)[1](self._leaves.values())
+            self._rebuild = flatten_by_path(blank)[1]  # It must not keep this piece's output.
+        for path, leaf in found.items():
+            if path in self._layout:
+                self._copy(path, leaf.detach(), piece)
+            elif weight is not None and isinstance(leaf, Tensor | float):
+                # The mean of a piece that has nothing to count is NaN.
+                share = torch.as_tensor(leaf * weight).detach()
+                share = share.masked_fill(torch.as_tensor(weight == 0), 0)
+                self._sums[path] = self._sums.get(path, 0) + share
+        self._weight = self._weight + (0 if weight is None else weight)
+
+    def result(self) -> Any:
+        """Return the output."""
+        means = {path: total / self._weight for path, total in self._sums.items()}
+        return self._rebuild((self._leaves | means).values())
+
+    def _blank(self, path: str, leaf: Any) -> Any:
+        if path not in self._layout:
+            return leaf if isinstance(leaf, SCALARS) and not isinstance(leaf, float) else None
+        sizes = zip(leaf.shape[1:], self._layout[path], strict=True)
+        return leaf.new_zeros(len(self._rows), *(n if a < 0 else self._widths[a] for n, a in sizes))
+
+    def _copy(self, path: str, part: Tensor, piece: Planned) -> None:
+        axes, common = self._layout[path], list(map(min, piece.widths, self._widths))
+        source = _windows(self._table, axes, common, piece.widths)
+        target = _windows(self._table, axes, common, self._widths)
+        # Row by row, since a tensor of indices would have to be moved to the device.
+        for row, values in zip(piece.rows, part, strict=True):
+            if row in self._rows:
+                self._leaves[path][row - self._rows.start][target] = values[source]
 
 
 def side_by_side(left: Any, right: Any, table: Rows, layout: Layout) -> Iterator[tuple[Any, Any]]:
@@ -75,38 +101,16 @@ def side_by_side(left: Any, right: Any, table: Rows, layout: Layout) -> Iterator
             ]
             own, other = ([whole[row].flatten() for row in rows] for whole in (leaf, others[path]))
             yield torch.cat(own), torch.cat(other)
-        elif isinstance(others[path], Tensor | float):
+        elif isinstance(others[path], Tensor):
             yield leaf, others[path]
 
 
 def _windows(
     table: Rows, axes: Sequence[int], widths: Sequence[int], whole: Sequence[int]
-) -> list[slice]:
-    return [slice(None) if a < 0 else table.axes[a].window(widths[a], whole[a]) for a in axes]
+) -> tuple[slice, ...]:
+    return tuple(slice(None) if a < 0 else table.axes[a].window(widths[a], whole[a]) for a in axes)
 
 
 def _by_path(output: Any) -> dict[str, Any]:
     found = flatten_by_path(output, is_tensordict)[0]
     return {"".join(f"[{key!r}]" for key in path): leaf for path, leaf in found.items()}
-
-
-def _in_place(
-    column: Sequence[Tensor], pieces: Sequence[Piece], table: Rows, axes: Sequence[int]
-) -> Tensor:
-    widths = table.widths
-    shape = [own if a < 0 else widths[a] for own, a in zip(column[0].shape[1:], axes, strict=True)]
-    whole = column[0].new_zeros(table.size, *shape)
-    for part, piece in zip(column, pieces, strict=True):
-        windows = _windows(table, axes, piece.widths, widths)
-        for row, values in zip(piece.rows, part, strict=True):  # An index would have to be moved.
-            whole[row][tuple(windows)] = values
-    return whole
-
-
-def _mean(values: Sequence[Any], weights: Sequence[Any]) -> Any:
-    # The mean of a piece that has nothing to count is NaN.
-    shares = [
-        torch.as_tensor(value * weight).masked_fill(torch.as_tensor(weight == 0), 0)
-        for value, weight in zip(values, weights, strict=True)
-    ]
-    return sum(shares) / sum(weights)

@@ -129,7 +129,8 @@ class Rows:
             narrow[path] = torch.cat([axis.resized(path, end, width) for end in ends])
         if axis.side == "left":  # The position before a row's new start may predict a label.
             kept = np.minimum(kept + is_too_long, width)
-        axes = [dataclasses.replace(a, lengths=kept) if a is axis else a for a in self.axes]
+        narrowed = dataclasses.replace(axis, widths=[width], lengths=kept)
+        axes = [narrowed if other is axis else other for other in self.axes]
         return Rows(self.skeleton, narrow, self.size, axes)
 
 

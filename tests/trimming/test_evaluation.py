@@ -1,0 +1,98 @@
+"""Evaluation and prediction give the same results in the same order, from fewer positions."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch.utils.data import DataLoader
+
+import ppx_hooks as ppx
+from ppx_hooks.metrics import WholeSet, accuracy, perplexity
+from tests.trimming import parts
+from tests.trimming.parts import LENGTHS, batches_of, padded, rows_of
+
+MANY = LENGTHS * 6
+
+
+def both(model, call, loss_fn=None, metrics=None, **options):
+    """Return a call's results with trimming and without, and what the model saw with it."""
+    expected = call(ppx.Evaluator(ppx.Handler(loss_fn), model, metrics=metrics))
+    handler = ppx.Handler(loss_fn, **options or {"trim": True})
+    evaluator = ppx.Evaluator(handler, model, metrics=metrics)
+    call(evaluator)  # The first evaluation also looks at the loss.
+    seen = parts.Seen(model)
+    return call(evaluator), expected, seen
+
+
+@pytest.mark.parametrize(
+    ("make", "task"), [(parts.gpt2, "causal"), (parts.bert, "masked"), (parts.t5, "translation")]
+)
+def test_the_loss_and_the_accuracy_need_only_the_scored_logits(make, task):
+    batches, metrics = batches_of(rows_of(task, MANY), 12), {"a": accuracy, "p": perplexity}
+    found, expected, seen = both(make(), lambda own: own.run(batches), metrics=metrics)
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert seen.positions < 0.7 * 72 * 60
+    assert sum(seen.logits) < sum(MANY)
+
+
+def test_other_metrics_get_the_outputs_of_the_loaders_batches():
+    def first_rows(logits, labels):
+        return logits[0, :5].sum() + logits.shape[1] + labels[0, 3]
+
+    def in_order(logits, labels):
+        return float((logits * torch.arange(len(logits))).sum())
+
+    metrics = {"f": first_rows, "a": accuracy}
+    metrics["w"] = WholeSet(in_order, keep=lambda logits, labels: (logits[:, 2, 7], labels[:, 2]))
+    batches = batches_of(rows_of("causal", MANY), 12)
+    found, expected, seen = both(parts.llama(), lambda own: own.run(batches), metrics=metrics)
+    assert found == pytest.approx(expected, rel=1e-4)
+    assert seen.positions < 0.7 * 72 * 60
+
+
+def test_a_contrastive_loss_is_that_of_the_loaders_batches():
+    batches = batches_of(rows_of("all", MANY), 24, parts.pairs)
+    found, expected, seen = both(
+        parts.Towers(), lambda own: own.run(batches), parts.in_batch_negatives
+    )
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert seen.positions < 0.7 * 72 * 69
+
+
+def test_a_model_that_mixes_its_padding_in_keeps_it(capsys):
+    batches = [list(batch.values()) for batch in batches_of(rows_of("class", MANY), 12)]
+
+    def call(evaluator):
+        return evaluator.run(batches), evaluator.predict(batches)
+
+    found, expected, _ = both(parts.Pooled("mean"), call, F.cross_entropy)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert "keeps the padding" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("classes", [2, 14, 60])
+def test_predictions_keep_their_order_and_their_classes(classes):
+    model = parts.bert(hf.BertForSequenceClassification, num_labels=classes)
+    loader = DataLoader(rows_of("class", MANY), 12, shuffle=True, collate_fn=padded)
+    found, expected, seen = both(model, lambda own: own.predict(loader).logits, max_tokens=100)
+    torch.testing.assert_close(found, expected)
+    assert max(shape.numel() for shape in seen.shapes) <= 100
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_predictions_for_each_token_are_padded_as_their_batch_was(side):
+    rows = rows_of("causal", MANY)
+    batches = batches_of(rows, 12, functools.partial(padded, side=side))
+    found, expected, seen = both(parts.llama(), lambda own: own.predict(batches).logits)
+    is_token = padded(rows, side)["attention_mask"] == 1
+    torch.testing.assert_close(found[is_token], expected[is_token])
+    assert seen.positions < 0.7 * 72 * 60
+
+
+def test_without_a_mask_no_output_is_taken_for_padding():
+    batch = padded(rows_of("masked", MANY))
+    del batch["attention_mask"]
+    found, expected, _ = both(parts.llama(), lambda own: own.predict([batch]).logits)
+    torch.testing.assert_close(found, expected)
