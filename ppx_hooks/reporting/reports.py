@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ppx_hooks._support.internals import replays
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reporter_stack
-from ppx_hooks._support.models import modules
+from ppx_hooks._support.models import devices, modules
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import NO_ADDENDS, NO_COUNTS, Addends, Last, Sum
 from ppx_hooks.reporting.windows import Windows
@@ -92,12 +91,11 @@ class Reports:
         self, count: Any, exceptions: Mapping[str, Any], addends: Mapping[str, Addends]
     ) -> None:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
-        self.counts = counts = {**dict.fromkeys(self.observation, count), **exceptions}
-        if replays.are_possible():  # An evaluation may run the model before a log reads these.
-            replays.make_lasting(self.observation)
-            replays.make_lasting(counts)
-            addends = {key: replays.lasting(own) for key, own in addends.items()}
-        self.addends = {key: (self.observation[key], own) for key, own in addends.items()}
+        # An evaluation may run the model before a log reads these.
+        devices.make_lasting(self.observation)
+        own = {key: devices.lasting(each) for key, each in exceptions.items()}
+        self.counts = {**dict.fromkeys(self.observation, devices.lasting(count)), **own}
+        self.addends = {k: (self.observation[k], devices.lasting(v)) for k, v in addends.items()}
 
     def close(self) -> None:
         """Add the finished iteration's observation to every window."""

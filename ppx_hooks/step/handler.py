@@ -15,9 +15,9 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.garbage import collecting_rarely
-from ppx_hooks._support.internals import dynamo, replays
+from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.ppe_core import report
-from ppx_hooks._support.models import modules
+from ppx_hooks._support.models import devices, modules
 from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
@@ -106,7 +106,7 @@ class Handler:
             with collecting_rarely():  # The compiler takes seconds to import.
                 from ppx_hooks.step.compiled import forms
 
-            self.compiled = forms.Compiled(say, loss_fn)
+            self.compiled = forms.Compiled(say)
         self._default_loss: Computation | None = None
         self._on_host: Sequence[tuple[Any, bool]] = ()
 
@@ -242,10 +242,10 @@ class Handler:
 
     def _update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
         loss, count = self._attached.update(optimizers, computation, key)
-        if replays.are_possible():  # The step may run the model again before it returns these.
-            loss, count, addends = replays.lasting((loss, count, noted_addends(loss)))
+        if devices.is_accelerator(self.device):  # The step may run the model again.
+            loss, count, addends = devices.lasting((loss, count, noted_addends(loss)))
             note_addends(loss, addends)
-            replays.make_lasting(self.manager.observation)
+            devices.make_lasting(self.manager.observation)
         declare_count(loss, count)  # It weights the loss in the logs, if the step returns that.
         return loss
 
@@ -378,9 +378,9 @@ class Handler:
             self._forget()
             self._said.clear()
             if self.compiled is not None:
-                self.compiled = type(self.compiled)(say, self.loss_fn)
+                self.compiled = type(self.compiled)(say)
         if self.compiled is not None:
-            self.compiled.say, self.compiled.loss_fn = manager.say, self.loss_fn
+            self.compiled.say = manager.say
         self._updater = Updater(self, manager, self._precision)
         self._default_loss = (
             None if self.has_own_step else self._computation(_main(manager.raw_models))

@@ -1,8 +1,5 @@
 """What moves to an accelerator, what is kept there, and what a resume puts back there."""
 
-import sys
-import types
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +7,6 @@ from torch import nn
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.internals.replays import MODULE
 from ppx_hooks.batches.structure import mover
 from ppx_hooks.checkpoints.staging import Stage
 from tests.device import DEVICE, Waits
@@ -164,13 +160,12 @@ def two_updates(manager, batch):
 
 @pytest.mark.skipif(DEVICE not in ("sim", "cuda"), reason="Only CUDA replays graphs.")
 @pytest.mark.parametrize("step", [None, two_updates])
-def test_a_loss_is_logged_although_the_next_replay_overwrites_it(step, monkeypatch):
+def test_a_loss_is_logged_although_the_next_replay_overwrites_it(step):
     def run(replays):
         seed()
         model = called = Replaying().to(DEVICE)
         if replays and DEVICE == "sim":
             model.reuses = True
-            monkeypatch.setitem(sys.modules, MODULE, types.ModuleType(MODULE))
         elif replays:
             called = torch.compile(model, mode="reduce-overhead")
         options = {"optimizers": torch.optim.SGD(model.parameters(), 0.1), "max_epochs": 2}

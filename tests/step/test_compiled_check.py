@@ -8,6 +8,8 @@ import pytest
 import pytorch_pfn_extras
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import ppx_hooks as ppx
@@ -197,6 +199,36 @@ def test_a_check_that_passes_changes_nothing(form, monkeypatch, notes):
     assert ("check" in said, "in parts" in said) == (False, form == "parts")
     monkeypatch.setattr(plan.Plan, "needs_check", lambda *_: False)
     assert_same(checked, run("unchecked"))
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_pass_may_take_its_batch_apart(has_break, notes):
+    def compute_loss(model, batch):
+        target = batch.pop("target")
+        if has_break:
+            torch._dynamo.graph_break()
+        return F.cross_entropy(model(batch["inputs"]), target)
+
+    def run(compiles):
+        batches = [{"inputs": inputs, "target": target} for inputs, target in BATCHES]
+        return train(compiles, loss_fn=None, batches=batches, compute_loss=compute_loss)
+
+    torch.testing.assert_close(run(True), run(False), rtol=1e-4, atol=1e-5)
+    assert not any("check" in note for note in notes())
+
+
+@given(st.lists(st.sampled_from([(4, 8), (4, 5), (3, 8), (4, 1), (4,)])), st.integers(0, 30))
+def test_a_plan_that_is_saved_and_loaded_places_batches_as_before(shapes, kill):
+    straight, resumed = plan.Plan(), plan.Plan()
+    for number, shape in enumerate(shapes):
+        resumed = plan.Plan(**resumed.state_dict()) if number == kill else resumed
+        varying = straight.place([torch.empty(shape)])
+        assert resumed.place([torch.empty(shape)]) == varying
+        if varying is not None:  # The graph must serve the batch.
+            pairs = enumerate(zip(shape, shapes[0], strict=True))
+            assert all(
+                size > 1 if (0, n) in varying else size == first for n, (size, first) in pairs
+            )
 
 
 @pytest.mark.parametrize("kill", [3, 4])

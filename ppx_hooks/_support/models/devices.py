@@ -1,6 +1,7 @@
 """What the toolkit asks of an accelerator, in the same way for every kind that torch supports."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,3 +64,20 @@ def memory(device: torch.device) -> tuple[int | None, int | None]:
     if hasattr(module, "max_memory_allocated"):
         return module.memory_allocated(device), module.max_memory_allocated(device)
     return getattr(module, "current_allocated_memory", lambda: None)(), None
+
+
+def lasting(value: Any) -> Any:
+    """Return a value, or a ``(value, count)``, with a copy in place of each scalar on a device.
+
+    Under ``torch.compile(mode="reduce-overhead")`` a model gives its results in memory that its
+    next call overwrites, and nothing on a tensor tells that.
+    """
+    if type(value) is tuple:
+        return tuple(map(lasting, value))
+    is_at_risk = isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
+    return value.clone() if is_at_risk else value
+
+
+def make_lasting(values: dict[str, Any]) -> None:
+    """Apply `lasting` to each of the values, in place."""
+    values.update({key: lasting(value) for key, value in values.items()})

@@ -18,6 +18,7 @@ from ppx_hooks.step.compiled.plan import Plan, Varying
 from ppx_hooks.step.compiled.progress import Progress
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.terms import Seen
+from ppx_hooks.step.forward import Computation
 from ppx_hooks.step.sandbox import CannotCheckError
 from ppx_hooks.step.stepper import clip_and_step
 
@@ -25,17 +26,16 @@ _IN_PARTS = "is compiled in parts, not as one graph"
 _EAGER = "runs without the compiler"
 _UNCHECKED = "cannot be checked against eager code"
 _ODD_SHAPES = "is compiled only for the shapes of its first batch"
+_COUNT_IS_HIDDEN = (
+    "compiled code would hide what its loss is a mean over. Have the loss return (mean, count)"
+)
 
 
 class Compiler:
-    """Everything that one Handler compiles, by a name that is the same in every process.
+    """Everything that one Handler compiles, by a name that is the same in every process."""
 
-    Args:
-        loss_fn: The Handler's, which a check must leave as it was.
-    """
-
-    def __init__(self, say: Callable[[str], None], loss_fn: Any) -> None:
-        self.say, self.loss_fn = say, loss_fn
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.say = say
         self.plans: dict[str, Plan] = {}
         self._losses: dict[str, CompiledLoss] = {}
         self._steps: dict[str, CompiledStep] = {}
@@ -194,32 +194,30 @@ class CompiledLoss:
             self.progress.fall_back(_IN_PARTS, why)
         return not why and not plan.not_compiled
 
-    def as_one_graph(self, compute: Callable[[Any], Any], batch: Any, scope: Scope) -> Seen | None:
+    def as_one_graph(self, computation: Computation, batch: Any, scope: Scope) -> Seen | None:
         """Run one graph. If that returns None, it has done nothing, and the caller must."""
-        plan, optimizers = self._owner.plans[self._subject], scope.optimizers
+        plan, optimizers = self.plan, scope.optimizers
         varying = plan.place(batch)
         if varying != () and (varying := self._if_possible(plan, varying)) is None:
             return None
         key = varying, scope, optimizers and optimizers.layout, compiler.global_hooks()
-        if (graph := self._graphs.get(key)) is None:
+        if key not in self._graphs:
             if optimizers is not None and optimizers.lack_state:
                 return None
             self.progress.begin()
-            graph = self._graphs[key] = LossGraph(self.models, scope, self.progress)
-        self.latest, batch = graph, plan.marked(batch) if varying else batch
+            self._graphs[key] = LossGraph(self.models, scope, self.progress)
+        self.latest, compute = self._graphs[key], computation.compute
+        copy = functools.partial(plan.copy_of, batch, varying)
+        given = copy() if varying else batch
         with _Call(plan, self.progress) as call:
             try:
                 if not plan.checks:
                     with suppress(compiler.NotCompiledError, OtherParametersError):
-                        return graph(compute, batch, may_compile=False)
-                try:
-                    graph.prepare(compute, batch)
-                except OtherParametersError:
-                    self.latest = self._graphs[key] = LossGraph(self.models, scope, self.progress)
-                    self.latest.prepare(compute, batch)
-                found = call.mismatch(lambda: self._check_graph(compute, batch, scope))
+                        return self.latest(compute, given, may_compile=False)
+                self._prepare(key, compute, copy(), scope)
+                found = call.mismatch(lambda: self._check_graph(computation, copy, scope))
                 if found is None:
-                    return self.latest(compute, batch)
+                    return self.latest(compute, given)
             except MissingStateError:
                 return None
             except compiler.ERRORS as error:
@@ -230,29 +228,40 @@ class CompiledLoss:
                 plan.give_up("not_varying" if varying else "not_whole", found.why)
         return None
 
-    def _check_graph(
-        self, compute: Callable[[Any], Any], batch: Any, scope: Scope
-    ) -> Mismatch | None:
-        def compiled() -> Made:
-            measured = self.latest(compute, batch)
-            return Made(measured.result, measured.loss, self.latest.norm)
+    def _prepare(self, key: Any, compute: Callable[[Any], Any], batch: Any, scope: Scope) -> None:
+        """Have `latest` hold a compiled graph for the batch."""
+        try:
+            self.latest.prepare(compute, batch)
+        except OtherParametersError:
+            self.latest = self._graphs[key] = LossGraph(self.models, scope, self.progress)
+            self.latest.prepare(compute, batch)
 
-        owners, eager = self._owners(compute), functools.partial(compute, batch)
+    def _check_graph(
+        self, computation: Computation, batch: Callable[[], Any], scope: Scope
+    ) -> Mismatch | None:
+        def eager() -> Any:
+            return computation.compute(batch())
+
+        def compiled() -> Made:
+            seen = self.latest(computation.compute, batch())
+            return Made(seen.result, seen.loss, self.latest.norm)
+
+        owners = self._owners(computation)
         if scope.optimizers is None:
             return Check(owners).of_passes(eager, compiled, scope.has_backward)
         check = Check(owners, scope.optimizers.optimizers, scope.clip_norm)
         return check.of_update(eager, compiled)
 
-    def _owners(self, compute: Callable[[Any], Any]) -> list[Any]:
-        return [*self.models, self._owner.loss_fn, compute]
+    def _owners(self, computation: Computation) -> list[Any]:
+        return [*self.models, *computation.owners, computation.compute]
 
     def say_why_eager(self) -> None:
-        """Say once why this loss is not compiled."""
-        self.progress.fall_back(_EAGER, self.plan.not_compiled)
+        """Say once why a batch's passes are not compiled, where the plan or its count forbid it."""
+        self.progress.fall_back(_EAGER, self.plan.not_compiled or _COUNT_IS_HIDDEN)
 
-    def in_parts(self, compute: Callable[[Any], Any], batch: Any) -> Any:
-        """Return ``compute(batch)``, with a backward pass that is compiled too."""
-        plan = self.plan
+    def in_parts(self, computation: Computation, batch: Any) -> Any:
+        """Return what the computation gives, with a backward pass that is compiled too."""
+        plan, compute = self.plan, computation.compute
         if plan.not_compiled:
             self.say_why_eager()
         varying = None if plan.not_compiled else self._if_possible(plan, plan.place(batch))
@@ -263,23 +272,22 @@ class CompiledLoss:
             # Sizes stop varying at a graph break. The compile would fail on that in the middle of
             # a pass, which has drawn numbers, written buffers and sent messages by then.
             self._in_parts[key] = compiler.Guarded(_passes, self._backend, whole=bool(varying))
-        run = functools.partial(
-            self._in_parts[key].compiling, compute, plan.marked(batch) if varying else batch
-        )
+        run = functools.partial(self._in_parts[key].compiling, compute)
+        copy = functools.partial(plan.copy_of, batch, varying)
+
+        def check() -> Mismatch | None:
+            return Check(self._owners(computation)).of_passes(
+                lambda: compute(copy()), lambda: Made.of(run(copy())), torch.is_grad_enabled()
+            )
+
         with _Call(plan, self.progress) as call:
             try:
-                if (found := call.mismatch(lambda: self._check_parts(compute, batch, run))) is None:
-                    return run()
+                if (found := call.mismatch(check)) is None:
+                    return run(copy() if varying else batch)
             except compiler.ERRORS as error:
                 found = Mismatch(compiler.cause_of(error), False)
             plan.give_up("not_varying" if varying else "not_compiled", found.why)
         return compute(batch)  # An error of the script's own shows here as it would eagerly.
-
-    def _check_parts(
-        self, compute: Callable[[Any], Any], batch: Any, run: Callable[[], Any]
-    ) -> Mismatch | None:
-        check, has_backward = Check(self._owners(compute)), torch.is_grad_enabled()
-        return check.of_passes(lambda: compute(batch), lambda: Made.of(run()), has_backward)
 
     def _if_possible(self, plan: Plan, varying: Varying | None) -> Varying | None:
         """Return `varying` if sizes can vary, and otherwise say why not."""

@@ -62,20 +62,22 @@ class CompiledCounter(LossCounter):
         return has_several and self._is_joined and self._scope.has_backward
 
     def see(self, computation: Computation, piece: Piece) -> Seen:
-        if self.is_eager or (self._has_weights and not self._has_one_weight):
+        if self.is_eager:
             self.is_eager = False
+            return super().see(computation, piece)
+        if self._has_weights and not self._has_one_weight:
+            self.loss.say_why_eager()
             return super().see(computation, piece)
         if computation.replica is not None:
             return self._within_wrapper(computation, piece)
         if self.loss.is_one_graph(self.obstacle):
-            seen = self.loss.as_one_graph(computation.compute, piece.batch, self._scope)
+            seen = self.loss.as_one_graph(computation, piece.batch, self._scope)
             return seen or super().see(computation, piece)
         needs_trace = self.needs_trace(piece)
         if needs_trace and not (computation.is_torch_loss and computation.score):
-            if self.loss.plan.not_compiled:
-                self.loss.say_why_eager()
+            self.loss.say_why_eager()
             return super().see(computation, piece)
-        in_parts = functools.partial(self.loss.in_parts, computation.compute)
+        in_parts = functools.partial(self.loss.in_parts, computation)
         seen = watcher.unwatched(in_parts, piece.batch)
         if not needs_trace:
             return seen
@@ -139,7 +141,7 @@ class CompiledUpdate:
         inputs, counter = self._step.inputs, self.counter
         counter.prepare(computation, [piece], Ranks(), is_joined=False)
         scope = Scope(True, inputs, clip_norm, counter.setting.keep_scores)
-        if (seen := self._loss.as_one_graph(computation.compute, piece.batch, scope)) is None:
+        if (seen := self._loss.as_one_graph(computation, piece.batch, scope)) is None:
             counter.is_eager = True
             return None
         inputs.after_step()
@@ -164,10 +166,8 @@ class Compiled(Compiler):
         trained = (p for o in step.optimizers for p in modules.parameters_of(o) if p.requires_grad)
         if between and sum(parameter.numel() for parameter in trained) > _MOST_TRAINED:
             obstacle = obstacle or f"{between}, and the model is large"
-        loss, scope = (
-            self.loss(subject, setting.models),
-            Scope(True, None, None, setting.keep_scores),
-        )
+        loss = self.loss(subject, setting.models)
+        scope = Scope(True, None, None, setting.keep_scores)
         return CompiledUpdate(CompiledCounter(setting, loss, scope, obstacle), step, between)
 
     def evaluation(self, subject: str, setting: Setting) -> LossCounter:

@@ -99,12 +99,21 @@ class Plan:
             self.checks = CHECKED_CALLS
         return True
 
-    def marked(self, batch: Any) -> Any:
-        """Return a batch of the same data, whose varying dimensions are marked for the compiler."""
+    def copy_of(self, batch: Any, varying: Varying) -> Any:
+        """Return a batch of the same data, whose varying dimensions are marked for the compiler.
+
+        Its containers and tensors are new objects, so a pass may pop or reshape them.
+        """
         assert self.shapes is not None
-        batch = map_batch(batch, lambda part: part.detach() if isinstance(part, Tensor) else part)
+
+        def alias(part: Any) -> Any:
+            if not isinstance(part, Tensor):
+                return part
+            return part if part.requires_grad else part.detach()
+
+        batch = map_batch(batch, alias)
         tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
-        for number, dimension in self.varying:
+        for number, dimension in varying:
             compiler.mark_varying(
                 tensors[number], dimension, max(self.shapes[number][dimension], 2)
             )
