@@ -57,6 +57,8 @@ nav:
       - how-to/lora.md
       - how-to/pretrain.md
       - how-to/stages.md
+      - how-to/on-policy.md
+      - how-to/diffusion.md
       - how-to/spot.md
       - how-to/faster.md
       - how-to/predict.md

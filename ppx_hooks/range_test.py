@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
+from ppx_hooks._support.internals.data_loader import copy_with
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
 from ppx_hooks._support.models import buffers, modes, modules
 from ppx_hooks._support.models.optimizers import set_hyperparameter
@@ -138,7 +139,8 @@ def find_lr(
     with _outside_kept(trainer, loader), temporary_folder() as folder:
         trial = _trial(trainer, sweep, str(folder))
         try:
-            trial.run(loader)
+            # A loader keeps its workers and perhaps its place, so the trial reads through a copy.
+            trial.run(copy_with(loader) if is_map_style(loader) else loader)
         finally:
             if sweep.saved is not None:
                 trial.manager.load_state_dict(sweep.saved, consume=True)

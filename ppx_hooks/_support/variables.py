@@ -64,6 +64,8 @@ def variables_below(
             yield name, value, text
         elif isinstance(value, list | dict | set | collections.deque):
             yield f"len({name})", value, str(len(value))
+        elif isinstance(value, DataLoader):  # Asked for its state, torchdata's would start a pass.
+            continue
         elif declares_state(value) and not _is_the_scripts(value, is_foreign):
             with contextlib.suppress(TypeError):  # Its state may be none that can be saved.
                 yield f"{name}.state_dict()", value, f"#{digest(value.state_dict())}"

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reports_apart
-from ppx_hooks._support.models import modes, modules
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.buffers import buffers_kept
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import Summary
@@ -72,7 +73,7 @@ def accumulate(passes: Passes) -> Accumulated:
     for optimizer in passes.optimizers:
         optimizer.zero_grad()
     generators.restore(drawn_from)
-    with modes.buffers_kept(passes.models), modules.kept_local(passes.models):
+    with buffers_kept(passes.models), modules.kept_local(passes.models):
         second = _Sweep(passes, first.joined)
         second.run()
     return second.finish()
@@ -138,7 +139,7 @@ class _Sweep:
 
     def _fill_in(self, index: int) -> None:
         """Take part in the ranks' messages, and add nothing to gradients, reports or buffers."""
-        with reports_apart(), modes.buffers_kept(self._passes.models):
+        with reports_apart(), buffers_kept(self._passes.models):
             loss = self._passes.forward(index).loss
             self._update_totals(index, {})
             if not self._only_counting:

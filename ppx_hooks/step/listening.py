@@ -37,12 +37,8 @@ class UpdateMeans:
         self._summary: Summary | None = None
         self._latest = -1, 0
         handler = getattr(manager.trainer, "handler", None)
-        self._measures_at_once = False
         if isinstance(handler, Handler):
             handler.listeners.append(self)
-            # Keeping the outputs of all micro-batches would undo what accumulation saves.
-            has_pieces = handler.accumulate > 1 or handler.trimming is not None
-            self._measures_at_once = needs_outputs and has_pieces
 
     def __call__(self, seen: MicroBatch) -> None:
         if not self._needs_outputs:
@@ -54,7 +50,9 @@ class UpdateMeans:
             self._waiting, self._summary = [], None
         self._latest = iteration, seen.number
         self._waiting.append(seen)
-        if self._measures_at_once:
+        # Keeping the outputs of all micro-batches would undo what accumulation saves.
+        handler = self._manager.trainer.handler
+        if self._needs_outputs and (handler.accumulate > 1 or handler.trimming is not None):
             self._measure_waiting()
 
     @torch.no_grad()

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ppx_hooks._support.internals.reporters import reports_apart
-from ppx_hooks._support.models import modes, modules
+from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.buffers import buffers_kept
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks.batches.splitting import CannotSplitError, concatenate
 from ppx_hooks.batches.structure import leaves, map_batch
@@ -79,7 +80,7 @@ class WholeBatch:
         generators = GlobalGenerators(owned_generators(holders), self._device)
         with (
             generators.preserved(),
-            modes.buffers_kept(holders),
+            buffers_kept(holders),
             modules.kept_local(models),
             gradients.unsynchronised(models),
             reports_apart(),

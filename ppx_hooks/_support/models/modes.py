@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from ppx_hooks._support.internals.modules import is_from_transformers
 from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
 from ppx_hooks._support.models import buffers, modules
-from ppx_hooks._support.models.buffers import buffers_kept as buffers_kept
 from ppx_hooks._support.serialization.digests import digest
 
 # For each optimizer whose run has ended: its training weights, and a digest of the weights that
@@ -144,7 +143,7 @@ def evaluating(
             stack.callback(set_mode, optimizer, mode_of(optimizer))
             optimizer.eval()  # type: ignore[attr-defined]
         stack.callback(modules.reshard, models)
-        with in_mode(models, training), buffers_kept(models):
+        with in_mode(models, training), buffers.buffers_kept(models):
             yield
 
 

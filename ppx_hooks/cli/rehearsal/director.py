@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from ppx_hooks.cli.rehearsal import variables
 from ppx_hooks.cli.rehearsal.variables import Values
+from ppx_hooks.data.trial import unseeded_order
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.logs.rows import RowWriter
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
@@ -76,8 +77,16 @@ class Director:
             )
         if not _of_kind(manager, Checkpoint):
             self._end(manager, "The run is never saved, so a kill loses it. Add ext.Checkpoint().")
+        if plan["saved_at"] is None:
+            self._check_order(manager)
         manager.at_cut(lambda _: self._note_variables(manager, "at_start"), phase="last")
         manager.at_last_cut(self._end_early, phase="first")
+
+    def _check_order(self, manager: ExtensionsManager) -> None:
+        """Read the start of the data twice, which only a rehearsal may do."""
+        own = None if manager.loader is None else unseeded_order(manager.loader)
+        if problem := next(filter(None, manager.ranks.exchange("the data's order", own)), None):
+            self._end(manager, problem)
 
     def before_train_iter(self, manager: ExtensionsManager) -> None:
         if manager.iteration >= self._save_at:

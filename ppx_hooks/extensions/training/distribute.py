@@ -15,7 +15,8 @@ from torch import nn
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
-from ppx_hooks._support.models import devices, modes, modules
+from ppx_hooks._support.models import devices, modules
+from ppx_hooks._support.models.buffers import buffers_kept
 from ppx_hooks._support.rng import GlobalGenerators, reseed
 from ppx_hooks.checkpoints import pretrained
 from ppx_hooks.checkpoints.weights import load_weights
@@ -249,7 +250,7 @@ class Distribute(StockExtension):
         """Evaluate with rank 0's buffers, which are those that a checkpoint's weights have."""
         if manager.ranks.size > 1:
             models = manager.evaluator.modules
-            for buffer in self._own_buffers.enter_context(modes.buffers_kept(models)):
+            for buffer in self._own_buffers.enter_context(buffers_kept(models)):
                 wrapping.broadcast(buffer)
 
     def after_test(self, manager: ExtensionsManager) -> None:
@@ -310,7 +311,7 @@ class _Fillers:
     def begin(self, manager: ExtensionsManager) -> None:
         self._iteration.close()  # A hand-written loop may have given its last iteration up.
         if manager.batch_size == 0:
-            self._iteration.enter_context(modes.buffers_kept(manager.raw_models.values()))
+            self._iteration.enter_context(buffers_kept(manager.raw_models.values()))
 
     def after_train_iter(self, manager: ExtensionsManager) -> None:
         self._iteration.close()
