@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import gc
 import importlib
 import json
 import multiprocessing
@@ -59,6 +60,7 @@ class Setup:
     buffered: bool
     ranks: int
     accumulate: int
+    batch: str
 
     @classmethod
     def draw(cls, chance, methods):
@@ -66,7 +68,10 @@ class Setup:
         method = chance.choices(methods, [METHODS[m] for m in methods])[0] if workers else "fork"
         persistent = workers > 0 and chance.random() < 0.4
         options = chance.random() < 0.5, chance.choice([1, 1, 2]), chance.choice([1, 1, 2])
-        return cls(chance.choice(soak_data.KINDS), workers, method, persistent, *options)
+        kind = chance.choice(soak_data.KINDS)
+        # Here webdataset is sharded by the script, which a global batch does not allow.
+        batch = "global" if chance.random() < 0.25 and kind != "webdataset" else "rank"
+        return cls(kind, workers, method, persistent, *options, batch)
 
 
 def follow_parent(parent):
@@ -95,7 +100,7 @@ def train(setup, folder, rank, limit, progress):
     options = {"evaluator": evaluator, "max_iterations": limit, "out_dir": folder / "run"}
     trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
     scheduler = torch.optim.lr_scheduler.CyclicLR(optimizer, 1e-4, 0.01, step_size_up=50)
-    trainer.extend(ext.Distribute())
+    trainer.extend(ext.Distribute(batch=setup.batch))
     trainer.extend(ext.LRScheduler(scheduler), trigger=(1, "iteration"))
     trainer.extend(ext.LogReport(), trigger=(7, "iteration"))
     trainer.extend(ext.KeepBest("val/loss", "min", keep=2))
@@ -237,6 +242,11 @@ def main():
     # Each life would otherwise import these anew. Optimizers import the first.
     for module in ("torch._dynamo", "datasets", "webdataset", "torchdata.stateful_dataloader"):
         importlib.import_module(module)
+    for package in (ppx, ext):  # They import a name at its first use.
+        for name in package.__all__:
+            getattr(package, name)
+    torch.optim.AdamW([torch.zeros(1)])
+    gc.freeze()  # A collection in a life would copy every page that it shares.
     multiprocessing.set_forkserver_preload(["soak_data", "ppx_hooks"])
     chance, counts, failed = random.Random(args.seed), collections.Counter(), 0
     with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-KINDS = ("map", "stream", "Hugging Face", "webdataset", "torchdata")
+KINDS = ("map", "sampler", "stream", "state", "Hugging Face", "webdataset", "torchdata")
 SAMPLES, SHARDS, BATCH_SIZE = 333, 9, 8
 
 
@@ -50,6 +50,21 @@ class Stream(IterableDataset):
         yield from map(self.load, buffer)
 
 
+class Batches:
+    """Shuffles its list in place, and draws each batch's size from the generator of dropout."""
+
+    def __init__(self):
+        self.indices = list(range(SAMPLES))
+
+    def __len__(self):
+        return SAMPLES // BATCH_SIZE
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        for start in range(0, len(self) * BATCH_SIZE, BATCH_SIZE):
+            yield self.indices[start : start + BATCH_SIZE - torch.randint(3, ())]
+
+
 def write_shards(folder):
     for shard in range(SHARDS):
         with tarfile.open(folder / f"{shard}.tar", "w") as archive:
@@ -69,11 +84,18 @@ def collate_records(load, records):
 
 def make_loader(kind, load, shards, buffered, **options):
     """`buffered` gives the Hugging Face stream a shuffle buffer, and webdataset a WebLoader."""
+    if kind == "sampler":
+        return DataLoader(Indexed(load), batch_sampler=Batches(), **options)
     options["batch_size"] = BATCH_SIZE
     if kind == "map":
         return DataLoader(Indexed(load), shuffle=True, **options)
     if kind == "stream":
         return DataLoader(Stream(load), **options)
+    if kind == "state":
+        from ppx_hooks.streams import Shuffle
+
+        rows = Shuffle([{"index": index} for index in range(SAMPLES)], buffer_size=20)
+        return DataLoader(rows, collate_fn=partial(collate_records, load), **options)
     if kind == "torchdata":
         from torchdata.stateful_dataloader import StatefulDataLoader
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import logging
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -51,7 +52,8 @@ def is_foreign(part: object) -> bool:
     """Return whether `part` is no part of the data, although a loader refers to it."""
     # A dataset may hold the trainer, through which everything else could be reached.
     is_ours = str(type(part).__module__).startswith("ppx_hooks.") and not isinstance(part, Dataset)
-    return is_ours or isinstance(part, _FOREIGN)
+    file_system = getattr(sys.modules.get("fsspec"), "AbstractFileSystem", ())
+    return is_ours or isinstance(part, (*_FOREIGN, file_system))
 
 
 def members(holder: Any) -> list[tuple[Any, Any]]:

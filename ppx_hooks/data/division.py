@@ -132,3 +132,14 @@ def own_part(loader: Any, ranks: Ranks) -> Any | None:
             )
         return None
     return division.part(ranks.rank, ranks.size)
+
+
+def say_if_divisible(loader: Any, ranks: Ranks) -> None:
+    """Name the cure for a stream that has begun alike on all ranks, and yet is read whole."""
+    division = None if ranks.global_batch else of(loader)
+    would_fit = division is not None and (division.fits is None or division.fits(ranks.size))
+    if would_fit and ranks.is_main and ranks.peers.is_main:
+        say(
+            "Each rank reads all of the stream, since it may depend on the rank. If it does not, "
+            "Distribute(shard=True) has each read only its own part."
+        )

@@ -43,7 +43,7 @@ def fingerprint_data(loader: Any) -> Fingerprint:
     if loaders.is_map_style(loader):
         return found | _of_dataset(loader) | _of_sampler(loader)
     stream = loader.dataset if loaders.is_data_loader(loader) else loader
-    return found | {"outline": outline.checksum(stream, lists_only=True)}
+    return found | {"outline": outline.checksum_of_lists(stream)}
 
 
 def difference(saved: Fingerprint, now: Fingerprint) -> str | None:
@@ -77,7 +77,7 @@ def _of_sampler(loader: DataLoader[Any]) -> Fingerprint:
         return {"order": _checksum_of_some([getattr(sampler, "indices", sampler)])}
     if loaders.is_torch_sampler(sampler) or loaders.distributed_sampler(loader) is not None:
         return {}
-    return {"outline": outline.checksum(sampler, [loader.dataset], lists_only=True)}
+    return {"outline": outline.checksum_of_lists(sampler, [loader.dataset])}
 
 
 def _of_dataset(loader: DataLoader[Any]) -> Fingerprint:

@@ -1,7 +1,6 @@
 """Tell from an object's attributes whether it has changed, without reading its data.
 
 A checksum covers the numbers and texts below the object, and a few items of each list or array.
-It only ever chooses between two ways that are both verified, or both right.
 """
 
 import collections
@@ -10,7 +9,7 @@ import queue
 import sys
 import types
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from multiprocessing import connection, queues
 from typing import Any, Literal
 
@@ -20,8 +19,16 @@ from torch import nn
 from torch.utils.data import Dataset, Sampler
 
 from ppx_hooks._support.internals import hugging_face
-from ppx_hooks._support.reachable import SCALARS, SHORT, is_foreign, members, reachable
+from ppx_hooks._support.reachable import (
+    SCALARS,
+    SHORT,
+    attributes_of,
+    is_foreign,
+    members,
+    reachable,
+)
 from ppx_hooks._support.rng import Generator
+from ppx_hooks.data.loaders import has_state
 
 #: How much of a pass must be made again to leave the same attributes behind.
 Reread = Literal["set_epoch", "first", "whole"]
@@ -29,7 +36,6 @@ Reread = Literal["set_epoch", "first", "whole"]
 _CONTAINERS = (list, tuple, range, dict, set, collections.deque)
 _QUEUES = (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue, connection.Connection)
 _READING = ("__iter__", "__next__", "__getitem__")
-DEEP = 200  # Each step of a Hugging Face stream holds the one before it.
 
 
 def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
@@ -39,7 +45,7 @@ def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
     def enter(part: Any) -> bool:
         return id(part) not in skipped and not isinstance(part, nn.Module | Generator)
 
-    return [] if id(root) in skipped else list(reachable(root, enter=enter, depth=DEEP))
+    return [] if id(root) in skipped else list(reachable(root, enter=enter))
 
 
 def starting_anew(root: Any, skip: Collection[Any]) -> list[Any]:
@@ -47,21 +53,45 @@ def starting_anew(root: Any, skip: Collection[Any]) -> list[Any]:
     return [part for _, part in parts_of(root, skip) if hugging_face.is_stream(part)]
 
 
-def checksum(root: Any, skip: Collection[Any] = (), lists_only: bool = False) -> int:
-    """Return a checksum of the attributes, which is the same in every process.
+def with_steps(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
+    """As `parts_of`, with the steps of each stream of Hugging Face in place of its caches."""
+    streams = starting_anew(root, skip)
+    steps = [*map(hugging_face.steps_of, streams)]
+    return parts_of(root, [*skip, *streams]) + (parts_of(steps) if steps else [])
 
-    With `lists_only` it leaves out single values, which may be a time or the name of a machine.
+
+def checksum(root: Any, skip: Collection[Any] = ()) -> int:
+    """Return a checksum of the attributes. Equal objects give the same one in every process."""
+    return sum(
+        zlib.crc32(ascii((path, key, summary)).encode())
+        for path, part in with_steps(root, skip)
+        for key, value in [*members(part), (None, part)]
+        if type(key) in SCALARS and (summary := _summary(value)) is not None
+    )
+
+
+def checksum_of_lists(root: Any, skip: Collection[Any] = ()) -> int:
+    """Return a checksum of the lists that a stream or a sampler is made of, such as its files.
+
+    It leaves out all else, which may hold a time, a cache or the name of a machine.
     """
-    total = 0
-    for path, part in parts_of(root, skip):
-        values = [(key, value) for key, value in members(part) if type(key) in SCALARS]
-        for key, value in [*values, (None, part)]:
-            is_wanted = not lists_only or isinstance(
-                value, (*_CONTAINERS, np.ndarray, torch.Tensor)
-            )
-            if is_wanted and (summary := _summary(value)) is not None:
-                total += zlib.crc32(ascii((path, key, summary)).encode())
-    return total
+
+    def is_data(part: Any) -> bool:
+        is_skipped = any(part is other for other in skip)
+        return isinstance(part, Iterable) and not (is_skipped or isinstance(part, dict | nn.Module))
+
+    values: list[Any] = []
+    for _, part in reachable(root, enter=is_data):
+        if hugging_face.is_stream(part):
+            values += hugging_face.sources_of(part)
+        elif not has_state(part):  # The lists of such a part are its buffers.
+            values += attributes_of(part).values()
+    lists = [v for v in values if isinstance(v, list | tuple | range) or _is_array(v)]
+    return zlib.crc32(ascii([_summary(items) for items in lists if len(items)]).encode())
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
 
 
 def _summary(value: Any, depth: int = 2) -> Any:
@@ -145,7 +175,7 @@ class MemoryWatch:
 def named_globals(root: Any) -> dict[str, Any]:
     """Return the names that the code of `root` and its parts uses, with any global's value."""
     found: dict[str, Any] = {}
-    for _, part in parts_of(root):
+    for _, part in with_steps(root):
         for function in (part, *(getattr(type(part), n, None) for n in _READING)):
             if isinstance(function, types.FunctionType):
                 found |= {

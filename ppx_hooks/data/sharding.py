@@ -27,6 +27,7 @@ _CHOOSE = (
 #: Code that uses one of these names may ask for its rank while it is read.
 _RANK_SOURCES = frozenset({"get_rank", "environ", "getenv", "process_index"})
 _FIRST_INDICES = 32
+_DEEP = 200  # Each step of a Hugging Face stream holds the one before it.
 
 
 def stated_need(loader: Any, ranks: Ranks) -> bool | None:
@@ -91,7 +92,7 @@ def are_built_alike(stream: Any, ranks: Ranks) -> bool:
     """Return whether all ranks hold equal streams, as far as that shows without reading them."""
     names = outline.named_globals(stream)
     numbers = sorted((name, value) for name, value in names.items() if type(value) is int)
-    generators = Generators(owned_generators(stream, depth=outline.DEEP)).capture()
+    generators = Generators(owned_generators(stream, depth=_DEEP)).capture()
     own = outline.checksum(stream), numbers, exact_digest(generators)
     every = ranks.exchange(_TOPIC, own if _RANK_SOURCES.isdisjoint(names) else None)
     return every[0] is not None and every.count(every[0]) == len(every)
@@ -134,7 +135,7 @@ def _has_labels(batches: Any) -> bool:
 
 def _unseeded_generators(loader: Any) -> list[int]:
     """List the seeds that numpy has taken from the system, which have 128 bits."""
-    generators = owned_generators(loader, depth=outline.DEEP).values()
+    generators = owned_generators(loader, depth=_DEEP).values()
     bits = (each.bit_generator for each in generators if isinstance(each, np.random.Generator))
     seeds = (getattr(getattr(each, "seed_seq", None), "entropy", None) for each in bits)
     return [seed for seed in seeds if isinstance(seed, int) and seed >> 64]

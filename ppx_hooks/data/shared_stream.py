@@ -6,7 +6,7 @@ import math
 import torch
 
 from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State
-from ppx_hooks.data import sharding
+from ppx_hooks.data import division, sharding
 from ppx_hooks.data.cursor import Cursor, Loaded
 from ppx_hooks.data.failures import Failure
 from ppx_hooks.data.lockstep import Lockstep
@@ -90,6 +90,7 @@ class SharedStream(Lockstep):
             return  # The next batch decides.
         self._is_whole = sharding.begin_alike(self._loader, first and [first.batch], ranks)
         if self._is_whole:
+            division.say_if_divisible(self._loader, ranks)
             return
         sharding.leave_alone(ranks)
         if stream is not None and not (stream.reader.num_workers or stream.reader.inner_loaders):

@@ -99,6 +99,18 @@ def test_the_next_fold_does_not_take_a_finished_run_for_its_own(kind):
     assert len(train(FOLDS[kind](third), epochs=1, resume="fresh")) == 20
 
 
+def test_what_differs_from_process_to_process_does_not_make_other_data():
+    def make(process):
+        stream = OfIndices(list(range(8)))
+        stream.started, stream.cache = process, {process: [1, 2, process]}
+        stream.urls = [f"https://host/{n}.tar?signature={process}" for n in range(3)]
+        stream.files = [f"/scratch/{process}/{n}.tar" for n in range(3)]
+        return DataLoader(stream, 4)
+
+    train(make(1), epochs=1)
+    assert len(train(make(2))) == 8
+
+
 def test_other_data_is_adopted_from_the_start_of_the_epoch():
     train(FOLDS["stream"](range(20)), kill=3)
     assert train(FOLDS["stream"](range(10, 30)), epochs=1, changed="adopt") == list(range(10, 30))

@@ -33,3 +33,8 @@ def test_the_usual_steps_go_row_by_row_and_a_split_by_node_does_not():
     assert hugging_face.goes_row_by_row(datasets.concatenate_datasets([mixed, rows()])), CHANGED
     part = datasets.distributed.split_dataset_by_node(rows(), 0, 2)
     assert not hugging_face.goes_row_by_row(part), CHANGED
+
+
+def test_the_files_of_a_stream_are_among_its_sources():
+    stream = datasets.IterableDataset.from_generator(lambda files: (), gen_kwargs={"files": [1, 2]})
+    assert [1, 2] in hugging_face.sources_of(stream.map(dict)), CHANGED

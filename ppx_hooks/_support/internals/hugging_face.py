@@ -34,7 +34,8 @@ def is_stream(thing: Any) -> bool:
     return isinstance(thing, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
-def _steps(stream: Any) -> list[Any]:
+def steps_of(stream: Any) -> list[Any]:
+    """List the steps of a stream, from its last to its sources."""
     steps = [stream._ex_iterable]
     for step in steps:
         steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
@@ -42,9 +43,14 @@ def _steps(stream: Any) -> list[Any]:
     return steps
 
 
+def sources_of(stream: Any) -> list[Any]:
+    """List what the sources of a stream have been given, such as their lists of files."""
+    return [value for step in steps_of(stream) for value in getattr(step, "kwargs", {}).values()]
+
+
 def has_shuffle_buffer(stream: Any) -> bool:
     """Return whether `stream` is one of `datasets` after ``shuffle()``, whose state loses rows."""
-    steps = _steps(stream) if is_stream(stream) else ()
+    steps = steps_of(stream) if is_stream(stream) else ()
     return any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps)
 
 
@@ -52,7 +58,7 @@ def goes_row_by_row(stream: Any) -> bool:
     """Return whether no step of a stream depends on a row's place in it, as ``skip`` does."""
     return stream._distributed is None and all(
         type(step).__name__ in ROW_BY_ROW and not getattr(step, "with_indices", False)
-        for step in _steps(stream)
+        for step in steps_of(stream)
     )
 
 
