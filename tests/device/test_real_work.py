@@ -17,6 +17,7 @@ def saving(*others):
     def add(trainer):
         trainer.extend(ext.Checkpoint(), trigger=(3, "iteration"))
         for extension in others:
+            extension.reads_update = False  # Trimming would otherwise compute all logits for it.
             trainer.extend(extension)
 
     return add
@@ -82,3 +83,35 @@ def test_a_batch_that_the_allocator_refuses_is_split():
         split = train(False, add=lambda trainer: trainer.extend(ext.Recover()), **options)
     assert 0 < Hungry.most_rows < 8
     torch.testing.assert_close(split["weights"], whole["weights"], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("option", [{"trim": True}, {"max_tokens": 256}], ids=str)
+def test_trimming_gives_the_update_of_the_padded_batch_and_resumes_exactly(option):
+    hf = pytest.importorskip("transformers")
+
+    def make_model():
+        sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64}
+        config = hf.LlamaConfig(
+            num_hidden_layers=1, num_attention_heads=2, use_cache=False, **sizes
+        )
+        model = hf.LlamaForCausalLM(config).to(DEVICE)
+        model.lm_head.register_forward_hook(lambda _, x, y: scored.append(y.shape[:-1].numel()))
+        return model
+
+    def run(out_dir, add=saving(), **more):  # noqa: B008
+        sgd = lambda model: torch.optim.SGD(model.parameters(), 0.1)  # noqa: E731
+        return train(False, make_model, sgd, None, batches, add, out_dir=out_dir, **more)["weights"]
+
+    mask = torch.arange(200) < torch.tensor([200, 9, 30, 12, 25, 5, 40, 17])[:, None]
+    ids = torch.randint(50, (6, *mask.shape), generator=torch.Generator().manual_seed(0)) * mask
+    batches = [
+        {"input_ids": x, "attention_mask": mask.long(), "labels": x.masked_fill(~mask, -100)}
+        for x in ids
+    ]
+    scored = []
+    trimmed = run("trimmed", saving(lambda m: m.iteration == 5 and scored.clear()), **option)
+    assert 0 < sum(scored) <= mask.sum()
+    torch.testing.assert_close(trimmed, run("padded"), rtol=1e-3, atol=1e-5)
+    with pytest.raises(Killed):
+        run("killed", saving(kill_at(5)), **option)
+    assert_same(run("killed", **option), trimmed)
