@@ -28,6 +28,20 @@ _LIBRARY.impl(
 )
 
 
+def _dropout(inputs: Tensor, probability: float, training: bool | None) -> Any:
+    """Draw the mask as eager dropout does, and leave the products to be fused.
+
+    That saves a tenth of the update of a tabular model with dropout in each layer.
+    """
+    if not inputs.is_cpu or training is False or not 0 < probability < 1:
+        return NotImplemented
+    # The mask is filled in the order of the input's memory, which Inductor would not keep.
+    order = inputs.dim_order()
+    draws = torch.empty(inputs.permute(order).shape, dtype=torch.int32, device="cpu")
+    kept = draws.bernoulli_(1 - probability).movedim(tuple(range(inputs.ndim)), order) != 0
+    return inputs * kept * (1 / (1 - probability)), kept
+
+
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     sizes = [*left.shape, right.shape[1]]
     if not (
@@ -54,6 +68,7 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any
 
 #: By operator, a function that gives its result in other operators, or NotImplemented.
 REPLACEMENTS: dict[Any, Any] = {
+    aten.native_dropout.default: _dropout,
     aten.mm.default: _product,
     aten.addmm.default: _product_with_bias,
 }
