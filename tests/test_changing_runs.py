@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from tests.ranks import results_of
 from tests.support import (
     Killed,
     assert_same,
@@ -375,3 +376,14 @@ def test_a_finished_run_that_is_started_again_has_its_final_scores(trigger):
         ], read_log()
 
     assert run() == run() == run()
+
+
+def test_on_ranks_a_thawed_group_and_a_larger_batch_resume_and_stay_alike():
+    seed()
+    frozen = make_model()[0].weight
+    for (straight, resumed), (on_other_rank, _) in results_of(
+        2, "-m", "tests.changing_on_ranks"
+    ).values():
+        assert_same(resumed, straight)
+        assert_same(on_other_rank, straight)
+        assert (straight[0] - frozen).abs().max() > 0.01

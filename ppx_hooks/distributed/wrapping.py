@@ -73,15 +73,19 @@ def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimize
 
     They are those of parameters outside the models, and of any that are frozen now and thaw later.
     """
+    models = list(models)
     covered: set[Tensor] = set()
     for part in (part for model in models for part in model.modules()):
         if modules.is_parallel(part) or isinstance(calls.redirection(part), Detour):
             covered.update(p for p in part.parameters() if p.requires_grad)
-    trained = (p for optimizer in optimizers for p in modules.parameters_of(optimizer))
+    trained = dict.fromkeys(p for optimizer in optimizers for p in modules.parameters_of(optimizer))
+    # A frozen parameter that is in no optimizer may yet join one, with add_param_group.
+    frozen = (p for model in models for p in model.parameters() if _may_thaw(p))
     hooks = []
-    for parameter in dict.fromkeys(trained):
+    for parameter in trained | dict.fromkeys(frozen):
         if parameter not in covered and not modules.is_sharded(parameter):
-            broadcast(parameter)
+            if parameter in trained:  # The others got rank 0's values with their model.
+                broadcast(parameter)
             if parameter.is_floating_point():
                 thawed = parameter.requires_grad  # torch hooks only a tensor that wants gradients.
                 hooks.append(
@@ -89,6 +93,12 @@ def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimize
                 )
                 parameter.requires_grad_(thawed)
     return hooks
+
+
+def _may_thaw(parameter: Tensor) -> bool:
+    """Return whether a parameter is frozen, and is not of a quantised kind."""
+    is_plain = type(parameter) is nn.Parameter and not parameter.is_inference()
+    return is_plain and not parameter.requires_grad
 
 
 def _average(parameter: Any) -> None:
