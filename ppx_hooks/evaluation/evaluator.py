@@ -30,7 +30,7 @@ from ppx_hooks.evaluation.loop import for_each_batch, leaving_no_trace
 from ppx_hooks.evaluation.measurement import Measurement
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.evaluation.prediction import Collector, Write, predict_all
-from ppx_hooks.evaluation.sharded import Sized
+from ppx_hooks.evaluation.sharded import Sized, watched
 from ppx_hooks.evaluation.weights import using_weights
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.evaluation import Evaluation
@@ -362,6 +362,7 @@ class Evaluator(Extension):
             training = self.mode == "train"
             stack.enter_context(leaving_no_trace(self.modules, loader, training, **options))
             if ranks.size > 1 and self._manager is None:  # Within a run, Distribute does this.
+                stack.enter_context(watched(ranks, self.models.values()))
                 for buffer in stack.enter_context(buffers.buffers_kept(self.models.values())):
                     wrapping.broadcast(buffer)
             yield

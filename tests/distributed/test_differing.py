@@ -237,19 +237,31 @@ def vote_after_backward():
     trainer_of(model, "vote", step).run(make_loader())
 
 
+def lone_batch():
+    """Outside any run, rank 0 gathers in its loss while rank 1 has no batch."""
+    dist.init_process_group("gloo")
+    handler = ppx.Handler(gathered_negatives, count=lambda batch: len(batch[0]))
+    ppx.Evaluator(handler, make_model()).run(make_loader(4), share=True)
+
+
 SCENARIOS = LIKE_ONE_PROCESS | {
     "drift": partial(drifting, at=3),
     "drift before a save": partial(drifting, at=5, every=3),
     "drift at the end": partial(drifting, at=6),
     "drift of shards": partial(drifting, at=1, mesh={"replicate": 2, "shard": 1}),
     "allowed drift": partial(drifting, at=3, compare_replicas=False),
+    "bf16": partial(experts, accumulate=2, strategy="fsdp", mixed_precision="bf16"),
     "model": exported,
     "adapter": partial(exported, lora=True),
     "layer drop": lambda _: layer_drop(find_unused_parameters=True),
 }
 OTHERS = experts_as_units, heads_as_units, messages_about_units, own_backward, gathering_loss
 SCENARIOS |= {scenario.__name__: scenario for scenario in OTHERS}
-FAILING = {"unused layers": layer_drop, "vote after backward": vote_after_backward}
+FAILING = {
+    "unused layers": layer_drop,
+    "vote after backward": vote_after_backward,
+    "lone batch": lone_batch,
+}
 
 
 @pytest.fixture(scope="module")
@@ -264,6 +276,12 @@ def test_experts_that_get_no_sample_are_updated_as_in_one_process(ranks, name):
     alone = experts("alone", Experts if name == "outermost" else Layers)
     assert_same(*ranks[name])
     torch.testing.assert_close(ranks[name][0], alone, atol=1e-5, rtol=0)
+
+
+def test_an_expert_that_no_rank_uses_keeps_its_weights_in_mixed_precision_too(ranks):
+    seed()
+    for key, start in Layers().state_dict().items():
+        assert torch.equal(ranks["bf16"][0][key], start) == ("experts.3" in key)
 
 
 def test_ranks_that_would_run_different_units_are_refused_with_the_cure(ranks):
@@ -318,11 +336,17 @@ def test_save_pretrained_writes_the_whole_of_a_sharded_model(ranks, name):
         assert not torch.allclose(loaded, untrained)
 
 
-@pytest.mark.parametrize("name", FAILING)
+@pytest.mark.parametrize("name", ["unused layers", "vote after backward"])
 def test_parameters_that_ddp_waits_for_in_vain_are_an_error_at_once(name):
     done = on_ranks(2, __file__, name, check=False, timeout=60)
     assert done.returncode == [1, 1]
     assert "give Distribute find_unused_parameters=True" in done.stderr
+
+
+def test_a_loss_that_waits_for_a_rank_without_a_batch_is_a_prompt_error():
+    done = on_ranks(2, __file__, "lone batch", check=False, timeout=60)
+    assert done.returncode == [1, 1]
+    assert "rank 0 waits inside the model" in done.stderr
 
 
 def test_layers_may_be_dropped_once_ddp_has_been_told(ranks):

@@ -111,10 +111,24 @@ def data_size(mesh):
     return size() // MESHES[mesh].get("tensor", 1) if size() > 1 else 1
 
 
-def build(out, mesh, *, device="cpu", dropout=0.0, adam=None, handler=None, run=None, **options):
+def build(
+    out,
+    mesh,
+    *,
+    device="cpu",
+    dropout=0.0,
+    adam=None,
+    handler=None,
+    run=None,
+    spare=False,
+    **options,
+):
     seed()
     with torch.device(device):
         model = Net(dropout)
+    if spare:
+        model.blocks[0].spare = nn.Linear(6, 12)
+        options["plan"] = PLAN | {"blocks.*.spare": "colwise"}
     optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3, **adam or {})
     handler = handler or ppx.Handler(F.cross_entropy, clip_norm=0.5)
     run = {"max_epochs": 1, "out_dir": out, "extensions": [ext.EMA(0.5)]} | (run or {})
@@ -182,7 +196,15 @@ def lora(out, device="cpu"):
     return whole(dict(model.state_dict()))
 
 
+def unused_layer(out, device="cpu"):
+    """A layer that the plan splits is never called. Weight decay must leave it alone."""
+    trainer = build(out, "shard-tensor", adam={"weight_decay": 0.1}, spare=True)
+    trainer.run(loader_for("shard-tensor", 16))
+    return whole(dict(trainer.models["main"].state_dict()))
+
+
 LIKE_ONE_PROCESS = {
+    "unused layer": unused_layer,
     "shard-tensor": partial(trained, mesh="shard-tensor", device="meta", adam={"foreach": True}),
     "replicate-tensor": partial(trained, mesh="replicate-tensor", adam={"fused": True}),
     "tensor": partial(trained, mesh="tensor", activation_checkpointing=True, precision="fp16"),

@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -149,7 +149,7 @@ class Distribute(StockExtension):
             if not dist.is_initialized():
                 launch.join(manager.device, self._timeout)
                 # The group outlives the run: the script may go on with its models, or another run.
-                atexit.register(_leave)
+                atexit.register(_destroy_groups)
             manager.ranks = meshes.ranks_of(sizes, self._timeout, self._shard)
         manager.ranks.data.global_batch = self._global_batch
 
@@ -240,10 +240,12 @@ class Distribute(StockExtension):
         wrapper = nn.parallel.DistributedDataParallel(model, **self._options)
         if manager.ranks.size > 2:
             wrapping.settle_buckets(wrapper)
-        self._hooks.enter_context(wrapping.Detour(wrapper, optimizers))
-        if getattr(getattr(manager.trainer, "handler", None), "compiled", None) is not None:
-            # Dynamo goes straight to the forward of a module without hooks, and misses the detour.
-            self._hooks.enter_context(model.register_forward_pre_hook(_no_change))
+        handler = getattr(manager.trainer, "handler", None)
+        if not _is_called_by_handler(handler, manager.raw_models, model):
+            self._hooks.enter_context(wrapping.Detour(wrapper, optimizers))
+            if getattr(handler, "compiled", None) is not None:
+                # Dynamo goes straight to the forward of a module without hooks, past the detour.
+                self._hooks.enter_context(model.register_forward_pre_hook(_no_change))
         return wrapper
 
     def before_test(self, manager: ExtensionsManager) -> None:
@@ -259,12 +261,10 @@ class Distribute(StockExtension):
     def finalize(self, manager: ExtensionsManager) -> None:
         self._own_buffers.close()
         self._hooks.close()
-        if manager.error is not None and not isinstance(
-            manager.error, SystemExit | KeyboardInterrupt
-        ):
-            atexit.unregister(_leave)  # Leaving in good order would wait for the other ranks.
         if manager.error is not None:
             manager.ranks.leave()
+            if not isinstance(manager.error, SystemExit | KeyboardInterrupt):
+                atexit.unregister(_destroy_groups)  # That would wait for the other ranks.
 
 
 class _Replicas:
@@ -319,6 +319,13 @@ class _Fillers:
     on_exception = finalize = after_train_iter
 
 
+def _is_called_by_handler(handler: Any, models: Mapping[str, nn.Module], model: nn.Module) -> bool:
+    """Return whether a stock Handler trains this model by calling its wrapper."""
+    if not isinstance(handler, Handler) or handler.runs_own_code or handler.compute_loss:
+        return False
+    return model is models.get("main", next(iter(models.values())))
+
+
 def _no_change(*_: Any) -> None:
     pass
 
@@ -329,6 +336,6 @@ def _world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _leave() -> None:
+def _destroy_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
