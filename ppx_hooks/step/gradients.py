@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals.sharded_tensors import multiply_all
+from ppx_hooks._support.internals.tensor_lists import multiply_all
 from ppx_hooks._support.models import layouts, modules
 from ppx_hooks.distributed.topology import Ranks
 

@@ -11,6 +11,7 @@ import torch
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.checkpoints import store
+from ppx_hooks.migrations.shards import OldShards
 from ppx_hooks.storage import location
 from tests.distributed import scenarios
 from tests.ranks import on_ranks, results_of
@@ -158,7 +159,7 @@ def test_the_shards_of_format_1_are_verified_and_run_no_code():
     with pytest.raises(ppx.DamagedCheckpointError):
         store.read(location(copy))
     with pytest.raises(ValueError, match="not safe"):
-        store.read(location(copy), verified=False)
+        OldShards(location(copy), {"files": {}}, print).load([])  # No checksum stops it.
 
 
 def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):

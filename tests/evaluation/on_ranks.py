@@ -42,7 +42,8 @@ def every_loader_gives_each_sample_once():
             assert found.tolist() == data.tolist(), name
             total = torch.tensor(len(seen))
             dist.all_reduce(total)
-            assert total == size, name
+            # To tell ready batches from samples, each rank tries one row again.
+            assert 0 <= total - size <= SIZE * (name == "ready batches"), name
             identity.predict(loader, write=lambda *pair, w=written: w.append(pair))
             assert all(indices == output.tolist() for indices, output in written), name
             assert sum(len(indices) for indices, _ in written) == (0 if RANK else size), name

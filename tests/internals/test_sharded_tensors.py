@@ -12,10 +12,10 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from ppx_hooks._support.internals.sharded_tensors import (
     METADATA_GLOBALS,
     is_strided,
-    multiply_all,
     set_timeout,
     with_shard,
 )
+from ppx_hooks._support.internals.tensor_lists import multiply_all
 
 
 @pytest.fixture

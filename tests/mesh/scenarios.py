@@ -167,7 +167,8 @@ def own_step(out, mesh):
 
     def step(manager, batch):
         optimizer.zero_grad()
-        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        ppx.weighted(manager, loss, (batch[1] != -100).sum()).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         ppx.report({"partial": model.out.bias.detach().square().sum()})
         optimizer.step()

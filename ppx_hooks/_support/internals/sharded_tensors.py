@@ -32,11 +32,6 @@ def is_strided(placement: Any) -> bool:
     return getattr(placement, "split_factor", 1) > 1
 
 
-def multiply_all(shards: list[Tensor], factor: Tensor) -> None:
-    """Scale tensors in place with one kernel. torch's public way to that takes only parameters."""
-    torch._foreach_mul_(shards, factor)
-
-
 def set_timeout(group: Any, timeout: datetime.timedelta) -> None:
     """Change how long a process group waits. A device mesh makes its own with torch's default."""
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)

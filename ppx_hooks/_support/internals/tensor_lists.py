@@ -14,6 +14,11 @@ def wide_norms_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Scale tensors in place. torch's public way to that takes only parameters."""
+    torch._foreach_mul_(tensors, factor)
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target."""
     torch._foreach_copy_(targets, sources)
