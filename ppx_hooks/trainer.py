@@ -148,7 +148,7 @@ class Trainer:
         manager, move = self._manager, mover(self._manager.device)
         run: RunStep = step.run
         if isinstance(step, Handler) and step.may_look:
-            run = loop.showing(run, step.under_way)
+            run = loop.showing_outputs(run, step.under_way)
         for wrapper in lifecycle_of(manager).parts.registry.step_wrappers:
             run = wrapper(run)
         while not manager.stopped:

@@ -9,7 +9,6 @@ import ppx_hooks as ppx
 from tests.support import run_python
 
 
-@pytest.mark.xfail(reason="Counting still patches Dynamo.")
 def test_a_plain_run_leaves_other_libraries_and_the_process_as_they_were():
     run_python("-m", "tests.untouched")
 

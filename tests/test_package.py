@@ -155,3 +155,12 @@ def test_private_parts_of_other_libraries_are_used_from_one_place():
 
 def test_the_top_level_shows_the_layers():
     assert len(list((ROOT / "ppx_hooks").glob("*.py"))) <= 8
+
+
+def test_the_page_on_the_architecture_names_only_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", page)
+    assert len(named) > 30
+    assert [
+        n for n in named if not ((ROOT / n).exists() or (ROOT / "ppx_hooks" / n).exists())
+    ] == []

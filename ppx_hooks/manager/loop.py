@@ -66,10 +66,10 @@ class Loop:
         """Return the batches of the next update, and the samples in each."""
         feed, data = self._feed, self._parts.data
         feed.origins_kept, is_first = data.accumulate, not feed.position
-        if data.accumulate == 1 and (feed.ahead is not None or not self._marks):
+        if data.accumulate == 1 and (feed.ahead is not None or not self._may_save_failed_fetch):
             return [feed.take()], [feed.size]
-        if self._marks:
-            feed.mark()
+        if self._may_save_failed_fetch:
+            feed.mark()  # If the fetch fails, the run is saved as it stands now.
         try:
             batches, sizes = [feed.take()], [feed.size]
             while len(batches) < data.accumulate and (data.epoch_length or not feed.has_ended()):
@@ -80,13 +80,18 @@ class Loop:
             raise
         if data.accumulate > 1:
             self._earlier = list(zip(batches[:-1], sizes, strict=False))
-        if is_first and len(batches) < data.accumulate and not self._has_named_short_epoch:
+        if is_first and len(batches) < data.accumulate:
+            self._name_short_epoch(len(batches))
+        return batches, sizes
+
+    def _name_short_epoch(self, batches: int) -> None:
+        if not self._has_named_short_epoch:
             self._has_named_short_epoch = True
             self._parts.manager.say(
-                f"accumulate is {data.accumulate}, but an epoch has only {len(batches)} batch(es), "
-                "and an update ends with its epoch. With run(train_len=...), it takes more."
+                f"accumulate is {self._parts.data.accumulate}, but an epoch has only {batches} "
+                "batch(es), and an update ends with its epoch. With run(train_len=...), it takes "
+                "more."
             )
-        return batches, sizes
 
     def begin_iteration(self, batch: Any, size: int | None, count: float | None = None) -> None:
         """Open a new observation, and emit `before_train_iter`."""
@@ -100,7 +105,7 @@ class Loop:
         self._reports.admit_other_threads(True)
         update.is_running = True
 
-    def showing(self, run: RunStep, under_way: Callable[[], UnderWay]) -> RunStep:
+    def showing_outputs(self, run: RunStep, under_way: Callable[[], UnderWay]) -> RunStep:
         """Return `run`, during which the manager shows what the step has made so far."""
 
         def shown(batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult | None:
@@ -155,14 +160,17 @@ class Loop:
     def ends_epoch_late(self) -> bool:
         """Before a fetch, end the epoch if its pass turns out to be over. Return whether it is."""
         feed = self._feed
-        if self._parts.data.epoch_length is not None or not (feed.is_stream and feed.position):
+        may_end = self._parts.data.epoch_length is None and feed.is_stream and feed.position
+        if not (may_end and self.pass_is_over() and self.pass_ends_epoch()):
             return False
-        if not (self.pass_is_over() and self.pass_ends_epoch()):
-            return False
+        self.tick_for_epoch_alone()
+        return True
+
+    def tick_for_epoch_alone(self) -> None:
+        """End an epoch whose last iteration has had its tick, for the entries that wait for it."""
         self._reports.open()
         self._parts.registry.answers.clear()
         self.tick(epoch_over=True, poll=False)
-        return True
 
     def _is_due(self) -> bool:
         """Return whether this iteration needs a tick and a cut."""
@@ -223,7 +231,7 @@ class Loop:
 
     def _look_ahead(self, ask: Callable[[bool], bool], will_save: bool, at: Moment) -> bool:
         """Ask the feed about the end of a pass, for which it may have to fetch the next batch."""
-        if self._marks:
+        if self._may_save_failed_fetch:
             self._feed.mark()
         try:
             return ask(will_save)
@@ -308,7 +316,7 @@ class Loop:
     def _note_failed_fetch(self, error: BaseException, unfinished: Unfinished) -> None:
         interruption = self._parts.interruption
         interruption.unfinished = unfinished
-        if self._marks:  # The feed has raised on every rank.
+        if self._may_save_failed_fetch:  # The feed has raised on every rank.
             self._feed.back_to_mark()
             interruption.savable = error
 
@@ -354,7 +362,9 @@ class Loop:
         """Make the schedule from where the run stands."""
         parts, consensus, data = self._parts, self._consensus, self._parts.data
         self._feed: Feed = data.feed  # type: ignore[assignment]
-        self._marks = bool(parts.interruption.savers and data.feed and data.feed.can_fail)
+        self._may_save_failed_fetch = bool(
+            parts.interruption.savers and data.feed and data.feed.can_fail
+        )
         self._earlier = []
         self._epoch_end = self._progress.epoch_start + (data.epoch_length or math.inf)
         self._interrupt_agreed = False

@@ -178,10 +178,8 @@ class OwnLoop:
         """End the epoch if its pass is over, and the loop made no iteration of the last batch."""
         self._left_pass = False
         if self._loop.pass_is_over() and self._loop.pass_ends_epoch():
-            self._parts.reports.open()
-            self._parts.registry.answers.clear()
             self._cuts.held = self._between_passes = True
-            self._loop.tick(epoch_over=True, poll=False)
+            self._loop.tick_for_epoch_alone()
             self._finish_if_over()
 
     def __len__(self) -> int:

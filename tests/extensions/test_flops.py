@@ -127,6 +127,16 @@ def test_a_step_function_is_asked_for_a_formula(monkeypatch, capsys):
     assert read_log()[-1].keys() & {"mfu", "throughput"} == {"throughput"}
 
 
+def test_a_count_that_does_not_fit_in_memory_costs_only_the_utilisation(monkeypatch, capsys):
+    def run_out(forward):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("ppx_hooks._support.internals.flops.count", run_out)
+    run(monkeypatch, None, batches_of(3, 5), ext.Throughput(0, peak_flops=1))
+    assert capsys.readouterr().err.count("Give Throughput flops=") == 1
+    assert read_log()[-1].keys() & {"mfu", "throughput"} == {"throughput"}
+
+
 @pytest.mark.parametrize(
     "options", [{"peak_flops": 0}, {"peak_flops": "1e12"}, {"flops": len}, {"flops": 5}]
 )

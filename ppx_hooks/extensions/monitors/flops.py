@@ -16,9 +16,9 @@ _LOOK_AT_PARAMETERS = 100  # Once in this many iterations.
 
 
 def can_count(manager: ExtensionsManager) -> bool:
-    """Return whether the run's forward pass can be made on its own, outside an update."""
+    """Return whether the run's forward pass can be made on its own, as an update makes it."""
     handler = getattr(manager.trainer, "handler", None)
-    if not isinstance(handler, Handler):
+    if not isinstance(handler, Handler) or handler.trimming is not None:
         return False
     return not (handler.has_own_step or handler.overrides("eval_step"))
 
@@ -44,7 +44,12 @@ class CountedFlops:
         trained = sum(p.requires_grad for model in models for p in model.parameters())
         if trained == self._trained:
             return False
-        self._trained, self._per_element = trained, _count(manager) / _elements(manager.batch)
+        self._trained = trained
+        try:
+            self._per_element = _count(manager) / _elements(manager.batch)
+        except torch.OutOfMemoryError:  # Recover may have made the update in smaller pieces.
+            self._per_element = 0.0
+            manager.say("A whole batch does not fit to count its FLOPs. Give Throughput flops=.")
         return True
 
 

@@ -64,8 +64,8 @@ class Throughput(StockExtension):
                 self._flops = CountedFlops()
             else:
                 manager.say(
-                    f"{self.name} reports no mfu: it cannot count the FLOPs of a step of your own. "
-                    "Give it flops=lambda batch: 6 * parameters * tokens_in(batch), say."
+                    f"{self.name} reports no mfu, since it can count the FLOPs of a plain Handler "
+                    "only. Give it flops=lambda batch: 6 * parameters * tokens_in(batch), say."
                 )
         if self._flops is not None:
             manager.wrap_step(self._noting_batches)
@@ -118,7 +118,7 @@ class Throughput(StockExtension):
             # Weighted by seconds, the mean over iterations and ranks is one rank's true rate.
             rate = manager.ranks.data.size * self._items / self._seconds
             manager.observation["throughput"] = (rate, self._seconds)
-            if self._flops is not None:
+            if self._work:
                 manager.observation["mfu"] = self._work / self._seconds / self._peak, self._seconds
             self._items = self._seconds = self._work = 0.0
 
