@@ -10,20 +10,20 @@ import torch
 import transformers
 
 VOCABULARY, ROWS, LENGTH = 256, 4, 16
-_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 64}
-_SIZES |= {"num_hidden_layers": 32, "num_attention_heads": 2}
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 64}
+SIZES |= {"num_hidden_layers": 32, "num_attention_heads": 2}
 
 
 @functools.cache
 def llama():
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SIZES, use_cache=False))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, use_cache=False))
 
 
 @functools.cache
 def bert():
     torch.manual_seed(0)
-    return transformers.BertForSequenceClassification(transformers.BertConfig(**_SIZES))
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES))
 
 
 @functools.cache
