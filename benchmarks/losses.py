@@ -86,7 +86,7 @@ def training(work, model, loss_of, accumulate=1, is_step=False):
 
 
 def evaluation(work, model, make, metrics=None, **options):
-    batches = [make() for _ in range(10)]
+    batches = [make() for _ in range(30)]
     evaluator = ppx.Evaluator(ppx.Handler(**options), model, metrics=metrics)
 
     @torch.no_grad()
@@ -104,7 +104,7 @@ def evaluation(work, model, make, metrics=None, **options):
         return time.process_time() - start
 
     ways = {"ours": lambda: evaluator.run(batches), "by hand": by_hand}
-    found = interleave({name: functools.partial(timed, way) for name, way in ways.items()}, 9)
+    found = interleave({name: functools.partial(timed, way) for name, way in ways.items()}, 7)
     return Row(work, ratios(*found.values()), f"{millis(found['by hand'])} by hand", at_most=1.1)
 
 

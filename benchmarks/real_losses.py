@@ -125,7 +125,7 @@ def sentences(name, columns, labels, as_model=False):
     def compute_loss(_, batch):
         return loss([{EMBEDDING: x} for x in batch[0].unbind(1)], batch[1])
 
-    return model, batch, {"compute_loss": compute_loss}
+    return model.encoder, batch, {"compute_loss": compute_loss}
 
 
 def classifier(loss_fn, target):
@@ -248,7 +248,9 @@ def errors(make):
         found.append(gradient(model))
     optimizer = torch.optim.SGD(model.train().parameters(), lr=0)
     with tempfile.TemporaryDirectory() as out:
-        trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=2, out_dir=out)
+        trainer = ppx.Trainer(
+            handler, models=model, optimizers=optimizer, max_epochs=2, out_dir=out
+        )
         trainer.extend(lambda _: model.eval(), trigger=(1, "epoch"))
         trainer.extend(ext.Distribute(find_unused_parameters=True))
         trainer.run(batches)
@@ -266,7 +268,9 @@ def main():
                 ours, plain = errors(make)
             joinable, exact = joinable + (name[0] != "*"), exact + (name[0] != "*" and ours < 1e-4)
             worse += ours > max(plain, 1e-4)
-            show(f"{name:38} {ours:8.1e}  plain mean {plain:8.1e}  {said.getvalue()[11:90].strip()}")
+            show(
+                f"{name:38} {ours:8.1e}  plain mean {plain:8.1e}  {said.getvalue()[11:90].strip()}"
+            )
     show(f"{exact} of {joinable} are exact. {worse} are further off than the plain mean.")
 
 

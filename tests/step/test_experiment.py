@@ -418,6 +418,14 @@ def test_elsewhere_it_is_computed_for_each_micro_batch(form, loss_fn, options, s
     assert said in capsys.readouterr().err
 
 
+def test_a_short_last_batch_with_as_many_samples_as_terms_is_no_loop_over_samples():
+    (model, batches), loss_fn = regression([16, 16, 2], 3), WHOLE_BATCH["two widths"]
+    parts = [joined(loss_fn, [batch], model)[1] for batch in batches]
+    train(*handler_for("model", model, loss_fn, accumulate=3), batches)
+    expected = [(16 * a + 16 * b + 2 * c) / 34 for a, b, c in zip(*parts, strict=True)]
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
 def test_outputs_that_would_be_too_large_are_not_joined(monkeypatch, capsys):
     monkeypatch.setattr("ppx_hooks.step.counting.experiment.MOST_JOINED", 15 * 15)
     model, batches = regression([8, 8], 3)

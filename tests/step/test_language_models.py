@@ -55,6 +55,27 @@ def test_the_gradient_and_the_mean_are_those_of_the_joined_batch(make_model, col
     assert_joined(ppx.Handler(accumulate=4), model, batches, (loss.item(), list(gradients)))
 
 
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_the_router_of_a_mixture_of_experts_gets_no_more_than_its_gradient(has_mask, capsys):
+    import transformers as hf
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 11}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_local_experts": 4}
+    config = hf.MixtralConfig(**sizes, output_router_logits=True, router_aux_loss_coef=10.0)
+    model, calls, tokens = hf.MixtralForCausalLM(config), [], torch.randint(11, (4, 2, 16))
+    mask = {"attention_mask": torch.ones(2, 16)} if has_mask else {}
+    batches = [{"input_ids": rows, "labels": rows, **mask} for rows in tokens]
+    loss = sum(model(**batch).loss for batch in batches) / 4
+    expected = list(torch.autograd.grad(loss, list(model.parameters())))
+    model.register_forward_hook(lambda *_: calls.append(1))
+    forget = ppx.make_extension()(lambda run: run.iteration == 1 and calls.clear())
+    row = train(ppx.Handler(accumulate=4), model, batches, forget)
+    assert row["train/loss"] == pytest.approx(loss.item()) and len(calls) == 4
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+    assert "function of the whole batch" in capsys.readouterr().err
+
+
 def next_token_accuracy(model):
     batch = pad(SAMPLES[:8])
     guesses, wanted = model(**batch)["logits"].argmax(2)[:, :-1], batch["labels"][:, 1:]

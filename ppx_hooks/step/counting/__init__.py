@@ -1,6 +1,11 @@
 """What a loss is a mean over, which decides how the losses of several batches are joined.
 
-`trace` proposes the terms of a loss and their divisors, and `watcher` keeps it out of the model's
-layers. `experiment` runs the loss on parts of a batch, from which `verdict` decides. `counter`
-applies the verdict to each batch. `formulas` reads counts off a batch without running the model.
+Once for each loss:
+    `experiment` runs it on some `rows` of a batch, and `verdict` decides from the values how each
+    term is counted. `knowledge` keeps that with the run.
+
+For each batch, in `counter`:
+    `trace` finds the terms and their divisors, while `watcher` keeps it out of the model's layers.
+    `weighing` applies the verdict to them. Where nothing can be traced, `formulas` reads the counts
+    off the batch.
 """

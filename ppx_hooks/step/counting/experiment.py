@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modes, modules
-from ppx_hooks.batches.splitting import CannotSplitError, concatenate, take_rows
+from ppx_hooks.batches.splitting import CannotSplitError, take_rows
 from ppx_hooks.batches.structure import known_size, leaves, map_batch
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting import watcher
 from ppx_hooks.step.counting.formulas import SAMPLES, Countable
-from ppx_hooks.step.counting.terms import IGNORED, Piece, Seen
+from ppx_hooks.step.counting.rows import FEW_NUMBERS, FEW_ROWS, Rows, numbers_in
+from ppx_hooks.step.counting.terms import Piece, Seen
 from ppx_hooks.step.counting.trace import UNSEEN, Trace
 from ppx_hooks.step.counting.verdict import (
     COUNTED,
@@ -43,89 +44,11 @@ from ppx_hooks.step.sandbox import Sandbox
 T = TypeVar("T")
 #: The most numbers in any tensor that a loss gets or makes on joined outputs: 512 MiB in fp32.
 MOST_JOINED = 2**27
-# An experiment takes 5 rows, or up to 64 if they hold no more numbers than this together.
-_FEW_ROWS, _MANY_ROWS, _FEW_NUMBERS = 5, 64, 2**14
 _REPEATS_UNDER_NOISE = 6
-_MOST_PIECES = 4
 
 
 class _FailedError(Exception):
     """The script's code has raised on some rank. If it does so in training too, that will show."""
-
-
-def shared_pieces(pieces: Sequence[Piece], device: torch.device, ranks: Ranks) -> list[Piece]:
-    """Return a few of the ranks' pieces, the same on each. The one with most to show is first."""
-    own = [piece for piece in pieces if piece.samples]
-    offers = ranks.exchange("a look at the loss", [_variety(piece) for piece in own])
-    ranked = [(v, -rank, -n) for rank, offer in enumerate(offers) for n, v in enumerate(offer)]
-    ranked.sort(reverse=True)
-    ranked[1:] = sorted(ranked[1:], key=lambda offer: offer[0][1])  # The emptiest differ most.
-    chosen = [(-rank, -number) for _, rank, number in ranked[:_MOST_PIECES]]
-    if ranks.size == 1:
-        return [own[number] for _, number in chosen]
-    mine = {n: _moved(own[n], torch.device("cpu")) for rank, n in chosen if rank == ranks.rank}
-    sent = ranks.exchange("a look at the loss", mine)
-    return [_moved(sent[rank][number], device) for rank, number in chosen]
-
-
-def _moved(piece: Piece, device: torch.device) -> Piece:
-    return piece._replace(batch=map_batch(piece.batch, lambda part: part.to(device)), on_host=None)
-
-
-def _variety(piece: Piece) -> tuple[float, float]:
-    """Return how much the rows of a piece differ in their padding, and how full they are."""
-    fullness = _fullness(piece.batch, piece.samples)
-    return max(fullness) - min(fullness), sum(fullness) / len(fullness)
-
-
-def _fullness(data: Any, size: int) -> list[float]:
-    """Return for each row how many of its numbers are not one of the usual paddings."""
-    total = [0.0] * size
-    for leaf in leaves(data):
-        if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
-            if leaf.shape[:1] == (size,) and leaf.numel():
-                kept = ~leaf.isnan() if leaf.is_floating_point() else (leaf.long() != IGNORED)
-                # A 0 may be a token like any other, so it only breaks ties.
-                is_token = leaf.ndim > 1 and not leaf.is_floating_point()
-                for mask, weight in ((kept, 1.0), (leaf != 0, 1e-3))[: 1 + is_token]:
-                    counts = mask.reshape(size, -1).sum(1).tolist()
-                    total = [a + weight * b for a, b in zip(total, counts, strict=True)]
-    return total
-
-
-class _Rows:
-    """A batch or an output, of which an experiment takes rows along one axis."""
-
-    def __init__(self, parts: Sequence[Any], sizes: Sequence[int], axis: int = 0) -> None:
-        self._axis = axis
-        parts = [self._turned(part) for part in parts]
-        self._data, self.size = parts[0], sizes[0]
-        numbers = sum(leaf.numel() for leaf in leaves(self._data) if isinstance(leaf, Tensor))
-        wanted = min(max(_FEW_NUMBERS * self.size // max(numbers, 1), 2), _MANY_ROWS)
-        for part, size in zip(parts[1:], sizes[1:], strict=True):
-            if self.size < min(wanted, _FEW_ROWS):
-                with contextlib.suppress(CannotSplitError):
-                    self._data = concatenate([self._data, part], [self.size, size])
-                    self.size += size
-        # Rows from the fullest to the emptiest are the likeliest to tell counts apart.
-        fullness = _fullness(self._data, self.size)
-        self.by_fullness = sorted(range(self.size), key=lambda row: -fullness[row])
-        taken = min(max(wanted, _FEW_ROWS), self.size)
-        places = (round(n * (self.size - 1) / max(taken - 1, 1)) for n in range(taken))
-        chosen = [self.by_fullness[place] for place in places]
-        self.first, self.rest = chosen[: max(taken * 2 // 5, 1)], chosen[max(taken * 2 // 5, 1) :]
-        if taken == 4:  # A single row is more than some code can take.
-            self.first, self.rest = chosen[:2], chosen[2:]
-
-    def take(self, rows: Sequence[int]) -> Any:
-        """Return these rows."""
-        return self._turned(take_rows(self._data, rows, self.size))
-
-    def _turned(self, data: Any) -> Any:
-        def turn(part: Any) -> Any:
-            return part.transpose(0, 1).contiguous() if getattr(part, "ndim", 0) > 1 else part
-
-        return map_batch(data, turn) if self._axis else data
 
 
 class Experiment:
@@ -212,13 +135,13 @@ class Experiment:
         if self._seen.result is None:
             raise _FailedError
         pairs, predict = [self._seen.result], self._computation.predict
-        for piece in self._pieces[1:] if self._pieces[0].samples < _FEW_ROWS else ():
-            if sum(map(_numbers_in, pairs)) < _FEW_NUMBERS or len(pairs) == piece.samples == 1:
+        for piece in self._pieces[1:] if self._pieces[0].samples < FEW_ROWS else ():
+            if sum(map(numbers_in, pairs)) < FEW_NUMBERS or len(pairs) == piece.samples == 1:
                 pairs.append(self._trial(functools.partial(predict, piece.batch)))
         sizes = [known_size(list(pair)) or 0 for pair in pairs]
         if not all(sizes) or self._numbers_its_rows():
             raise _FailedError
-        rows = _Rows(pairs, sizes)
+        rows = Rows(pairs, sizes)
         self._sandbox.has_sent = False
         evidence = self._evidence(self._score, rows)
         terms = evidence.single[0].terms
@@ -243,7 +166,7 @@ class Experiment:
             ]
         if self._numbers_its_rows():
             raise _FailedError
-        rows = _Rows(batches, sizes, axis)
+        rows = Rows(batches, sizes, axis)
         with self._quietest_mode(rows.take(sorted(rows.first)), len(rows.first)) as is_quiet:
             evidence = self._evidence(self._compute, rows, is_quiet)
         return self._with_model(evidence)
@@ -268,7 +191,7 @@ class Experiment:
         return verdict, evidence
 
     def _evidence(
-        self, run: Callable[[Any, Sequence[int]], Run], rows: _Rows, is_quiet: bool = True
+        self, run: Callable[[Any, Sequence[int]], Run], rows: Rows, is_quiet: bool = True
     ) -> Evidence:
         def on(chosen: Sequence[int]) -> Run:
             return run(rows.take(sorted(chosen)), sorted(chosen))  # Their order may matter.
@@ -299,7 +222,7 @@ class Experiment:
 
     # Whether a function of the whole batch can get the joined outputs.
 
-    def _why_not_joined(self, rows: _Rows, evidence: Evidence) -> str:
+    def _why_not_joined(self, rows: Rows, evidence: Evidence) -> str:
         if self._sandbox.has_sent:
             return "it talks to other ranks itself"
         if evidence.both is None:
@@ -368,7 +291,7 @@ class Experiment:
             output, target = map_batch(pair[0], _differentiable), map_batch(pair[1], _in_32_bits)
             with _Measuring() as trace:
                 result = self._computation.score_precisely(output, target)
-            self._sizes.append([_numbers_in(pair), *trace.sizes])
+            self._sizes.append([numbers_in(pair), *trace.sizes])
             outputs = [x for x in leaves(output) if _has_rows(x, len(rows)) and x.requires_grad]
             seen = watcher.seen_by(trace, result, {})
             return self._read(seen, Countable(None, target, len(rows)), rows, outputs)
@@ -471,10 +394,6 @@ def _slopes(value: Any, outputs: Sequence[Tensor], rows: Sequence[int]) -> dict[
 
 def _number(value: Any) -> float:
     return float(modules.joined(value.detach()) if isinstance(value, Tensor) else value)
-
-
-def _numbers_in(data: Any) -> int:
-    return sum(leaf.numel() for leaf in leaves(data) if isinstance(leaf, Tensor))
 
 
 def _shapes(data: Any) -> list[torch.Size]:

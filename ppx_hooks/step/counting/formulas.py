@@ -4,9 +4,11 @@ A formula is a text, so that a checkpoint can hold it: the place of a tensor in 
 counted in it, and how many of its first columns are left out, as a causal model does with labels.
 """
 
+import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,14 +25,18 @@ class Countable:
     """The tensors of one batch, with its target first."""
 
     def __init__(self, batch: Any, target: Any, samples: float) -> None:
-        found = filter(_is_dense, itertools.chain(leaves(target), leaves(batch)))
-        self._tensors, self._samples = list(itertools.islice(found, _MOST_TENSORS)), samples
+        self._batch, self._target, self.samples = batch, target, float(samples)
         self._has_target = _is_dense(target)
+
+    @functools.cached_property
+    def _tensors(self) -> list[Tensor]:
+        found = filter(_is_dense, itertools.chain(leaves(self._target), leaves(self._batch)))
+        return list(itertools.islice(found, _MOST_TENSORS))
 
     def count(self, formula: str) -> float | None:
         """Return what a formula counts, or None if this batch has no such tensor."""
         if formula == SAMPLES:
-            return float(self._samples)
+            return self.samples
         place, kind, shift = formula.split()
         if int(place) >= len(self._tensors):
             return None
@@ -96,6 +102,57 @@ class Countable:
         found = {formula: 1.0 for formula, scale in scales.items() if _is_close(scale, 1)}
         found = found or {f: scale for f, scale in scales.items() if scale > 1 and not scale % 1}
         return {} if by_value and not (found.keys() - {SAMPLES}) & set(of_values) else found
+
+
+@dataclasses.dataclass
+class Learned:
+    """The formulas that have given a count in every traced pass, each with its scale.
+
+    While all of them agree on a batch, it needs no trace. When they part, a trace shows which are
+    left. An empty table means that none is.
+
+    Attributes:
+        of_terms, of_values: By the key of a term, and of a value that is reported beside the loss.
+    """
+
+    of_terms: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    of_values: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def tables(self) -> list[dict[str, float]]:
+        """Those of the terms and of the values."""
+        return [*self.of_terms.values(), *self.of_values.values()]
+
+
+def agreed_counts(tables: Mapping[str, Mapping[str, float]], batch: Countable) -> dict[str, float]:
+    """Return by key the counts on which all formulas of a table agree."""
+    counts = {key: batch.agreed(table) for key, table in tables.items()}
+    return {key: count for key, count in counts.items() if count is not None}
+
+
+def learned_from(
+    counts: Mapping[str, Any],
+    tables: Mapping[str, dict[str, float]],
+    batch: Countable,
+    propose: Callable[[float], dict[str, float]],
+) -> tuple[dict[str, Any], dict[str, dict[str, float]]]:
+    """Return a traced pass's counts, on the host if possible, and the formulas that give them."""
+    counts, tables = dict(counts), dict(tables)
+    for key, count in counts.items():
+        if tables.get(key) != {}:
+            # Reading a count from a device is a wait, which only a doubt is worth.
+            agreed = batch.agreed(tables.get(key, {})) if isinstance(count, Tensor) else None
+            counts[key] = count = float(count) if agreed is None else agreed
+            if key in tables or count:
+                tables[key] = batch.fitting(count, tables[key]) if key in tables else propose(count)
+    return counts, tables
+
+
+def like_first(formulas: Sequence[str], batches: Sequence[Countable]) -> list[str]:
+    """Return the formulas whose counts are in proportion with the first's in all these batches."""
+    counts = {f: [batch.count(f) or 0.0 for batch in batches] for f in formulas}
+    shares = {f: [n / (sum(own) or 1) for n in own] for f, own in counts.items()}
+    return [f for f in formulas if all(map(_is_close, shares[f], shares[formulas[0]]))]
 
 
 def _is_close(left: float, right: float) -> bool:

@@ -127,11 +127,6 @@ class Verdict:
         return any(rule.status == "unknown" for rule in self.rules.values())
 
     @property
-    def has_rivals(self) -> bool:
-        """Whether several formulas fit a term."""
-        return any(len(rule.formulas) > 1 for rule in self.rules.values())
-
-    @property
     def has_several_counts(self) -> bool:
         """Whether the terms are weighted one by one."""
         return not self.most_joined and sum(rule.is_confirmed for rule in self.rules.values()) > 1
