@@ -130,6 +130,12 @@ def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
         parameter.grad = gradient
 
 
+def has_detour(model: nn.Module) -> bool:
+    """Return whether a model is a DDP wrapper that calls of the model inside it go through."""
+    is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
+    return is_wrapper and isinstance(calls.redirection(model.get_submodule("module")), Detour)
+
+
 class Detour:
     """Sends calls of the unwrapped model through its DDP wrapper, for as long as it is entered.
 

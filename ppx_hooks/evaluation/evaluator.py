@@ -36,7 +36,7 @@ from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.manager.side_draws import seed_generators
 from ppx_hooks.reporting.summaries import Last
-from ppx_hooks.step.counting.counter import Knowledge
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.handler import Handler, as_handler
 from ppx_hooks.storage import PathOrUrl
 

@@ -20,7 +20,8 @@ from ppx_hooks.evaluation.trimmed import TrimmedLoss
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.reporting.summaries import Summary, means
 from ppx_hooks.step import whole_batch
-from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
+from ppx_hooks.step.counting.counter import LossCounter, Setting
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import Measured, Piece, declared_count, on_host
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import StepCounter

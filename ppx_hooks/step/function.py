@@ -6,7 +6,8 @@ from typing import Any
 
 from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.manager import ExtensionsManager, StepResult
-from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
+from ppx_hooks.step.counting.counter import LossCounter, Setting
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import MAIN, Piece
 from ppx_hooks.step.forward import Computation
 from ppx_hooks.step.joining import addends_of

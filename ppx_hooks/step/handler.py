@@ -20,10 +20,11 @@ from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import devices, modules
 from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.batches.structure import batch_size
+from ppx_hooks.distributed import wrapping
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import UnderWay
 from ppx_hooks.step import forward
-from ppx_hooks.step.counting.counter import Knowledge
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import Count, Piece, declare_count, on_host
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import Step
@@ -280,6 +281,8 @@ class Handler:
             is_needed = self._precision.dtype is not None or self.overrides("autocast")
             return functools.partial(self._in_precision, function) if is_needed else function
 
+        if self.compute_loss is not None and wrapping.has_detour(model):
+            model = model.get_submodule("module")  # The function may use the model's attributes.
         compute = in_precision(functools.partial(self.forward, model))
         computation = Computation(compute, owners=self._owners)
         if self.overrides("forward"):

@@ -17,7 +17,8 @@ from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
-from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
+from ppx_hooks.step.counting.counter import LossCounter, Setting
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import (
     MAIN,
     Count,

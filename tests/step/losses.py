@@ -195,13 +195,17 @@ def handler_for(form, model, loss_fn, **options):
                 output, batch[1], (loss["loss"], loss["count"]) if type(loss) is dict else loss
             )
 
+    def compute_loss(given, batch):
+        assert given is model  # It is not DDP's wrapper, which lacks the model's attributes.
+        return loss_fn(given(batch[0]), batch[1])
+
     def step(manager, batch):
         return {"loss": handler.update("main", lambda b: loss_fn(model(b[0]), b[1]))}
 
     if form == "model":
         return ppx.Handler(**options), WithLoss(model, loss_fn)
     if form == "compute_loss":
-        return ppx.Handler(compute_loss=lambda m, b: loss_fn(m(b[0]), b[1]), **options), model
+        return ppx.Handler(compute_loss=compute_loss, **options), model
     if form == "forward":
         return Forward(**options), model
     handler = ppx.Handler(loss_fn, step=step if form == "step" else None, **options)

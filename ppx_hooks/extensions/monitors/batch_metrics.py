@@ -11,7 +11,8 @@ from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.step.counting.counter import Knowledge, LossCounter, Setting
+from ppx_hooks.step.counting.counter import LossCounter, Setting
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import Piece, declared_count
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.step.handler import Handler

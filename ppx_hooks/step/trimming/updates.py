@@ -12,7 +12,8 @@ from ppx_hooks._support.models import modules
 from ppx_hooks.batches.structure import mover
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.accumulation import Passes, accumulate
-from ppx_hooks.step.counting.counter import Knowledge, LossCounter
+from ppx_hooks.step.counting.counter import LossCounter
+from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import MAIN, Measured, Piece
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.trimming import checks, planner
