@@ -265,6 +265,9 @@ def test_an_assignment_that_would_be_ignored_raises(name):
 
 
 def test_the_settings_of_an_evaluator_take_effect_or_raise():
+    def swap_data(manager):
+        manager.trainer.evaluators["val"].loader = make_loader()
+
     trainer = make_trainer(evaluate=True)
     evaluator = trainer.evaluators["val"]
     evaluator.metrics = {**evaluator.metrics, "one": lambda output, target: 1.0}
@@ -273,6 +276,8 @@ def test_the_settings_of_an_evaluator_take_effect_or_raise():
     with pytest.raises(ValueError, match="mode must be"):
         evaluator.mode = "test"
     assert set(evaluator.run()) == {"val/loss", "val/accuracy", "val/one"}
+    with pytest.raises(AttributeError, match="cannot change during a run"):
+        make_trainer(evaluate=True, extensions=[swap_data]).run(make_loader())
     evaluator.trigger = (2, "iteration")
     with pytest.raises(ValueError, match="assigned after it was registered"):
         trainer.run(make_loader())

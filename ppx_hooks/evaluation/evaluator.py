@@ -107,6 +107,11 @@ class Evaluator(Extension):
         elif name == "mode":
             value = arguments.one_of("mode", value, ("eval", "train"))
         elif name == "loader":
+            if (run := vars(self).get("_run")) is not None and run.stage == "training":
+                raise AttributeError(
+                    "The validation data cannot change during a run, whose scores are compared "
+                    "with each other. Add a second Evaluator with a prefix of its own."
+                )
             if value is not None:
                 check_loader("The validation loader", value)
         elif type(self) is Evaluator:  # A subclass has its own uses for attributes.

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as s
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed, weights
-from tests.values.parts import straight_and_resumed, timm_schedulers, trainer_of
+from tests.values.parts import OPTIMIZERS, straight_and_resumed, timm_schedulers, trainer_of
 
 
 def rates_of(build, epochs, length, trigger=None, key=None):
@@ -285,6 +285,19 @@ def test_a_scheduler_is_found_after_the_script_has_frozen_its_objects():
         assert gc.get_freeze_count() > 1000
     finally:
         gc.unfreeze()
+    assert_same(weights(resumed), weights(straight))
+
+
+def test_a_scheduler_of_a_wrapped_optimizer_resumes():
+    def build(**options):
+        model = make_model()
+        wrapper = OPTIMIZERS["wrapper"](model.parameters())
+        scheduler = s.CosineAnnealingLR(wrapper.base, 18)
+        trainer = trainer_of(model, wrapper, **options)
+        trainer.extend(lambda _: scheduler.step())
+        return trainer
+
+    straight, resumed = straight_and_resumed(build)
     assert_same(weights(resumed), weights(straight))
 
 
