@@ -140,7 +140,7 @@ def find_lr(
         trial = _trial(trainer, sweep, str(folder))
         try:
             # A loader keeps its workers and perhaps its place, so the trial reads through a copy.
-            trial.run(copy_with(loader) if is_map_style(loader) else loader)
+            trial.run(copy_with(loader) if isinstance(loader, DataLoader) else loader)
         finally:
             if sweep.saved is not None:
                 trial.manager.load_state_dict(sweep.saved, consume=True)
