@@ -27,6 +27,7 @@ VARIANTS = {"handler": "a `Handler`", "step": "a step function"}
 
 def parts():
     model = copy.deepcopy(models.llama())
+    torch.manual_seed(0)  # An earlier run has given each rank a random stream of its own.
     batch = models.text(2 * models.ROWS * (WARM_UP + TIMED + 1))
     rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
     dist.barrier()

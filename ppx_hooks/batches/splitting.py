@@ -18,7 +18,6 @@ from ppx_hooks.batches.structure import (
     flatten_by_path,
     holds_samples,
     is_sequence,
-    leaves,
     look_like_samples,
     with_children,
 )
@@ -92,12 +91,6 @@ def split(batch: Any, size: int, parts: int) -> list[tuple[Any, int]]:
         (take_rows(batch, range(start, stop), size), stop - start)
         for start, stop in itertools.pairwise(bounds)
     ]
-
-
-def lists_samples(batch: Any, size: int) -> bool:
-    """Return whether a batch has a list with tensors for each sample, as one of images may."""
-    lists = [column for column in columns(batch, size)[0].values() if is_sequence(column)]
-    return any(isinstance(leaf, Tensor) for leaf in leaves(lists))
 
 
 def concatenate(

@@ -12,11 +12,8 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
-    """Return the `version` of each, several times as fast."""
-    try:
-        return list(map(operator.attrgetter("_version"), tensors))
-    except RuntimeError:  # A tensor that was made in inference mode has none.
-        return list(map(version, tensors))
+    """Return the `version` of each."""
+    return list(map(version, tensors))
 
 
 def norms(tensors: list[Tensor]) -> Tensor:

@@ -139,16 +139,6 @@ def is_lazy(module: nn.Module) -> bool:
     return not determined or any(map(nn.parameter.is_lazy, own_tensors(module)))
 
 
-def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
-    """Return a few numbers that differ once this rank's part of a tensor has other values."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return ()
-    values = local_part(tensor.detach()).flatten()
-    precise = torch.promote_types(values.dtype, torch.float32)
-    sums = (part.sum(dtype=precise).item() for part in (values, values[::2], values[::3]))
-    return tuple(tensor.shape), *map(repr, sums)  # As text, a NaN equals itself.
-
-
 def device_of(models: Iterable[nn.Module]) -> torch.device:
     """Return the device on which the first parameter or buffer is computed with."""
     tensors = (t for model in models for t in itertools.chain(model.parameters(), model.buffers()))
