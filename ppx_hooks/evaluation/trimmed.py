@@ -3,8 +3,6 @@
 Each call of `run` or `predict` makes its own checks, so nothing of them has to be saved.
 """
 
-import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -214,9 +212,7 @@ class TrimmedLoss(_Trimmed):
             with self._trimming.precisely(self._models):
                 pairs = [self._computation.predict(self._moved(piece).batch) for piece in pieces]
             return checks.Trial(outputs=[output for output, _ in pairs])
-        setting = self._counter.setting
-        quiet: Any = {"say": lambda text: None, "knowledge": copy.deepcopy(setting.knowledge)}
-        counter, kept = LossCounter(dataclasses.replace(setting, **quiet)), list[Any]()
+        counter, kept = self._counter.apart(), list[Any]()
         with self._trimming.precisely(self._models), reports_apart() as reports:
             measured = self._joined(counter, pieces, lambda *noted: kept.append(noted))
         _, outputs, weights = zip(*kept, strict=True)

@@ -109,6 +109,7 @@ class Entry:
     repeatable = _declared("repeatable", False)
     reports = _declared("reports", True)
     _reads_update = _declared("reads_update", True)
+    _reads_outputs = _declared("reads_outputs", True)
 
     @property
     def needs_all_ranks(self) -> bool:
@@ -124,12 +125,10 @@ class Entry:
     @property
     def may_read_outputs(self) -> bool:
         """Whether anything of it may look at ``manager.outputs``, at the tick or at an event."""
-        events = {*self.methods, *self.trigger.events}
-        return (
-            bool(self._reads_update)
-            or not events.isdisjoint(("before_train_iter", "after_train_iter"))
-            or any(leaf.reads_update for leaf in self.trigger.leaves())
-        )
+        events = {*self.methods, *(self.trigger.events if self.call else ())}
+        if not self._reads_outputs or events <= {*EVENTS[: EVENTS.index("before_train") + 1]}:
+            return False
+        return bool(self._reads_update) or any(leaf.reads_update for leaf in self.trigger.leaves())
 
     def optional(self, method: str, *args: Any) -> Any:
         """Call a method that the extension need not have."""

@@ -1,8 +1,7 @@
 """The update: from micro-batches and a way to compute their loss, to new weights."""
 
-import copy
-import dataclasses
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -227,9 +226,7 @@ class Updater:
 
     def _trial(self, passes: Passes) -> Passes:
         """Return passes that compile nothing, and leave what is known of the loss as it is."""
-        setting = passes.counter.setting
-        apart: Any = {"knowledge": copy.deepcopy(setting.knowledge), "say": lambda text: None}
-        counter = LossCounter(dataclasses.replace(setting, **apart))
+        counter = passes.counter.apart()
         # A backward pass would free any graph that a step function has built outside its loss.
         forward, backward = functools.partial(self._forward, counter), lambda loss: None
         return passes._replace(forward=forward, backward=backward, counter=counter)
@@ -319,13 +316,13 @@ class Updater:
         count = handler.count if handler.counts_given else None
         if handler.trimming is None:
             return Cutter(ranks, count)
-        readers = [entry.name for entry in entries if entry.may_read_outputs]
-        readers += (
-            ["the Handler"] if handler.listeners or (has_outputs and handler.may_look) else []
-        )
-        job = Job(self._models, ranks, next(iter(readers), None), handler.say_once, True)
-        events = {event for entry in entries for event in (*entry.methods, *entry.trigger.events)}
-        may_be_edited = handler.has_own_step or "before_train_iter" in events
+        own = [entry.name for entry in entries if entry.may_read_outputs]
+        own += ["the Handler"] if handler.listeners or (has_outputs and handler.may_look) else []
+        # An extension may be registered on one rank only, and all must trim alike.
+        reader = next(itertools.chain(*ranks.exchange("the readers of outputs", own)), None)
+        job = Job(self._models, ranks, reader, handler.say_once, is_training=True)
+        early = (e for e in entries if "before_train_iter" in (*e.methods, *e.trigger.events))
+        may_be_edited = handler.has_own_step or any(entry.may_read_outputs for entry in early)
         return Trimmer(handler.trimming, job, name, count, may_be_edited)
 
     def _obstacles(

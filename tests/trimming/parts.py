@@ -146,7 +146,7 @@ def trained(model, batches, *extensions, loss_fn=None, **options):
         if manager.iteration == 1:
             seen.clear()
 
-    clear.reads_update = False
+    clear.reads_outputs = False
     handler = ppx.Handler(loss_fn, accumulate=len(batches), **options)
     trainer_of(model, handler, extensions=[clear, *extensions]).run(batches)
     return seen

@@ -232,6 +232,25 @@ def test_an_extension_that_reads_the_outputs_gets_those_of_its_batch(capsys):
     assert capsys.readouterr().err.count("look may read manager.outputs") == 1
 
 
+def test_stock_extensions_leave_the_head_trimmed():
+    names = "Checkpoint LineReport LogReport Memory ParameterStatistics PrintReport "
+    names += "ProgressBar Recover TensorBoard NonFiniteGuard Throughput Timing Watchdog"
+    rows = rows_of("causal")
+    seen = trained(
+        parts.llama(), batches_of(rows), *(getattr(ext, n)() for n in names.split()), trim=True
+    )
+    assert sum(seen.logits) == labels_in(rows) + len(seen.logits)
+
+
+def test_a_logged_value_that_reads_all_logits_keeps_them(capsys):
+    def compute_loss(model, batch):
+        output = model(**batch)
+        return {"loss": output.loss, "spread": output.logits.detach().std()}
+
+    trained(parts.llama(), CAUSAL, compute_loss=compute_loss, trim=True)
+    assert "the value 'train/spread' then changes" in capsys.readouterr().err
+
+
 def test_reports_and_tokens_are_those_of_the_whole_update():
     def run(trim):
         log = ext.LogReport()
@@ -263,7 +282,7 @@ def test_a_resumed_run_ends_with_the_same_weights_and_checks_nothing_again():
         model = parts.gpt2(dropout=0.2)
         seen = parts.Seen(model)
         for extension in extensions:
-            extension.reads_update = False
+            extension.reads_outputs = False
         saving = ext.Checkpoint()
         handler = ppx.Handler(accumulate=2, trim=True)
         trainer = parts.trainer_of(
@@ -284,7 +303,7 @@ def test_a_resumed_run_ends_with_the_same_weights_and_checks_nothing_again():
 def test_a_copy_made_during_the_run_computes_all_logits():
     model, copies = parts.llama(), []
     keep = lambda manager: copies.append(copy.deepcopy(model))  # noqa: E731
-    keep.reads_update = False
+    keep.reads_outputs = False
     trained(model, CAUSAL, keep, trim=True)
     assert copies[0](**CAUSAL[0]).logits.shape[:2] == (6, 60)
 

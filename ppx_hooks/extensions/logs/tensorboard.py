@@ -55,7 +55,7 @@ class TensorBoard(RowWriter):
         if isinstance(histograms, bool):
             histograms = KINDS if histograms else ()
         self._histograms = choices("histograms", histograms, KINDS)
-        self.reads_update = "gradients" in self._histograms
+        self.reads_update, self.reads_outputs = "gradients" in self._histograms, False
         self._ranks = None
         if ranks is not None:
             listed = ranks if isinstance(ranks, Iterable) else [ranks]

@@ -37,6 +37,7 @@ class ParameterStatistics(StockExtension):
     trigger = (1, "epoch")
     priority = PRIORITY_WRITER
     needs_all_ranks = reads_update = True
+    reads_outputs = False
     same_on_all_ranks = True
 
     def __init__(

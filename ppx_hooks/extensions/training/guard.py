@@ -90,6 +90,8 @@ class NonFiniteGuard(StockExtension):
     reports = False
     same_on_all_ranks = True
 
+    reads_outputs = False
+
     def __init__(self, keys: str | Iterable[str] | None = None) -> None:
         listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
         self._keys = None if keys is None else [check_key(key) for key in listed]

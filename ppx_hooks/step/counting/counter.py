@@ -1,5 +1,6 @@
 """Makes the forward passes of one loss, and gives each one's terms with their counts."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -71,6 +72,11 @@ class LossCounter:
     def verdict(self) -> Verdict | None:
         """That of the experiment, if there has been one."""
         return self._known.verdict
+
+    def apart(self) -> "LossCounter":
+        """Return a counter for trials, which compiles nothing, is silent and learns for itself."""
+        known = copy.deepcopy(self._known)
+        return LossCounter(dataclasses.replace(self.setting, say=lambda _: None, knowledge=known))
 
     def say_once(self, text: str | None) -> None:
         """Tell the user something, unless this run has done so."""

@@ -86,6 +86,7 @@ class Check:
 
     Attributes:
         objections: Why "split", "padding" or "head" has to stay off.
+        may_split: Whether the rows have given the same results in other groups.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class Check:
         self._random = self._sandbox.all_generators
         self._types: set[torch.dtype] = set()
         self._layout: restoring.Layout = {}
-        self._draws = False
+        self._draws = self.may_split = False
         self.objections: dict[str, str] = {}
 
     def verdict(self, tries_head: bool) -> Verdict | None:
@@ -116,7 +117,9 @@ class Check:
                 return Verdict()
             if not self._is_telling():
                 return None
-            return self._compared((1, 0) if tries_head else ())
+            verdict = self._compared((1, 0) if tries_head else ())
+        self.may_split = verdict.split
+        return verdict
 
     def _compared(self, shifts: Sequence[int]) -> Verdict:
         # Most models pass with everything at once, which is the cheapest trial too.
@@ -166,11 +169,11 @@ class Check:
         The other modules keep their mode, since BatchNorm or an extra loss may read the padding
         only in training.
         """
-        whole = [planned(self._sample, range(self._sample.size), self._sample.widths, None)]
+        rows = list(range(self._sample.size))
         while True:
             before = self._random.capture()
             with self._watched() as drawing:
-                trial = self._trial(whole)
+                trial = self._trial([planned(self._sample, rows, self._sample.widths, None)])
             noisy = [module for module in drawing if module.training]
             if not self._ranks.any("the noise of a model", bool(noisy)):
                 self._draws = not same_state(before, self._random.capture())

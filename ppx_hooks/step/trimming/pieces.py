@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ppx_hooks.batches.splitting import columns
-from ppx_hooks.batches.structure import Path, known_size
+from ppx_hooks.batches.structure import Path, known_size, map_batch
 from ppx_hooks.step.counting.terms import IGNORED, Piece, is_zero
 from ppx_hooks.step.trimming.head import ScoredBatch
 from ppx_hooks.step.trimming.rows import Rows
@@ -62,7 +62,8 @@ def on_device(
     """
     if piece.given is not None:
         return piece.given
-    batch = piece.batch if move is None else move(piece.batch)
+    # The script may pop a key from the batch that it gets, so that is a copy.
+    batch = map_batch(piece.batch, lambda part: part) if move is None else move(piece.batch)
     if piece.head is not None:
         (path, shift), size = piece.head, len(piece.rows)
         scored = _scored_only(columns(piece.batch, size)[0][path], shift)

@@ -3,9 +3,10 @@
 A plan depends on the data, the settings and the verdicts, and never on a clock.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -39,7 +40,7 @@ class Job(NamedTuple):
         reader: The name of something that wants more of the model than its loss, if any.
         say: Prints a line, unless it has been printed before.
         trial: Computes some pieces for a check, and leaves nothing behind.
-        before_check: Gets a few untrimmed rows before the trials.
+        checking: Gives a context for each check. It also gets a few untrimmed rows.
     """
 
     models: Sequence[nn.Module]
@@ -48,7 +49,7 @@ class Job(NamedTuple):
     say: Callable[[str], None]
     is_training: bool
     trial: Callable[[Sequence[Planned]], Trial] = lambda pieces: Trial()
-    before_check: Callable[[Planned], None] = lambda sample: None
+    checking: Callable[[Planned, checks.Check], Any] = lambda *_: contextlib.nullcontext()
 
 
 class Plan(NamedTuple):
@@ -223,7 +224,7 @@ class Planner:
         if (reader := self._job.reader) and self._job.is_training:
             self._job.say(
                 f"trim computes all logits, since {reader} may read manager.outputs. If it does "
-                "not, set its attribute reads_update to False, which saves time and memory."
+                "not, set its attribute reads_outputs to False, which saves time and memory."
             )
         return not reader
 
@@ -254,12 +255,12 @@ class Planner:
         shared = job.ranks.from_first("a sample", give) if job.ranks.size > 1 else sample()
         form, few, for_loss, tries_head = shared
         self.largest = min(few.size * sum(few.widths), self._most or _UNBOUNDED)
-        job.before_check(for_loss)
         if tries_head and self._head is not None:
             self._hook.install(self._head)
         check = checks.Check(few, job.trial, job.models, job.ranks)
-        if (verdict := check.verdict(tries_head)) is not None:
-            self._verdicts[form] = verdict
+        with job.checking(for_loss, check):
+            if (verdict := check.verdict(tries_head)) is not None:
+                self._verdicts[form] = verdict
         where = "" if job.is_training else "Outside training, "
         for line in checks.explained(check.objections, self._max_tokens is not None, where):
             job.say(line)

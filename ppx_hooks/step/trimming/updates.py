@@ -1,8 +1,7 @@
 """Cuts a run's updates into pieces: to trim them, or because memory has run out."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +12,6 @@ from ppx_hooks.batches.structure import mover
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.accumulation import Passes, accumulate
 from ppx_hooks.step.counting.counter import LossCounter
-from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import MAIN, Measured, Piece
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.trimming import checks, planner
@@ -100,11 +98,10 @@ class Trimmer(Cutter):
         self._trimming, self._job, self._may_be_edited = trimming, job, may_be_edited
         self._move = mover(modules.device_of(job.models))
         verdicts = trimming.verdicts(name)
-        job = job._replace(trial=self._trial, before_check=self._look_at_loss)
+        job = job._replace(trial=self._trial, checking=self._checking)
         self._planner = planner.Planner(job, trimming.max_tokens, trimming.hook, verdicts)
         self._restorer: Restorer | None = None
         self._first = 0
-        self._knowledge: Knowledge | None = None
 
     @property
     def largest(self) -> int:
@@ -116,12 +113,10 @@ class Trimmer(Cutter):
         self._given, self._computation, self._passes = given, computation, passes
         if self._may_be_edited:
             given = [piece._replace(on_host=None) for piece in given]
-        batches, self._knowledge = self._as_planned(given), None
+        batches = self._as_planned(given)
         plan = self._planner.plan(batches, most, self._repeats)
         self._pieces, self._restorer = plan.pieces, None
         self.unit = "samples" if plan.table is None else "positions"
-        if plan.verdict.split:
-            self._adopt_knowledge()
         is_cut = any(piece.given is None and piece.samples for piece in plan.pieces)
         if plan.table is not None and plan.verdict.split and is_cut and self._job.reader:
             samples = planner.to_plan(batches)[-1].samples
@@ -131,7 +126,7 @@ class Trimmer(Cutter):
 
     def _repeats(self) -> float:
         """A function of the whole batch takes a second forward pass if there are several pieces."""
-        verdict = (self._knowledge or self._passes.counter.setting.knowledge).verdict
+        verdict = self._passes.counter.verdict
         return 4 / 3 if verdict is not None and verdict.most_joined else 1
 
     def computing(self, computation: Computation) -> Computation:
@@ -151,35 +146,30 @@ class Trimmer(Cutter):
 
     # The checks.
 
-    def _look_at_loss(self, sample: Planned) -> None:
+    @contextlib.contextmanager
+    def _checking(self, sample: Planned, check: checks.Check) -> Iterator[None]:
         """Find out on a few untrimmed rows what the loss is a mean over, unless that is known.
 
-        Not every loss can be run on such rows, so the run takes this over only with a plan.
+        Not every loss can be run on such rows, so the run takes that over only if the check passes.
         """
-        self._knowledge = copy.deepcopy(self._passes.counter.setting.knowledge)
-        if self._knowledge.verdict is None:
+        counter, self._examined = self._passes.counter, self._passes.counter.apart()
+        if counter.verdict is None:
             pieces = [on_device(sample, self._move, self._count)]
-            counter = self._quiet_counter(self._knowledge)
-            counter.prepare(self._computation, pieces, self._passes.ranks, is_joined=True)
-
-    def _adopt_knowledge(self) -> None:
-        counter, found = self._passes.counter, self._knowledge
-        if found is not None and found.verdict is not None and counter.verdict is None:
-            if not found.verdict.is_open:
-                said = counter.setting.knowledge.said
-                counter.setting.knowledge.load_state_dict(found.state_dict() | {"said": said})
-                counter.say_once(found.verdict.line())
-
-    def _quiet_counter(self, knowledge: Knowledge) -> LossCounter:
-        changes: Any = {"say": lambda text: None, "knowledge": knowledge}
-        return LossCounter(dataclasses.replace(self._passes.counter.setting, **changes))
+            self._examined.prepare(self._computation, pieces, self._passes.ranks, is_joined=True)
+        yield
+        found, known = self._examined.verdict, counter.setting.knowledge
+        if counter.verdict is None and found is not None and not found.is_open and check.may_split:
+            known.load_state_dict(
+                self._examined.setting.knowledge.state_dict() | {"said": known.said}
+            )
+            counter.say_once(found.line())
 
     def _trial(self, planned: Sequence[Planned]) -> checks.Trial:
         """Make the passes of an update of these pieces, and take the gradients away again."""
-        assert self._knowledge is not None
         pieces = [on_device(piece, self._move, self._count) for piece in planned]
         computation, ranks = self.computing(self._computation), self._passes.ranks
-        counter = self._quiet_counter(dataclasses.replace(copy.deepcopy(self._knowledge), wait=2))
+        counter = self._examined.apart()
+        counter.setting.knowledge.wait = 2  # No trial may start another look at the loss.
         seen: dict[int, Measured] = {}
 
         def forward(index: int) -> Measured:
