@@ -52,6 +52,7 @@ def _without_target(model: nn.Module) -> Callable[[Any], Any]:
     call, call_whole = forward.caller(model, True), forward.caller(model, False)
     parameters = inspect.signature(modules.unwrap(model).forward).parameters.values()
     needed = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+    names = {parameter.name for parameter in parameters}
 
     def run(batch: Any) -> Any:
         if type(batch) is Tensor:
@@ -66,7 +67,8 @@ def _without_target(model: nn.Module) -> Callable[[Any], Any]:
         parts = batch if fields is None else list(fields.values())
         if not isinstance(parts, list | tuple):
             return call(batch)
-        if len(parts) <= max(needed, 1):
+        is_named = len(parts) == 2 and isinstance(parts[0], Mapping) and names >= set(parts[0])
+        if len(parts) <= max(needed, 1) and not is_named:
             return call_whole(parts)
         return call(forward.split(batch)[0])
 
