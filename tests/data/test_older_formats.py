@@ -33,13 +33,17 @@ FORMAT_1 = {
 
 
 @functools.cache
-def fixture(version):
-    packed = (Path(__file__).parent / f"format_{version}_places.xz").read_bytes()
+def fixture(version, name="places"):
+    packed = (Path(__file__).parent / f"format_{version}_{name}.xz").read_bytes()
     return torch.load(io.BytesIO(lzma.decompress(packed)))
 
 
 def migrated(version, name):
-    state = codec.decode(fixture(version)[name])
+    return upgraded(version, fixture(version)[name])
+
+
+def upgraded(version, saved):
+    state = codec.decode(saved)
     place = places.place_from_format_1(state["feed"]) if version == 1 else state["feed"]
     return codec.encode(state | {"feed": places.place_from_format_2(place)})
 

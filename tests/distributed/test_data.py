@@ -20,7 +20,7 @@ from ppx_hooks.distributed.topology import Ranks
 from tests.data import parts
 from tests.data.kinds import Run, listed
 from tests.data.parts import Samples, sample
-from tests.data.test_older_formats import migrated
+from tests.data.test_older_formats import fixture, migrated, upgraded
 from tests.ranks import error_of, on_ranks
 
 pytestmark = [pytest.mark.xdist_group("data ranks"), pytest.mark.timeout(300)]
@@ -213,6 +213,23 @@ def rest_of_format_1(ranks):
     return batches
 
 
+def inexact_places_of_format_2(ranks):
+    """The fixture has, by rank, places of that release with its batches up to an epoch's end."""
+    makers = LOADERS | {
+        "shards in workers": lambda: DataLoader(Shards(noisy=True), 4, num_workers=1)
+    }
+    wrong = []
+    for (name, place), (state, expected) in fixture(2, "on_ranks")[ranks.rank].items():
+        # A new epoch of these has another order, or augments its first batches with other numbers.
+        if name.startswith(("unseeded", "shards")) and not codec.decode(state)["feed"]["midway"]:
+            continue
+        with Run(makers[name], ranks).load(upgraded(2, state)) as run:
+            seen = [(run.steps(1)[0][0], run.feed.size) for _ in expected]
+        if [None if size == 0 else batch for batch, size in seen] != expected:
+            wrong.append((name, place))
+    return wrong
+
+
 def unseeded_shuffle():
     rows = datasets.Dataset.from_dict({"index": range(240)}).to_iterable_dataset(4)
     return DataLoader(rows.shuffle(), 8, collate_fn=parts.collate_rows)
@@ -263,6 +280,7 @@ def main():
     )
     results["empty shard"] = evaluator.run(DataLoader(range(5 * ranks.rank), 2), share=True)
     results["refusals"], results["live"] = refusals(ranks), live_batches(ranks)
+    results["format 2"] = inexact_places_of_format_2(ranks)
     results["format 1"] = rest_of_format_1(ranks)
     torch.save(results, f"{RANK}.pt")
     dist.destroy_process_group()
@@ -319,6 +337,10 @@ def test_an_evaluation_goes_on_with_an_empty_shard(ranks):
 def test_a_pass_of_format_1_ends_as_it_began_although_the_stream_is_now_divided(ranks):
     own, other = ranks["format 1"]
     assert sorted(indices_in(own + other)) == sorted(random.Random(1).sample(range(12), 12)[6:])
+
+
+def test_places_of_format_2_lead_to_the_batches_of_that_release(ranks):
+    assert ranks["format 2"] == [[], []]
 
 
 def test_every_place_resumes_exactly(ranks):

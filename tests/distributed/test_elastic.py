@@ -77,11 +77,14 @@ def test_a_job_that_goes_from_four_ranks_to_three_to_one_is_the_run_of_one_proce
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     Path("wanted").write_text("4")
-    with machine(1, port, True) as host, machine(2, port, False) as second:
-        with machine(1, port, False) as third:
-            take_away(third, 4, 3, host)
-            take_away(second, 3, 1, host)
-            assert host.wait() == 0
+    with (
+        machine(1, port, is_host=True) as host,
+        machine(2, port, is_host=False) as second,
+        machine(1, port, is_host=False) as third,
+    ):
+        take_away(third, 4, 3, host)
+        take_away(second, 3, 1, host)
+        assert host.wait() == 0
     torch.testing.assert_close(torch.load("weights.pt"), train(), rtol=1e-5, atol=1e-6)
 
 
