@@ -52,7 +52,8 @@ trainer = build("ranks", [ext.Distribute()], dropout=0)
 waits = Waits().between(trainer, 6, 9)
 trainer.run(make_loader(38))
 assert trainer.manager.device == torch.device(DEVICE, RANK)
-assert len(waits) <= 3, waits  # Only the temperature's gradient comes to the host.
+# Only the temperature's gradient comes to the host, and checksums when the replicas are compared.
+assert len([wait for wait in waits if "replicas" not in wait]) <= 3, waits
 alone = build(f"alone-{RANK}", [], dropout=0, device="cpu")
 alone.run(make_loader(38, 8))
 torch.testing.assert_close(weights(trainer), weights(alone), check_device=False)

@@ -67,6 +67,19 @@ def test_a_module_goes_on_drawing_from_its_own_generator():
     assert states[0] == states[1]
 
 
+def test_layers_that_share_their_weights_data_both_train_it(monkeypatch, notes):
+    def make_model():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 3))
+        model[0].weight.data = model[2].weight.data
+        return model
+
+    # Like Inductor, this computes each input's new value apart, and writes them all at the end.
+    functional = lambda graph, _: torch.no_grad()(torch.func.functionalize(graph))  # noqa: E731
+    monkeypatch.setattr(compiler, "compile_graph", functional)
+    assert_like_eager(make_model=make_model)
+    assert "The step runs without the compiler: in a check, the change of" in notes()[-1]
+
+
 NOISE = random.Random(0)
 
 

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.xdist_group("inductor"), pytest.mark.timeout(600)]
 def test_a_killed_run_ends_bit_for_bit_as_the_straight_one_and_agrees_with_eager(capsys):
     """It is killed after its sizes began to vary, so the resume compiles from another batch."""
     straight = killed_job.run(True, "straight")
-    assert capsys.readouterr().err.count("Compiled the update") == 2
+    assert capsys.readouterr().err.count("Compiled the update") == 1
     assert run_python(killed_job.__file__, "killed", 9, check=False, timeout=400).returncode == -9
     logs = {"TORCH_LOGS": "torch._functorch._aot_autograd.autograd_cache"}
     resumed = run_python(killed_job.__file__, "killed", timeout=400, **logs)
