@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ppx_hooks._support.models import layouts, modules
-from ppx_hooks._support.models.layouts import Box, Layout
+from ppx_hooks._support.models.layouts import Box, ShardLayout
 from ppx_hooks._support.serialization import codec, walk
 from ppx_hooks._support.serialization.walk import Place
 from ppx_hooks.checkpoints import archive, frozen, shard_files
@@ -218,8 +218,8 @@ class _Folder:
                 self._shards.load(wanted)
 
 
-def _layout_in(marker: dict[str, Any]) -> Layout:
-    return Layout(tuple(marker["shape"]), marker.get("cuts", ()))
+def _layout_in(marker: dict[str, Any]) -> ShardLayout:
+    return ShardLayout(tuple(marker["shape"]), marker.get("cuts", ()))
 
 
 class _Shards:

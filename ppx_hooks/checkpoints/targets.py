@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.models import layouts, modules
-from ppx_hooks._support.models.layouts import Layout
+from ppx_hooks._support.models.layouts import ShardLayout
 from ppx_hooks._support.serialization import walk
 from ppx_hooks._support.serialization.walk import Place
 
@@ -59,7 +59,7 @@ class Targets:
         found += [self._by_key.get(place[0])] if len(place) == 1 else []
         return next((t for t in found if t is not None and tuple(t.shape) == shape), None)
 
-    def of_sharded(self, place: Place, saved: Layout) -> Tensor | None:
+    def of_sharded(self, place: Place, saved: ShardLayout) -> Tensor | None:
         """As `of_whole`, for what was sharded, and so may mirror a weight, as its EMA does."""
         found = [
             self.of_whole(place, saved.shape),

@@ -13,7 +13,7 @@ from ppx_hooks.data.stateful import stream_cursor
 from ppx_hooks.distributed.topology import Ranks
 
 
-class Choice(NamedTuple):
+class CursorChoice(NamedTuple):
     """The `cursor` of a run, the `inner` one that reads for it, and the `parts` of its stream."""
 
     cursor: Cursor
@@ -21,23 +21,25 @@ class Choice(NamedTuple):
     parts: int = 1
 
 
-def choose(loader: Any, ranks: Ranks, fingerprint: Callable[[], Fingerprint]) -> Choice:
+def choose(loader: Any, ranks: Ranks, fingerprint: Callable[[], Fingerprint]) -> CursorChoice:
     """Return the cursor for a loader. All ranks that divide the data call this together."""
     if ranks.size == 1 and not ranks.global_batch:
         alone = (
             IndexedCursor(loader, ranks, False) if loaders.is_indexed(loader) else _plain(loader)
         )
-        return Choice(alone, alone)
+        return CursorChoice(alone, alone)
     if (part := division.own_part(loader, ranks)) is not None:
         inner: Cursor = stream_cursor(part)
-        return Choice(SharedStream(inner, part, ranks, False, is_part=True), inner, ranks.size)
+        return CursorChoice(
+            SharedStream(inner, part, ranks, False, is_part=True), inner, ranks.size
+        )
     is_whole = _is_whole(loader, ranks, fingerprint)
     if loaders.is_indexed(loader) and loaders.length_of(loader) is not None:
         inner = IndexedCursor(loader, ranks, bool(is_whole))
         cuts_rows = ranks.global_batch and loader.batch_sampler is None
-        return Choice(Lockstep(inner, ranks, votes=False, cuts_rows=cuts_rows), inner)
+        return CursorChoice(Lockstep(inner, ranks, votes=False, cuts_rows=cuts_rows), inner)
     inner = _plain(loader)
-    return Choice(SharedStream(inner, loader, ranks, is_whole, is_part=False), inner)
+    return CursorChoice(SharedStream(inner, loader, ranks, is_whole, is_part=False), inner)
 
 
 def _plain(loader: Any) -> Cursor:

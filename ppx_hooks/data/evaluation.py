@@ -14,7 +14,7 @@ from ppx_hooks.data import dealing, loaders, sharding
 from ppx_hooks.data.declared import sample_makers
 from ppx_hooks.data.failures import Failure, Tolerance
 from ppx_hooks.data.fingerprints import fingerprint_data
-from ppx_hooks.data.history import History
+from ppx_hooks.data.history import EvaluationHistory
 from ppx_hooks.data.indexed import Indices
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.replayed import ReplayCursor
@@ -41,7 +41,7 @@ class _Known:
 
 _KNOWN: dict[int, _Known] = {}
 # A history holds its loader, and lasts as long as the evaluators that save it.
-_HISTORIES: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
+_HISTORIES: weakref.WeakValueDictionary[int, EvaluationHistory] = weakref.WeakValueDictionary()
 
 
 def _known(loader: Any) -> _Known:
@@ -54,13 +54,13 @@ def _known(loader: Any) -> _Known:
     return _KNOWN[id(loader)]
 
 
-def history_of(loader: Any, run: object, trained: Any) -> History | None:
+def history_of(loader: Any, run: object, trained: Any) -> EvaluationHistory | None:
     """Have a run's passes over a loader recorded, whoever makes them. A list needs no record."""
     if loaders.is_ready_made(loader):
         return None
     history = _HISTORIES.get(id(loader))
     if history is None or history.owner is not run:
-        history = _HISTORIES[id(loader)] = History(loader, run, trained)
+        history = _HISTORIES[id(loader)] = EvaluationHistory(loader, run, trained)
     return history
 
 

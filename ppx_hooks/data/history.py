@@ -17,7 +17,7 @@ from ppx_hooks.data.order import Order
 from ppx_hooks.data.replayed import ReplayCursor
 
 
-class History:
+class EvaluationHistory:
     """The state of a run's validation loader. Nothing in it needs the other ranks.
 
     Args:

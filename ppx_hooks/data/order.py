@@ -11,10 +11,10 @@ from ppx_hooks._support.rng import State
 from ppx_hooks.data import loaders
 from ppx_hooks.data.cursor import PlaceNotFound
 from ppx_hooks.data.declared import Declared, adjustable_arguments, parts_with_state
-from ppx_hooks.data.passes import Pass, Passes, recorded
+from ppx_hooks.data.passes import Pass, PassLog, recorded
 
 
-class Order(Passes):
+class Order(PassLog):
     """The passes of a loader's sampler. Their evidence is a checksum of all their indices.
 
     Attributes:

@@ -74,7 +74,7 @@ class Place(NamedTuple):
     declared: State | None
 
 
-class Passes:
+class PassLog:
     """The passes over `root`, which is the loader or its sampler.
 
     Args:

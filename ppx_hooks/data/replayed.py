@@ -13,7 +13,7 @@ from ppx_hooks.data import digests, loaders, outline
 from ppx_hooks.data.cursor import Cursor, Loaded, PlaceNotFound
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.failures import Failure
-from ppx_hooks.data.passes import Pass, Passes, for_later_passes, recorded
+from ppx_hooks.data.passes import Pass, PassLog, for_later_passes, recorded
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import Reseeds, WorkerConfig, WorkerStart
 
@@ -46,10 +46,10 @@ class ReplayCursor(Cursor):
         self._noisy: set[str] = set()  # The fields that unseeded augmentation changes.
         self._spared_seconds = self._seconds_at_open = 0.0
 
-    def _new_passes(self) -> Passes:
+    def _new_passes(self) -> PassLog:
         loader = self.loader
         skip = [loader.dataset] if loaders.is_map_style(loader) else []
-        return Passes(loader, loader, Declared(parts_with_state(loader)), skip, watches=True)
+        return PassLog(loader, loader, Declared(parts_with_state(loader)), skip, watches=True)
 
     def length(self) -> int | None:
         return loaders.length_of(self.loader)

@@ -16,7 +16,7 @@ from ppx_hooks.data.cursor import Loaded
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.failures import Failure
 from ppx_hooks.data.fetcher import StatePace
-from ppx_hooks.data.passes import Pass, Passes, recorded
+from ppx_hooks.data.passes import Pass, PassLog, recorded
 from ppx_hooks.data.replayed import ReplayCursor, with_bar
 from ppx_hooks.data.workers import WorkerStart
 
@@ -57,7 +57,7 @@ class StatefulCursor(ReplayCursor):
         self._has_failed = False
         self._first_state: list[Any] | None = None
 
-    def _new_passes(self) -> Passes:
+    def _new_passes(self) -> PassLog:
         # The state of a loader leaves out what a sampler or a stream without one remembers.
         sources = [_source_of(loader) for loader in self._loaders]
         skip = [loader.dataset for loader in self._loaders if loaders.is_map_style(loader)]
@@ -66,7 +66,7 @@ class StatefulCursor(ReplayCursor):
             isinstance(s, IterableDataset) and not loaders.has_state(s) for s in sources
         )
         collators = [loader.collate_fn for loader in self._loaders]
-        return Passes(self.loader, sources, Declared(parts_with_state(collators)), skip, True)
+        return PassLog(self.loader, sources, Declared(parts_with_state(collators)), skip, True)
 
     @property
     def replay_seconds(self) -> float:

@@ -20,7 +20,7 @@ from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.data.evaluation import evaluation_share, history_of
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
-from ppx_hooks.data.history import History
+from ppx_hooks.data.history import EvaluationHistory
 from ppx_hooks.data.loaders import check_loader, is_single_pass, length_of, samplers_of
 from ppx_hooks.data.prediction import check_prediction_loader, prediction_share
 from ppx_hooks.distributed import mesh, wrapping
@@ -96,7 +96,7 @@ class Evaluator(Extension):
         self._measured_at: int | None = None
         self._run: ExtensionsManager | None = None
         self._data: Fingerprint = {}
-        self._history: History | None = None
+        self._history: EvaluationHistory | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Check a setting whenever it is given. The next evaluation uses it."""

@@ -8,7 +8,7 @@ from pytorch_pfn_extras.training import triggers as ppe
 
 from ppx_hooks._support import arguments
 from ppx_hooks.triggers import IntervalTrigger, get_trigger
-from ppx_hooks.triggers.base import Run
+from ppx_hooks.triggers.base import RunView
 from ppx_hooks.triggers.counted import AMOUNTS, epochs_done, require_length
 
 
@@ -58,14 +58,14 @@ class Limits:
         """Whether one of the thresholds is a number of epochs."""
         return isinstance(self.epochs, Fraction)
 
-    def check(self, run: Run) -> None:
+    def check(self, run: RunView) -> None:
         """Refuse a limit that the data cannot tell, and have the others' units counted."""
         for unit in self.amounts:
             run.totals.use(unit)
         if isinstance(self.epochs, Fraction) and self.epochs.denominator > 1:
             require_length(run, f"max_epochs={float(self.epochs):g}")
 
-    def reached(self, run: Run) -> str | None:
+    def reached(self, run: RunView) -> str | None:
         """Name the threshold that the run has reached, if any."""
         if run.iteration >= self.iterations:
             return f"it has reached its limit of {self.iterations} iterations"
@@ -77,7 +77,7 @@ class Limits:
                 return f"it has reached its limit of {limit:,} {unit}s"
         return None
 
-    def total_iterations(self, run: Run) -> int | None:
+    def total_iterations(self, run: RunView) -> int | None:
         """Return the iteration at which a threshold should end the run, if that is known."""
         total = self.iterations
         if isinstance(self.epochs, Fraction) and run.iters_per_epoch:
@@ -85,7 +85,7 @@ class Limits:
             total = min(total, run.epoch_start + left)
         return None if total == math.inf else int(total)
 
-    def as_trigger(self, run: Run) -> Any:
+    def as_trigger(self, run: RunView) -> Any:
         """Return the length of the run in the form that ppe's ProgressBar reads."""
         given = getattr(self.trigger, "function", None)
         if hasattr(given, "get_training_length"):

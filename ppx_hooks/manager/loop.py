@@ -11,7 +11,7 @@ from ppx_hooks.data.feed import Feed
 from ppx_hooks.manager.consensus import Agreed, Consensus
 from ppx_hooks.manager.interruption import Moment, Unfinished
 from ppx_hooks.manager.parts import Parts
-from ppx_hooks.manager.schedule import Schedule, Slot
+from ppx_hooks.manager.schedule import Schedule, TickEntry
 from ppx_hooks.manager.update import RunStep, StepResult, UnderWay
 from ppx_hooks.manager.watched import WatchedKeys
 
@@ -382,7 +382,9 @@ class Loop:
     def _plan_entries(self) -> None:
         registry, consensus = self._parts.registry, self._consensus
         slots = [
-            Slot(e, consensus.asker(e) if consensus else e.trigger, registry.wrapped(e, e.call))
+            TickEntry(
+                e, consensus.asker(e) if consensus else e.trigger, registry.wrapped(e, e.call)
+            )
             for e in registry.entries
             if e.call is not None and TICK in e.trigger.events
         ]

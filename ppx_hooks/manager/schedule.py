@@ -24,7 +24,7 @@ def _counters(manager: Any) -> dict[str, float]:
     }
 
 
-class Slot(NamedTuple):
+class TickEntry(NamedTuple):
     """An entry of the tick, with the function that asks its trigger and the one that runs it."""
 
     entry: Entry
@@ -62,7 +62,7 @@ class Schedule:
     a key, or for a latch such as a `ManualTrigger`.
     """
 
-    def __init__(self, manager: Any, slots: list[Slot]) -> None:
+    def __init__(self, manager: Any, slots: list[TickEntry]) -> None:
         self._manager, self._slots = manager, slots
         self._polled: set[int] = set()
         self._by_counter = {counter: _Queue() for counter in _counters(manager)}

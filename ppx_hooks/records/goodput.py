@@ -10,7 +10,7 @@ CHECKPOINTS, EVALUATION = "checkpoints", "evaluation"
 MEASURED = (UPDATES, STARTUP, REDONE, CHECKPOINTS, EVALUATION)
 
 
-class Stopwatch:
+class GoodputClock:
     """Charges each second of a life to one part. Any thread may `read` it."""
 
     def __init__(self, since: float) -> None:

@@ -18,7 +18,7 @@ class Amounts(Protocol):
     def before(self, unit: str) -> int: ...
 
 
-class Run(Protocol):
+class RunView(Protocol):
     """The part of a manager that triggers read."""
 
     epoch_start: int
@@ -132,7 +132,7 @@ class Predicate(Trigger):
         self.function, self._keeper = function, keeper_of(function)
         self.stateful = all(hasattr(self._keeper, m) for m in ("state_dict", "load_state_dict"))
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         return bool(self.function(manager))
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.events import EVENTS, TICK
-from ppx_hooks.triggers.base import ALWAYS, Predicate, Run, Trigger, Wait
+from ppx_hooks.triggers.base import ALWAYS, Predicate, RunView, Trigger, Wait
 from ppx_hooks.triggers.counted import IntervalTrigger, singular
 from ppx_hooks.triggers.latches import Latch, TimeTrigger
 
@@ -48,7 +48,7 @@ class _Joined(Trigger):
         for part in self.parts:
             yield from part.leaves()
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         waits = [part.wait(manager) for part in self.parts]
         if any(wait is ALWAYS for wait in waits):
             return ALWAYS
@@ -69,7 +69,7 @@ class Either(_Joined):
         super().__init__(*sides)
         self.events = frozenset().union(*(part.events for part in self.parts))
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         # Sides without an event of their own are conditions, which hold at any event.
         conditions = self.events == {TICK}
         return any([p(manager) for p in self.parts if conditions or manager.event in p.events])
@@ -106,7 +106,7 @@ class Both(_Joined):
         rest = [part for part in self.parts if part not in self._always + self._latches]
         self._rest = sorted(rest, key=_asking_order)
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         return (
             all([part(manager) for part in self._always])
             and all(_has_fired(latch, manager) or latch.ready(manager) for latch in self._latches)
@@ -114,7 +114,7 @@ class Both(_Joined):
             and all(latch(manager) for latch in self._latches)
         )
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         if self._always:
             return super().wait(manager)
         for part in self._rest[:1] + self._latches:
@@ -128,7 +128,7 @@ def _asking_order(part: Trigger) -> tuple[bool, bool]:
     return not part.pure, any(isinstance(leaf, Latch) for leaf in part.leaves())
 
 
-def _has_fired(latch: Latch, manager: Run) -> bool:
+def _has_fired(latch: Latch, manager: RunView) -> bool:
     """Return whether another entry that shares the latch has used it in this iteration."""
     return manager.answers.get(latch.identity) == (manager.iteration, True)
 

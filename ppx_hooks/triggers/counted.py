@@ -8,7 +8,7 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.events import EVENTS
-from ppx_hooks.triggers.base import ALWAYS, Run, Trigger, Wait
+from ppx_hooks.triggers.base import ALWAYS, RunView, Trigger, Wait
 
 _UNITS = {"epoch": "epoch", "iteration": "iteration", "iter": "iteration", "step": "iteration"}
 #: The units that measure the data, and of which an update makes many.
@@ -36,7 +36,7 @@ def _point(name: str, value: Any, zero: bool = False) -> Point:
     return int(exact) if exact.denominator == 1 else exact  # Only a true fraction stays one.
 
 
-def epochs_done(run: Run, back: int = 0) -> Point:
+def epochs_done(run: RunView, back: int = 0) -> Point:
     """Return the exact number of epochs made, now or (with `back` = 1) an iteration ago."""
     epoch, position = run.epoch, run.iteration - back - run.epoch_start
     if position < 0:
@@ -46,7 +46,7 @@ def epochs_done(run: Run, back: int = 0) -> Point:
     return epoch + Fraction(min(position, length - 1), length) if length and position else epoch
 
 
-def wait_for_epochs(run: Run, point: Point) -> Wait:
+def wait_for_epochs(run: RunView, point: Point) -> Wait:
     """Return the wait until `point` epochs are made."""
     if point >= run.epoch + 1:
         return Wait(epoch=math.floor(point))
@@ -54,7 +54,7 @@ def wait_for_epochs(run: Run, point: Point) -> Wait:
     return Wait(iteration=max(run.epoch_start + steps, run.iteration + 1), epoch=run.epoch + 1)
 
 
-def require_length(run: Run, what: object) -> None:
+def require_length(run: RunView, what: object) -> None:
     """Refuse a fraction of an epoch whose length nobody knows."""
     if run.iters_per_epoch is None:
         raise ValueError(
@@ -75,7 +75,7 @@ class _Points(Trigger):
         """Return the first point beyond `done`."""
         raise NotImplementedError
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         if manager.iteration == 0:
             return False
         if self.unit == "iteration":
@@ -88,7 +88,7 @@ class _Points(Trigger):
         point = self._after(before)
         return point is not None and point <= now
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         if self.unit in AMOUNTS:
             amount = float(self._after(manager.totals.now(self.unit)) or math.inf)
             return Wait(samples=amount) if self.unit == "sample" else Wait(tokens=amount)
@@ -98,7 +98,7 @@ class _Points(Trigger):
             return Wait()
         return wait_for_epochs(manager, point) if by_epoch else Wait(math.ceil(point))
 
-    def bind(self, manager: Run, name: str) -> None:
+    def bind(self, manager: RunView, name: str) -> None:
         if self.unit in AMOUNTS:
             manager.totals.use(self.unit)
         if self.unit == "epoch" and self._fractional:
@@ -119,7 +119,7 @@ class IntervalTrigger(_Points):
     def _after(self, done: Point) -> Point:
         return (done // self.period + 1) * self.period
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         return ALWAYS if self.each_iteration else super().wait(manager)
 
     @property
@@ -172,13 +172,13 @@ class On(Trigger):
         self.events = frozenset({event})
         self._count = 0
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         if manager.event != self.event:
             return False
         self._count = (self._count + 1) % self.every
         return self._count == 0
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         return Wait()
 
     def state_dict(self) -> dict[str, Any]:

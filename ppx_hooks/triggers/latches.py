@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppx_hooks._support import arguments
-from ppx_hooks.triggers.base import Run, Trigger, Wait
+from ppx_hooks.triggers.base import RunView, Trigger, Wait
 
 
 class Latch(Trigger):
@@ -22,26 +22,26 @@ class Latch(Trigger):
         self.shared = self.granted = False
         self.wakers: list[Callable[[], None]] = []
 
-    def requested(self, manager: Run) -> bool:
+    def requested(self, manager: RunView) -> bool:
         """Return whether the condition holds on this rank."""
         raise NotImplementedError
 
-    def consume(self, manager: Run) -> None:
+    def consume(self, manager: RunView) -> None:
         """Note a firing."""
         raise NotImplementedError
 
-    def ready(self, manager: Run) -> bool:
+    def ready(self, manager: RunView) -> bool:
         """Return whether it would fire, without firing."""
         return self.granted if self.shared else self.requested(manager)
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         if not self.ready(manager):
             return False
         self.granted = False
         self.consume(manager)
         return True
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         return Wait(manager.iteration + 1) if self.ready(manager) else Wait()
 
     def wake(self) -> None:
@@ -62,10 +62,10 @@ class ManualTrigger(Latch):
         self._raised = True
         self.wake()
 
-    def requested(self, manager: Run) -> bool:
+    def requested(self, manager: RunView) -> bool:
         return self._raised
 
-    def consume(self, manager: Run) -> None:
+    def consume(self, manager: RunView) -> None:
         self._raised = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,10 +89,10 @@ class OnceTrigger(Latch):
         self._call_on_resume = call_on_resume
         self._fired = False
 
-    def requested(self, manager: Run) -> bool:
+    def requested(self, manager: RunView) -> bool:
         return not self._fired
 
-    def consume(self, manager: Run) -> None:
+    def consume(self, manager: RunView) -> None:
         self._fired = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,15 +116,15 @@ class TimeTrigger(Latch):
         self.seconds = float(arguments.exact("The period", seconds))
         self._next, self._last = self.seconds, 0.0
 
-    def requested(self, manager: Run) -> bool:
+    def requested(self, manager: RunView) -> bool:
         return manager.elapsed_time >= self._next
 
-    def consume(self, manager: Run) -> None:
+    def consume(self, manager: RunView) -> None:
         self._last = manager.elapsed_time
         passed = self._last // self.seconds
         self._next = max((passed + 1) * self.seconds, self._next + self.seconds)
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         return super().wait(manager) if self.shared else Wait(seconds=self._next)
 
     def state_dict(self) -> dict[str, Any]:

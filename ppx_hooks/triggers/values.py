@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ppx_hooks.triggers.base import Run, Trigger, Wait
+from ppx_hooks.triggers.base import RunView, Trigger, Wait
 from ppx_hooks.triggers.combined import TriggerLike, get_trigger
 
 
@@ -39,13 +39,13 @@ class Reported(Trigger):
     def __call__(self, manager: Any) -> bool:
         return self.fires(manager)  # The answer can change within a tick, so it is not kept.
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         return self.key in manager.observation
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         return Wait(keys=(self.key,))
 
-    def bind(self, manager: Run, name: str) -> None:
+    def bind(self, manager: RunView, name: str) -> None:
         manager.require(self.key, name.partition("/")[0])
 
     def __repr__(self) -> str:
@@ -65,7 +65,7 @@ class _BestValue(Trigger):
         self._basis: str | None = None
         self._window_name = repr(self)
 
-    def bind(self, manager: Run, name: str) -> None:
+    def bind(self, manager: RunView, name: str) -> None:
         self._window_name = name
         manager.window(name, [self.key])
         manager.require(self.key, repr(self))
@@ -74,7 +74,7 @@ class _BestValue(Trigger):
         yield self
         yield from self._when.leaves()
 
-    def fires(self, manager: Run) -> bool:
+    def fires(self, manager: RunView) -> bool:
         window = manager.window(self._window_name, [self.key])
         value = window.take().get(self.key) if self._when(manager) else None
         if not same_basis(self._basis, basis := manager.basis_of(self.key)):
@@ -85,7 +85,7 @@ class _BestValue(Trigger):
         self._best = value
         return True
 
-    def wait(self, manager: Run) -> Wait:
+    def wait(self, manager: RunView) -> Wait:
         return self._when.wait(manager)
 
     def state_dict(self) -> dict[str, Any]:

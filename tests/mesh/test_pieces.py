@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppx_hooks._support.models.layouts import Layout, slices
+from ppx_hooks._support.models.layouts import ShardLayout, slices
 from ppx_hooks.checkpoints import shard_files
 from ppx_hooks.storage import location
 
@@ -16,7 +16,7 @@ from ppx_hooks.storage import location
 def two_layouts(draw):
     shape = tuple(draw(st.lists(st.integers(0, 7), max_size=3)))
     cut = st.tuples(st.integers(0, max(len(shape) - 1, 0)), st.integers(1, 3))
-    return [Layout(shape, tuple(draw(st.lists(cut, max_size=2 * bool(shape))))) for _ in "ab"]
+    return [ShardLayout(shape, tuple(draw(st.lists(cut, max_size=2 * bool(shape))))) for _ in "ab"]
 
 
 def parts_of(layout):

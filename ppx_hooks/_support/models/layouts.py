@@ -14,7 +14,7 @@ Box = tuple[range, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     """How a tensor is divided into pieces.
 
     Attributes:
@@ -86,11 +86,11 @@ def cutting_axes(tensor: Any) -> list[int]:
     return sorted(axes, key=lambda axis: is_strided(placements[axis]))
 
 
-def layout_of(tensor: Any) -> Layout:
+def layout_of(tensor: Any) -> ShardLayout:
     """Return how a DTensor is divided."""
     mesh, placements = tensor.device_mesh, tensor.placements
     cuts = ((placements[axis].dim, mesh.size(axis)) for axis in cutting_axes(tensor))
-    return Layout(tuple(tensor.shape), tuple(cuts))
+    return ShardLayout(tuple(tensor.shape), tuple(cuts))
 
 
 def own_box(tensor: Any) -> Box:

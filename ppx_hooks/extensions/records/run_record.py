@@ -15,7 +15,14 @@ from ppx_hooks.extensions.records.life import Life, outcome_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call, Entry
 from ppx_hooks.records.files import Document
-from ppx_hooks.records.goodput import CHECKPOINTS, EVALUATION, REDONE, STARTUP, UPDATES, Stopwatch
+from ppx_hooks.records.goodput import (
+    CHECKPOINTS,
+    EVALUATION,
+    REDONE,
+    STARTUP,
+    UPDATES,
+    GoodputClock,
+)
 from ppx_hooks.storage import Location
 from ppx_hooks.triggers import ManualTrigger, OnceTrigger
 
@@ -52,7 +59,7 @@ class RunRecord(StockExtension):
         self.trigger = OnceTrigger(call_on_resume=True) | self._asked
         self.checkpoints: list[Saves] = []
         self._life: Life | None = None
-        self._stopwatch: Stopwatch | None = None
+        self._stopwatch: GoodputClock | None = None
         self._kept_offset = 0.0  # The seconds of kept updates, less those of this life's updates.
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
@@ -75,7 +82,7 @@ class RunRecord(StockExtension):
         if RunRecord._is_first_in_process and hasattr(sys.modules["__main__"], "__file__"):
             self._started = min(psutil.Process().create_time(), now)
         RunRecord._is_first_in_process = False
-        self._stopwatch = Stopwatch(since=now - self._started)
+        self._stopwatch = GoodputClock(since=now - self._started)
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._is_stopping = False
 

@@ -15,7 +15,7 @@ from ppx_hooks.step.compiled.check import Check, Made, Mismatch
 from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import Plan, Varying
-from ppx_hooks.step.compiled.progress import Progress
+from ppx_hooks.step.compiled.progress import CompileProgress
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.terms import Seen
 from ppx_hooks.step.forward import Computation
@@ -76,7 +76,7 @@ class Compiler:
 class _Call:
     """One call of compiled code, which its plan hears of at the end."""
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: Plan, progress: CompileProgress) -> None:
         self._plan, self._progress, self._was_checked = plan, progress, False
 
     def __enter__(self) -> "_Call":
@@ -108,7 +108,7 @@ class CompiledStep:
 
     def __init__(self, owner: Compiler, subject: str, optimizers: list[Optimizer]) -> None:
         self._owner, self._subject, self.optimizers = owner, subject, optimizers
-        self._progress = Progress(subject, owner.say)
+        self._progress = CompileProgress(subject, owner.say)
         self.untraceable = why_not_traceable(optimizers)
         self._graphs: dict[Any, StepGraph] = {}
 
@@ -177,7 +177,7 @@ class CompiledLoss:
 
     def __init__(self, owner: Compiler, subject: str) -> None:
         self._owner, self._subject = owner, subject
-        self.progress = Progress(subject, owner.say)
+        self.progress = CompileProgress(subject, owner.say)
         self._graphs: dict[Any, LossGraph] = {}
         self._in_parts: dict[Any, compiler.Guarded] = {}
 

@@ -20,7 +20,7 @@ from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.step.compiled.accelerators import HostAndDevice
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
-from ppx_hooks.step.compiled.progress import Progress
+from ppx_hooks.step.compiled.progress import CompileProgress
 from ppx_hooks.step.compiled.tracer import Scope, Slot, Tracer
 from ppx_hooks.step.counting.terms import Scored, Seen, declared_count
 from ppx_hooks.step.forward import loss_in
@@ -58,7 +58,9 @@ class LossGraph:
         norm: That of the gradients in the latest call, if the graph clips.
     """
 
-    def __init__(self, models: Collection[nn.Module], scope: Scope, progress: Progress) -> None:
+    def __init__(
+        self, models: Collection[nn.Module], scope: Scope, progress: CompileProgress
+    ) -> None:
         self._models, self._scope, self._progress = models, scope, progress
         self._guarded = compiler.Guarded(_forward, self._backend, whole=True)
         self._passes_gradients = scope.has_backward and scope.optimizers is None
@@ -190,7 +192,7 @@ class StepGraph:
         optimizers: OptimizerInputs,
         clip_norm: float | None,
         stepped: Sequence[int],
-        progress: Progress,
+        progress: CompileProgress,
     ) -> None:
         self._optimizers, self._stepped = optimizers, stepped
 
@@ -218,7 +220,7 @@ class StepGraph:
 def _compile(
     function: Callable[[list[Any]], list[Any]],
     inputs: list[Any],
-    progress: Progress,
+    progress: CompileProgress,
     optimizers: OptimizerInputs | None,
     kept: set[int] | None = None,
 ) -> Any:

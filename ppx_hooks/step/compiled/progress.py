@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 
-class Progress:
+class CompileProgress:
     """The compiles of one subject, such as "the update".
 
     Attributes:

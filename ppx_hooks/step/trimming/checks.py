@@ -47,7 +47,7 @@ class Trial(NamedTuple):
     gradients: Sequence[Tensor] = ()
 
 
-class Verdict(NamedTuple):
+class TrimVerdict(NamedTuple):
     """What leaves the results as they are, for batches of one form.
 
     Attributes:
@@ -81,7 +81,7 @@ def glimpse(gradient: Tensor | None) -> Tensor:
     return flat[:: len(flat) // _ELEMENTS | 1].to("cpu", torch.float64, copy=True)
 
 
-class Check:
+class TrimCheck:
     """The experiments on one sample of rows. All `ranks` make them together, on the same sample.
 
     Attributes:
@@ -104,7 +104,7 @@ class Check:
         self._draws = self.may_split = False
         self.objections: dict[str, str] = {}
 
-    def verdict(self, tries_head: bool) -> Verdict | None:
+    def verdict(self, tries_head: bool) -> TrimVerdict | None:
         """Return what may be done, or None if these rows cannot tell, as with a loss of NaN."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._random.preserved())
@@ -114,19 +114,19 @@ class Check:
             except Exception as error:
                 why = f"it cannot be tried on {self._sample.size} of its rows ({self._of(error)})"
                 self.objections = dict.fromkeys(["split", "padding", "head"][: 2 + tries_head], why)
-                return Verdict()
+                return TrimVerdict()
             if not self._is_telling():
                 return None
             verdict = self._compared((1, 0) if tries_head else ())
         self.may_split = verdict.split
         return verdict
 
-    def _compared(self, shifts: Sequence[int]) -> Verdict:
+    def _compared(self, shifts: Sequence[int]) -> TrimVerdict:
         # Most models pass with everything at once, which is the cheapest trial too.
         for shift in shifts:
             if self._objection(True, True, shift) is None:
                 if not (self._reference.reports and self._objection(False, False, shift)):
-                    return Verdict(True, True, shift, self._layout)
+                    return TrimVerdict(True, True, shift, self._layout)
         found = {"padding": self._objection(True, True, None)}
         found["split"] = found["padding"] and self._objection(True, False, None)
         tried = {shift: self._objection(False, False, shift) for shift in shifts}
@@ -134,7 +134,9 @@ class Check:
         if shifts and not passed:
             found["head"] = next(filter(None, tried.values()))
         self.objections = {half: why for half, why in found.items() if why}
-        return Verdict(not found["split"], not found["padding"], [*passed, None][0], self._layout)
+        return TrimVerdict(
+            not found["split"], not found["padding"], [*passed, None][0], self._layout
+        )
 
     def _objection(self, split: bool, trim: bool, shift: int | None) -> str | None:
         """Compute the sample in one way. Return how its results differ, if they do on any rank."""

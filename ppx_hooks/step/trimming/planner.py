@@ -16,7 +16,7 @@ from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting.terms import IGNORED
 from ppx_hooks.step.trimming import checks, grouping, head
-from ppx_hooks.step.trimming.checks import Trial, Verdict
+from ppx_hooks.step.trimming.checks import Trial, TrimVerdict
 from ppx_hooks.step.trimming.grouping import Budget
 from ppx_hooks.step.trimming.pieces import Planned, planned
 from ppx_hooks.step.trimming.rows import Rows
@@ -49,7 +49,7 @@ class Job(NamedTuple):
     say: Callable[[str], None]
     is_training: bool
     trial: Callable[[Sequence[Planned]], Trial] = lambda pieces: Trial()
-    checking: Callable[[Planned, checks.Check], Any] = lambda *_: contextlib.nullcontext()
+    checking: Callable[[Planned, checks.TrimCheck], Any] = lambda *_: contextlib.nullcontext()
 
 
 class Plan(NamedTuple):
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 
     pieces: list[Planned]
     table: Rows | None = None
-    verdict: Verdict = Verdict()
+    verdict: TrimVerdict = TrimVerdict()
     first: int = 0
 
 
@@ -89,7 +89,7 @@ class Planner:
         job: Job,
         max_tokens: int | None,
         hook: head.HeadHook,
-        verdicts: dict[str, Verdict],
+        verdicts: dict[str, TrimVerdict],
     ) -> None:
         self._job, self._max_tokens, self._hook, self._verdicts = job, max_tokens, hook, verdicts
         self._head = next(filter(None, map(head.find_head, job.models)), None)
@@ -131,7 +131,7 @@ class Planner:
         pieces = with_fillers([] if is_filler else pieces, pieces[-1], count)
         if (table := parts[-1].table) is None:
             return Plan(pieces)
-        return Plan(pieces, table, self._verdicts.get(self._form(table), Verdict()), first)
+        return Plan(pieces, table, self._verdicts.get(self._form(table), TrimVerdict()), first)
 
     def exceeds_max_tokens(self, batch: Planned) -> bool:
         """Return whether a batch is too large for one pass."""
@@ -173,7 +173,7 @@ class Planner:
     def _pieces(self, part: _Part, at_least: int = 1) -> list[Planned]:
         if (table := part.table) is None:
             return by_samples(part.batches, self._most)
-        verdict = self._verdicts.get(self._form(table), Verdict())
+        verdict = self._verdicts.get(self._form(table), TrimVerdict())
         if verdict.padding and (groups := self._regrouped(part, at_least)):
             return [planned(table, rows, table.needed(rows), verdict.shift) for rows in groups]
         bound = (self._bound if verdict.split else self._most) or _UNBOUNDED
@@ -257,7 +257,7 @@ class Planner:
         self.largest = min(few.size * sum(few.widths), self._most or _UNBOUNDED)
         if tries_head and self._head is not None:
             self._hook.install(self._head)
-        check = checks.Check(few, job.trial, job.models, job.ranks)
+        check = checks.TrimCheck(few, job.trial, job.models, job.ranks)
         with job.checking(for_loss, check):
             if (verdict := check.verdict(tries_head)) is not None:
                 self._verdicts[form] = verdict

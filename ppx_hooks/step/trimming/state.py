@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ppx_hooks.batches.structure import flatten_by_path
 from ppx_hooks.step.stepper import Precision
-from ppx_hooks.step.trimming.checks import Verdict
+from ppx_hooks.step.trimming.checks import TrimVerdict
 from ppx_hooks.step.trimming.head import HeadHook
 
 
@@ -19,9 +19,9 @@ class Trimming:
     def __init__(self, max_tokens: int | None, precision: Precision) -> None:
         self.max_tokens, self._precision = max_tokens, precision
         self.hook = HeadHook()
-        self._verdicts: dict[str, dict[str, Verdict]] = {}
+        self._verdicts: dict[str, dict[str, TrimVerdict]] = {}
 
-    def verdicts(self, loss: str) -> dict[str, Verdict]:
+    def verdicts(self, loss: str) -> dict[str, TrimVerdict]:
         """Return those of a loss, by the form of a batch. Checkpoints hold what is added."""
         return self._verdicts.setdefault(loss, {})
 
@@ -37,7 +37,7 @@ class Trimming:
         for own in self._verdicts.values():
             own.clear()
         for loss, saved in state.items():
-            self.verdicts(loss).update({form: Verdict(**each) for form, each in saved.items()})
+            self.verdicts(loss).update({form: TrimVerdict(**each) for form, each in saved.items()})
 
     @contextlib.contextmanager
     def precisely(self, models: Sequence[nn.Module]) -> Iterator[None]:

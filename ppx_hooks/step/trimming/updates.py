@@ -147,7 +147,7 @@ class Trimmer(Cutter):
     # The checks.
 
     @contextlib.contextmanager
-    def _checking(self, sample: Planned, check: checks.Check) -> Iterator[None]:
+    def _checking(self, sample: Planned, check: checks.TrimCheck) -> Iterator[None]:
         """Find out on a few untrimmed rows what the loss is a mean over, unless that is known.
 
         Not every loss can be run on such rows, so the run takes that over only if the check passes.
