@@ -26,9 +26,6 @@ _IN_PARTS = "is compiled in parts, not as one graph"
 _EAGER = "runs without the compiler"
 _UNCHECKED = "cannot be checked against eager code"
 _ODD_SHAPES = "is compiled only for the shapes of its first batch"
-_COUNT_IS_HIDDEN = (
-    "compiled code would hide what its loss is a mean over. Have the loss return (mean, count)"
-)
 
 
 class Compiler:
@@ -256,14 +253,14 @@ class CompiledLoss:
         return [*self.models, *computation.owners, computation.compute]
 
     def say_why_eager(self) -> None:
-        """Say once why a batch's passes are not compiled, where the plan or its count forbid it."""
-        self.progress.fall_back(_EAGER, self.plan.not_compiled or _COUNT_IS_HIDDEN)
+        """Say once why this loss is not compiled, if the plan rules that out."""
+        if self.plan.not_compiled:
+            self.progress.fall_back(_EAGER, self.plan.not_compiled)
 
     def in_parts(self, computation: Computation, batch: Any) -> Any:
         """Return what the computation gives, with a backward pass that is compiled too."""
         plan, compute = self.plan, computation.compute
-        if plan.not_compiled:
-            self.say_why_eager()
+        self.say_why_eager()
         varying = None if plan.not_compiled else self._if_possible(plan, plan.place(batch))
         if varying is None:
             return compute(batch)

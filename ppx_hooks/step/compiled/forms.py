@@ -62,11 +62,8 @@ class CompiledCounter(LossCounter):
         return has_several and self._is_joined and self._scope.has_backward
 
     def see(self, computation: Computation, piece: Piece) -> Seen:
-        if self.is_eager:
+        if self.is_eager or (self._has_weights and not self._has_one_weight):
             self.is_eager = False
-            return super().see(computation, piece)
-        if self._has_weights and not self._has_one_weight:
-            self.loss.say_why_eager()
             return super().see(computation, piece)
         if computation.replica is not None:
             return self._within_wrapper(computation, piece)
