@@ -7,7 +7,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppx_hooks.extensions.recovery.history import History
+from ppx_hooks.extensions.recovery.history import LossHistory
 
 CURVES = {
     "draw": st.builds(random.Random, st.integers(0, 999)),
@@ -23,10 +23,10 @@ def falling(draw, noise, scale=1.0, offset=0.0):
 
 
 def confirmed_at(losses, older_losses):
-    history = History()
+    history = LossHistory()
     for now, (loss, older) in enumerate(zip(losses, older_losses, strict=True)):
         is_asked = history.rise is not None and history.rise.needs_answer
-        history = History.from_state(dataclasses.asdict(history))
+        history = LossHistory.from_state(dataclasses.asdict(history))
         history.add(now, loss, 1.0, older if is_asked else None)
         if history.rise is not None and history.rise.is_confirmed:
             return now
@@ -51,6 +51,7 @@ def test_damage_that_training_soon_mends_is_left_alone():
 def test_one_batch_that_damaged_weights_get_right_does_not_clear_them():
     healthy = falling(random.Random(0), 0.05)
     assert confirmed_at([*healthy[:150], *[9.0] * 8, 0.0, *[9.0] * 41], healthy) == 166
+    assert confirmed_at([*healthy[:150], *[9.0, 9.0, 9.0, 9.0, 0.0] * 10], healthy) is None
 
 
 def test_nan_is_blamed_on_the_weights_only_if_older_ones_are_finite():
@@ -64,7 +65,7 @@ def test_a_loss_that_rises_from_zero_as_a_reward_is_found_is_no_divergence():
 
 
 def spikes(losses):
-    history, found = History(), []
+    history, found = LossHistory(), []
     for now, loss in enumerate(losses):
         found += [now] if history.spike_in(loss, 1.0) else []
         history.add(now, loss, 1.0, None)

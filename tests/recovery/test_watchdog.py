@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.hangs.stalls import Heart, Phase, Status, Stopwatch, hang_among
+from ppx_hooks.extensions.hangs.stalls import Heart, Phase, StallTimer, Status, hang_among
 from ppx_hooks.extensions.hangs.stragglers import lag_shares
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import events
@@ -157,7 +157,7 @@ class Clock:
 
     def __init__(self):
         self.heart = Heart(STEP)
-        self.stopwatch = Stopwatch(self.heart, factor=10, at_least=60, at_first=1800)
+        self.stopwatch = StallTimer(self.heart, factor=10, at_least=60, at_first=1800)
 
     def spend(self, phase, seconds, frames=(None,)):
         """Return the seconds after which the phase was overdue, or None."""

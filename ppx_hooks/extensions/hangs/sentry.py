@@ -17,7 +17,7 @@ from ppx_hooks._support.console.secrets import masked
 from ppx_hooks._support.internals.frames import frame_of
 from ppx_hooks.distributed import lookout
 from ppx_hooks.extensions.hangs import lifeline
-from ppx_hooks.extensions.hangs.stalls import Hang, Status, Stopwatch, hang_among
+from ppx_hooks.extensions.hangs.stalls import Hang, StallTimer, Status, hang_among
 from ppx_hooks.extensions.recovery.events import Events
 from ppx_hooks.manager import ExtensionsManager
 
@@ -38,7 +38,7 @@ class Sentry:
     def __init__(
         self,
         manager: ExtensionsManager,
-        stopwatch: Stopwatch,
+        stopwatch: StallTimer,
         events: Events,
         board: lookout.Board | None,
         period: float,

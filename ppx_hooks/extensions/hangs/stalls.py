@@ -68,7 +68,7 @@ class Status:
         return self.seconds > self.limit
 
 
-class Stopwatch:
+class StallTimer:
     """Looks at the heart now and then, and so learns how long each phase stands still.
 
     It counts the seconds that it is told, and not those of a clock, so a job that has been

@@ -7,7 +7,7 @@ from ppx_hooks.distributed.lookout import Board
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.hangs.sentry import Sentry
-from ppx_hooks.extensions.hangs.stalls import Heart, Phase, Stopwatch
+from ppx_hooks.extensions.hangs.stalls import Heart, Phase, StallTimer
 from ppx_hooks.extensions.hangs.stragglers import Stragglers
 from ppx_hooks.extensions.recovery.events import Events
 from ppx_hooks.extensions.safeguards import add_once
@@ -87,7 +87,7 @@ class Watchdog(StockExtension):
         board = Board("watchdog", ranks, manager.raw_models.values()) if ranks.size > 1 else None
         self._heart.visits.clear()
         self._heart.enter(_NEW_EPOCH)
-        stopwatch = Stopwatch(self._heart, self._factor, self._at_least, self._at_first)
+        stopwatch = StallTimer(self._heart, self._factor, self._at_least, self._at_first)
         sentry = Sentry(manager, stopwatch, self._events, board, min(self._at_least / 10, 2))
         self._watchers.callback(sentry.close)
         if board is not None:

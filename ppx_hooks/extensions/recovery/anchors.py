@@ -9,7 +9,7 @@ from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.targets import Targets
-from ppx_hooks.extensions.recovery.ledger import Plan
+from ppx_hooks.extensions.recovery.ledger import ReplayPlan
 from ppx_hooks.extensions.recovery.thresholds import REACH
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
@@ -23,7 +23,7 @@ class Anchors:
     `keeps_states` the run never goes back to a file, and only NaN is kept out of its checkpoints.
     """
 
-    def __init__(self, manager: ExtensionsManager, plan: Plan, keeps_states: bool) -> None:
+    def __init__(self, manager: ExtensionsManager, plan: ReplayPlan, keeps_states: bool) -> None:
         self._manager, self._plan, self._keeps_states = manager, plan, keeps_states
         found = (entry.extension for entry in manager.entries)
         self._checkpoints = list(dict.fromkeys(e for e in found if isinstance(e, Checkpoint)))

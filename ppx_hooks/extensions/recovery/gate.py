@@ -18,9 +18,9 @@ from ppx_hooks.batches.structure import leaves
 from ppx_hooks.checkpoints.finite import fault_of, floats_in, normalising_layers
 from ppx_hooks.extensions.recovery import memory, readings
 from ppx_hooks.extensions.recovery.copies import RecentCopy
-from ppx_hooks.extensions.recovery.history import History
+from ppx_hooks.extensions.recovery.history import LossHistory
 from ppx_hooks.extensions.recovery.ledger import Finding, Record
-from ppx_hooks.extensions.recovery.readings import Reading
+from ppx_hooks.extensions.recovery.readings import UpdateReading
 from ppx_hooks.extensions.recovery.thresholds import LARGEST_NORM
 from ppx_hooks.extensions.training.guard import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
@@ -51,7 +51,7 @@ class Iteration:
     undo: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
-class Gate:
+class UpdateGate:
     """The Handler's `gate` under `Recover`. All ranks call each method together."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Gate:
         """Make the passes of the update. Return their result, and whether to step."""
         iteration, optimizers = self.iteration, passes.optimizers
 
-        def read(done: Accumulated) -> tuple[Accumulated, Reading, Reading]:
+        def read(done: Accumulated) -> tuple[Accumulated, UpdateReading, UpdateReading]:
             own = self.read(done[0], done[1], readings.gradients_of(optimizers))
             if self._scaler is not None:
                 own = own._replace(norm=own.norm / self._scaler.get_scale())
@@ -163,7 +163,7 @@ class Gate:
 
     # Judging.
 
-    def read(self, loss: Any, count: Any, tensors: Sequence[Tensor]) -> Reading:
+    def read(self, loss: Any, count: Any, tensors: Sequence[Tensor]) -> UpdateReading:
         """Return this rank's reading, in which a running variance that has overflowed is NaN."""
         loss = readings.unless_overflowed(loss, self._norms, self._manager.device)
         return readings.read(loss, count, tensors)
@@ -171,8 +171,8 @@ class Gate:
     def judge(
         self,
         name: str,
-        own: Reading,
-        reading: Reading,
+        own: UpdateReading,
+        reading: UpdateReading,
         older_loss: float | None,
         may_overflow: bool = False,
     ) -> Finding | None:
@@ -199,10 +199,10 @@ class Gate:
             loss, norm = finding.values.values() if finding.kind == "spike" else (math.inf,) * 2
             self._history(name).add(self._manager.iteration + 1, loss, norm, older_loss)
 
-    def _history(self, name: str) -> History:
-        return self._record.histories.setdefault(name, History())
+    def _history(self, name: str) -> LossHistory:
+        return self._record.histories.setdefault(name, LossHistory())
 
-    def _non_finite(self, text: str, own: Reading) -> Finding:
+    def _non_finite(self, text: str, own: UpdateReading) -> Finding:
         is_in_data = any(map(_holds_non_finite, self.iteration.batches))
         has_overflowed = any(fault_of(layer.running_var) == "inf" for layer in self._norms)
         signs = not math.isfinite(own.loss), is_in_data, has_overflowed

@@ -14,7 +14,7 @@ class Rise:
 
     Attributes:
         usual, latest: The loss before the rise, and now. One that is not finite is infinite here.
-        length: The number of those losses.
+        length, lapses: The number of its losses, and of those among them that were not high.
         ask_from: The length from which older weights are asked about each update.
         confirmations: How often in a row they have done well where the present ones have not.
     """
@@ -26,6 +26,7 @@ class Rise:
     length: int = 0
     ask_from: int = thresholds.HIGH_BEFORE_ASKING
     confirmations: int = 0
+    lapses: int = 0
 
     @property
     def is_finite(self) -> bool:
@@ -68,7 +69,7 @@ class Rise:
 
 
 @dataclasses.dataclass
-class History:
+class LossHistory:
     """It is all plain data, for a checkpoint.
 
     Attributes:
@@ -85,10 +86,10 @@ class History:
     def add(self, now: int, loss: float, norm: float, older_loss: float | None) -> None:
         """Note the update of an iteration, with the answer of older weights if they were asked."""
         rise = self.rise or Rise(now, *self._usual_and_limit())
-        # Damaged weights may get one batch right by chance, so that does not end their case.
-        is_in_doubt = rise.confirmations and rise.is_high
         rise.latest, rise.length = loss if math.isfinite(loss) else math.inf, rise.length + 1
-        self.rise = rise if rise.is_high or is_in_doubt else None
+        rise.lapses += not rise.is_high
+        is_excused = rise.confirmations and rise.lapses <= thresholds.LAPSES
+        self.rise = rise if rise.is_high or is_excused else None
         if older_loss is not None and rise.is_high:
             rise.hear(older_loss)
         for latest, value in ((self.losses, loss), (self.norms, norm)):
@@ -122,7 +123,7 @@ class History:
         return None
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "History":
+    def from_state(cls, state: dict[str, Any]) -> "LossHistory":
         """Undo ``dataclasses.asdict``."""
         return dataclasses.replace(cls(**state), rise=state["rise"] and Rise(**state["rise"]))
 

@@ -10,8 +10,8 @@ from ppx_hooks._support.models.memory import is_out_of_memory
 from ppx_hooks.extensions.recovery import thresholds
 from ppx_hooks.extensions.recovery.anchors import Anchors
 from ppx_hooks.extensions.recovery.copies import RecentCopy
-from ppx_hooks.extensions.recovery.gate import Gate, Iteration
-from ppx_hooks.extensions.recovery.ledger import Finding, Plan, Record
+from ppx_hooks.extensions.recovery.gate import Iteration, UpdateGate
+from ppx_hooks.extensions.recovery.ledger import Finding, Record, ReplayPlan
 from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.recovery.own_steps import OwnSteps
 from ppx_hooks.extensions.recovery.policy import Policy
@@ -28,7 +28,7 @@ class Iterations:
         self,
         manager: ExtensionsManager,
         record: Record,
-        plan: Plan,
+        plan: ReplayPlan,
         older: RecentCopy,
         anchors: Anchors,
         narrator: Narrator,
@@ -38,7 +38,7 @@ class Iterations:
         self._manager, self._record, self._plan, self._policy = manager, record, plan, policy
         self._older, self._anchors, self._narrator = older, anchors, narrator
         self._batches: Sequence[Any] = ()
-        self.gate = Gate(manager, record, older, skips_spikes, self._on_split)
+        self.gate = UpdateGate(manager, record, older, skips_spikes, self._on_split)
         handler = manager.trainer.handler
         is_own = not isinstance(handler, Handler) or handler.has_own_step
         self._own_steps = OwnSteps(manager, record, self.gate, anchors) if is_own else None

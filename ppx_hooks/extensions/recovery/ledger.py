@@ -7,7 +7,7 @@ checkpoint it starts from, it ends in the same state.
 import dataclasses
 from typing import Any
 
-from ppx_hooks.extensions.recovery.history import History, Rise
+from ppx_hooks.extensions.recovery.history import LossHistory, Rise
 from ppx_hooks.extensions.recovery.thresholds import REACH, WINDOW
 
 
@@ -45,7 +45,7 @@ class Record:
         story: The latest events, for the error that ends a run.
     """
 
-    histories: dict[str, History] = dataclasses.field(default_factory=dict)
+    histories: dict[str, LossHistory] = dataclasses.field(default_factory=dict)
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     kept_at: int = 0
     refused_at: int = -WINDOW
@@ -72,7 +72,9 @@ class Record:
 
     def load(self, state: dict[str, Any]) -> None:
         """Undo ``dataclasses.asdict``, in this object, which several others hold."""
-        histories = {name: History.from_state(each) for name, each in state["histories"].items()}
+        histories = {
+            name: LossHistory.from_state(each) for name, each in state["histories"].items()
+        }
         vars(self).update(state, histories=histories)
 
 
@@ -91,7 +93,7 @@ class Rollback:
 
 
 @dataclasses.dataclass
-class Plan:
+class ReplayPlan:
     """The decisions that a replay must follow.
 
     Attributes:

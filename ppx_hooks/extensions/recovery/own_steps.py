@@ -12,7 +12,7 @@ from ppx_hooks._support.models.buffers import BufferBackup
 from ppx_hooks._support.serialization import codec, members
 from ppx_hooks.extensions.recovery import copies, readings
 from ppx_hooks.extensions.recovery.anchors import Anchors
-from ppx_hooks.extensions.recovery.gate import Gate, hold_schedulers
+from ppx_hooks.extensions.recovery.gate import UpdateGate, hold_schedulers
 from ppx_hooks.extensions.recovery.ledger import Finding, Record
 from ppx_hooks.extensions.recovery.thresholds import LARGEST_NORM
 from ppx_hooks.extensions.training.guard import is_loss
@@ -27,7 +27,7 @@ class OwnSteps:
     """Calls a step function, and judges the steps that it makes itself by what it reports."""
 
     def __init__(
-        self, manager: ExtensionsManager, record: Record, gate: Gate, anchors: Anchors
+        self, manager: ExtensionsManager, record: Record, gate: UpdateGate, anchors: Anchors
     ) -> None:
         self._manager, self._record, self._gate, self._anchors = manager, record, gate, anchors
         self._buffers = BufferBackup(gate.holders)
@@ -61,7 +61,7 @@ class OwnSteps:
         weighed = weigh({key: values[key] for key in keys}, counts, 1 if size is None else size)
         return {key: (float(value) if count else 0.0, count) for key, value, count in weighed}
 
-    def _read(self, losses: dict[str, tuple[float, Any]], tensors: Any) -> readings.Reading:
+    def _read(self, losses: dict[str, tuple[float, Any]], tensors: Any) -> readings.UpdateReading:
         total = sum(value for value, _ in losses.values())
         # Players pull their losses in opposite ways, so their sum says only whether it is finite.
         is_game = len(losses) > 1 and len(self._manager.optimizers) > 1

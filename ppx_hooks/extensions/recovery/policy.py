@@ -3,7 +3,7 @@
 import dataclasses
 
 from ppx_hooks.extensions.recovery.history import Rise
-from ppx_hooks.extensions.recovery.ledger import Finding, Plan, Record, Rollback
+from ppx_hooks.extensions.recovery.ledger import Finding, Record, ReplayPlan, Rollback
 from ppx_hooks.extensions.recovery.thresholds import MARGIN, SOON, WINDOW
 
 _BAD_DATA = "Mend the data, or raise the budget: Recover({}=...)."
@@ -26,7 +26,7 @@ class Policy:
     """
 
     def __init__(
-        self, budgets: Budgets, record: Record, plan: Plan, now: int, in_memory: int | None
+        self, budgets: Budgets, record: Record, plan: ReplayPlan, now: int, in_memory: int | None
     ) -> None:
         self._budgets, self._record, self._plan = budgets, record, plan
         self._now, self._in_memory = now, in_memory
@@ -81,8 +81,9 @@ class Policy:
         plan, now, earlier = self._plan, self._now, self._same_trouble(since)
         spent = sum(each.last > now - WINDOW for each in plan.rollbacks)
         if spent < self._budgets.rollbacks:
-            # Only a run that cannot go on is worth giving up more and more training for.
-            first = self._reachable(since - MARGIN * (1 if is_finite else 4 ** len(earlier)))
+            # A loss that is high at once shows that the last roll-back did not go far enough.
+            goes_further = not is_finite or (earlier and since <= earlier[-1].last + 1)
+            first = self._reachable(since - MARGIN * (4 ** len(earlier) if goes_further else 1))
             plan.rollbacks.append(Rollback(first, since, now, cause, is_finite))
             text = f"{cause}. Rolling back, and leaving out iterations {first} to {now}"
             self._change_course("rollback", first, text, skipped=[first, now])

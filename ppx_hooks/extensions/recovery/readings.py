@@ -16,7 +16,7 @@ from ppx_hooks.checkpoints.finite import floats_in
 from ppx_hooks.distributed.topology import Ranks
 
 
-class Reading(NamedTuple):
+class UpdateReading(NamedTuple):
     """One update: its mean loss, what that is a mean over, and its gradient norm."""
 
     loss: float
@@ -24,19 +24,19 @@ class Reading(NamedTuple):
     norm: float
 
 
-def read(loss: Any, items: Any, tensors: Iterable[Tensor]) -> Reading:
+def read(loss: Any, items: Any, tensors: Iterable[Tensor]) -> UpdateReading:
     """Return this rank's reading, with the norm of `tensors`. A mean over nothing reads as 0."""
     loss, items, *norms = _on_host([loss, items, *_norms(tensors)])
-    return Reading(loss if items else 0.0, items, math.hypot(*norms))
+    return UpdateReading(loss if items else 0.0, items, math.hypot(*norms))
 
 
-def joined(own: Reading, ranks: Ranks) -> Reading:
+def joined(own: UpdateReading, ranks: Ranks) -> UpdateReading:
     """Return the reading of all ranks. They get the same numbers, and so decide alike."""
     if ranks.size == 1:
         return own
     message = [own.loss * own.items, own.items, own.norm * own.norm]
     total, items, squares = ranks.tally("the check of an update", message).result()
-    return Reading(total / (items or 1), items, math.sqrt(squares / ranks.size))
+    return UpdateReading(total / (items or 1), items, math.sqrt(squares / ranks.size))
 
 
 def gradients_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from ppx_hooks.extensions.recovery.copies import RecentCopy
 from ppx_hooks.extensions.recovery.evaluations import Supervisor
 from ppx_hooks.extensions.recovery.events import Events
 from ppx_hooks.extensions.recovery.iterations import Iterations
-from ppx_hooks.extensions.recovery.ledger import Plan, Record
+from ppx_hooks.extensions.recovery.ledger import Record, ReplayPlan
 from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.recovery.policy import Budgets, Policy
 from ppx_hooks.extensions.safeguards import add_once
@@ -73,7 +73,7 @@ class Recover(StockExtension):
         )
         self._spikes = arguments.flag("spikes", spikes)
         self._data_errors = None if data_errors is None else _checked(data_errors)
-        self._record, self._plan, self._older = Record(), Plan(), RecentCopy()
+        self._record, self._plan, self._older = Record(), ReplayPlan(), RecentCopy()
         self._has_state = self._is_going_back = self._awaits_weights = False
 
     def expect_change(self) -> None:
