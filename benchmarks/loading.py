@@ -87,7 +87,76 @@ def rate(resumable, dataset, folder):
     return (time.perf_counter() - start) / len(loader)
 
 
+class ByLength:
+    """A batch sampler that sorts a million rows, as one that keeps padding short does."""
+
+    def __init__(self):
+        self.lengths = np.random.default_rng(0).integers(500, size=10**6).tolist()
+
+    def __len__(self):
+        return len(self.lengths) // 250
+
+    def __iter__(self):
+        order = sorted(range(len(self.lengths)), key=self.lengths.__getitem__)
+        return (order[start : start + 250] for start in range(0, len(order), 250))
+
+
+def by_length(folder):
+    return DataLoader(range(10**6), batch_sampler=ByLength())
+
+
+def parquet(folder):
+    import datasets
+
+    files = [f"{folder}/{number}.parquet" for number in range(4)]
+    for file in files:
+        datasets.Dataset.from_dict({"index": range(20_000)}).to_parquet(file)
+    stream = datasets.load_dataset("parquet", data_files=files, streaming=True, split="train")
+    return DataLoader(stream.shuffle(0), 32)
+
+
+def until_first_update(make_loader, by_hand, folder):
+    """Wall time, which shows a sleep. The stream is closed only after the clock has been read."""
+    loader, ends = make_loader(folder), []
+    start = time.perf_counter()
+    if by_hand:
+        for _ in loader:
+            return time.perf_counter() - start
+    trainer = trainer_for(folder, max_iterations=1, extensions=[ext.Checkpoint()])
+    trainer.extend(lambda _: ends.append(time.perf_counter()), "end", phase="first")
+    trainer.run(loader)
+    return ends[0] - start
+
+
+def predict_by_length(by_hand, folder):
+    loader, model = by_length(folder), torch.nn.Identity()
+    start = time.process_time()
+    if by_hand:
+        indices = torch.cat([model(batch) for batch in loader])
+        indices[indices.argsort()]
+    else:
+        ppx.Evaluator(ppx.Handler(), model).predict(loader, lambda own, x: own(x), bar=False)
+    return time.process_time() - start
+
+
+def start_rows(rounds):
+    for name, make in (("a batch sampler of a million rows", by_length), ("parquet", parquet)):
+        runs = {by_hand: partial(until_first_update, make, by_hand) for by_hand in (False, True)}
+        with quiet():
+            own, bare = interleave(runs, rounds).values()
+        extra, detail = (
+            [a - b for a, b in zip(own, bare, strict=True)],
+            f"{millis(own)} and {millis(bare)}",
+        )
+        yield Row(f"First update less by hand, in seconds: {name}", extra, detail, at_most=0.5)
+    runs = {by_hand: partial(predict_by_length, by_hand) for by_hand in (False, True)}
+    own, bare = interleave(runs, rounds).values()
+    detail = f"{millis(own)} and {millis(bare)}"
+    yield Row("predict with that batch sampler / by hand", ratios(own, bare), detail, at_most=1.3)
+
+
 def rows(rounds):
+    yield from start_rows(rounds)
     with quiet():
         early, late = interleave({n: partial(resume_at, n) for n in (10, 10_000)}, rounds).values()
     extra = [b - a for a, b in zip(early, late, strict=True)]

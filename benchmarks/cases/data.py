@@ -75,7 +75,7 @@ def until_first_step(loader, folder):
     return ends[0] - start
 
 
-@case("sampler-start", "The first step, with a sampler that holds 300,000 tuples", 3)
+@case("sampler-start", "The first step, with a sampler that holds 300,000 tuples", 1.2)
 def sampler_start():
     loader = DataLoader(Rows(300_000), models.ROWS, sampler=Sampler(300_000))
 

@@ -1,6 +1,7 @@
 """The training data as one run of batches, with a place that can be saved.
 
-A batch comes from the loader through a `Reader`, the cursor of its kind, and this feed.
+A batch is made in `fetcher.py`. `reader.py` hands it to the cursor of its kind of loader, which
+records the place. This feed takes it from there, and the manager's loop gives it to the step.
 """
 
 import functools
@@ -21,6 +22,7 @@ from ppx_hooks.data.replayed import CURE, ReplayCursor
 from ppx_hooks.distributed.topology import Ranks
 
 SLOW_RESUME_SECONDS = 60
+_NO_FAILURES: Failures = {}
 _OTHER_WAYS = (
     "Or pass changed='adopt' to Checkpoint to start the current epoch again on this data, or "
     "resume='fresh' to set the old run aside and start anew."
@@ -204,6 +206,10 @@ class Feed:
     def reopen(self) -> None:
         """Go on after `close`. All but an iterator, which keeps its place, need a state too."""
         self._frozen, self._marks_next = None, False
+        if self._fingerprint is not None and not self.is_stream:  # The script may have changed it.
+            shuffled = {"outline": self._fingerprint.get("outline")}
+            self._fingerprint = fingerprint_data(self.loader) | shuffled
+            self.length = loaders.length_of(self.loader) if self._ranks.size == 1 else self.length
 
     # Batches that fail to load.
 
@@ -464,6 +470,3 @@ class Feed:
             return None
 
         return next(filter(None, self._world.on_each("the place in the data", outcome)), None)
-
-
-_NO_FAILURES: Failures = {}

@@ -90,15 +90,9 @@ class IndexedCursor(Cursor):
     # A pass.
 
     def open(self, epoch: int) -> None:
-        order, ranks, is_first = self.order, self._ranks, self.order.current is None
-        private = None
-        if ranks.global_batch:
-            # The model's draws depend on the number of ranks, so they must not move the order.
-            shared = order.generators.capture() if is_first or not order.record.private else {}
-            order.owned.restore(shared := ranks.from_main("the order of the data", shared))
-            private = {name: shared[name] for name in GLOBAL} if shared else order.record.private
+        order, is_first = self.order, not self.order.is_used
         self._warn_of_changed_sampler()
-        order.begin(epoch, private)
+        order.begin(epoch, self._private_state() if self._ranks.global_batch else None)
         self._read, self._rounds, self._fillers = 0, None, frozenset()
         if self.reader.has_workers:
             self._setup = self._setup._replace(offset=0, indices=None)
@@ -112,6 +106,15 @@ class IndexedCursor(Cursor):
                 self._length = loaders.length_of(self._loader)
             self._indices.current = self._draw_lazily()
         self._is_started = False
+
+    def _private_state(self) -> State:
+        """The model's draws depend on the number of ranks, so they must not move the order."""
+        order = self.order
+        if order.current is not None and order.current.private:
+            return order.current.private
+        first = self._ranks.from_main("the order of the data", order.generators.capture())
+        order.owned.restore(first)
+        return {name: first[name] for name in GLOBAL}
 
     def _warn_of_changed_sampler(self) -> None:
         watch, sampler = self.order.watch, self.order.root

@@ -14,6 +14,8 @@ from ppx_hooks.data.failures import Forgiving, Tolerance
 from ppx_hooks.data.fetcher import Fetcher
 from ppx_hooks.data.workers import WorkerConfig, WorkerResult
 
+_NOTHING: Any = object()
+
 
 class Reader:
     """Reads a loader without changing it: a DataLoader is run as a copy with workers of its own.
@@ -183,6 +185,3 @@ class Reader:
         for inner in self.inner_loaders:
             if inner.persistent_workers:
                 data_loader.drop_workers(inner)
-
-
-_NOTHING: Any = object()
