@@ -110,17 +110,16 @@ class Reader:
             # A loader with a state of its own is run itself, since the script may ask it for that.
             self._running = loader if loaders.has_state(loader) else data_loader.copy_with(loader)
         options["num_workers"] = self.num_workers
-        iterator: Iterator[Any]
         if self.num_workers:
             # A place in the data is a number of batches, which means nothing in a racing order.
             options |= {"prefetch_factor": loader.prefetch_factor or 2, "in_order": True}
             config = dataclasses.replace(self._config, tolerance=self.tolerance, clock=self._clock)
             with data_loader.swapped(self._running, **options):
-                iterator = shield.start(self._running, config)
+                results = shield.start(self._running, config)
             self.has_workers = self.is_persistent
-            return iterator
+            return results
         with data_loader.swapped(self._running, **options, timeout=0, persistent_workers=False):
-            iterator = iter(self._running)
+            iterator: Iterator[Any] = iter(self._running)
         self._fetcher = fetcher = data_loader.fetcher_of(iterator)
         fetcher.fetch = Fetcher(fetcher, self.tolerance, self._restore_late if self.late else None)
         return iterator

@@ -64,7 +64,7 @@ def targets_with_dropout(name):
     """The model draws fewer numbers on each rank if there are more of them."""
     seen = []
     trainer, _ = build(f"{name}{size()}", 12, [ext.Distribute(batch="global")], dropout=0.5)
-    trainer.extend(lambda manager: seen.append(manager.batch[0][: manager.count, 0].tolist()))
+    trainer.extend(lambda m: seen.append(m.batch[0][: int(m.count), 0].tolist()))
     trainer.run(LOADERS["shuffled"]())
     return seen
 
