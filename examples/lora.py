@@ -22,7 +22,8 @@ def parse_arguments():
     add("--tokens", type=positive, default=16_000, help="the budget, without padding")
     add("--every", type=positive, default=4_000, help="tokens between evaluations and checkpoints")
     add("--context", type=positive, default=128, help="tokens in a row")
-    add("--batch-size", type=positive, default=2, help="rows in a batch")
+    add("--batch-size", type=positive, default=4, help="rows in an update")
+    add("--max-tokens", type=positive, help="the most positions in one pass, to bound the memory")
     add("--val-passages", type=positive, default=8, help="the most passages to validate on")
     add("--rank", type=positive, default=8, help="the adapter's rank")
     add("--lr", type=float, default=2e-3, help="the highest learning rate")
@@ -42,7 +43,9 @@ def prepare(args):
 
 def train(args, model, train_loader, val_loader):
     adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
-    handler, every = ppx.Handler(accumulate=2, clip_norm=1.0), (args.every, "token")
+    # The same updates as without trim, from passes that hold next to no padding.
+    handler = ppx.Handler(clip_norm=1.0, trim=True, max_tokens=args.max_tokens)
+    every = (args.every, "token")
     trainer = ppx.Trainer(
         handler,
         models=model,

@@ -25,7 +25,7 @@ from ppx_hooks.step.handler import Handler
 from ppx_hooks.step.trimming import checks
 from ppx_hooks.step.trimming.pieces import Planned, as_planned, on_device
 from ppx_hooks.step.trimming.planner import Job, Plan, Planner
-from ppx_hooks.step.trimming.restoring import Restorer
+from ppx_hooks.step.trimming.restoring import Restorer, total_of
 
 
 class _Trimmed:
@@ -226,9 +226,4 @@ def _joined_term(key: str, parts: Sequence[Measured]) -> Term:
     count, times = sum(term.count for term in terms), sum(term.times for term in terms)
     if times:
         return Term(sum(term.value for term in terms), count, times)
-    # A mean over nothing is NaN, and adds nothing.
-    shares = [
-        (term.value.float() * term.count).masked_fill(torch.as_tensor(term.count == 0), 0)
-        for term in terms
-    ]
-    return Term(sum(shares) / count, count)
+    return Term(torch.stack([total_of(t.value, t.count) for t in terms]).sum() / count, count)

@@ -22,9 +22,12 @@ from ppx_hooks.step.trimming.pieces import Planned, planned
 from ppx_hooks.step.trimming.rows import Rows
 
 # The relative differences that rounding explains, by the coarsest type that the model computes in.
-_TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.02, torch.float32: 5e-4}
+# The gradients of pretrained models were seen to differ by up to 2e-4 in float32.
+_TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.02, torch.float32: 2e-3}
 # A gradient is compared at about this many of its elements, so no second copy of it is needed.
 _ELEMENTS = 4096
+# A loss near 0 is rounded as if it were about this large.
+_SMALL_LOSS = 0.01
 
 
 class Trial(NamedTuple):
@@ -234,9 +237,13 @@ class TrimCheck:
         reference, tolerance = self._reference, self._tolerance
         if _distance(reference.counts, trial.counts) > 1e-5:
             return "the loss is then a mean over other items"
+        gradients = [reference.gradients, trial.gradients]
+        if is_coarse := tolerance > _TOLERANCES[torch.float32]:
+            # In 16 bits, rounding alone can change a single tensor's gradient by a tenth.
+            gradients = [[torch.cat([*own])] if own else [] for own in gradients]
         distances = {
-            "loss": _distance(reference.numbers, trial.numbers),
-            "gradient": _distance(reference.gradients, trial.gradients),
+            "loss": _distance(reference.numbers, trial.numbers, _SMALL_LOSS),
+            "gradient": _distance(*gradients),
         }
         # A value that training logs may depend on the pieces, as it does under `accumulate`.
         if len(pieces) == 1 or not reference.gradients:
@@ -250,7 +257,7 @@ class TrimCheck:
         if reference.outputs and not reference.gradients:
             distances["output"] = self._distance_of_outputs(trial, pieces, layout)
         for name, distance in distances.items():
-            if not distance <= tolerance:
+            if not distance <= (tolerance if is_coarse or name == "gradient" else tolerance / 10):
                 noise = ", or by the random numbers that it draws" if self._draws else ""
                 return f"the {name} then changes by {100 * distance:.2g}%{noise}"
         if len(pieces) > 1 or self._sample.size == 1:
@@ -268,7 +275,7 @@ class TrimCheck:
         return max((_distance([left], [right]) for left, right in pairs), default=0.0)
 
 
-def _distance(expected: Sequence[Any], found: Sequence[Any]) -> float:
+def _distance(expected: Sequence[Any], found: Sequence[Any], least: float = 1e-30) -> float:
     """Return the largest relative difference between two lists of numbers or tensors.
 
     A tensor that is 0 but for rounding, as the gradient of an attention's key bias is, is measured
@@ -279,7 +286,7 @@ def _distance(expected: Sequence[Any], found: Sequence[Any]) -> float:
     pairs = [tuple(map(_finite, pair)) for pair in zip(expected, found, strict=True)]
     norms = torch.tensor([float(left.norm()) for left, _ in pairs] or [0.0])
     errors = torch.tensor([float((left - right).norm()) for left, right in pairs] or [0.0])
-    floor = norms.square().mean().sqrt() / 10 + 1e-30
+    floor = norms.square().mean().sqrt() / 10 + least
     return float((errors / norms.clamp(min=floor)).max())
 
 

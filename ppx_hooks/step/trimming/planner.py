@@ -29,6 +29,8 @@ _WORTHWHILE = 0.97
 # A check and a look at the loss take this many rows, and their padding up to about
 # this many positions in all.
 _ROWS_FOR_CHECK, _ROWS_FOR_LOSS, _SAMPLE_POSITIONS = 3, 5, 256
+# On a CPU, a pass of this many positions is as efficient as a larger one, and takes less memory.
+_AMPLE_ON_CPU = 384
 _UNBOUNDED = 2**62
 
 
@@ -94,8 +96,8 @@ class Planner:
         self._job, self._max_tokens, self._hook, self._verdicts = job, max_tokens, hook, verdicts
         self._head = next(filter(None, map(head.find_head, job.models)), None)
         self._has_decoder = head.has_decoder(job.models)
-        is_cpu = modules.device_of(job.models).type == "cpu"
-        self._pass_cost = _PASS_COST_ON_CPU if is_cpu else _PASS_COST_ON_ACCELERATOR
+        self._is_cpu = modules.device_of(job.models).type == "cpu"
+        self._pass_cost = _PASS_COST_ON_CPU if self._is_cpu else _PASS_COST_ON_ACCELERATOR
         self._most: int | None = None
         self.largest = 0
 
@@ -202,7 +204,9 @@ class Planner:
         bound = min(self._max_tokens or max(given), self._most or _UNBOUNDED)
         most_rows = max(sizes) if table.has_other_inputs else table.size
         lengths = table.lengths
-        groups = grouping.group(lengths, Budget(bound, most_rows, self._pass_cost), at_least)
+        is_free = self._is_cpu and self._max_tokens is None
+        ample = min(bound, max(_AMPLE_ON_CPU, max(given) // 8)) if is_free else bound
+        groups = grouping.group(lengths, Budget(ample, most_rows, self._pass_cost), at_least)
         sizes = [len(rows) * grouping.width_of(lengths[rows]) for rows in groups]
         if max(sizes) > bound and self._max_tokens == bound:
             self._job.say(f"A row that is longer than max_tokens={bound} gets a pass of its own.")

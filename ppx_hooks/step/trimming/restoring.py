@@ -63,9 +63,7 @@ class Restorer:
             if path in self._layout:
                 self._copy(path, leaf.detach(), piece)
             elif weight is not None and isinstance(leaf, Tensor | float):
-                # The mean of a piece that has nothing to count is NaN.
-                share = torch.as_tensor(leaf * weight).detach()
-                share = share.masked_fill(torch.as_tensor(weight == 0), 0)
+                share = total_of(torch.as_tensor(leaf).detach(), weight)
                 self._sums[path] = self._sums.get(path, 0) + share
         self._weight = self._weight + (0 if weight is None else weight)
 
@@ -88,6 +86,14 @@ class Restorer:
         for row, values in zip(piece.rows, part, strict=True):
             if row in self._rows:
                 self._leaves[path][row - self._rows.start][target] = values[source]
+
+
+def total_of(mean: Tensor, count: Any) -> Tensor:
+    """Return a mean times its count. A mean over nothing is NaN, and gives 0."""
+    total: Tensor = mean.float() * count
+    if isinstance(count, Tensor):
+        return total.where(count != 0, 0)
+    return total if count else torch.zeros_like(total)
 
 
 def side_by_side(left: Any, right: Any, table: Rows, layout: Layout) -> Iterator[tuple[Any, Any]]:
