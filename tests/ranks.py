@@ -124,6 +124,9 @@ def _run(rank, request):
     for number, path in enumerate(request["outputs"], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     faulthandler.dump_traceback_later(request["timeout"] - 1)  # This shows where a rank hangs.
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's threads would displace them and then spin on a lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.seed()  # New processes have different seeds.
     np.random.seed()
     sys.argv = request["arguments"]
