@@ -68,6 +68,8 @@ def rows_of(column: Any, rows: Sequence[int], size: int) -> Any:
         return type(column)([column[row] for row in rows])
     if column is None or isinstance(column, SCALARS):
         return column
+    if hasattr(column, "from_data_list") and declared_size(column) == size:  # A batch of graphs.
+        return type(column).from_data_list([column.get_example(row) for row in rows])
     if not (isinstance(column, ARRAYS) or is_tensordict(column)):
         raise CannotSplitError(f"it holds a {type(column).__name__}")
     if isinstance(column, Tensor) and (column.is_nested or column.layout != torch.strided):
@@ -81,6 +83,25 @@ def rows_of(column: Any, rows: Sequence[int], size: int) -> Any:
         f"it holds an array of shape {tuple(column.shape)}, whose first dimension is not its "
         f"{size} samples"
     )
+
+
+def shared_values(batch: Any, size: int) -> list[Any]:
+    """List the numbers, texts and small arrays of a batch that stand for all of its samples."""
+    return [
+        column
+        for column in columns(batch, size)[0].values()
+        if isinstance(column, SCALARS)
+        or (isinstance(column, ARRAYS) and (not column.ndim or len(column) == 1 != size))
+    ]
+
+
+def are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Return whether two batches have the same `shared_values`."""
+
+    def is_equal(one: Any, other: Any) -> bool:
+        return torch.equal(one, other) if isinstance(one, Tensor) else np.array_equal(one, other)
+
+    return len(left) == len(right) and all(map(is_equal, left, right))
 
 
 def split(batch: Any, size: int, parts: int) -> list[tuple[Any, int]]:

@@ -111,6 +111,16 @@ def leaves(batch: Any) -> Iterator[Any]:
         yield from leaf if _is_row(leaf) else (leaf,)
 
 
+def shallow_copy(batch: Any) -> Any:
+    """Copy a batch's containers, so that code which takes out or replaces a part leaves it be."""
+    return map_batch(batch, lambda part: part)
+
+
+def cloned(batch: Any) -> Any:
+    """Copy a batch's tensors too, for a pass that may write to them."""
+    return map_batch(batch, lambda part: part.clone() if isinstance(part, Tensor) else part)
+
+
 def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
     """Copy a batch's containers, with `change` applied to whatever has a ``to`` method."""
 

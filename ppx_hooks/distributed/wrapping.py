@@ -130,10 +130,10 @@ def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
         parameter.grad = gradient
 
 
-def has_detour(model: nn.Module) -> bool:
-    """Return whether a model is a DDP wrapper that calls of the model inside it go through."""
-    is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
-    return is_wrapper and isinstance(calls.redirection(model.get_submodule("module")), Detour)
+def detour_of(model: nn.Module) -> nn.Module | None:
+    """Return the DDP wrapper that a bare model's calls go through, if there is one."""
+    call = calls.redirection(model)
+    return call._wrapper if isinstance(call, Detour) else None
 
 
 class Detour:

@@ -10,7 +10,7 @@ from torch import nn
 from ppx_hooks._support.console.messages import say
 from ppx_hooks.batches.outputs import host_copy
 from ppx_hooks.batches.splitting import CannotSplitError
-from ppx_hooks.batches.structure import batch_size, map_batch
+from ppx_hooks.batches.structure import batch_size, map_batch, shallow_copy
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.calls import own_function
 from ppx_hooks.evaluation.loop import reporter_of
@@ -123,7 +123,7 @@ class Measurement:
 
     def count(self, batch: Any, size: int | None) -> Any:
         """Return a batch's size, or what the Handler's `count` gives for it."""
-        self._size, self._on_host = size, batch
+        self._size, self._on_host = size, shallow_copy(batch)
         return self._count(batch) if size is None or self._counts_given else size
 
     def add(self, batch: Any, count: Any) -> None:
@@ -188,12 +188,13 @@ class Measurement:
             return {}
         why = f"it has over {verdict.most_joined:,} samples, as this evaluation has"
         if samples <= verdict.most_joined:
-            parts = itertools.chain(*ranks.exchange("the joined outputs", self._outputs))
+            parts = list(itertools.chain(*ranks.exchange("the joined outputs", self._outputs)))
             try:
-                pair = whole_batch.joined(list(parts), self._device)
+                whole_batch.check_alike(parts)
             except CannotSplitError:
-                why = whole_batch.OTHER_SHAPES
+                why = whole_batch.UNLIKE
             else:
+                pair = whole_batch.joined(parts, self._device)
                 with torch.no_grad(), self.reporter.scope({}):
                     return {"loss": float(self.computation.score(*pair).loss)}
         self._counter.say_once(whole_batch.apart_line(why))

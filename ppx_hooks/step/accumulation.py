@@ -12,6 +12,7 @@ from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.buffers import buffers_kept
 from ppx_hooks._support.rng import GlobalGenerators
+from ppx_hooks.batches.structure import shallow_copy
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.summaries import Summary
 from ppx_hooks.step import gradients
@@ -32,7 +33,7 @@ class Passes(NamedTuple):
 
     forward: Callable[[int], Measured]
     backward: Callable[[Tensor], None]
-    pieces: Sequence[Piece]
+    pieces: list[Piece]
     counter: LossCounter
     models: Sequence[nn.Module]
     optimizers: Sequence[Optimizer]
@@ -67,16 +68,18 @@ def accumulate(passes: Passes) -> Accumulated:
         return *lone_batch(loss, terms), items, counts
     generators = GlobalGenerators(device=passes.device)
     drawn_from = generators.capture() if len(pieces) > 1 else {}
-    first = _Sweep(passes, None)
-    if first.run():
-        return first.finish()
-    for optimizer in passes.optimizers:
-        optimizer.zero_grad()
-    generators.restore(drawn_from)
-    with buffers_kept(passes.models), modules.kept_local(passes.models):
-        second = _Sweep(passes, first.joined)
-        second.run()
-    return second.finish()
+    unused = [piece._replace(batch=shallow_copy(piece.batch)) for piece in pieces]
+    sweep = _Sweep(passes, None)
+    if not sweep.run():
+        for optimizer in passes.optimizers:
+            optimizer.zero_grad()
+        generators.restore(drawn_from)
+        sweep, pieces[:] = _Sweep(passes, sweep.joined), unused
+        with passes.counter.sandbox.forward_passes(), modules.kept_local(passes.models):
+            sweep.run()
+    if sweep.has_new_terms:
+        passes.counter.examine_new_terms(unused, passes.ranks)
+    return sweep.finish()
 
 
 class _Sweep:
@@ -89,6 +92,7 @@ class _Sweep:
 
     Attributes:
         joined: The totals over all pieces and ranks, estimated or true.
+        has_new_terms: Whether a piece of any rank has had a term that the verdict does not know.
     """
 
     def __init__(self, passes: Passes, totals: Counts | None) -> None:
@@ -97,6 +101,7 @@ class _Sweep:
         self._observation: dict[str, Any] = {}
         self._items: Any = 0.0
         self._only_counting = self._has_failed = False
+        self.has_new_terms = totals is not None and totals.alert
         self._is_final = totals is not None or passes.counts_given
         if totals is None:
             totals = Counts()
@@ -154,9 +159,9 @@ class _Sweep:
             # The corrections would most likely differ, so the backward passes would be wasted.
             self._only_counting = self.joined.alert
             return
-        self._own.alert = passes.counter.has_new_term
+        self._own.alert = bool(passes.counter.with_new_terms)
         estimate, self.joined = self.joined, self._own.over(passes.ranks, passes.device)
-        passes.counter.setting.knowledge.has_new_term |= self.joined.alert
+        self.has_new_terms = self.joined.alert
         if index:
             factor = None if self._only_counting else estimate.correction(self.joined)
             if factor is None:

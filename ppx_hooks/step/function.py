@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ppx_hooks.batches.structure import batch_size
+from ppx_hooks.batches.structure import batch_size, shallow_copy
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step.counting.counter import LossCounter, Setting
 from ppx_hooks.step.counting.knowledge import Knowledge
@@ -46,7 +46,7 @@ class FunctionStep:
 
     def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
         """Note the batch before it goes to the device, where reading it would be a wait."""
-        self._on_host = batches[0]
+        self._on_host = shallow_copy(batches[0])
         return sizes
 
     def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult | None:

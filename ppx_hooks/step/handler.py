@@ -19,7 +19,7 @@ from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import devices, modules
 from ppx_hooks._support.plugins import Adaptable
-from ppx_hooks.batches.structure import batch_size
+from ppx_hooks.batches.structure import batch_size, shallow_copy
 from ppx_hooks.distributed import wrapping
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import UnderWay
@@ -281,8 +281,9 @@ class Handler:
             is_needed = self._precision.dtype is not None or self.overrides("autocast")
             return functools.partial(self._in_precision, function) if is_needed else function
 
-        if self.compute_loss is not None and wrapping.has_detour(model):
-            model = model.get_submodule("module")  # The function may use the model's attributes.
+        inner = modules.without_parallel("", model)
+        if self.compute_loss is not None and wrapping.detour_of(inner) is model:
+            model = inner  # The function may use attributes that the wrapper lacks.
         compute = in_precision(functools.partial(self.forward, model))
         computation = Computation(compute, owners=self._owners)
         if self.overrides("forward"):
@@ -303,6 +304,7 @@ class Handler:
     @property
     def _owners(self) -> list[Any]:
         own = [self.loss_fn, self.compute_loss, None if type(self) is Handler else self]
+        own += [getattr(function, "__self__", None) for function in own[:2]]
         return [owner for owner in own if owner is not None]
 
     def say_once(self, text: str) -> None:
@@ -421,7 +423,9 @@ class Handler:
 
     def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
         """Return each batch's size, or what `count` gives for it. That of a filler stays 0."""
-        self._on_host = [(b, size is not None) for b, size in zip(batches, sizes, strict=True)]
+        self._on_host = [
+            (shallow_copy(b), n is not None) for b, n in zip(batches, sizes, strict=True)
+        ]
         return [
             self.count(batch) if size is None or (size and self.counts_given) else size
             for batch, size in zip(batches, sizes, strict=True)

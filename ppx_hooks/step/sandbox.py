@@ -97,7 +97,7 @@ class Sandbox:
             yield
 
     @contextlib.contextmanager
-    def forward_passes(self, is_watched: bool) -> Iterator[None]:
+    def forward_passes(self, is_watched: bool = False) -> Iterator[None]:
         """Undo a block of forward passes, except for its draws. They may talk to other ranks.
 
         Args:
@@ -162,7 +162,10 @@ class Sandbox:
 
     def _watch(self, operation: Operation, keeps_writes: bool) -> Any:
         self.has_sent |= "c10d" in operation.name
-        for tensor in filter(is_plain, operation.written if keeps_writes else ()):
+        written = operation.written
+        if "batch_norm" in operation.name:  # It does not declare that it updates its statistics.
+            written = [x for x in operation.arguments if getattr(x, "ndim", 0) == 1]
+        for tensor in filter(is_plain, written if keeps_writes else ()):
             if _address(tensor) not in self._new_memory:
                 self._keep(tensor)
         result = operation.run()

@@ -6,6 +6,7 @@ gives the gradient at each. The real passes draw the same random numbers, so the
 outputs again, and take that gradient on into the model.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +16,8 @@ from torch import Tensor
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.buffers import buffers_kept
-from ppx_hooks._support.rng import GlobalGenerators, owned_generators
-from ppx_hooks.batches.splitting import CannotSplitError, concatenate
-from ppx_hooks.batches.structure import leaves, map_batch
+from ppx_hooks.batches.splitting import CannotSplitError, are_equal, concatenate, shared_values
+from ppx_hooks.batches.structure import cloned, leaves, map_batch
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting.counter import LossCounter
@@ -26,13 +26,21 @@ from ppx_hooks.step.forward import Computation, Outputs
 
 #: The model's output and the target for a piece, with its samples.
 Part = tuple[Any, int]
-OTHER_SHAPES = "the outputs differ in shape, as they do here"
+UNLIKE = "the batches differ in shape or in a value that is not per sample, as they do here"
 
 
 def joined(parts: Sequence[Part], device: torch.device) -> Any:
     """Return the output and the target of several pieces as those of one batch."""
     pairs = [map_batch(pair, lambda part: part.to(device)) for pair, _ in parts]
     return concatenate(pairs, [samples for _, samples in parts])
+
+
+def check_alike(parts: Sequence[Part]) -> None:
+    """Raise `CannotSplitError` unless the pieces can be `joined` without a loss of meaning."""
+    joined(parts, torch.device("meta"))
+    first, *others = (shared_values(*part) for part in parts)
+    if not all(are_equal(first, other) for other in others):
+        raise CannotSplitError("its pieces have values of their own, such as the name of a task")
 
 
 def detached(pair: Any, device: torch.device | None = None) -> Any:
@@ -62,6 +70,7 @@ class WholeBatch:
         self._total = self._own
         if ranks.size > 1:
             (self._total,) = ranks.tally("a joined batch", [self._own]).result()
+        self._parts: dict[int, Part] = {}
         self._others: list[Part] = []
         self._slopes: dict[int, Sequence[Tensor | None]] = {}
         assert counter.verdict is not None
@@ -72,73 +81,82 @@ class WholeBatch:
             self._first_sweep()
 
     def _first_sweep(self) -> None:
-        models, score = self._counter.setting.models, self._computation.score
-        holders = [
-            *models,
-            *(x for x in self._computation.owners if isinstance(x, torch.nn.Module)),
-        ]
-        generators = GlobalGenerators(owned_generators(holders), self._device)
+        models, sandbox = self._counter.setting.models, self._counter.sandbox
         with (
-            generators.preserved(),
-            buffers_kept(holders),
+            sandbox.all_generators.preserved(),
+            sandbox.forward_passes(),
             modules.kept_local(models),
             gradients.unsynchronised(models),
             reports_apart(),
         ):
-            with torch.no_grad():
-                pairs = [detached(self._computation.predict(piece.batch)) for piece in self._pieces]
+            with torch.no_grad():  # The model may write to its inputs.
+                batches = (cloned(piece.batch) for piece in self._pieces)
+                pairs = [detached(self._computation.predict(batch)) for batch in batches]
             modules.reshard(models)
-            own = [(map_batch(pairs[n], _as_leaf), self._pieces[n].samples) for n in self._real]
-            if not self._gather(own) or len(own) < 2:
-                return
-            self._others = own[:-1] + self._others
-            # Per sample, the gradient is large enough not to vanish in fp16.
-            self._loss = score(*joined([own[-1], *self._others], self._device)).loss
-            wanted = [_floats(pair[0]) for pair, _ in own[:-1]]
-            flat = [leaf for leaves_ in wanted for leaf in leaves_]
-            found = iter(torch.autograd.grad(self._loss * self._total, flat, allow_unused=True))
-        self._slopes = {
-            n: [next(found) for _ in w] for n, w in zip(self._real, wanted, strict=False)
-        }
-        self._loss, self._others = self._loss.detach(), [(detached(p), n) for p, n in self._others]
+            self._gather({n: (pairs[n], self._pieces[n].samples) for n in self._real})
+            # A loss that is a model may send messages, so every piece of every rank must call it.
+            is_model = any(own in map(modules.unwrap, models) for own in self._computation.owners)
+            if self.is_possible and len(self._real) > 1 and not is_model:
+                self._differentiate()
 
-    def _gather(self, own: list[Part]) -> bool:
-        """Get the other ranks' outputs, and return whether all can be joined."""
-        everyone = [own]
+    def _differentiate(self) -> None:
+        """Compute the loss once, and keep its gradient at the outputs of all but the last piece."""
+        *earlier, last = self._real
+        marked = {n: map_batch(self._parts[n][0], _as_leaf) for n in earlier}
+        parts = [(pair, self._parts[n][1]) for n, pair in marked.items()]
+        pair = joined([self._parts[last], *parts, *self._others], self._device)
+        loss = self._computation.score(*pair).loss
+        wanted = {n: _floats(output) for n, (output, _) in marked.items()}
+        flat = list(itertools.chain(*wanted.values()))
+        # Times the samples, the gradient is large enough not to vanish in fp16.
+        found = iter(torch.autograd.grad(loss * self._total, flat, allow_unused=True))
+        self._slopes = {n: [next(found) for _ in own] for n, own in wanted.items()}
+        self._loss = loss.detach()
+
+    def _gather(self, own: dict[int, Part]) -> None:
+        """Get the other ranks' outputs, and find out whether all can be joined."""
+        everyone, self._parts = [list(own.values())], own
         if self._ranks.size > 1:
-            on_host = [(detached(pair, torch.device("cpu")), samples) for pair, samples in own]
+            on_host = [(detached(pair, torch.device("cpu")), n) for pair, n in own.values()]
             everyone = self._ranks.exchange("the joined outputs", on_host)
-        self._others = [
-            p for n, parts in enumerate(everyone) if n != self._ranks.rank for p in parts
-        ]
+        others = (parts for rank, parts in enumerate(everyone) if rank != self._ranks.rank)
+        self._others = list(itertools.chain(*others))
         try:
-            joined([part for parts in everyone for part in parts], torch.device("meta"))
+            check_alike(list(itertools.chain(*everyone)))
         except CannotSplitError:
             assert self._counter.verdict is not None
-            self._counter.verdict.most_joined, self.is_possible, self._others = 0, False, []
-            self._counter.say_once(apart_line(OTHER_SHAPES))
-        return self.is_possible
+            self._counter.verdict.most_joined, self.is_possible = 0, False
+            self._counter.say_once(apart_line(UNLIKE))
 
     def measure(self, index: int) -> Measured:
         """Make a piece's real forward pass. Its loss is the joined one, as a mean over samples."""
-        samples, score = self._pieces[index].samples, self._computation.score
+        samples = self._pieces[index].samples
         output, target = self._computation.predict(self._pieces[index].batch)
         if len(self._pieces) == 1:  # The real pass can be the first too.
-            self._gather([((output, target), samples)] if samples else [])
+            self._gather({index: (detached((output, target)), samples)} if samples else {})
         if not samples or not self.is_possible:
-            loss = score(output, target).loss
+            loss = self._computation.score(output, target).loss
         elif index in self._slopes:
             pairs = zip(_floats(output), self._slopes[index], strict=True)
             pull: Any = sum((x.float() * slope).sum() for x, slope in pairs if slope is not None)
             loss = self._loss + (pull - pull.detach()) / samples
         else:
-            # The last piece computes the loss again, for parameters that the loss has itself. They
-            # get this rank's whole share from it, and its outputs the gradient of the joined loss.
-            live = map_batch(output, _scaling(self._total / self._own, samples))
-            whole = score(*joined([((live, target), samples), *self._others], self._device)).loss
-            loss = whole.detach() + (whole - whole.detach()) * (self._own / samples)
+            loss = self._joined_loss(index, output, target)
         result = Outputs(output, target, loss)
         return Measured(result, loss, {MAIN: Term(loss, float(samples))}, samples)
+
+    def _joined_loss(self, index: int, output: Any, target: Any) -> Tensor:
+        """Compute the loss with one piece's graph, which also reaches the loss's own parameters."""
+        samples = self._pieces[index].samples
+        stands_for = self._own if self._slopes else samples
+        live = map_batch(output, _scaling(self._total / stands_for, samples))
+        rest = [part for n, part in self._parts.items() if n != index] + self._others
+        # A running centre, say, moves once in an update.
+        own = [owner for owner in self._computation.owners if isinstance(owner, torch.nn.Module)]
+        with buffers_kept([] if index == self._real[-1] else own):
+            pair = joined([((live, target), samples), *rest], self._device)
+            loss: Tensor = self._computation.score(*pair).loss
+        return loss.detach() + (loss - loss.detach()) * (stands_for / samples)
 
 
 def _floats(output: Any) -> list[Tensor]:
@@ -146,7 +164,8 @@ def _floats(output: Any) -> list[Tensor]:
 
 
 def _as_leaf(part: Any) -> Any:
-    return part.requires_grad_() if isinstance(part, Tensor) and part.is_floating_point() else part
+    is_float = isinstance(part, Tensor) and part.is_floating_point()
+    return part.detach().requires_grad_() if is_float else part
 
 
 def _scaling(factor: float, samples: int) -> Callable[[Any], Any]:

@@ -214,5 +214,8 @@ LIKE_ONE_PROCESS = {
 
 if __name__ == "__main__":
     scenarios = LIKE_ONE_PROCESS | {"lora": lora} | {n: partial(drawn, seed=n) for n in DRAWS}
-    results = {name: scenario(f"out/{name}") for name, scenario in scenarios.items()}
+    results = {}
+    for name, scenario in scenarios.items():
+        print(name, flush=True)  # It tells which has failed.
+        results[name] = scenario(f"out/{name}")
     torch.save(results, f"rank{RANK}.pt")

@@ -204,6 +204,73 @@ def test_the_experiment_leaves_no_trace():
     torch.testing.assert_close(run(), run(count=lambda batch: kept(batch[1]).sum()))
 
 
+@pytest.mark.parametrize("name", ["lambda", "two entropies"])
+def test_a_loss_may_take_its_batch_apart(name):
+    def compute_loss(model, batch):
+        batch["inputs"] = (batch["inputs"] + 1) % V
+        return LOSSES[name](model(batch["inputs"]), batch.pop("labels"))
+
+    def loader():
+        return [{"inputs": (inputs - 1) % V, "labels": target} for inputs, target in BATCHES]
+
+    handler, model = ppx.Handler(compute_loss=compute_loss, accumulate=4), make_model()
+    loss, gradients = joined(LOSSES[name], BATCHES)
+    train(handler, model, loader(), epochs=1)
+    torch.testing.assert_close([p.grad for p in model.parameters()], gradients)
+    assert ppx.Evaluator(handler, model).run(loader())["val/loss"] == pytest.approx(loss)
+
+
+def test_the_statistics_of_a_teacher_that_the_loss_closes_over_are_left_alone():
+    def run(**options):
+        model, batches = regression([4, 3])
+        teacher = nn.BatchNorm1d(2)
+
+        def compute_loss(model, batch):
+            return F.mse_loss(model(batch[0]), teacher(batch[1]))
+
+        train(ppx.Handler(compute_loss=compute_loss, accumulate=2, **options), model, batches)
+        return teacher.state_dict()
+
+    assert_same(run(), run(count=lambda batch: len(batch[0])))
+
+
+def test_a_rare_term_is_examined_on_the_batch_that_has_it():
+    def loss_fn(output, target):
+        rare = target[:, 0] > 5
+        return F.mse_loss(output, target) + (output[rare].abs().mean() if rare.any() else 0)
+
+    model, batches = regression([4, 4, 4, 4])
+    batches[1][1][:1, 0] = batches[3][1][1:, 0] = 6
+    train(*handler_for("model", model, loss_fn, accumulate=4), batches)
+    found = [p.grad for p in model.parameters()]
+    torch.testing.assert_close(found, joined(loss_fn, batches, model)[1])
+
+
+@pytest.mark.parametrize("reduction", [torch.mean, torch.sum])
+def test_a_batch_of_graphs_is_cut_into_graphs(reduction):
+    from torch_geometric.data import Batch, Data
+
+    def compute_loss(model, graphs):
+        return reduction((model(graphs.x) - graphs.y).square())
+
+    model, parts = regression([3, 9, 2, 2, 7, 4])
+    graphs = [Data(x=inputs, y=target) for inputs, target in parts]
+    loss = compute_loss(model, Batch.from_data_list(graphs))
+    expected = loss.item(), list(torch.autograd.grad(loss, list(model.parameters())))
+    batches = [Batch.from_data_list(graphs[:2]), Batch.from_data_list(graphs[2:])]
+    assert_joined(ppx.Handler(compute_loss=compute_loss, accumulate=2), model, batches, expected)
+
+
+def test_a_formula_that_fits_the_first_batch_by_chance_is_dropped():
+    def step(manager, batch):
+        return {"loss": model(batch[0])[batch[1] > 0].mean()}
+
+    model, batches = regression([4] * 4)
+    batches[0][1].abs_()
+    expected = step(None, list(map(torch.cat, zip(*batches, strict=True))))["loss"].item()
+    assert train(step, model, batches)["train/loss"] == pytest.approx(expected)
+
+
 def forward_passes(handler, *extensions, epochs=2):
     model, calls = make_model(), []
     model.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
@@ -444,6 +511,50 @@ def test_outputs_of_other_shapes_are_not_joined(capsys):
     row = train(ppx.Handler(loss_fn, accumulate=2), model, batches)
     assert row["train/loss"] == pytest.approx(loss)
     assert capsys.readouterr().err.count("differ in shape") == 1
+
+
+def test_batches_with_a_value_of_their_own_are_not_joined(capsys):
+    def loss_fn(output, target):
+        return target["weight"] * dice(output, target["truth"])
+
+    model, parts = regression([4, 4], 3)
+    batches = [(x, {"truth": y, "weight": w}) for (x, y), w in zip(parts, (0.2, 0.9), strict=True)]
+    expected = sum(loss_fn(model(x), y).item() for x, y in batches) / 2
+    handler = ppx.Handler(loss_fn, accumulate=2)
+    assert train(handler, model, batches)["train/loss"] == pytest.approx(expected)
+    assert ppx.Evaluator(handler, model).run(batches)["val/loss"] == pytest.approx(expected)
+    assert "not per sample" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scale", [lambda target: 1, len])
+def test_a_total_that_the_model_gives_to_the_loss_function_follows_the_rows(scale):
+    class Encoder(nn.Linear):
+        def forward(self, inputs):
+            output = super().forward(inputs)
+            return output, output.square().sum()
+
+    def loss_fn(output, target):
+        return F.mse_loss(output[0], target) + output[1].sum() / scale(target)
+
+    model, batches = Encoder(4, 2), regression([4, 3, 2])[1]
+    assert_joined(
+        ppx.Handler(loss_fn, accumulate=3), model, batches, joined(loss_fn, batches, model)
+    )
+
+
+def test_a_model_that_counts_its_passes_counts_each_once():
+    class Annealed(nn.Linear):
+        def forward(self, inputs):
+            self.passes += 1
+            return super().forward(inputs.mul_(2)) * self.passes
+
+    model, batches = Annealed(4, 3), regression([4, 3], 3)[1]
+    model.passes, twin = 0, copy.deepcopy(batches)
+    outputs = torch.cat([model(inputs) for inputs, _ in twin])
+    loss = info_nce(outputs + 1, torch.cat([target for _, target in twin]))
+    model.passes, expected = 0, torch.autograd.grad(loss, model.weight)[0]
+    train(ppx.Handler(lambda o, y: info_nce(o + 1, y), accumulate=2), model, batches, epochs=1)
+    torch.testing.assert_close((model.passes, model.weight.grad), (2, expected))
 
 
 def test_labels_that_number_the_rows_of_their_batch_are_not_joined():

@@ -26,7 +26,9 @@ from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Seen, Term, on_
 from ppx_hooks.step.counting.trace import MOST, Trace
 from ppx_hooks.step.counting.verdict import WHOLE, Rule, Verdict
 from ppx_hooks.step.forward import Computation
+from ppx_hooks.step.sandbox import Sandbox
 
+_PASSES_TO_TRUST = 3
 _WITHOUT_COMPILER = (
     "Where batches are joined, the loss runs without the compiler, which would hide what its terms "
     "are means over. To have it compiled, return (mean, count) from it, or give Handler(count=...)."
@@ -57,7 +59,8 @@ class LossCounter:
     it comes from the formulas that have agreed with the divisor in eager passes.
 
     Attributes:
-        has_new_term: Whether a pass since `prepare` has had a term that the verdict does not know.
+        with_new_terms: The numbers of the passes since `prepare` that have had a term which the
+            verdict does not know.
     """
 
     #: Whether to trace no more passes than it takes to learn the formulas.
@@ -65,7 +68,8 @@ class LossCounter:
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self._known = setting, setting.knowledge
-        self.has_new_term = False
+        self.with_new_terms: list[int] = []
+        self._passes = 0
         self._is_joined = self._has_one_weight = False
 
     @property
@@ -97,7 +101,7 @@ class LossCounter:
     ) -> None:
         """Make the experiment if one is due. All ranks call this."""
         known, self._computation = self._known, computation
-        self._is_joined, self.has_new_term = is_joined, False
+        self._is_joined, self.with_new_terms, self._passes = is_joined, [], 0
         known.wait = max(known.wait - 1, 0)
         if is_joined and self.may_examine(computation) and self._is_due(pieces, ranks):
             self._examine(pieces, ranks)
@@ -108,6 +112,13 @@ class LossCounter:
             else:
                 self._examine(pieces, ranks, only_looks=True)
         self._has_one_weight = self._may_be_hidden and self._are_in_proportion(pieces, ranks)
+
+    def examine_new_terms(self, pieces: Sequence[Piece], ranks: Ranks) -> None:
+        """After the passes over `pieces`, look at those with new terms. All ranks call this."""
+        if not self._known.wait:
+            self._examine(
+                [piece for n, piece in enumerate(pieces) if n in self.with_new_terms], ranks
+            )
 
     def _is_due(self, pieces: Sequence[Piece], ranks: Ranks) -> bool:
         if self._known.is_in_doubt:
@@ -139,7 +150,8 @@ class LossCounter:
         rules = [rule for rule in self._rules.values() if rule.is_confirmed]
         if len(rules) < 2 or not torch.is_grad_enabled() or any(rule.is_sum for rule in rules):
             return False
-        tables, ratios = (self._known.formulas or Learned()).of_terms, set()
+        learned, ratios = self._known.formulas or Learned(), set()
+        tables = learned.of_terms if learned.passes >= _PASSES_TO_TRUST else {}
         for batch in self._countables(pieces):
             counts = [count for count in agreed_counts(tables, batch).values() if count]
             ratios.add(tuple(round(count / counts[0], 9) for count in counts))
@@ -151,7 +163,9 @@ class LossCounter:
     def measure(self, computation: Computation, piece: Piece) -> Measured:
         """Compute the loss of a batch, and return it with its terms."""
         self._computation = computation
-        return self.weigh(self.see(computation, piece), piece)
+        measured = self.weigh(self.see(computation, piece), piece)
+        self._passes += 1
+        return measured
 
     def see(self, computation: Computation, piece: Piece) -> Seen:
         """Make a forward pass, with no more of a trace than its counts need."""
@@ -175,7 +189,7 @@ class LossCounter:
         tables = learned.tables
         if self._is_hidden and not self._is_joined:  # A log is not worth giving up the compiler.
             tables = list(filter(None, tables))
-        elif len(learned.of_terms) > 1 and not self._has_one_weight:
+        elif (len(learned.of_terms) > 1 and not self._has_one_weight) or learned.is_due:
             return True
         batch = self._countable(piece)
         return any(batch.agreed(table) is None for table in tables)
@@ -224,7 +238,8 @@ class LossCounter:
             return {MAIN: Term(loss, 0.0)}, True
         rules = self._rules or weighing.unchecked_rules(addends)
         key, main = next(iter(rules.items()))
-        self.has_new_term |= key in addends and not addends.keys() <= rules.keys()
+        if key in addends and not addends.keys() <= rules.keys():
+            self.with_new_terms.append(self._passes)
         has_count = main.is_confirmed or any(each.labels is not None for each in addends.values())
         return weighing.terms_of(loss, addends, rules, batch), has_count and not main.is_sum
 
@@ -241,7 +256,7 @@ class LossCounter:
             of_values = counts if self._is_hidden or self.spares_traces else {}
             propose = functools.partial(propose, by_value=False)
             _, others = learned_from(of_values, earlier.of_values, batch, propose)
-            self._known.formulas = Learned(tables, others)
+            self._known.formulas = Learned(tables, others, earlier.passes + 1)
             if self._is_hidden and self._is_joined and self._stays_eager(earlier):
                 self.say_once(_WITHOUT_COMPILER)
         return {key: term._replace(count=of_terms[key]) for key, term in terms.items()}
@@ -253,6 +268,7 @@ class LossCounter:
     def _by_formulas(self, seen: Seen, batch: Countable) -> Measured:
         """Return a pass that was not traced as one term."""
         learned = self._known.formulas or Learned()
+        learned.passes += 1
         is_sum = any(rule.is_sum for rule in list(self._rules.values())[:1])
         count = agreed_counts(learned.of_terms, batch).get(MAIN, batch.samples)
         terms = {MAIN: Term(seen.loss, count, batch.samples * is_sum)}
@@ -276,6 +292,11 @@ class LossCounter:
     def _may_be_hidden(self) -> bool:
         """Whether that can be so on any rank."""
         return self._is_hidden
+
+    @functools.cached_property
+    def sandbox(self) -> Sandbox:
+        """Undoes a pass that is made twice."""
+        return Sandbox([*map(modules.unwrap, self.setting.models), *self._computation.owners], ())
 
     @functools.cached_property
     def _has_compiled_parts(self) -> bool:

@@ -17,14 +17,15 @@ from torch import Tensor, nn
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modes, modules
-from ppx_hooks.batches.splitting import CannotSplitError, take_rows
-from ppx_hooks.batches.structure import known_size, leaves, map_batch
+from ppx_hooks.batches.splitting import CannotSplitError, are_equal, shared_values, take_rows
+from ppx_hooks.batches.structure import cloned, known_size, leaves, map_batch
+from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting import watcher
 from ppx_hooks.step.counting.formulas import SAMPLES, Countable
 from ppx_hooks.step.counting.rows import FEW_NUMBERS, FEW_ROWS, Rows, numbers_in
-from ppx_hooks.step.counting.terms import Piece, Seen
+from ppx_hooks.step.counting.terms import Piece, Seen, as_one
 from ppx_hooks.step.counting.trace import UNSEEN, Trace
 from ppx_hooks.step.counting.verdict import (
     COUNTED,
@@ -71,6 +72,9 @@ class Experiment:
         self._computation, self._pieces = computation, pieces
         self._models, self._ranks = models, ranks
         self._sandbox = Sandbox([*map(modules.unwrap, models), *computation.owners], ())
+        # In an evaluation the models are bare, but a call with gradients would still reach DDP.
+        detours = map(wrapping.detour_of, self._sandbox.modules)
+        self._wrapped = [*models, *(each for each in detours if each is not None)]
         self.generators = self._sandbox.all_generators
         self._learned: set[tuple[str, str]] = set()
         self._needs_gradients, self._failure = False, ""
@@ -82,7 +86,7 @@ class Experiment:
         """Make a traced pass over the first piece. Returns None if that fails."""
         # Gradients show which divisors are learned. FSDP would expect a backward pass to follow.
         has_gradients = torch.is_grad_enabled() and not modules.sharded_units(self._models)
-        look = self._computation, self._pieces[0].batch, self._models, keep_scores
+        look = self._computation, cloned(self._pieces[0].batch), self._models, keep_scores
         try:
             seen, self._layout = self._trial(lambda: watcher.explore(*look), has_gradients, True)
         except _FailedError:
@@ -137,9 +141,9 @@ class Experiment:
         pairs, predict = [self._seen.result], self._computation.predict
         for piece in self._pieces[1:] if self._pieces[0].samples < FEW_ROWS else ():
             if sum(map(numbers_in, pairs)) < FEW_NUMBERS or len(pairs) == piece.samples == 1:
-                pairs.append(self._trial(functools.partial(predict, piece.batch)))
+                pairs.append(self._trial(functools.partial(predict, cloned(piece.batch))))
         sizes = [known_size(list(pair)) or 0 for pair in pairs]
-        if not all(sizes) or self._numbers_its_rows():
+        if not all(sizes) or self._numbers_its_rows() or self._has_totals(sizes[0]):
             raise _FailedError
         rows = Rows(pairs, sizes)
         self._sandbox.has_sent = False
@@ -181,7 +185,12 @@ class Experiment:
             evidence = _repeated(
                 once, twice, _REPEATS_UNDER_NOISE if _differ(once(), once()) else 1
             )
-        return self._with_model(evidence)
+        verdict, evidence = self._with_model(evidence)
+        # Doubling breaks a batch that has halves or indices, so only what it confirms counts.
+        verdict.why_apart = "its batch cannot be cut into samples"
+        for rule in verdict.rules.values():
+            rule.status = rule.status if rule.is_confirmed else "unchecked"
+        return verdict, evidence
 
     def _with_model(self, evidence: Evidence) -> tuple[Verdict, Evidence]:
         evidence = evidence._replace(has_16_bits=self._sandbox.epsilon > 1e-4)
@@ -231,11 +240,9 @@ class Experiment:
         piece, chosen = self._pieces[0], sorted(rows.first + rows.rest)
         if known_size(list(self._seen.result)) != piece.samples:
             return _NO_ROWS
-        with contextlib.suppress(CannotSplitError, _FailedError):  # A table of pairs has no rows.
-            some = [0, 0] if piece.samples != 2 else [0]
-            batch = take_rows(piece.batch, some, piece.samples)
-            pair = self._trial(functools.partial(self._computation.predict, batch))
-            if _shapes(pair) != _shapes(take_rows(self._seen.result, some, piece.samples)):
+        if self._other_rows is not None:  # A table of all pairs has no rows of its own.
+            rows_taken, pair = self._other_rows
+            if _shapes(pair) != _shapes(take_rows(self._seen.result, rows_taken, piece.samples)):
                 return _NO_ROWS
         chosen[:2] = chosen[1::-1]
         with contextlib.suppress(_FailedError):
@@ -255,6 +262,27 @@ class Experiment:
         ]
         return max(int(evidence.single[0].rows * min(factors, default=MOST_JOINED)), 1)
 
+    @functools.cached_property
+    def _other_rows(self) -> tuple[list[int], Any] | None:
+        """Some rows of the first piece that are not as many as it has, with the model's output."""
+        batch, size, *_ = self._pieces[0]
+        rows = [0, 0] if size != 2 else [0, 0, 0]
+        try:
+            some = take_rows(batch, rows, size)
+            return rows, self._trial(functools.partial(self._computation.predict, some))
+        except (CannotSplitError, _FailedError):
+            return None
+
+    def _has_totals(self, size: int) -> bool:
+        """Return whether the output has a value that is not per row and depends on the rows."""
+        assert self._seen is not None
+        if not (own := shared_values(self._seen.result[0], size)):
+            return False
+        rows, pair = self._other_rows or ([], None)
+        return pair is None or self._ranks.any(
+            "a total", not are_equal(own, shared_values(pair[0], len(rows)))
+        )
+
     def _numbers_its_rows(self) -> bool:
         """Return whether each batch holds 0, 1, 2 and so on, which rows of it would point past."""
         return all(
@@ -272,7 +300,8 @@ class Experiment:
 
     def _compute(self, batch: Any, rows: Sequence[int]) -> Run:
         def run() -> Run:
-            seen = watcher.watch(self._computation, batch, self._models, self._layout, Trace())
+            given = cloned(batch)
+            seen = watcher.watch(self._computation, given, self._models, self._layout, Trace())
             countable = Countable(batch, self._computation.target_of(batch), len(rows))
             return self._read(seen, countable, rows)
 
@@ -327,8 +356,8 @@ class Experiment:
         result: list[T] = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._sandbox.forward_passes(is_watched))
-            stack.enter_context(modules.kept_local(self._models))
-            stack.enter_context(gradients.unsynchronised(self._models))
+            stack.enter_context(modules.kept_local(self._wrapped))
+            stack.enter_context(gradients.unsynchronised(self._wrapped))
             stack.enter_context(reports_apart())
             stack.enter_context(torch.set_grad_enabled(has_gradients))
             stack.enter_context(dynamo.eagerly())
@@ -366,8 +395,7 @@ def _repeated(once: Callable[[], Run], twice: Callable[[], Run], repeats: int) -
 
 def _with_whole(seen: Seen) -> dict[str, Any]:
     addends = {key: each for key, each in (seen.addends or {}).items() if not each.is_dummy}
-    first = next(iter((addends or seen.addends or {}).values()))
-    return addends | {WHOLE: first._replace(value=seen.loss)}
+    return addends | {WHOLE: as_one(seen.loss, list((addends or seen.addends or {}).values()))}
 
 
 def _has_fixed_divisor(evidence: Evidence) -> bool:

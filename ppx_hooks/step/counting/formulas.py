@@ -113,10 +113,17 @@ class Learned:
 
     Attributes:
         of_terms, of_values: By the key of a term, and of a value that is reported beside the loss.
+        passes: How many there have been, traced or not.
     """
 
     of_terms: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     of_values: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    passes: int = 0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next pass is the 2nd, 4th, 8th and so on. Formulas may fit by chance."""
+        return bool(self.of_terms) and (self.passes + 1).bit_count() == 1
 
     @property
     def tables(self) -> list[dict[str, float]]:

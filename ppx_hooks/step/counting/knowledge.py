@@ -18,7 +18,6 @@ class Knowledge:
 
     Attributes:
         tries, wait: The experiments so far, and the rounds until one may be repeated.
-        has_new_term: Whether a batch has had a term that the verdict does not know.
         layout: Where the loss is made. None until a whole pass has been traced.
         formulas: Those that have given this rank's counts. None until a pass has shown them.
         said: What the user has been told.
@@ -27,7 +26,6 @@ class Knowledge:
     verdict: Verdict | None = None
     tries: int = 0
     wait: int = 0
-    has_new_term: bool = False
     layout: Layout | None = None
     formulas: Learned | None = None
     said: list[str] = dataclasses.field(default_factory=list)
@@ -35,11 +33,11 @@ class Knowledge:
     @property
     def is_in_doubt(self) -> bool:
         """Whether there is a term that no experiment has decided."""
-        return self.verdict is None or self.verdict.is_open or self.has_new_term
+        return self.verdict is None or self.verdict.is_open
 
     def adopt(self, verdict: Verdict) -> Verdict:
         """Take the result of an experiment, without losing what an earlier one has confirmed."""
-        self.wait, self.tries, self.has_new_term = _PATIENCE**self.tries, self.tries + 1, False
+        self.wait, self.tries = _PATIENCE**self.tries, self.tries + 1
         rules = {} if self.verdict is None else self.verdict.rules
         confirmed = {key: rule for key, rule in rules.items() if rule.is_confirmed}
         if self.verdict is not None and confirmed:

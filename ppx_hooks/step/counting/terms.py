@@ -77,6 +77,14 @@ class Addend(NamedTuple):
         return found[name] if name in found else next(iter(found.values()), None)
 
 
+def as_one(value: Any, addends: Sequence[Addend]) -> Addend:
+    """Return several addends as one, with the first's divisors. Its labels are not those of all."""
+    is_dummy, labels = all(each.is_dummy for each in addends), addends[0].labels
+    return addends[0]._replace(
+        value=value, is_dummy=is_dummy, labels=None if addends[1:] else labels
+    )
+
+
 def _product(factors: Sequence[Any]) -> Any:
     return math.prod(factors[1:], start=factors[0])
 

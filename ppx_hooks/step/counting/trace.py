@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ppx_hooks.step.counting.terms import IGNORED, Addend, Scored
+from ppx_hooks.step.counting.terms import IGNORED, Addend, Scored, as_one
 
 #: The parameters and their defaults, for each of torch's loss functions.
 LOSSES: dict[str, dict[str, Any]] = {
@@ -144,9 +144,7 @@ class Trace(TorchFunctionMode):
 
     def _note(self, value: Any, addends: Addends, operands: Any) -> None:
         if len(addends) > self._most or (len(addends) == 1 and isinstance(value, Tensor)):
-            origin, first = next(iter(addends.items()))
-            is_dummy = all(addend.is_dummy for addend in addends.values())
-            addends = {origin: first._replace(value=value, is_dummy=is_dummy)}
+            addends = {next(iter(addends)): as_one(value, list(addends.values()))}
         places = self.place.union(*map(self.places_of, operands))
         self._sums[id(value)] = _Sum(value, addends, places)
 

@@ -72,7 +72,8 @@ class Rule:
         formulas: Otherwise, those that have given its count. The first is used.
         is_sum: Whether it is the number of samples times such a mean.
         per_sample: Its count for each sample of the experiment.
-        status: "confirmed", "constant", "refuted", or "unknown" if there was nothing to see.
+        status: "confirmed", "constant", "refuted", "unknown" if these rows did not tell, or
+            "unchecked" if no rows can.
         over: What the count is, in words.
     """
 
@@ -95,7 +96,8 @@ class Rule:
         return {
             "confirmed": f"a mean over {self.over}",
             "constant": "the same for every batch",
-            "refuted": "a function of the whole batch",
+            "refuted": "a function of the whole batch, as far as its rows show",
+            "unchecked": "not known to be a mean or a sum",
             "unknown": "not known to be a mean or a sum",
         }[self.status]
 
@@ -165,7 +167,7 @@ class Verdict:
             parts.append(
                 "What is neither a mean nor a sum is computed for each micro-batch and rank on its "
                 f"own{self.why_apart and ', since '}{self.why_apart}, and weighted by its labels "
-                "or samples."
+                "or samples. Handler(count=...) gives another weight."
             )
         return " ".join(parts) or None
 
@@ -176,11 +178,17 @@ def decide(evidence: Evidence) -> Verdict:
     keys = dict.fromkeys([*(evidence.both or single).terms, *single.terms])
     rules = {key: _Judge(evidence, key).rule() for key in keys}
     whole = rules.pop(WHOLE)
-    # More terms on more rows come from a loop over the samples.
-    if doubled.terms.keys() != single.terms.keys() or not any(
-        rule.is_confirmed for rule in rules.values()
-    ):
+    if doubled.terms.keys() != single.terms.keys():  # They come from a loop over the samples.
+        rules = {WHOLE: whole if whole.is_confirmed else Rule(whole.status, formulas=[SAMPLES])}
+    elif not any(rule.is_confirmed for rule in rules.values()):
         rules = {WHOLE: whole}
+    elif any(rule.is_sum for rule in rules.values()):
+        # Noise may hide that another term is a sum too, and then the two would drift apart.
+        hidden = [key for key, rule in rules.items() if not rule.is_confirmed]
+        if any(
+            len({run.terms.get(k, Reading()).value for run in evidence.single}) > 1 for k in hidden
+        ):
+            rules = {WHOLE: whole}
     if len(rules) == 1 and next(iter(rules.values())).status == "constant":
         rules = {WHOLE: Rule("unknown")}  # At the start, the rows may all have the same loss.
     verdict = Verdict(dict(sorted(rules.items(), key=lambda item: _rank(item[1]))))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppx_hooks.step.counting.formulas import SAMPLES, Countable
-from ppx_hooks.step.counting.terms import MAIN, Addend, Term, on_host
+from ppx_hooks.step.counting.terms import MAIN, Addend, Term, as_one, on_host
 from ppx_hooks.step.counting.trace import LOSSES
 from ppx_hooks.step.counting.verdict import WHOLE, Rule
 
@@ -18,7 +18,7 @@ _BY_SAMPLES = Rule("confirmed", formulas=[SAMPLES])
 def without_dummies(loss: Any, addends: Mapping[str, Addend], is_whole: bool) -> dict[str, Addend]:
     """Return the addends that were not multiplied by 0, or the loss as the only one."""
     real = {key: addend for key, addend in addends.items() if not addend.is_dummy}
-    return {WHOLE: next(iter(real.values()))._replace(value=loss)} if real and is_whole else real
+    return {WHOLE: as_one(loss, list(real.values()))} if real and is_whole else real
 
 
 def unchecked_rules(addends: Mapping[str, Addend]) -> dict[str, Rule]:
