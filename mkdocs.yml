@@ -56,6 +56,8 @@ nav:
   - How to:
       - how-to/lora.md
       - how-to/pretrain.md
+      - how-to/dpo.md
+      - how-to/embeddings.md
       - how-to/stages.md
       - how-to/on-policy.md
       - how-to/diffusion.md

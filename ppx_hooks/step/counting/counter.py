@@ -136,7 +136,9 @@ class LossCounter:
         with experiment.generators.preserved():
             look = experiment.explore(setting.keep_scores)
             if not only_looks:
-                self.say_once(known.adopt(experiment.verdict()).line())
+                line = known.adopt(experiment.verdict()).line()
+                if look is not None or known.tries > 1:  # Else the real pass is about to raise.
+                    self.say_once(line)
         for rule in self._rivals:  # Those that it could not tell apart must not start it again.
             own = like_first(rule.formulas, self._countables(pieces))
             left = ranks.exchange("the counts of a loss", own)

@@ -146,7 +146,6 @@ class Experiment:
         if not all(sizes) or self._numbers_its_rows() or self._has_totals(sizes[0]):
             raise _FailedError
         rows = Rows(pairs, sizes)
-        self._sandbox.has_sent = False
         evidence = self._evidence(self._score, rows)
         terms = evidence.single[0].terms
         if len(terms) > 2 and any(key.startswith(UNSEEN) for key in terms):
@@ -316,6 +315,8 @@ class Experiment:
         return self._compute(batch, rows)
 
     def _score(self, pair: Any, rows: Sequence[int]) -> Run:
+        self._sandbox.has_sent = False  # Only the last run counts: DDP sends once for itself.
+
         def run() -> Run:
             output, target = map_batch(pair[0], _differentiable), map_batch(pair[1], _in_32_bits)
             with _Measuring() as trace:
