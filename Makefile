@@ -67,9 +67,9 @@ docs: .venv/.docs
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# One stamp file for each extra that has been installed. The tests use only timm's schedulers, so
+# One stamp file for each extra that has been installed. Only the schedulers and losses of timm are used, so
 # it comes without torchvision, which would bring another build of torch.
 .venv/.%: setup.cfg constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
-	$(if $(filter dev,$*),$(BIN)/python -m pip install -q $(PIP_FLAGS) --no-deps timm)
+	$(if $(filter dev bench,$*),$(BIN)/python -m pip install -q $(PIP_FLAGS) --no-deps timm)
 	touch $@
