@@ -1,6 +1,7 @@
 """The shape of the package: its import order and its docstrings."""
 
 import ast
+import collections
 import functools
 import graphlib
 import inspect
@@ -164,3 +165,14 @@ def test_the_page_on_the_architecture_names_only_files_that_exist():
     assert [
         n for n in named if not ((ROOT / n).exists() or (ROOT / "ppx_hooks" / n).exists())
     ] == []
+
+
+def test_no_two_public_classes_have_one_name():
+    classes = {
+        (module, node.name)
+        for module, path in FILES.items()
+        for node in nodes_of(path)
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    }
+    names = collections.Counter(name for _, name in classes)
+    assert [name for name, count in names.items() if count > 1] == []

@@ -32,7 +32,7 @@ from ppx_hooks.step.joining import note_addends, noted_addends, weighted
 from ppx_hooks.step.stepper import Precision
 from ppx_hooks.step.trimming.state import PaddingHint, Trimming
 from ppx_hooks.step.trimming.updates import Cutter
-from ppx_hooks.step.updater import Gate, MicroBatch, Updater
+from ppx_hooks.step.updater import MicroBatch, StepGate, Updater
 
 if TYPE_CHECKING:
     from ppx_hooks.step.compiled.forms import Compiled
@@ -101,7 +101,7 @@ class Handler:
         self.loss_fn, self.compute_loss = loss_fn, compute_loss
         self.accumulate, self.clip_norm = accumulate, clip_norm
         self.listeners: list[Callable[[MicroBatch], None]] = []
-        self.gate: Gate | None = None
+        self.gate: StepGate | None = None
         self.counts_given = count is not None or self.overrides("count")
         if arguments.flag("compile", compile):
             with collecting_rarely():  # The compiler takes seconds to import.

@@ -63,7 +63,7 @@ class MicroBatch(NamedTuple):
 Accumulate = Callable[[Passes, int | None], Accumulated]
 
 
-class Gate(Protocol):
+class StepGate(Protocol):
     """Stands between an update's backward passes and its step."""
 
     #: Whether a compiled update may be one graph, whose step cannot be held back.
@@ -82,7 +82,7 @@ class Gate(Protocol):
 
 
 class _Handler(Protocol):
-    gate: Gate | None
+    gate: StepGate | None
     accumulate: int
     clip_norm: float | None
     compiled: "Compiled | None"

@@ -210,7 +210,7 @@ def test_a_check_that_passes_changes_nothing(form, monkeypatch, notes):
     checked = run("checked")
     said = "".join(notes())
     assert ("check" in said, "in parts" in said) == (False, form == "parts")
-    monkeypatch.setattr(plan.Plan, "needs_check", lambda *_: False)
+    monkeypatch.setattr(plan.CompilePlan, "needs_check", lambda *_: False)
     assert_same(checked, run("unchecked"))
 
 
@@ -232,9 +232,9 @@ def test_a_pass_may_take_its_batch_apart(has_break, notes):
 
 @given(st.lists(st.sampled_from([(4, 8), (4, 5), (3, 8), (4, 1), (4,)])), st.integers(0, 30))
 def test_a_plan_that_is_saved_and_loaded_places_batches_as_before(shapes, kill):
-    straight, resumed = plan.Plan(), plan.Plan()
+    straight, resumed = plan.CompilePlan(), plan.CompilePlan()
     for number, shape in enumerate(shapes):
-        resumed = plan.Plan(**resumed.state_dict()) if number == kill else resumed
+        resumed = plan.CompilePlan(**resumed.state_dict()) if number == kill else resumed
         varying = straight.place([torch.empty(shape)])
         assert resumed.place([torch.empty(shape)]) == varying
         if varying is not None:  # The graph must serve the batch.

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppx_hooks.step.trimming.grouping import Budget, group, width_of
-from ppx_hooks.step.trimming.rows import Rows
+from ppx_hooks.step.trimming.rows import RowTable
 from tests.support import assert_same
 from tests.trimming.parts import batches_of, padded, rows_of
 
@@ -37,7 +37,7 @@ def test_rows_of_one_length_take_the_fewest_passes():
 @given(st.sampled_from(["left", "right"]), st.sampled_from(["causal", "class"]), st.data())
 def test_a_piece_is_what_the_collator_makes_of_its_rows(side, task, data):
     rows = rows_of(task)
-    table = Rows.of(batches_of(rows, 4, lambda own: padded(own, side)), [4] * 3, False, True)
+    table = RowTable.of(batches_of(rows, 4, lambda own: padded(own, side)), [4] * 3, False, True)
     chosen = data.draw(st.lists(st.integers(0, 11), min_size=1, max_size=5))
     piece = table.take(chosen, table.needed(chosen))
     assert_same(piece.batch, padded([rows[row] for row in chosen], side))
@@ -46,14 +46,14 @@ def test_a_piece_is_what_the_collator_makes_of_its_rows(side, task, data):
 def test_a_label_in_the_padding_keeps_its_position():
     batch = padded(rows_of("causal", [4, 9]))
     batch["labels"][0, 6] = 3
-    assert Rows.of([batch], [2], False, True).needed([0]) == [7]
+    assert RowTable.of([batch], [2], False, True).needed([0]) == [7]
 
 
 def test_the_axes_of_a_batch_are_told_apart_by_their_names():
     chosen, rejected = (padded(rows_of("causal", lengths)) for lengths in ([3, 8], [8, 5]))
     batch = {f"chosen_{k}": v for k, v in chosen.items()}
     batch |= {f"{k}_rejected": v for k, v in rejected.items()} | {"pixels": torch.ones(2, 3, 4)}
-    table = Rows.of([batch], [2], False, True)
+    table = RowTable.of([batch], [2], False, True)
     assert table.lengths.tolist() == [[3, 8], [8, 5]]
     assert [part.shape[1] for part in table.take([0], [3, 8]).batch.values()] == [3] * 3 + [
         8

@@ -14,7 +14,7 @@ from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.step.compiled.check import Check, Made, Mismatch
 from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
-from ppx_hooks.step.compiled.plan import Plan, Varying
+from ppx_hooks.step.compiled.plan import CompilePlan, Varying
 from ppx_hooks.step.compiled.progress import CompileProgress
 from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting.terms import Seen
@@ -33,7 +33,7 @@ class Compiler:
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
-        self.plans: dict[str, Plan] = {}
+        self.plans: dict[str, CompilePlan] = {}
         self._losses: dict[str, CompiledLoss] = {}
         self._steps: dict[str, CompiledStep] = {}
 
@@ -57,9 +57,9 @@ class Compiler:
             self._steps[subject] = CompiledStep(self, subject, list(optimizers))
         return self._steps[subject]
 
-    def plan(self, subject: str) -> Plan:
+    def plan(self, subject: str) -> CompilePlan:
         """Return the plan of a subject, as the latest checkpoint or the run has left it."""
-        return self.plans.get(subject) or self.plans.setdefault(subject, Plan())
+        return self.plans.get(subject) or self.plans.setdefault(subject, CompilePlan())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the plans."""
@@ -67,13 +67,13 @@ class Compiler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue the plans that `state_dict` gave."""
-        self.plans = {subject: Plan(**fields) for subject, fields in state.items()}
+        self.plans = {subject: CompilePlan(**fields) for subject, fields in state.items()}
 
 
 class _Call:
     """One call of compiled code, which its plan hears of at the end."""
 
-    def __init__(self, plan: Plan, progress: CompileProgress) -> None:
+    def __init__(self, plan: CompilePlan, progress: CompileProgress) -> None:
         self._plan, self._progress, self._was_checked = plan, progress, False
 
     def __enter__(self) -> "_Call":
@@ -136,7 +136,7 @@ class CompiledStep:
     def _check(self, graph: Any, clip_norm: float | None) -> Mismatch | None:
         return Check((), self.optimizers, clip_norm).of_step(graph)
 
-    def _graph(self, plan: Plan, clip_norm: float | None) -> StepGraph | None:
+    def _graph(self, plan: CompilePlan, clip_norm: float | None) -> StepGraph | None:
         inputs = self.inputs
         inputs.refresh()
         stepped = [(n, p, p.grad) for n, p in enumerate(inputs.parameters) if p.grad is not None]
@@ -179,7 +179,7 @@ class CompiledLoss:
         self._in_parts: dict[Any, compiler.Guarded] = {}
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> CompilePlan:
         """What has happened to this loss so far."""
         return self._owner.plan(self._subject)
 
@@ -286,7 +286,7 @@ class CompiledLoss:
             plan.give_up("not_varying" if varying else "not_compiled", found.why)
         return compute(batch)  # An error of the script's own shows here as it would eagerly.
 
-    def _if_possible(self, plan: Plan, varying: Varying | None) -> Varying | None:
+    def _if_possible(self, plan: CompilePlan, varying: Varying | None) -> Varying | None:
         """Return `varying` if sizes can vary, and otherwise say why not."""
         if varying and not compiler.CAN_VARY:
             plan.not_varying, varying = "sizes that vary need a later version of torch", None

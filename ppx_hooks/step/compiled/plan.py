@@ -25,7 +25,7 @@ Varying = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(slots=True)
-class Plan:
+class CompilePlan:
     """What has happened to one loss, or to one optimizer step, so far.
 
     Attributes:

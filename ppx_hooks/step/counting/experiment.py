@@ -33,9 +33,9 @@ from ppx_hooks.step.counting.verdict import (
     LABELS,
     WHOLE,
     Evidence,
-    Reading,
     Rule,
     Run,
+    TermReading,
     Verdict,
     decide,
 )
@@ -342,7 +342,7 @@ class Experiment:
             slopes = _slopes(addend.value, outputs, rows)
             over = COUNTED if torch.is_tensor(addend.divisor()) else ELEMENTS
             over = over if addend.labels is None else LABELS
-            terms[key] = Reading(_number(addend.value), divisors, over, slopes)
+            terms[key] = TermReading(_number(addend.value), divisors, over, slopes)
         parts = [reading.value for key, reading in terms.items() if key != WHOLE]
         if abs(sum(parts) - terms[WHOLE].value) > 0.05 * sum(map(abs, parts)):
             terms = {WHOLE: terms[WHOLE]}  # The trace has missed a write to one of them.

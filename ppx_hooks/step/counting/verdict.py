@@ -25,7 +25,7 @@ _ROUNDING, _EXACT, _LOOSE, _LOOSE_IN_16_BITS = 3e-7, 1e-5, 1e-3, 3e-2
 _GROWTH, _STANDARD_ERRORS = 1.5, 4
 
 
-class Reading(NamedTuple):
+class TermReading(NamedTuple):
     """One term in one run.
 
     Attributes:
@@ -43,7 +43,7 @@ class Run(NamedTuple):
     """The loss of some rows: its terms and `WHOLE`, its declared count, and each formula's."""
 
     rows: int
-    terms: Mapping[str, Reading]
+    terms: Mapping[str, TermReading]
     declared: float | None
     formulas: Mapping[str, float]
 
@@ -186,7 +186,8 @@ def decide(evidence: Evidence) -> Verdict:
         # Noise may hide that another term is a sum too, and then the two would drift apart.
         hidden = [key for key, rule in rules.items() if not rule.is_confirmed]
         if any(
-            len({run.terms.get(k, Reading()).value for run in evidence.single}) > 1 for k in hidden
+            len({run.terms.get(k, TermReading()).value for run in evidence.single}) > 1
+            for k in hidden
         ):
             rules = {WHOLE: whole}
     if len(rules) == 1 and next(iter(rules.values())).status == "constant":
@@ -218,8 +219,8 @@ class _Judge:
         self._reading = self._in(self._largest)
         self._is_sole = key == WHOLE or len(self._largest.terms) == 2
 
-    def _in(self, run: Run) -> Reading:
-        return run.terms.get(self._key, Reading())
+    def _in(self, run: Run) -> TermReading:
+        return run.terms.get(self._key, TermReading())
 
     def _divisor(self, name: str) -> _Counter:
         def count(run: Run) -> float:

@@ -19,7 +19,7 @@ from ppx_hooks.step.counting.terms import Measured
 from ppx_hooks.step.sandbox import Sandbox
 from ppx_hooks.step.trimming import restoring
 from ppx_hooks.step.trimming.pieces import Planned, planned
-from ppx_hooks.step.trimming.rows import Rows
+from ppx_hooks.step.trimming.rows import RowTable
 
 # The relative differences that rounding explains, by the coarsest type that the model computes in.
 # The gradients of pretrained models were seen to differ by up to 2e-4 in float32.
@@ -94,7 +94,7 @@ class TrimCheck:
 
     def __init__(
         self,
-        sample: Rows,
+        sample: RowTable,
         run: Callable[[Sequence[Planned]], Trial],
         models: Collection[nn.Module],
         ranks: Ranks,

@@ -11,7 +11,7 @@ from ppx_hooks.batches.splitting import columns
 from ppx_hooks.batches.structure import Path, known_size, map_batch
 from ppx_hooks.step.counting.terms import IGNORED, Piece, is_zero
 from ppx_hooks.step.trimming.head import ScoredBatch
-from ppx_hooks.step.trimming.rows import Rows
+from ppx_hooks.step.trimming.rows import RowTable
 
 
 class Planned(NamedTuple):
@@ -19,8 +19,8 @@ class Planned(NamedTuple):
 
     Attributes:
         samples: Their number. A filler, which only keeps a rank in step with the others, has 0.
-        rows: Their places in the `Rows` that they were taken from.
-        widths: Their width on each axis of those `Rows`.
+        rows: Their places in the `RowTable` that they were taken from.
+        widths: Their width on each axis of those `RowTable`.
         head: If the output head is to run only where it is scored: the path of the labels, and
             the shift. That is 1 if a label follows its logits, as in a causal model, and else 0.
         given: The loader's own piece, if this is that unchanged.
@@ -46,7 +46,9 @@ def as_planned(piece: Piece, is_count: bool = False) -> Planned:
     return Planned(batch, int(samples), given=piece)
 
 
-def planned(table: Rows, rows: Sequence[int], widths: Sequence[int], shift: int | None) -> Planned:
+def planned(
+    table: RowTable, rows: Sequence[int], widths: Sequence[int], shift: int | None
+) -> Planned:
     """Return the piece of some rows, cut to a width for each axis."""
     head = None if shift is None or table.labels is None else (table.labels, shift)
     return Planned(table.take(rows, widths).batch, len(rows), rows, widths, head)

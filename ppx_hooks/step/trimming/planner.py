@@ -19,7 +19,7 @@ from ppx_hooks.step.trimming import checks, grouping, head
 from ppx_hooks.step.trimming.checks import Trial, TrimVerdict
 from ppx_hooks.step.trimming.grouping import Budget
 from ppx_hooks.step.trimming.pieces import Planned, planned
-from ppx_hooks.step.trimming.rows import Rows
+from ppx_hooks.step.trimming.rows import RowTable
 
 # The fixed cost of a pass, in positions. An accelerator idles through a small pass while the host
 # launches its kernels.
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
     """
 
     pieces: list[Planned]
-    table: Rows | None = None
+    table: RowTable | None = None
     verdict: TrimVerdict = TrimVerdict()
     first: int = 0
 
@@ -72,7 +72,7 @@ class _Part(NamedTuple):
     """Batches that can share pieces. `table` is None if they have no rows of tokens."""
 
     batches: Sequence[Planned]
-    table: Rows | None
+    table: RowTable | None
 
 
 class Planner:
@@ -145,7 +145,7 @@ class Planner:
         table = self._table([batch])
         return batch if table is None else self._rows_for_loss(table)
 
-    def _rows_for_loss(self, table: Rows) -> Planned:
+    def _rows_for_loss(self, table: RowTable) -> Planned:
         count = min(_ROWS_FOR_LOSS, table.size)
         few = table.sample(count, _SAMPLE_POSITIONS, self._bound or _UNBOUNDED)
         return Planned(few.batch, few.size)
@@ -162,10 +162,10 @@ class Planner:
             )
         return parts
 
-    def _table(self, batches: Sequence[Planned]) -> Rows | None:
+    def _table(self, batches: Sequence[Planned]) -> RowTable | None:
         given, sizes = [piece.batch for piece in batches], [piece.samples for piece in batches]
         try:
-            table = Rows.of(given, sizes, self._has_decoder, not self._job.reader)
+            table = RowTable.of(given, sizes, self._has_decoder, not self._job.reader)
         except CannotSplitError:
             return None
         return table if table.axes else None
@@ -220,7 +220,7 @@ class Planner:
 
     # The checks.
 
-    def _tries_head(self, table: Rows) -> bool:
+    def _tries_head(self, table: RowTable) -> bool:
         if self._head is None or table.labels is None:
             return False
         if not (table.columns[table.labels] == IGNORED).any():
@@ -232,12 +232,12 @@ class Planner:
             )
         return not reader
 
-    def _form(self, table: Rows) -> str:
+    def _form(self, table: RowTable) -> str:
         """Name all that a verdict depends on. Batches of another form get their own check."""
         axes = [(axis.side, list(axis.fills), axis.ignores_padding) for axis in table.axes]
         return repr((axes, self._tries_head(table), bool(self._job.reader), table.size > 1))
 
-    def _unchecked(self, parts: Sequence[_Part], tried: set[str]) -> Rows | None:
+    def _unchecked(self, parts: Sequence[_Part], tried: set[str]) -> RowTable | None:
         """Return a table that trimming would change, and whose form has no verdict yet."""
         for part in parts:
             table = part.table
@@ -246,10 +246,10 @@ class Planner:
                     return table
         return None
 
-    def _check(self, table: Rows | None) -> str:
+    def _check(self, table: RowTable | None) -> str:
         """Check the table of the first rank that has one, on all ranks. Return its form."""
 
-        def sample() -> tuple[str, Rows, Planned, bool]:
+        def sample() -> tuple[str, RowTable, Planned, bool]:
             assert table is not None
             count = _ROWS_FOR_CHECK if table.size > 1 else 1
             few = table.sample(count, _SAMPLE_POSITIONS, self._bound or _UNBOUNDED)

@@ -9,13 +9,15 @@ from torch import Tensor
 from ppx_hooks.batches.splitting import CannotSplitError, is_tensordict
 from ppx_hooks.batches.structure import ARRAYS, SCALARS, flatten_by_path
 from ppx_hooks.step.trimming.pieces import Planned
-from ppx_hooks.step.trimming.rows import Rows
+from ppx_hooks.step.trimming.rows import RowTable
 
 #: For each tensor of an output, by its path: the axis along each dimension after the first, or -1.
 Layout = Mapping[str, Sequence[int]]
 
 
-def layout_of(whole: Any, outputs: Sequence[Any], pieces: Sequence[Planned], table: Rows) -> Layout:
+def layout_of(
+    whole: Any, outputs: Sequence[Any], pieces: Sequence[Planned], table: RowTable
+) -> Layout:
     """Learn which dimensions run along an axis, from the outputs for a table and for its pieces.
 
     Shapes alone could not tell: a model may have as many classes as a piece has positions.
@@ -44,7 +46,7 @@ class Restorer:
     mean of the pieces'. An object that has no rows, such as a cache, becomes None.
     """
 
-    def __init__(self, table: Rows, layout: Layout, samples: int) -> None:
+    def __init__(self, table: RowTable, layout: Layout, samples: int) -> None:
         self._table, self._layout, self._rows = table, layout, range(table.size)[-samples:]
         self._widths = [axis.widths[-1] for axis in table.axes]
         self._leaves: dict[str, Any] = {}
@@ -96,7 +98,9 @@ def total_of(mean: Tensor, count: Any) -> Tensor:
     return total if count else torch.zeros_like(total)
 
 
-def side_by_side(left: Any, right: Any, table: Rows, layout: Layout) -> Iterator[tuple[Any, Any]]:
+def side_by_side(
+    left: Any, right: Any, table: RowTable, layout: Layout
+) -> Iterator[tuple[Any, Any]]:
     """Yield what two outputs for a table should agree in: scalars, and rows without padding."""
     others, widths = _by_path(right), table.widths
     for path, leaf in _by_path(left).items():
@@ -112,7 +116,7 @@ def side_by_side(left: Any, right: Any, table: Rows, layout: Layout) -> Iterator
 
 
 def _windows(
-    table: Rows, axes: Sequence[int], widths: Sequence[int], whole: Sequence[int]
+    table: RowTable, axes: Sequence[int], widths: Sequence[int], whole: Sequence[int]
 ) -> tuple[slice, ...]:
     return tuple(slice(None) if a < 0 else table.axes[a].window(widths[a], whole[a]) for a in axes)
 

@@ -17,7 +17,7 @@ from ppx_hooks.step.trimming.grouping import Integers
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class RowTable:
     """Some batches as one table, whose rows are all padded to the same widths.
 
     Attributes:
@@ -33,7 +33,7 @@ class Rows:
     @classmethod
     def of(
         cls, batches: Sequence[Any], sizes: Sequence[int], has_decoder: bool, for_loss: bool
-    ) -> "Rows":
+    ) -> "RowTable":
         """Join batches of these sizes. The options are those of `find_axes`.
 
         Raises:
@@ -81,19 +81,19 @@ class Rows:
         others = {path: own for path, own in self.columns.items() if path not in on_axes}
         return any(isinstance(leaf, Tensor) and leaf.ndim > 2 for leaf in leaves(others))
 
-    def take(self, rows: Sequence[int], widths: Sequence[int] | None = None) -> "Rows":
+    def take(self, rows: Sequence[int], widths: Sequence[int] | None = None) -> "RowTable":
         """Return some rows, cut to a width for each axis. By default they keep their padding."""
         taken = {path: rows_of(column, rows, self.size) for path, column in self.columns.items()}
         axes = [dataclasses.replace(axis, lengths=axis.lengths[list(rows)]) for axis in self.axes]
         for axis, width in zip(axes, widths or (), strict=False):
             taken |= {path: axis.resized(path, taken[path], width) for path in axis.fills}
-        return Rows(self.skeleton, taken, len(rows), axes)
+        return RowTable(self.skeleton, taken, len(rows), axes)
 
     def needed(self, rows: Sequence[int]) -> list[int]:
         """Return the least width on each axis that holds these rows."""
         return [int(axis.lengths[list(rows)].max()) for axis in self.axes]
 
-    def sample(self, count: int, usual: int, most: int) -> "Rows":
+    def sample(self, count: int, usual: int, most: int) -> "RowTable":
         """Return `count` short rows with their padding, shortest first, to try the model on.
 
         Padding beyond `usual` positions in all is left out. Tokens are left out only to stay within
@@ -113,7 +113,7 @@ class Rows:
             sample = sample._narrowed(number, width)
         return sample
 
-    def _narrowed(self, number: int, width: int) -> "Rows":
+    def _narrowed(self, number: int, width: int) -> "RowTable":
         """Narrow one axis, so that the first row has some padding on it if any row can.
 
         A row that is too long keeps its end, where an answer's labels are.
@@ -131,7 +131,7 @@ class Rows:
             kept = np.minimum(kept + is_too_long, width)
         narrowed = dataclasses.replace(axis, widths=[width], lengths=kept)
         axes = [narrowed if other is axis else other for other in self.axes]
-        return Rows(self.skeleton, narrow, self.size, axes)
+        return RowTable(self.skeleton, narrow, self.size, axes)
 
 
 def _is_sequences(column: Any, size: int) -> bool:
