@@ -27,7 +27,8 @@ def rows(rounds):
     sides = {code: lambda _, code=code: cpu_seconds(code + OPTIMIZER) for code in (OURS, IGNITE)}
     ours, theirs = interleave(sides, min(rounds, 3)).values()
     detail = f"{millis(ours)} and {millis(theirs)}"
-    yield Row("Imports and a first optimizer: ppx_hooks / Ignite", ratios(ours, theirs), detail)
+    work = "Imports and a first optimizer: ppx_hooks / Ignite"
+    yield Row(work, ratios(ours, theirs), detail, at_most=1.1)
 
 
 if __name__ == "__main__":
