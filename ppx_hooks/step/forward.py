@@ -44,7 +44,7 @@ class Computation(NamedTuple):
             output and target, and the second their `Outputs`.
         score_precisely: `score` without autocast.
         owners: What may hold state beside the models, such as a loss with a running centre.
-        is_torch_loss: Whether the `loss_fn` is torch's own, whose count is known.
+        torch_loss: The `loss_fn`, if it is torch's own, whose count is known.
         replica: If the model is a DDP wrapper: that, and `compute` for the model inside it.
         optimizers: Those that `compute` steps, if it is a whole step function.
     """
@@ -55,7 +55,7 @@ class Computation(NamedTuple):
     score: Any = None
     score_precisely: Any = None
     owners: Sequence[Any] = ()
-    is_torch_loss: bool = False
+    torch_loss: Any = None
     replica: tuple[Any, Callable[..., Any]] | None = None
     optimizers: Sequence[Optimizer] = ()
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,7 +14,6 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.garbage import collecting_rarely
-from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import devices, modules
 from ppx_hooks._support.plugins import Adaptable
@@ -24,6 +22,7 @@ from ppx_hooks.distributed import wrapping
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import UnderWay
 from ppx_hooks.step import forward
+from ppx_hooks.step.counting import torch_losses
 from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import Count, Piece, declare_count, on_host
 from ppx_hooks.step.forward import Computation, Outputs
@@ -131,6 +130,7 @@ class Handler:
             raise ValueError("Give the Handler a loss_fn or compute_loss, and not both.")
         vars(self)[name] = function
         self._takes_target = (own := vars(self).get("loss_fn")) is None or forward.takes_target(own)
+        self._is_torch_loss = own is not None and torch_losses.options_of(own) is not None
         if function is not known[name]:
             self._callers.clear()
             self._forget()
@@ -169,7 +169,7 @@ class Handler:
     def _score(self, output: Any, target: Any) -> Outputs:
         loss_fn = self.loss_fn
         assert loss_fn is not None
-        as_is = type(output) is Tensor or not _is_from_torch(loss_fn)
+        as_is = type(output) is Tensor or not self._is_torch_loss
         scores = output if as_is else forward.logits_of(output)
         result = loss_fn(scores, target) if self._takes_target else loss_fn(scores)
         return Outputs(output, target, _reported_loss(result, "loss_fn"))
@@ -298,7 +298,7 @@ class Handler:
             predict=in_precision(functools.partial(self._predict, model)),
             score=in_precision(self._score),
             score_precisely=self._score,
-            is_torch_loss=_is_from_torch(self.loss_fn) and not _is_compiled(self.loss_fn),
+            torch_loss=self.loss_fn if self._is_torch_loss else None,
         )
 
     @property
@@ -354,7 +354,7 @@ class Handler:
                 models = manager.raw_models
                 main = {"main": _main(models)} if len(models) == 1 else {}
                 models.update({**main, "loss": loss})
-            elif not _is_from_torch(self.loss_fn) and next(loss.buffers(), None) is not None:
+            elif not self._is_torch_loss and next(loss.buffers(), None) is not None:
                 manager.state_objects.setdefault("loss", loss)  # A running centre, say.
 
     def _check_optimizers(self, manager: ExtensionsManager) -> None:
@@ -424,7 +424,8 @@ class Handler:
     def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
         """Return each batch's size, or what `count` gives for it. That of a filler stays 0."""
         self._on_host = [
-            (shallow_copy(b), n is not None) for b, n in zip(batches, sizes, strict=True)
+            (shallow_copy(b) if self.loss_fn is None else b, n is not None)
+            for b, n in zip(batches, sizes, strict=True)
         ]
         return [
             self.count(batch) if size is None or (size and self.counts_given) else size
@@ -459,17 +460,6 @@ def _trimming(trim: bool | None, max_tokens: int | None, precision: Precision) -
     if not is_on:
         raise ValueError("max_tokens needs trim. Leave out either max_tokens or trim=False.")
     return Trimming(arguments.whole("max_tokens", max_tokens), precision)
-
-
-def _is_from_torch(loss_fn: Any) -> bool:
-    inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
-    inner = modules.unwrap(inner) if isinstance(inner, nn.Module) else inner
-    return getattr(inner, "__module__", None) in (F.__name__, nn.MSELoss.__module__)
-
-
-def _is_compiled(loss_fn: Any) -> bool:
-    is_module = isinstance(loss_fn, nn.Module)
-    return dynamo.is_compiled(loss_fn) if is_module else hasattr(loss_fn, "__wrapped__")
 
 
 def _reported_loss(result: Any, source: str) -> Tensor:

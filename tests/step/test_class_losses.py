@@ -75,6 +75,24 @@ def test_means_and_gradients_are_those_of_the_joined_batch(name, sizes, dense):
     torch.testing.assert_close(model.weight.grad, gradient)
 
 
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        *(nn.MSELoss(), nn.L1Loss(reduction="sum"), nn.KLDivLoss(reduction="batchmean")),
+        *(F.cross_entropy, F.huber_loss, nn.BCEWithLogitsLoss(WEIGHT)),
+        partial(F.binary_cross_entropy_with_logits, weight=WEIGHT),
+    ],
+)
+def test_torchs_other_losses_are_means_over_their_elements_or_rows(loss_fn):
+    model = nn.Linear(4, 3)
+    batches = [(torch.randn(size, 4), torch.rand(size, 3).softmax(1)) for size in (5, 1, 2)]
+    inputs, target = map(torch.cat, zip(*batches, strict=True))
+    loss = loss_fn(model(inputs), target)
+    row = train(ppx.Handler(loss_fn, accumulate=3), model, batches)
+    assert row["train/loss"] == pytest.approx(loss.item())
+    torch.testing.assert_close(model.weight.grad, torch.autograd.grad(loss, model.weight)[0])
+
+
 def test_without_accumulation_the_weights_are_those_of_a_loop_by_hand():
     model, batches = padded([(4, 3), (4, 0), (2, 10)], -100, dense=True)
     twin = copy.deepcopy(model)

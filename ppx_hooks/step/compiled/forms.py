@@ -7,7 +7,6 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
 from ppx_hooks._support.internals import calls, steps
@@ -18,7 +17,6 @@ from ppx_hooks.step.compiled.tracer import Scope
 from ppx_hooks.step.counting import watcher
 from ppx_hooks.step.counting.counter import LossCounter, Setting
 from ppx_hooks.step.counting.terms import Measured, Piece, Seen
-from ppx_hooks.step.counting.trace import Trace
 from ppx_hooks.step.forward import Computation
 
 # The second form holds a batch's gradients beside the accumulated ones, and sends none before the
@@ -70,17 +68,12 @@ class CompiledCounter(LossCounter):
         if self.loss.is_one_graph(self.obstacle):
             seen = self.loss.as_one_graph(computation, piece.batch, self._scope)
             return seen or super().see(computation, piece)
-        needs_trace = self.needs_trace(piece)
-        if needs_trace and not (computation.is_torch_loss and computation.score):
-            self.loss.say_why_eager()
+        if self.needs_trace(piece):
+            if self.loss.plan.not_compiled:
+                self.loss.say_why_eager()
             return super().see(computation, piece)
-        in_parts = functools.partial(self.loss.in_parts, computation)
-        seen = watcher.unwatched(in_parts, piece.batch)
-        if not needs_trace:
-            return seen
-        with torch.no_grad(), Trace(self.setting.keep_scores) as trace:  # It changes nothing.
-            again = computation.score(*seen.result[:2])
-        return watcher.seen_by(trace, again, {})._replace(result=seen.result, loss=seen.loss)
+        in_parts = functools.partial(self.loss.in_parts, computation.compute)
+        return watcher.unwatched(in_parts, piece.batch)
 
     def _within_wrapper(self, computation: Computation, piece: Piece) -> Seen:
         """Run the graph in place of the model that DDP calls, so that DDP works as ever."""

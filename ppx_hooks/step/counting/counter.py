@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.step.counting import watcher, weighing
+from ppx_hooks.step.counting import torch_losses, watcher, weighing
 from ppx_hooks.step.counting.experiment import Experiment
 from ppx_hooks.step.counting.formulas import (
     Countable,
@@ -22,10 +23,10 @@ from ppx_hooks.step.counting.formulas import (
 )
 from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.rows import shared_pieces
-from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Seen, Term, on_host
+from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Scored, Seen, Term, on_host
 from ppx_hooks.step.counting.trace import MOST, Trace
 from ppx_hooks.step.counting.verdict import WHOLE, Rule, Verdict
-from ppx_hooks.step.forward import Computation
+from ppx_hooks.step.forward import Computation, logits_of
 from ppx_hooks.step.sandbox import Sandbox
 
 _PASSES_TO_TRUST = 3
@@ -92,7 +93,7 @@ class LossCounter:
 
     def may_examine(self, computation: Computation) -> bool:
         """Return whether `prepare` has a use for pieces."""
-        if self.setting.counts_given or computation.is_torch_loss:
+        if self.setting.counts_given or computation.torch_loss is not None:
             return False
         return self._known.is_in_doubt or bool(self._rivals)
 
@@ -107,7 +108,7 @@ class LossCounter:
             self._examine(pieces, ranks)
         elif known.layout is None and not self.setting.counts_given and self._has_compiled_parts:
             # The look at the layout must not take the place of a compiled pass.
-            if computation.is_torch_loss:
+            if computation.torch_loss is not None:
                 known.layout = watcher.Layout([watcher.MODEL], False)
             else:
                 self._examine(pieces, ranks, only_looks=True)
@@ -183,7 +184,9 @@ class LossCounter:
 
     def needs_trace(self, piece: Piece) -> bool:
         """Return whether a batch's counts or scores can be had only from a trace."""
-        learned = self._known.formulas
+        learned, layout = self._known.formulas, self._known.layout
+        if self._computation.torch_loss is not None:  # Only what the model reports needs one.
+            return not self._is_hidden and (layout is None or watcher.MODEL not in layout.skipped)
         if self.setting.keep_scores or self.setting.counts_given:
             return self.setting.keep_scores
         if learned is None or not (self._is_hidden or self.spares_traces):
@@ -198,6 +201,8 @@ class LossCounter:
 
     def weigh(self, seen: Seen, piece: Piece) -> Measured:
         """Return a forward pass with the terms and the counts that join it with others."""
+        if self._computation.torch_loss is not None:
+            return self._of_torch_loss(seen, piece)
         if self.setting.counts_given:
             terms = {MAIN: Term(seen.loss, piece.samples)}
             return Measured(seen.result, seen.loss, terms, piece.samples, seen.scored)
@@ -212,6 +217,25 @@ class LossCounter:
         likeliest = {key: dict(list(tables[key].items())[:1]) for key in keys}
         counts = agreed_counts(likeliest, self._countable(piece))
         return counts if keys and len(counts) == len(keys) else None
+
+    def _of_torch_loss(self, seen: Seen, piece: Piece) -> Measured:
+        (output, target, _), samples = seen.result, piece.samples
+        options: Any = torch_losses.options_of(self._computation.torch_loss)
+        scores, ignored = logits_of(output), torch_losses.ignored_class(options, target)
+        scored = () if ignored is None else (Scored(scores, target, ignored),)
+        scored = scored if self.setting.keep_scores else ()
+        if self.setting.counts_given:
+            return Measured(
+                seen.result, seen.loss, {MAIN: Term(seen.loss, samples)}, samples, scored
+            )
+        count, samples = torch_losses.denominator(options, scores.shape, target), samples or 1
+        term = (
+            Term(seen.loss, samples, samples) if count is None else Term(seen.loss, on_host(count))
+        )
+        counts = {key: on_host(own) for key, own in seen.counts.items()}
+        return Measured(
+            seen.result, seen.loss, {MAIN: term}, samples, scored, counts, not term.times
+        )
 
     def _counted(self, seen: Seen, piece: Piece) -> Measured:
         result, loss, declared, addends, counts, scored, _ = seen
@@ -265,7 +289,7 @@ class LossCounter:
 
     def _stays_eager(self, learned: Learned) -> bool:
         has_weights = len(learned.of_terms) > 1 and not self._has_one_weight
-        return not self._computation.is_torch_loss and (has_weights or not all(learned.tables))
+        return has_weights or not all(learned.tables)
 
     def _by_formulas(self, seen: Seen, batch: Countable) -> Measured:
         """Return a pass that was not traced as one term."""

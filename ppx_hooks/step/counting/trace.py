@@ -5,8 +5,6 @@ argument, and any other call starts a new addend. All that it finds is a proposa
 """
 
 import collections
-import inspect
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -15,15 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ppx_hooks.step.counting.terms import IGNORED, Addend, Scored, as_one
+from ppx_hooks.step.counting.terms import Addend, Scored, as_one
+from ppx_hooks.step.counting.torch_losses import LOSSES, denominator, ignored_class
 
-#: The parameters and their defaults, for each of torch's loss functions.
-LOSSES: dict[str, dict[str, Any]] = {
-    name: {key: parameter.default for key, parameter in parameters.items()}
-    for name, function in vars(F).items()
-    if inspect.isfunction(function)
-    and "reduction" in (parameters := inspect.signature(function).parameters)
-}
 #: The name of an addend that was made where no call can be seen, as in TorchScript.
 UNSEEN = "unseen code"
 #: The longest vector that is followed, and the most addends that are kept apart.
@@ -188,21 +180,17 @@ class Trace(TorchFunctionMode):
     def _loss(self, name: str, args: Any, kwargs: Any, result: Tensor) -> Addends | None:
         parameters = LOSSES[name]
         given = parameters | dict(zip(parameters, args, strict=False)) | kwargs
-        has_classes = "ignore_index" in given and not given["target"].is_floating_point()
-        if has_classes:
-            ignored = IGNORED if given["ignore_index"] is None else given["ignore_index"]
+        target = given.get("target")
+        if (ignored := ignored_class(given, target)) is not None:
             self.ignored += [ignored] if ignored not in self.ignored else []
             if self._keep_scores and "linear_weight" not in given:
                 self.scored.append(Scored(args[0], given["target"], ignored))
                 self.places_of_scores |= self.place
         if result.ndim:
             return None
-        if given["reduction"] == "sum" or given.get("size_average") is False:
-            return {object(): Addend(result, name)}
-        if not has_classes:
-            return {object(): Addend(result, name, (_denominator(name, args[0].shape, given),))}
-        labels = _scored_weight(given["target"], given["weight"], ignored)
-        return {object(): Addend(result, name, (labels,), labels=labels)}
+        count = denominator(given, args[0].shape, target)
+        counted, labels = () if count is None else (count,), None if ignored is None else count
+        return {object(): Addend(result, name, counted, labels=labels)}
 
     # The calls that are linear in the addends of their arguments.
 
@@ -323,22 +311,3 @@ def _is_short(value: Any) -> bool:
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.ndim
-
-
-def _denominator(name: str, shape: torch.Size, given: dict[str, Any]) -> Any:
-    """Return what one of torch's losses is a mean over, if its target holds no class numbers."""
-    if "ignore_index" in given:
-        return math.prod(shape) // shape[min(1, len(shape) - 1)]
-    if given["reduction"] == "batchmean":
-        return shape[0] if shape else 1
-    if name == "ctc_loss":
-        return shape[1] if len(shape) == 3 else 1
-    if name in ("mse_loss", "l1_loss") and given.get("weight") is not None:
-        return given["weight"].sum()
-    return math.prod(shape)
-
-
-def _scored_weight(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
-    classes = target.long()  # As a byte, -100 would be class 156.
-    kept = classes != ignored
-    return kept.sum() if weight is None else (weight[classes * kept].float() * kept).sum()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppx_hooks.step.counting.formulas import SAMPLES, Countable
 from ppx_hooks.step.counting.terms import MAIN, Addend, Term, as_one, on_host
-from ppx_hooks.step.counting.trace import LOSSES
+from ppx_hooks.step.counting.torch_losses import LOSSES
 from ppx_hooks.step.counting.verdict import WHOLE, Rule
 
 _AS_SEEN = Rule("confirmed", divisor="")
