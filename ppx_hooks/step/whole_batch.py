@@ -156,7 +156,7 @@ class WholeBatch:
         with buffers_kept([] if index == self._real[-1] else own):
             pair = joined([((live, target), samples), *rest], self._device)
             loss: Tensor = self._computation.score(*pair).loss
-        return loss.detach() + (loss - loss.detach()) * (stands_for / samples)
+        return loss.detach() + (loss - loss.detach()) * float(stands_for / samples)
 
 
 def _floats(output: Any) -> list[Tensor]:

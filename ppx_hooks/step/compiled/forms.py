@@ -72,7 +72,7 @@ class CompiledCounter(LossCounter):
             if self.loss.plan.not_compiled:
                 self.loss.say_why_eager()
             return super().see(computation, piece)
-        in_parts = functools.partial(self.loss.in_parts, computation.compute)
+        in_parts = functools.partial(self.loss.in_parts, computation)
         return watcher.unwatched(in_parts, piece.batch)
 
     def _within_wrapper(self, computation: Computation, piece: Piece) -> Seen:
