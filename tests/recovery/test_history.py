@@ -51,7 +51,7 @@ def test_damage_that_training_soon_mends_is_left_alone():
 def test_one_batch_that_damaged_weights_get_right_does_not_clear_them():
     healthy = falling(random.Random(0), 0.05)
     assert confirmed_at([*healthy[:150], *[9.0] * 8, 0.0, *[9.0] * 41], healthy) == 166
-    assert confirmed_at([*healthy[:150], *[9.0, 9.0, 9.0, 9.0, 0.0] * 10], healthy) is None
+    assert confirmed_at([*healthy[:150], 9.0, 9.0, *[9.0, 9.0, 0.0] * 16], healthy) is None
 
 
 def test_nan_is_blamed_on_the_weights_only_if_older_ones_are_finite():

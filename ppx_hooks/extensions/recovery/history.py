@@ -88,7 +88,8 @@ class LossHistory:
         rise = self.rise or Rise(now, *self._usual_and_limit())
         rise.latest, rise.length = loss if math.isfinite(loss) else math.inf, rise.length + 1
         rise.lapses += not rise.is_high
-        is_excused = rise.confirmations and rise.lapses <= thresholds.LAPSES
+        most_lapses = 1 + rise.confirmations // thresholds.CONFIRMATIONS_A_LAPSE
+        is_excused = rise.confirmations and rise.lapses <= most_lapses
         self.rise = rise if rise.is_high or is_excused else None
         if older_loss is not None and rise.is_high:
             rise.hear(older_loss)

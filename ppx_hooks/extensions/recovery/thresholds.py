@@ -24,8 +24,9 @@ SHARE_OF_RISE = 1 / 4
 CONFIRMATIONS = 14
 #: The same for updates that are not finite. Those are skipped, so nothing can mend the weights.
 CONFIRMATIONS_OF_NAN = 6
-#: Damaged weights may get so many batches right by chance, which does not clear them.
-LAPSES = 1
+#: Damaged weights may get a batch right by chance. One such lapse does not clear them, and neither
+#: does one more for each so many confirmations.
+CONFIRMATIONS_A_LAPSE = 5
 #: After they have blamed the data, they are not asked for so long.
 PAUSE = 4
 #: A loss that has been high for so many iterations without a confirmation is the usual one.
