@@ -343,3 +343,10 @@ def test_batches_without_tokens_are_left_alone(capsys):
 def test_bad_options_are_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         ppx.Handler(**options)
+
+
+def test_padding_on_the_left_never_scores_a_label_that_its_batch_skips():
+    batches = batches_of(rows_of("all", [5, 20, 9, 21, 7, 60]), 3, left_padded)
+    model, plain = parts.llama(), parts.llama()
+    assert trained(model, batches, trim=True).positions < 0.7 * trained(plain, batches).positions
+    assert_alike(model, plain)

@@ -47,8 +47,13 @@ class RowTable:
         target = (len(batches[0]) - 1,) if is_sequence(batches[0]) and len(parts) > 1 else None
         axes = find_axes(sequences, target, has_decoder, for_loss)
         for axis in (axis for axis in axes if axis.side != "none"):
+            width = max(axis.widths)
+            if axis.side == "left" and axis.labels is not None:
+                # A causal model skips a row's first label only if no padding precedes it.
+                narrow = (part for part in parts[axis.labels] if part.shape[1] < width)
+                if any((part[:, 0] != axis.fills[axis.labels]).any() for part in narrow):
+                    raise CannotSplitError("more padding would change which labels are scored")
             for path in axis.fills:
-                width = max(part.shape[1] for part in parts[path])
                 parts[path] = [axis.resized(path, part, width) for part in parts[path]]
         joined = {path: _joined(own, sizes) for path, own in parts.items()}
         return cls(builders[0](itertools.repeat(None)), joined, sum(sizes), axes)
