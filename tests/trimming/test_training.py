@@ -350,3 +350,14 @@ def test_padding_on_the_left_never_scores_a_label_that_its_batch_skips():
     model, plain = parts.llama(), parts.llama()
     assert trained(model, batches, trim=True).positions < 0.7 * trained(plain, batches).positions
     assert_alike(model, plain)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_in_bfloat16_even_a_slight_use_of_the_padding_keeps_it(has_mask, is_frozen, capsys):
+    model, batches = parts.bert().bfloat16(), batches_of(rows_of("masked"))
+    model.get_input_embeddings().requires_grad_(not is_frozen)
+    for batch in () if has_mask else batches:
+        del batch["attention_mask"]
+    assert (trained(model, batches, trim=True).positions < PADDED) == has_mask
+    assert ("a gradient in the padding" in capsys.readouterr().err) != has_mask

@@ -104,7 +104,7 @@ class TrimCheck:
         self._random = self._sandbox.all_generators
         self._types: set[torch.dtype] = set()
         self._layout: restoring.Layout = {}
-        self._draws = self.may_split = False
+        self._draws = self._reads_padding = self.may_split = False
         self.objections: dict[str, str] = {}
 
     def verdict(self, tries_head: bool) -> TrimVerdict | None:
@@ -155,6 +155,8 @@ class TrimCheck:
             why = self._difference(self._trial(pieces), pieces)
         except Exception as error:
             why = f"the model then fails ({self._of(error)})"
+        if why is None and trim and self._reads_padding:
+            why = "the loss has a gradient in the padding"
         return next(filter(None, self._ranks.exchange("a check of trimming", why)), None)
 
     def _trial(self, pieces: Sequence[Planned]) -> Trial:
@@ -214,7 +216,32 @@ class TrimCheck:
                 if not isinstance(part, torch.jit.ScriptModule):
                     hooks.enter_context(part.register_forward_pre_hook(enter))
                     hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+                if isinstance(part, nn.Embedding):
+                    hooks.enter_context(part.register_forward_hook(self._watch_padding))
             yield drawing
+
+    def _watch_padding(self, embedding: nn.Module, inputs: Any, output: Any) -> Tensor | None:
+        """Note whether the loss has a gradient at the embeddings of the padding.
+
+        Rounding to 16 bits hides a small change in the results, but a masked gradient is exactly 0.
+        """
+        is_coarse = getattr(output, "dtype", None) in (torch.bfloat16, torch.float16)
+        if not (is_coarse and inputs and torch.is_grad_enabled()):
+            return None
+        # An embedding of positions may be given the tokens, or only their shape.
+        is_of_tokens = getattr(inputs[0], "shape", None) == output.shape[:-1]
+        paddings = self._sample.paddings_of(inputs[0]) if is_of_tokens else []
+
+        def note(gradient: Tensor) -> None:
+            is_read = (gradient.abs() > 0).any(-1).cpu()
+            self._reads_padding |= all(is_read[padding].any() for padding in paddings)
+
+        if not paddings:
+            return None
+        # The embedding may be frozen, and the model may add to its output in place.
+        watched: Tensor = output.requires_grad_().clone()
+        output.register_hook(note)
+        return watched
 
     def _is_telling(self) -> bool:
         """Return whether a change would show: the results are finite, and a gradient is not 0."""

@@ -98,6 +98,15 @@ class RowTable:
         """Return the least width on each axis that holds these rows."""
         return [int(axis.lengths[list(rows)].max()) for axis in self.axes]
 
+    def paddings_of(self, ids: Tensor) -> list[Tensor]:
+        """Return a mask of the padding for each axis that has a tensor equal to `ids`."""
+        masks = []
+        for axis, width in zip(self.axes, self.widths, strict=True):
+            if any(torch.equal(self.columns[path].cpu(), ids.cpu()) for path in axis.fills):
+                mask = torch.arange(width) >= torch.from_numpy(axis.lengths)[:, None]
+                masks.append(mask.flip(1) if axis.side == "left" else mask)
+        return masks
+
     def sample(self, count: int, usual: int, most: int) -> "RowTable":
         """Return `count` short rows with their padding, shortest first, to try the model on.
 
