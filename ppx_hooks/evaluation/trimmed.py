@@ -188,7 +188,11 @@ class TrimmedLoss(_Trimmed):
         return on_device(piece, self._move, self._count)
 
     def _joined(
-        self, counter: LossCounter, pieces: Sequence[Planned], keep: Callable[..., None]
+        self,
+        counter: LossCounter,
+        pieces: Sequence[Planned],
+        keep: Callable[..., None],
+        is_trial: bool = False,
     ) -> Measured:
         """Measure the pieces, report the means of their reports, and join their terms."""
         values, parts = Summary(), []
@@ -198,7 +202,7 @@ class TrimmedLoss(_Trimmed):
             keep(piece, measured.result.output, measured.terms[MAIN].count)
             metrics = {} if self._metrics is None else self._metrics(measured)
             values.observe({**reported, **metrics}, measured.items, measured.counts)
-            scored = measured.scored if self._metrics is None else ()
+            scored = measured.scored if self._metrics is None or is_trial else ()
             parts.append(measured._replace(result=None, scored=scored))
         pairs = values.pairs()
         reporting.report({key: mean for key, (mean, _) in pairs.items()})
@@ -213,11 +217,13 @@ class TrimmedLoss(_Trimmed):
                 pairs = [self._computation.predict(self._moved(piece).batch) for piece in pieces]
             return checks.Trial(outputs=[output for output, _ in pairs])
         counter, kept = self._counter.apart(), list[Any]()
+        counter.setting.keep_scores = True
         with self._trimming.precisely(self._models), reports_apart() as reports:
-            measured = self._joined(counter, pieces, lambda *noted: kept.append(noted))
+            measured = self._joined(counter, pieces, lambda *noted: kept.append(noted), True)
         _, outputs, weights = zip(*kept, strict=True)
         read = outputs if self._metrics is None else ()
-        return checks.Trial([measured.loss], checks.totals([measured]), reports, read, weights)
+        counts, scores = checks.totals([measured]), checks.by_label(measured.scored)
+        return checks.Trial([measured.loss], counts, reports, read, weights, scores=scores)
 
 
 def _joined_term(key: str, parts: Sequence[Measured]) -> Term:

@@ -96,3 +96,17 @@ def test_without_a_mask_no_output_is_taken_for_padding():
     del batch["attention_mask"]
     found, expected, _ = both(parts.llama(), lambda own: own.predict([batch]).logits)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "task", "side"), [(parts.bert, "masked", "right"), (parts.gpt2, "causal", "left")]
+)
+def test_an_untrained_model_in_bfloat16_is_scored_at_the_right_positions(make, task, side):
+    model = make().bfloat16().eval()
+    batches = batches_of(rows_of(task, MANY), 12, functools.partial(padded, side=side))
+    for batch in batches:  # The model's own guesses become the labels.
+        guesses = model(**batch).logits.argmax(-1).roll(int(task == "causal"), 1)
+        batch["labels"] = guesses.where(batch["labels"] != -100, -100)
+    found, _, seen = both(model, lambda own: own.run(batches), metrics={"a": accuracy})
+    assert found["val/a"] > 0.95
+    assert sum(seen.logits) < sum(MANY)

@@ -15,7 +15,7 @@ from ppx_hooks._support.models import memory, modules
 from ppx_hooks._support.rng import same_state
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.distributed.topology import AlarmError, OutOfStepError, Ranks
-from ppx_hooks.step.counting.terms import Measured
+from ppx_hooks.step.counting.terms import Measured, Scored
 from ppx_hooks.step.sandbox import Sandbox
 from ppx_hooks.step.trimming import restoring
 from ppx_hooks.step.trimming.pieces import Planned, planned
@@ -40,6 +40,7 @@ class Trial(NamedTuple):
         outputs: The model's output for each piece, if anything will read those.
         weights: What each piece counts for in a scalar among those.
         gradients: A `glimpse` of each. Without them, the outputs are compared.
+        scores: What `by_label` gives. A loss alone hardly changes while a model is untrained.
     """
 
     numbers: Sequence[Any] = ()
@@ -48,6 +49,7 @@ class Trial(NamedTuple):
     outputs: Sequence[Any] = ()
     weights: Sequence[Any] = ()
     gradients: Sequence[Tensor] = ()
+    scores: Sequence[Tensor] = ()
 
 
 class TrimVerdict(NamedTuple):
@@ -82,6 +84,18 @@ def glimpse(gradient: Tensor | None) -> Tensor:
     flat = modules.local_part(gradient.to_dense() if gradient.is_sparse else gradient).flatten()
     # An odd step does not keep to a few columns of a matrix.
     return flat[:: len(flat) // _ELEMENTS | 1].to("cpu", torch.float64, copy=True)
+
+
+def by_label(scored: Iterable[Scored]) -> list[Tensor]:
+    """Return the centred logits of each label, summed, so that their order does not matter."""
+    sums: dict[tuple[int, int], Tensor] = {}
+    for scores, target, ignored in scored:
+        rows = scores.movedim(min(1, scores.ndim - 1), -1).reshape(target.numel(), -1)
+        for row, label in zip(rows, target.flatten().tolist(), strict=True):
+            if label != ignored:
+                own, key = _finite(glimpse(row)), (len(row), label)
+                sums[key] = sums.get(key, 0) + own - own.mean()
+    return [torch.cat([sums[key] for key in sorted(sums)])] if sums else []
 
 
 class TrimCheck:
@@ -272,6 +286,8 @@ class TrimCheck:
             "loss": _distance(reference.numbers, trial.numbers, _SMALL_LOSS),
             "gradient": _distance(*gradients),
         }
+        if [own.shape for own in reference.scores] == [own.shape for own in trial.scores]:
+            distances["score of a label"] = _distance(reference.scores, trial.scores)
         # A value that training logs may depend on the pieces, as it does under `accumulate`.
         if len(pieces) == 1 or not reference.gradients:
             for key, value in (reference.reports or {}).items():
