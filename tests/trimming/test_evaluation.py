@@ -110,3 +110,11 @@ def test_an_untrained_model_in_bfloat16_is_scored_at_the_right_positions(make, t
     found, _, seen = both(model, lambda own: own.run(batches), metrics={"a": accuracy})
     assert found["val/a"] > 0.95
     assert sum(seen.logits) < sum(MANY)
+
+
+def test_the_likeliest_position_of_an_answer_does_not_move_into_the_padding():
+    model, batch = parts.bert(hf.BertForQuestionAnswering), padded(rows_of("class"))
+    torch.nn.init.constant_(model.qa_outputs.bias, -3)
+    del batch["labels"]
+    found, expected, _ = both(model, lambda own: own.predict([batch]).start_logits.argmax(1))
+    assert found.tolist() == expected.tolist()

@@ -101,12 +101,15 @@ def total_of(mean: Tensor, count: Any) -> Tensor:
 def side_by_side(
     left: Any, right: Any, table: RowTable, layout: Layout
 ) -> Iterator[tuple[Any, Any]]:
-    """Yield what two outputs for a table should agree in: scalars, and rows without padding."""
+    """Yield what two outputs for a table should agree in: scalars, and rows without padding.
+
+    The last dimension counts with its padding, since an argmax may run over it, as for a span.
+    """
     others, widths = _by_path(right), table.widths
     for path, leaf in _by_path(left).items():
         if path in layout:
             rows = [
-                (row, *_windows(table, layout[path], lengths, widths))
+                (row, *_windows(table, layout[path][:-1], lengths, widths))
                 for row, lengths in enumerate(table.lengths.tolist())
             ]
             own, other = ([whole[row].flatten() for row in rows] for whole in (leaf, others[path]))
