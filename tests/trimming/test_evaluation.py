@@ -118,3 +118,11 @@ def test_the_likeliest_position_of_an_answer_does_not_move_into_the_padding():
     del batch["labels"]
     found, expected, _ = both(model, lambda own: own.predict([batch]).start_logits.argmax(1))
     assert found.tolist() == expected.tolist()
+
+
+def test_a_source_and_a_target_of_one_length_are_told_apart():
+    rows = rows_of("all", [5, 8, 9, 50, 20, 30])
+    rows[3]["labels"] = rows[3]["labels"][:44]
+    batch = padded(rows)
+    found, expected, _ = both(parts.t5(), lambda own: own.predict([batch]).logits)
+    torch.testing.assert_close(*(own[batch["labels"] != -100] for own in (found, expected)))

@@ -161,10 +161,13 @@ class TrimCheck:
         rows = list(range(sample.size))
         # The shortest row goes alone, and the others change places.
         groups = [rows[:1], rows[:0:-1]] if split and len(rows) > 1 else [rows]
-        pieces = [
-            planned(sample, own, sample.needed(own) if trim else sample.widths, shift)
-            for own in groups
+        widths = [sample.needed(own) if trim else sample.widths for own in groups]
+        # Axes of one width could not be told apart in the outputs.
+        widths[0] = [
+            min(whole, width + widths[0][:number].count(width))
+            for number, (width, whole) in enumerate(zip(widths[0], sample.widths, strict=True))
         ]
+        pieces = [planned(sample, *own, shift) for own in zip(groups, widths, strict=True)]
         try:
             why = self._difference(self._trial(pieces), pieces)
         except Exception as error:
