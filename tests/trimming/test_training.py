@@ -361,3 +361,13 @@ def test_in_bfloat16_even_a_slight_use_of_the_padding_keeps_it(has_mask, is_froz
         del batch["attention_mask"]
     assert (trained(model, batches, trim=True).positions < PADDED) == has_mask
     assert ("a gradient in the padding" in capsys.readouterr().err) != has_mask
+
+
+def test_a_reader_gets_its_batch_when_the_rows_are_split_with_their_padding():
+    shapes, batches = [], batches_of(rows_of("causal"), 6, left_padded)
+
+    def look(manager):
+        shapes.append(manager.outputs.output.logits.shape[:2])
+
+    trained(parts.gpt2(), batches, look, max_tokens=130)
+    assert shapes == [(6, 52)] * 2

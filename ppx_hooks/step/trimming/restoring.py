@@ -56,6 +56,8 @@ class Restorer:
 
     def add(self, piece: Planned, output: Any, weight: Any = None) -> None:
         """Take the output of a piece. Without a `weight`, its scalars are dropped."""
+        if not any(row in self._rows for row in piece.rows):
+            return
         found = _by_path(output)
         if self._rebuild is None:
             self._leaves = {path: self._blank(path, leaf) for path, leaf in found.items()}
