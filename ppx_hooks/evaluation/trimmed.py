@@ -39,6 +39,7 @@ class _Trimmed:
         # A loss may gather its negatives from the other ranks, which then need equal passes.
         self._communicates: bool | None = None if ranks.size > self._together.size else False
         self._sent: int | None = None
+        self._owners: Sequence[Any] = ()
 
     @property
     def _reads_outputs(self) -> bool:
@@ -47,6 +48,7 @@ class _Trimmed:
     def _new_planner(self) -> Planner:
         reader = "the evaluation" if self._reads_outputs else None
         job = Job(self._models, self._together, reader, self._say, False, self._trial)
+        job = job._replace(owners=self._owners)
         return Planner(job, self._trimming.max_tokens, self._trimming.hook, {})
 
     @functools.cached_property
@@ -125,7 +127,7 @@ class TrimmedLoss(_Trimmed):
         super().__init__(handler, counter.setting.models, ranks)
         self._counter, self._computation = counter, self._trimming.hook.around(computation)
         self._count = handler.count if handler.counts_given else None
-        self._given_metrics = metrics
+        self._given_metrics, self._owners = metrics, computation.owners
 
     @property
     def _is_of_whole_batch(self) -> bool:

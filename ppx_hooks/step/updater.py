@@ -308,10 +308,10 @@ class Updater:
             self._device,
             self._note_joined,
         )
-        self._prepared[key] = passes, compiled, self._cutter_for(name, key is None)
+        self._prepared[key] = passes, compiled, self._cutter_for(name, key is None, computation)
         return self._prepared[key]
 
-    def _cutter_for(self, name: str, has_outputs: bool) -> Cutter:
+    def _cutter_for(self, name: str, has_outputs: bool, computation: Computation) -> Cutter:
         handler, ranks, entries = self._handler, self.manager.ranks, self.manager.entries
         count = handler.count if handler.counts_given else None
         if handler.trimming is None:
@@ -320,7 +320,7 @@ class Updater:
         own += ["the Handler"] if handler.listeners or (has_outputs and handler.may_look) else []
         # An extension may be registered on one rank only, and all must trim alike.
         reader = next(itertools.chain(*ranks.exchange("the readers of outputs", own)), None)
-        job = Job(self._models, ranks, reader, handler.say_once, is_training=True)
+        job = Job(self._models, ranks, reader, handler.say_once, True, owners=computation.owners)
         early = (e for e in entries if "before_train_iter" in (*e.methods, *e.trigger.events))
         may_be_edited = handler.has_own_step or any(entry.may_read_outputs for entry in early)
         return Trimmer(handler.trimming, job, name, count, may_be_edited)

@@ -371,3 +371,18 @@ def test_a_reader_gets_its_batch_when_the_rows_are_split_with_their_padding():
 
     trained(parts.gpt2(), batches, look, max_tokens=130)
     assert shapes == [(6, 52)] * 2
+
+
+def test_the_check_leaves_the_state_of_a_loss_function_as_it_was():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(()))
+
+        def forward(self, output, target):
+            self.rows += len(target)
+            return F.cross_entropy(output, target)
+
+    loss_fn = Counting()
+    assert trained(parts.Pooled(), CLASSES, loss_fn=loss_fn, trim=True).positions < 0.7 * PADDED
+    assert loss_fn.rows == 2 * len(LENGTHS)

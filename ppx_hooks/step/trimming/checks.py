@@ -112,9 +112,10 @@ class TrimCheck:
         run: Callable[[Sequence[Planned]], Trial],
         models: Collection[nn.Module],
         ranks: Ranks,
+        owners: Sequence[Any],
     ) -> None:
         self._sample, self._run, self._models, self._ranks = sample, run, models, ranks
-        self._sandbox = Sandbox(list(map(modules.unwrap, models)), ())
+        self._sandbox = Sandbox([*map(modules.unwrap, models), *owners], ())
         self._random = self._sandbox.all_generators
         self._types: set[torch.dtype] = set()
         self._layout: restoring.Layout = {}

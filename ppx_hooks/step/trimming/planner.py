@@ -43,6 +43,7 @@ class Job(NamedTuple):
         say: Prints a line, unless it has been printed before.
         trial: Computes some pieces for a check, and leaves nothing behind.
         checking: Gives a context for each check. It also gets a few untrimmed rows.
+        owners: What may hold state beside the models, which a check must leave as it is.
     """
 
     models: Sequence[nn.Module]
@@ -52,6 +53,7 @@ class Job(NamedTuple):
     is_training: bool
     trial: Callable[[Sequence[Planned]], Trial] = lambda pieces: Trial()
     checking: Callable[[Planned, checks.TrimCheck], Any] = lambda *_: contextlib.nullcontext()
+    owners: Sequence[Any] = ()
 
 
 class Plan(NamedTuple):
@@ -261,7 +263,7 @@ class Planner:
         self.largest = min(few.size * sum(few.widths), self._most or _UNBOUNDED)
         if tries_head and self._head is not None:
             self._hook.install(self._head)
-        check = checks.TrimCheck(few, job.trial, job.models, job.ranks)
+        check = checks.TrimCheck(few, job.trial, job.models, job.ranks, job.owners)
         with job.checking(for_loss, check):
             if (verdict := check.verdict(tries_head)) is not None:
                 self._verdicts[form] = verdict
