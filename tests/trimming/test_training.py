@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from tests.step.compiling import only_tracing
 from tests.support import Killed, assert_same, kill_at, make_loader, make_trainer, weights
 from tests.trimming import parts
 from tests.trimming.parts import (
@@ -386,3 +387,14 @@ def test_the_check_leaves_the_state_of_a_loss_function_as_it_was():
     loss_fn = Counting()
     assert trained(parts.Pooled(), CLASSES, loss_fn=loss_fn, trim=True).positions < 0.7 * PADDED
     assert loss_fn.rows == 2 * len(LENGTHS)
+
+
+def test_compiled_passes_take_pieces_of_any_shape():
+    model, rows = parts.llama(use_cache=False), rows_of("causal")
+    handler = ppx.Handler(accumulate=2, trim=True, compile=True)
+    with only_tracing() as graphs:
+        parts.trainer_of(model, handler).run(batches_of(rows))
+    assert_alike(model, by_hand(parts.llama(), padded(rows)))
+    assert 0 < len(graphs) <= 2
+    ((verdict,),) = (own.values() for own in handler.trimming.state_dict().values())
+    assert (verdict["padding"], verdict["shift"]) == (True, 1)

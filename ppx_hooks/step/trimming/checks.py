@@ -288,7 +288,7 @@ class TrimCheck:
             gradients = [[torch.cat([*own])] if own else [] for own in gradients]
         distances = {
             "loss": _distance(reference.numbers, trial.numbers, _SMALL_LOSS),
-            "gradient": _distance(*gradients),
+            "gradient": _distance(gradients[0], gradients[1]),
         }
         if [own.shape for own in reference.scores] == [own.shape for own in trial.scores]:
             distances["score of a label"] = _distance(reference.scores, trial.scores)
