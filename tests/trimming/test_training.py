@@ -398,3 +398,11 @@ def test_compiled_passes_take_pieces_of_any_shape():
     assert 0 < len(graphs) <= 2
     ((verdict,),) = (own.values() for own in handler.trimming.state_dict().values())
     assert (verdict["padding"], verdict["shift"]) == (True, 1)
+
+
+def test_a_run_is_told_when_its_rows_cannot_show_whether_max_tokens_is_safe(capsys):
+    def hinge(output, target):
+        return (F.cross_entropy(output, target) - 9).relu()
+
+    trained(parts.Pooled(), CLASSES, loss_fn=hinge, max_tokens=64)
+    assert capsys.readouterr().err.count("max_tokens is not kept until") == 1

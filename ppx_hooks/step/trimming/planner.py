@@ -268,6 +268,11 @@ class Planner:
             if (verdict := check.verdict(tries_head)) is not None:
                 self._verdicts[form] = verdict
         where = "" if job.is_training else "Outside training, "
+        if verdict is None and self._max_tokens is not None:
+            job.say(
+                f"{where}max_tokens is not kept until trim has been checked. The rows that it "
+                "tried gave no finite loss or no gradient, so it tries again with the next batch."
+            )
         for line in checks.explained(check.objections, self._max_tokens is not None, where):
             job.say(line)
         return form
