@@ -136,10 +136,8 @@ def skips_alone(how):
             return None if how == "backward" else loss.backward()
         return None
 
-    run = on_ranks(f"alone-{how}", handler=step, recover=how == "with Recover", model=PLAIN)
-    with pytest.raises(RuntimeError) as caught:
-        run.run()
-    return str(caught.value), run.manager.iteration
+    parting._PERIOD = 0.1
+    on_ranks("alone", handler=step, recover=how == "with Recover", model=PLAIN).run()
 
 
 def skips_together():
@@ -187,7 +185,6 @@ def main():
     results |= {"killed": killed_in_the_replay(), "together": skips_together(), "slow": slow_rank()}
     results |= {("asked", strategy): asked_in_vain(strategy) for strategy in STRATEGIES}
     results |= {("stream", strategy): diverged_on_a_stream(strategy) for strategy in STRATEGIES}
-    results |= {("alone", how): skips_alone(how) for how in SKIPS}
     torch.save(results, f"{dist.get_rank()}.pt")
     dist.barrier()
     deadlock()
@@ -273,12 +270,12 @@ def test_all_ranks_split_when_memory_runs_out(ranks, case):
 
 
 @pytest.mark.parametrize("how", SKIPS)
-def test_a_step_that_one_rank_skips_is_an_error_at_once(ranks, how):
-    for results in ranks:
-        error, iteration = results["alone", how]
-        assert "out of step" in error
-        assert "If only some ranks skip a step" in error
-        assert iteration <= 4
+def test_a_step_that_one_rank_skips_is_an_error_at_once(how, capfd):
+    # A rank that waits inside the model is freed only by the exit of the one that has noticed.
+    assert in_processes(lambda: skips_alone(how), 2, timeout=30) == [1, 1]
+    printed = capfd.readouterr().err
+    assert "out of step" in printed
+    assert "If only some ranks skip a step" in printed
 
 
 def test_ranks_can_skip_a_step_together(ranks):
