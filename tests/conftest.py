@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Hide the libraries of all other tests from the collector, which every run's start asks."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,7 @@ def test_only_overridden_methods_are_called():
     manager = trainer.manager
     used = {event for entry in manager.entries for event in entry.methods}
     assert used == {"after_hook_is_attached", "after_test"}
-    assert [entry.call for entry in manager.entries] == [None, None]
+    assert [entry.call for entry in manager.entries] == [None] * 3  # The first saves the step.
 
 
 def test_small_priority_runs_first():
@@ -87,7 +87,7 @@ def test_small_priority_runs_first():
     trainer.extend(Note(99), priority=1000)
     trainer.run([0])
     assert order == [99, 0, 5, 10]
-    assert [entry.priority for entry in trainer.manager.entries] == [1000, 200, 195, 190]
+    assert [entry.priority for entry in trainer.manager.entries[1:]] == [1000, 200, 195, 190]
 
 
 def test_states_and_the_hooks_own_state_resume():

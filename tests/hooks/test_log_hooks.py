@@ -153,7 +153,7 @@ def test_wrong_arguments(make, message):
     ],
 )
 def test_every_presets_priority_reaches_the_manager(make, default):
-    entries = idle_trainer(extensions=[make(), make(priority=50)]).manager.entries
+    entries = idle_trainer(extensions=[make(), make(priority=50)]).manager.entries[1:]
     assert [entry.priority for entry in entries] == [200 - default, 150]
     assert entries[0].name == type(entries[0].given).__name__
 

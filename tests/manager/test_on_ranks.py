@@ -21,7 +21,7 @@ RANK = int(os.environ.get("RANK", 0))
 FAULTS = {
     "loader": (1, "loader", 12, "error"),
     "stalled loader": (1, "loader", 12, "stall"),
-    "validation": (1, "validation", 3, "error"),
+    "validation": (1, "validation", 12 + 3, "error"),  # The ranks first compare 12 samples.
     "metric": (0, "metric", 3, "error"),
     "signal in an evaluation": (0, "metric", 3, "signal"),
     "log": (0, "log", 1, "error"),
