@@ -4,9 +4,11 @@ A checksum covers the numbers and texts below the object, and a few items of eac
 """
 
 import collections
+import inspect
 import os
 import queue
 import sys
+import sysconfig
 import types
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -35,7 +37,8 @@ Reread = Literal["set_epoch", "first", "whole"]
 
 _CONTAINERS = (list, tuple, range, dict, set, collections.deque)
 _QUEUES = (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue, connection.Connection)
-_READING = ("__iter__", "__next__", "__getitem__")
+_READING = ("__iter__", "__next__", "__getitem__", "__call__")
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
@@ -172,17 +175,43 @@ class MemoryWatch:
         return "whole" in self._after and checksum(self._root, self._skip) != self._latest
 
 
-def named_globals(root: Any) -> dict[str, Any]:
-    """Return the names that the code of `root` and its parts uses, with any global's value."""
-    found: dict[str, Any] = {}
-    for _, part in with_steps(root):
-        for function in (part, *(getattr(type(part), n, None) for n in _READING)):
-            if isinstance(function, types.FunctionType):
-                found |= {
-                    name: function.__globals__.get(name) for name in _names(function.__code__)
-                }
-                found |= {name: _content(cell) for name, cell in members(function)}
+def named_values(root: Any) -> list[tuple[str, Any]]:
+    """List the names that the code of `root` and its parts uses, each with what it stands for.
+
+    The script's own code is followed into the functions that it calls.
+    """
+    found, seen = [], set()
+    functions = [(code, part) for _, part in with_steps(root) for code in _code_of(part)]
+    for function, owner in functions:
+        if function in seen:
+            continue
+        seen.add(function)
+        names = _names(function.__code__)
+        values = [(name, function.__globals__.get(name)) for name in names]
+        values += [(name, _content(cell)) for name, cell in members(function)]
+        values += [(function.__name__, value) for value in (None, *(function.__defaults__ or ()))]
+        if not function.__code__.co_filename.startswith(_INSTALLED):
+            holders = [owner, *(value for _, value in values if value is not None)]
+            values += [pair for holder in holders for pair in _taken_from(holder, names)]
+            functions += [(code, value) for _, value in values for code in _code_of(value)]
+        found += values
     return found
+
+
+def _code_of(thing: Any) -> list[types.FunctionType]:
+    """List the functions that run when `thing` is called or read."""
+    candidates = [thing, attributes_of(thing).get("__wrapped__")]
+    candidates += (getattr(type(thing), name, None) for name in _READING)
+    if isinstance(thing, types.MethodType | property | staticmethod | classmethod):
+        candidates.append(thing.fget if isinstance(thing, property) else thing.__func__)
+    return [code for code in candidates if isinstance(code, types.FunctionType)]
+
+
+def _taken_from(holder: Any, names: list[str]) -> list[tuple[str, Any]]:
+    """List what code with these names may take from a module, an object or a short dict."""
+    if isinstance(holder, dict):
+        return [(str(key), value) for key, value in members(holder)]
+    return [(name, inspect.getattr_static(holder, name, None)) for name in names]
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -196,11 +225,11 @@ def _content(cell: Any) -> Any:
 
 def holds_queue(root: Any) -> bool:
     """Return whether a stream may wait for what other code puts into a queue."""
-    candidates = [*(part for _, part in parts_of(root)), *named_globals(root).values()]
+    candidates = (value for _, value in parts_of(root) + named_values(root))
     return any(isinstance(candidate, _QUEUES) for candidate in candidates)
 
 
 def holds_iterator(root: Any) -> bool:
     """Return whether reading `root` may use up something that cannot be read again."""
-    candidates = [*(part for _, part in parts_of(root)), *named_globals(root).values()]
+    candidates = (value for _, value in parts_of(root) + named_values(root))
     return any(isinstance(candidate, (Iterator, *_QUEUES)) for candidate in candidates)

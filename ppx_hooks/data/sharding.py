@@ -25,7 +25,9 @@ _CHOOSE = (
     "has a shard of its own."
 )
 #: Code that uses one of these names may ask for its rank while it is read.
-_RANK_SOURCES = frozenset({"get_rank", "environ", "getenv", "process_index"})
+_RANK_SOURCES = frozenset(
+    {"get_rank", "environ", "getenv", "process_index", "split_by_node", "pytorch_worker_seed"}
+)
 _FIRST_INDICES = 32
 _DEEP = 200  # Each step of a Hugging Face stream holds the one before it.
 
@@ -90,12 +92,18 @@ def trial_order(loader: Any, count: int | None) -> int | None:
 
 def are_built_alike(stream: Any, ranks: Ranks) -> bool:
     """Return whether all ranks hold equal streams, as far as that shows without reading them."""
-    names = outline.named_globals(stream)
-    numbers = sorted((name, value) for name, value in names.items() if type(value) is int)
-    generators = Generators(owned_generators(stream, depth=_DEEP)).capture()
-    own = outline.checksum(stream), numbers, exact_digest(generators)
-    every = ranks.exchange(_TOPIC, own if _RANK_SOURCES.isdisjoint(names) else None)
-    return every[0] is not None and every.count(every[0]) == len(every)
+    build, generators, _ = _build_of(stream)
+    every = ranks.exchange(_TOPIC, (build, generators))
+    return every[0][0] is not None and every.count(every[0]) == len(every)
+
+
+def _build_of(stream: Any) -> tuple[Any, Any, set[str]]:
+    """Describe a stream, its generators and its code. The first is None if it may ask its rank."""
+    values = outline.named_values(stream)
+    names = {name for name, _ in values}
+    numbers = sorted((name, value) for name, value in values if type(value) in (int, bool))
+    build = (outline.checksum(stream), numbers) if _RANK_SOURCES.isdisjoint(names) else None
+    return build, exact_digest(Generators(owned_generators(stream, depth=_DEEP)).capture()), names
 
 
 def begin_alike(loader: Any, first: Sequence[Any] | None, ranks: Ranks) -> bool:

@@ -1,6 +1,8 @@
 """How data is divided, on two real ranks. The ranks run this file."""
 
+import argparse
 import collections
+import functools
 import os
 import random
 import warnings
@@ -235,6 +237,44 @@ def unseeded_shuffle():
     return DataLoader(rows.shuffle(), 8, collate_fn=parts.collate_rows)
 
 
+OPTIONS, SETTINGS = argparse.Namespace(rank=RANK), {"rank": RANK}
+
+
+@functools.cache
+def own_number():
+    return dist.get_rank()
+
+
+def is_own(index):
+    return index % 2 == own_number()
+
+
+class KeepsItsOwn:
+    def __call__(self, row):
+        return row["index"] % 2 == self.number
+
+    @property
+    def number(self):
+        return int(os.environ["RANK"])
+
+
+FILTERS = {
+    "helpers": lambda row: is_own(row["index"]),
+    "options": lambda row: row["index"] % 2 == OPTIONS.rank,
+    "a dict": lambda row: row["index"] % 2 == SETTINGS["rank"],
+    "a default": lambda row, rank=RANK: row["index"] % 2 == rank,
+    "an object": KeepsItsOwn(),
+    "no rank": lambda row: round(row["index"]) >= 0,
+}
+
+
+def filtered(keeps, ranks):
+    """Return an epoch of a stream that may shard itself, and the parts it was divided into."""
+    rows = datasets.Dataset.from_dict({"index": range(24)}).to_iterable_dataset(4).filter(keeps)
+    with Run(lambda: DataLoader(rows, 3, collate_fn=parts.collate_rows), ranks) as run:
+        return epoch_of(run.feed), run.feed.state_dict()["parts"]
+
+
 def refusals(ranks):
     """Return what training and an evaluation say of streams that may or may not be shards."""
     makers = unseeded_shuffle, lambda: DataLoader(parts.UnseededNoiseStream(), 5)
@@ -280,6 +320,7 @@ def main():
     )
     results["empty shard"] = evaluator.run(DataLoader(range(5 * ranks.rank), 2), share=True)
     results["refusals"], results["live"] = refusals(ranks), live_batches(ranks)
+    results |= {("filtered", name): filtered(keeps, ranks) for name, keeps in FILTERS.items()}
     results["format 2"] = inexact_places_of_format_2(ranks)
     results["format 1"] = rest_of_format_1(ranks)
     torch.save(results, f"{RANK}.pt")
@@ -324,6 +365,13 @@ def test_streams_that_may_be_the_same_data_are_refused_with_the_cure(ranks):
     for unseeded, noisy in ranks["refusals"]:
         assert all("no seed" in error and "shard=False" in error for error in unseeded)
         assert all("shard=True" in error for error in noisy)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_stream_that_finds_its_own_rank_is_not_divided_again(ranks, name):
+    (own, count), (other, _) = ranks["filtered", name]
+    assert sorted(indices_in(own + other)) == list(range(24))
+    assert count == (2 if name == "no rank" else 1)
 
 
 def test_a_stream_is_not_read_ahead_of_an_update(ranks):
