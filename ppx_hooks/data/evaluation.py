@@ -105,12 +105,14 @@ def _decide_by_first(
 ) -> tuple[bool, Iterator[Sized]]:
     """Compare the first batches that no rank has failed to load."""
     read: list[Sized] = []
+    by_chance = sharding.differ_only_by_chance(loader, ranks)
     while True:
         count = len(read)
         ranks.on_each("a first batch", lambda: read.extend(itertools.islice(batches, 1)))
         first = [batch for batch, _ in read[count:]]
         if not ranks.any("a first batch", any(type(batch) is Failure for batch in first)):
-            return sharding.begin_alike(loader, first, ranks), itertools.chain(read, batches)
+            is_whole = sharding.begin_alike(loader, first, by_chance, ranks)
+            return is_whole, itertools.chain(read, batches)
 
 
 def _own_indices(loader: Any, ranks: Ranks, is_whole: bool, limit: int | None) -> list[Any]:

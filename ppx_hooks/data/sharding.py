@@ -28,6 +28,8 @@ _CHOOSE = (
 _RANK_SOURCES = frozenset(
     {"get_rank", "environ", "getenv", "process_index", "split_by_node", "pytorch_worker_seed"}
 )
+#: Code that uses one of these may make a generator without a seed while it is read.
+_GENERATORS = frozenset({"Random", "SystemRandom", "RandomState", "default_rng"})
 _FIRST_INDICES = 32
 _DEEP = 200  # Each step of a Hugging Face stream holds the one before it.
 
@@ -97,6 +99,15 @@ def are_built_alike(stream: Any, ranks: Ranks) -> bool:
     return every[0][0] is not None and every.count(every[0]) == len(every)
 
 
+def differ_only_by_chance(loader: Any, ranks: Ranks) -> bool:
+    """Return whether nothing but their own generators could set the ranks' unread streams apart."""
+    build, generators, names = _build_of(loader)
+    every = ranks.exchange(_TOPIC, (build, generators, not _GENERATORS.isdisjoint(names)))
+    builds, states, makes_generator = zip(*every, strict=True)
+    is_alike = builds[0] is not None and builds.count(builds[0]) == len(builds)
+    return is_alike and (any(makes_generator) or len(set(states)) > 1)
+
+
 def _build_of(stream: Any) -> tuple[Any, Any, set[str]]:
     """Describe a stream, its generators and its code. The first is None if it may ask its rank."""
     values = outline.named_values(stream)
@@ -106,10 +117,11 @@ def _build_of(stream: Any) -> tuple[Any, Any, set[str]]:
     return build, exact_digest(Generators(owned_generators(stream, depth=_DEEP)).capture()), names
 
 
-def begin_alike(loader: Any, first: Sequence[Any] | None, ranks: Ranks) -> bool:
+def begin_alike(loader: Any, first: Sequence[Any] | None, by_chance: bool, ranks: Ranks) -> bool:
     """Return whether all ranks have read the same `first` batch of a stream, or raise if in doubt.
 
-    The stream must have drawn the same global random numbers on all of them.
+    The stream must have drawn the same global random numbers on all of them. `by_chance` is what
+    `differ_only_by_chance` said before that batch was read.
     """
     refuse_unequal_batches(loader, ranks)
     own = digests.digest(first[0]) if first else None
@@ -119,17 +131,17 @@ def begin_alike(loader: Any, first: Sequence[Any] | None, ranks: Ranks) -> bool:
         return main is None and not any(others)
     if not any(digests.differing_fields([main], [other]) for other in others if other is not None):
         return True
-    if any(theirs != unseeded for _, _, theirs in every):
-        raise ValueError(
-            "The ranks' streams begin with different batches, and draw from a generator that has "
-            f"no seed, as a shuffle() without one does. Samples could be met twice. {_CHOOSE}"
-        )
     noisy = [other for other in others if other and digests.may_be_noise(main, other)]
     if len(noisy) == len(others) and (has_labels or all(digests.is_close(main, o) for o in noisy)):
         raise ValueError(
             "The ranks' streams begin with batches that differ only in their floats. If that is "
             "augmentation of the same samples, pass Distribute(shard=True). If each rank has a "
             "shard of its own, pass shard=False."
+        )
+    if by_chance or any(theirs != unseeded for _, _, theirs in every):
+        raise ValueError(
+            "The ranks' streams begin with different batches, and draw from a generator that has "
+            f"no seed, or another one on each rank. Samples could be met twice. {_CHOOSE}"
         )
     return False
 

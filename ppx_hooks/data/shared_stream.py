@@ -32,6 +32,7 @@ class SharedStream(Lockstep):
         self._loader, self._is_whole, self._is_part = loader, is_whole, is_part
         self._stream = inner if isinstance(inner, ReplayCursor) else None
         self._first: collections.deque[Loaded | None] = collections.deque()
+        self._by_chance = is_whole is None and sharding.differ_only_by_chance(loader, ranks)
         self._length: int | None = None
         if inner.guaranteed() and is_whole is not None:
             longest = max(ranks.exchange("the length of the data", inner.guaranteed()))
@@ -88,7 +89,8 @@ class SharedStream(Lockstep):
         first = self._first[0]
         if ranks.any("a first batch", first is not None and type(first.batch) is Failure):
             return  # The next batch decides.
-        self._is_whole = sharding.begin_alike(self._loader, first and [first.batch], ranks)
+        batches = first and [first.batch]
+        self._is_whole = sharding.begin_alike(self._loader, batches, self._by_chance, ranks)
         if self._is_whole:
             division.say_if_divisible(self._loader, ranks)
             return

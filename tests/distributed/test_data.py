@@ -275,9 +275,27 @@ def filtered(keeps, ranks):
         return epoch_of(run.feed), run.feed.state_dict()["parts"]
 
 
+class HoldsAnUnseeded(IterableDataset):
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __iter__(self):
+        yield from self.generator.sample(range(240), 240)
+
+
+class MakesAnUnseeded(IterableDataset):
+    def __iter__(self):
+        yield from random.Random().sample(range(240), 240)
+
+
 def refusals(ranks):
     """Return what training and an evaluation say of streams that may or may not be shards."""
-    makers = unseeded_shuffle, lambda: DataLoader(parts.UnseededNoiseStream(), 5)
+    makers = [
+        unseeded_shuffle,
+        lambda: DataLoader(HoldsAnUnseeded(), 8),
+        lambda: DataLoader(MakesAnUnseeded(), 8),
+        lambda: DataLoader(parts.UnseededNoiseStream(), 5),
+    ]
     return [
         (error_of(Run(make, ranks).feed.take), error_of(lambda: evaluation_share(make(), ranks, 1)))  # noqa: B023
         for make in makers
@@ -362,8 +380,8 @@ def test_batch_sizes_that_differ_by_rank_give_every_sample_once_or_are_refused(r
 
 
 def test_streams_that_may_be_the_same_data_are_refused_with_the_cure(ranks):
-    for unseeded, noisy in ranks["refusals"]:
-        assert all("no seed" in error and "shard=False" in error for error in unseeded)
+    for *unseeded, noisy in ranks["refusals"]:
+        assert all("no seed" in e and "shard=False" in e for errors in unseeded for e in errors)
         assert all("shard=True" in error for error in noisy)
 
 
