@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ppx_hooks._support.internals.hugging_face import has_shuffle_buffer
-from ppx_hooks.streams import Pack, Shuffle, source
+from ppx_hooks.streams import Pack, Shuffle
 
 
 class Plain(IterableDataset):
@@ -194,16 +194,6 @@ def test_a_resume_reads_no_row_of_a_source_with_a_state_twice():
     second.load_state_dict(first.state_dict())
     list(second)
     assert first.source.reads + second.source.reads == 100
-
-
-def test_a_slow_resume_is_announced_once(monkeypatch, capsys):
-    monkeypatch.setattr(source, "_SLOW_SECONDS", 0)
-    for rows in (Plain(range(9)), Staying(range(9)), range(9)):
-        stream = Shuffle(rows, 2)
-        for _ in stream:
-            stream.state_dict()
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "reads the Plain again" in line
 
 
 @pytest.mark.parametrize("kind", [list, Plain, Staying, of_datasets])

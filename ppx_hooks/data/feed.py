@@ -252,7 +252,7 @@ class Feed:
         assert isinstance(self._inner, ReplayCursor)
         if self._inner.replay_seconds > SLOW_RESUME_SECONDS:
             self._warns_of_slow_resume = False
-            cure = "Give the stream state_dict and load_state_dict, or build it from ppx.streams."
+            cure = "Give the stream, or the source of a Shuffle, state_dict and load_state_dict."
             if any(hugging_face.has_shuffle_buffer(p) for _, p in outline.parts_of(self.loader)):
                 cure = "Use ppx.streams.Shuffle in place of its shuffle(), and Pack to pack it."
             elif any(inner.persistent_workers for inner in self._inner.reader.inner_loaders):

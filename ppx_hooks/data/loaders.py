@@ -92,7 +92,15 @@ def is_indexed(loader: Any) -> bool:
 def has_state(thing: Any) -> bool:
     """Return whether `thing` can save and load its own state."""
     methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods))
+    return all(map(callable, methods)) and not reads_source_again(thing)
+
+
+def reads_source_again(thing: Any) -> bool:
+    """Return whether `thing` is a step of `ppx.streams` whose state only counts its source's rows.
+
+    A run reads such a pass again itself, since only it can restore what the source has drawn.
+    """
+    return getattr(thing, "reads_source_again", False) is True
 
 
 def can_be_sampled(loader: Any) -> bool:

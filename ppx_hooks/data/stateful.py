@@ -31,8 +31,8 @@ def stream_cursor(loader: Any) -> ReplayCursor:
     has_state = loaders.has_state(loader) or (
         isinstance(stream, IterableDataset) and loaders.has_state(stream)
     )
-    is_useful = has_state and not hugging_face.has_shuffle_buffer(stream)
-    return StatefulCursor(loader) if is_useful else ReplayCursor(loader)
+    is_partial = hugging_face.has_shuffle_buffer(stream) or loaders.reads_source_again(stream)
+    return StatefulCursor(loader) if has_state and not is_partial else ReplayCursor(loader)
 
 
 class StatefulCursor(ReplayCursor):

@@ -2,24 +2,22 @@
 
 import copy
 import itertools
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.internals.hugging_face import forget_loaded_states, has_shuffle_buffer
+from ppx_hooks.data.loaders import has_state
 
 State = dict[str, Any]
 END: Any = object()
-_SLOW_SECONDS = 60
 
 
 def check_source(source: Any) -> None:
     """Refuse what gives no rows."""
     if isinstance(source, Mapping | str) or not (
-        isinstance(source, Iterable) or _is_indexed(source)
+        isinstance(source, Iterable) or is_indexed(source)
     ):
         raise TypeError(
             f"The source must be an iterable of rows or a dataset, not a {type(source).__name__}. "
@@ -27,7 +25,7 @@ def check_source(source: Any) -> None:
         )
 
 
-def _is_indexed(source: Any) -> bool:
+def is_indexed(source: Any) -> bool:
     kind = type(source)
     is_stream = isinstance(source, IterableDataset)
     return not is_stream and hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
@@ -35,8 +33,7 @@ def _is_indexed(source: Any) -> bool:
 
 def has_whole_state(source: Any) -> bool:
     """Return whether the source's own state leads back to its next row."""
-    methods = (getattr(source, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods)) and not has_shuffle_buffer(source)
+    return has_state(source) and not has_shuffle_buffer(source)
 
 
 def worker_share() -> tuple[int, int]:
@@ -51,25 +48,24 @@ class SourcePass:
     Attributes:
         read: The rows that it has given.
         ended: Whether it has found the end of the source.
+        held: What the stream has made of those rows, and has not given yet.
     """
 
     def __init__(self, source: Any, first: int, step: int) -> None:
         self._source, self._first, self._step = source, first, step
         self._has_state = has_whole_state(source)
         self.read, self.ended = 0, False
+        self.held: list[Any] = []
         self._iterator: Iterator[Any] | None = None
         self._loaded: State | None = None
-        self._seconds, self._has_warned = 0.0, False
 
     def next(self) -> Any:
         """Return the next row, or `END`."""
         if self.ended:
             return END
-        began = time.perf_counter()
         if self._iterator is None:
             self._iterator = self._open()
         row = next(self._iterator, END)
-        self._seconds += time.perf_counter() - began
         if self._loaded is not None:
             self._loaded = None
             forget_loaded_states([self._source])
@@ -82,7 +78,7 @@ class SourcePass:
     def _open(self) -> Iterator[Any]:
         source, first, step = self._source, self._first, self._step
         worker, workers = worker_share()
-        if _is_indexed(source):
+        if is_indexed(source):
             indices = range(len(source))[first::step][worker::workers]
             return map(source.__getitem__, indices[self.read :])
         if workers > 1 and not isinstance(source, IterableDataset):
@@ -109,17 +105,15 @@ class SourcePass:
     def following(self) -> "SourcePass":
         """Return the next pass over the same source."""
         following = SourcePass(self._source, self._first, self._step)
-        following._loaded, following._has_warned = self._loaded, self._has_warned
+        following._loaded = self._loaded
         return following
 
     def state_dict(self) -> State:
         """Return the place in the source."""
         state: State = {"read": self.read, "ended": self.ended}
-        if not self._has_state:
-            self._warn_of_slow_resume()
-        elif self._loaded is not None:  # A source may show a loaded state only once it is read.
+        if self._loaded is not None:  # A source may show a loaded state only once it is read.
             state["own"] = self._loaded["own"]
-        else:
+        elif self._has_state:
             state["own"] = copy.deepcopy(self._source.state_dict())
         return state
 
@@ -131,16 +125,3 @@ class SourcePass:
         if self._has_state:
             self._loaded = state
             self._source.load_state_dict(copy.deepcopy(state["own"]))
-
-    def _warn_of_slow_resume(self) -> None:
-        if self._seconds < _SLOW_SECONDS or self._has_warned or _is_indexed(self._source):
-            return
-        self._has_warned = True
-        if self._first == worker_share()[0] == 0:
-            cure = "Give it state_dict and load_state_dict."
-            if has_shuffle_buffer(self._source):
-                cure = "Use ppx.streams.Shuffle in place of its shuffle()."
-            say(
-                "A resume would take over a minute by now, since it reads the "
-                f"{type(self._source).__name__} again from the start of the epoch. {cure}"
-            )

@@ -10,7 +10,14 @@ from torch.utils.data import IterableDataset
 
 from ppx_hooks._support import arguments
 from ppx_hooks.data import division
-from ppx_hooks.streams.source import SourcePass, State, check_source, worker_share
+from ppx_hooks.streams.source import (
+    SourcePass,
+    State,
+    check_source,
+    has_whole_state,
+    is_indexed,
+    worker_share,
+)
 
 S = TypeVar("S", bound="Stream")
 _NO_EPOCH = -1
@@ -30,7 +37,6 @@ class Stream(IterableDataset[Any]):
         # The memory is shared, so that `set_epoch` reaches a loader's persistent workers.
         self._epoch = torch.tensor(epoch).share_memory_()
         self._pass = SourcePass(self.source, self._first, self._step)
-        self._held: list[Any] = []
         self._loaded: State | None = None
 
     @abc.abstractmethod
@@ -48,13 +54,18 @@ class Stream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         loaded, self._loaded = self._loaded, None
         if loaded is None or loaded["epoch"] != self.epoch:
-            self._pass, self._held = self._pass.following(), []
+            self._pass = self._pass.following()
         elif self._pass.read and tuple(loaded["worker"]) != worker_share():
             raise ValueError(
                 "The state is that of worker {} of {}, and this is worker {} of {}. Resume with "
                 "the same num_workers.".format(*loaded["worker"], *worker_share())
             )
-        return self._rows(self._pass, self._held)
+        return self._rows(self._pass, self._pass.held)
+
+    @property
+    def reads_source_again(self) -> bool:
+        """Whether a loaded state finds its place only by reading the source from the top."""
+        return not (is_indexed(self.source) or has_whole_state(self.source))
 
     @property
     def epoch(self) -> int:
@@ -92,7 +103,7 @@ class Stream(IterableDataset[Any]):
             "epoch": self.epoch,
             "worker": worker_share(),
             "source": self._pass.state_dict(),
-            "held": self._save_held(self._held),
+            "held": self._save_held(self._pass.held),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -101,10 +112,10 @@ class Stream(IterableDataset[Any]):
             self.set_epoch(state["epoch"])
         self._pass = SourcePass(self.source, self._first, self._step)
         self._pass.load_state_dict(state["source"])
-        self._held, self._loaded = self._load_held(state["held"]), state
+        self._pass.held, self._loaded = self._load_held(state["held"]), state
 
     def __getstate__(self) -> State:
         """Leave out an open pass, whose iterator cannot be copied or sent to a worker."""
         if self._loaded is not None:
             return vars(self)
-        return vars(self) | {"_pass": self._pass.following(), "_held": []}
+        return vars(self) | {"_pass": self._pass.following()}

@@ -14,6 +14,7 @@ from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks._support.serialization import codec
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager.training_data import TrainingData
+from ppx_hooks.streams import Shuffle
 from tests.data import parts
 from tests.data.parts import Buffered, CountsPasses, Noisy
 from tests.support import seed
@@ -68,6 +69,9 @@ IN_PROCESS = {
     },
     "chain": lambda: DataLoader(chained(), 4),
     "late counter": lambda: DataLoader(CountsPasses(late=True), 2),
+    "Shuffle of a source that draws": lambda: DataLoader(Shuffle(parts.RarelyMasks(), 20), 4),
+    "Shuffle of a counter": lambda: DataLoader(Shuffle(CountsPasses(24), 20), 4),
+    "Shuffle in torchdata": lambda: StatefulDataLoader(Shuffle(parts.RarelyMasks(), 20), 4),
     "cursor": lambda: DataLoader(parts.GoesOn(), 2),
     "closure": closure,
     "lazy loading": lambda: DataLoader(parts.LoadsLazily(), 4),
@@ -105,6 +109,7 @@ WITH_WORKERS = {
     "WebLoader, workers": lambda: parts.web_loader(Buffered(), **TWO),
     "WebLoader, persistent": lambda: parts.web_loader(Buffered(), **PERSISTENT),
     "Hugging Face, persistent": lambda: parts.hugging_face(buffer=4, **PERSISTENT),
+    "Shuffle, persistent": lambda: DataLoader(Shuffle(Buffered(), 8), 4, **PERSISTENT),
     "state, workers": lambda: DataLoader(parts.KeepsItsPlace(False), 4, **TWO),
     "state, persistent": lambda: DataLoader(parts.CountsInItsState(), 2, **PERSISTENT),
     "Hugging Face, workers": lambda: parts.hugging_face(**TWO),
@@ -119,6 +124,7 @@ REMEMBERING = {
     *("sampler that is told", "in place", "chain", "late counter", "cursor", "closure"),
     *("webdataset", "WebLoader", "torchdata chain", "wrapper without a state"),
     *("lazy loading", "data frame", "array of objects", "late generator", "late generator, stream"),
+    "Shuffle of a counter",
 }
 
 

@@ -161,6 +161,13 @@ class CountsPasses(IterableDataset):
         self.passes += self.late
 
 
+class RarelyMasks(IterableDataset):
+    """Two reads with other random numbers have most of their samples in common."""
+
+    def __iter__(self):
+        return (index + 100 * (random.random() < 0.1) for index in range(24))
+
+
 class GoesOn(IterableDataset):
     """Each pass begins where the one before it stopped. At first, only its class has a place."""
 
