@@ -228,6 +228,7 @@ class ReplayCursor(Cursor):
             self._read_again_after(before, record, state, is_over=True)
         except PlaceNotFound as error:
             self.reader.close()
+            self._go_to_first_state()
             warn_inexact(*error.args)
         # A part that is no stream, such as a collator, has no place that a state could mean.
         parts = passes.declared.parts
@@ -272,7 +273,7 @@ class ReplayCursor(Cursor):
         passes.tell_again(record)
         if count == 0:
             return True
-        has_loaded = loads and passes.declared.restore(record.declared)
+        has_loaded = loads and self._load_opening_states(record)
         self._await_generators(record.log.get(0, {}))
         try:
             passes.open_again(record, self._start)
@@ -284,6 +285,12 @@ class ReplayCursor(Cursor):
                 raise
             return False
         return True
+
+    def _load_opening_states(self, record: Pass) -> bool:
+        return self.passes.declared.restore(record.declared)
+
+    def _go_to_first_state(self) -> None:
+        """Take a stream with a state back to before its first pass."""
 
     def _compare(self, record: Pass, count: int) -> None:
         old, new, evidence = [], [], record.evidence or {}

@@ -20,6 +20,8 @@ from ppx_hooks.data.passes import Pass, PassLog, recorded
 from ppx_hooks.data.replayed import ReplayCursor, with_bar
 from ppx_hooks.data.workers import WorkerStart
 
+_SOURCES = "sources"  # The key of their states among those that a pass began with.
+
 
 class _MisleadingStateError(Exception):
     """A state does not lead to the batches that followed it."""
@@ -55,7 +57,7 @@ class StatefulCursor(ReplayCursor):
         self._pending: State | None = None  # An anchor that waits for its digests.
         self._previous: Pass | None = None
         self._has_failed = False
-        self._first_state: list[Any] | None = None
+        self._first_states: list[tuple[Any, Any]] | None = None
 
     def _new_passes(self) -> PassLog:
         # The state of a loader leaves out what a sampler or a stream without one remembers.
@@ -86,13 +88,23 @@ class StatefulCursor(ReplayCursor):
 
     def _start(self) -> None:
         self._note_first_state()
+        if (record := self.passes.current) is not None and not record.opens:
+            record.declared = record.declared | {_SOURCES: self._sources().capture()}
         super()._start()
+
+    def _sources(self) -> Declared:
+        """Return the samplers and streams with a state, which a misleading anchor leaves astray."""
+        roots = [_source_of(loader) for loader in self._loaders]
+        datasets = [loader.dataset for loader in self._loaders if loaders.is_map_style(loader)]
+        return Declared(parts_with_state(roots or [self.loader], datasets))
 
     def _note_first_state(self) -> None:
         """Keep the state before the first pass, to which this process may have to go back."""
-        # Asked for its state now, a DataLoader would start its workers.
-        if self._first_state is None and (self._holder is not self.loader or not self._loaders):
-            self._first_state = [StatePace().take(self._holder, copy.deepcopy)]
+        if self._first_states is None:
+            # Asked for its state now, a DataLoader would start its workers.
+            is_loader = self._holder is self.loader and self._loaders
+            parts = self._sources().parts.values() if is_loader else [self._holder]
+            self._first_states = [(part, StatePace().take(part, copy.deepcopy)) for part in parts]
 
     def _read(self) -> Loaded | None:
         reader, record = self.reader, self.passes.record
@@ -186,7 +198,7 @@ class StatefulCursor(ReplayCursor):
         if state is None or state["current"] is None:
             self._go_to_first_state()
             return super().seek(state, midway)
-        if self._holder is not self.loader:
+        if self._loaders:
             self._note_first_state()
         earlier, record = recorded(state)
         assert record is not None
@@ -212,9 +224,10 @@ class StatefulCursor(ReplayCursor):
             record.made = record.made | self.reader.made
 
     def _go_to_first_state(self) -> None:
-        is_moved = self.passes.is_used and not self.reader.num_workers
-        if is_moved and self._first_state and self._first_state[0] is not None:
-            self._holder.load_state_dict(copy.deepcopy(self._first_state[0]))
+        for part, state in self._first_states or ():
+            is_in_workers = self.reader.num_workers and isinstance(part, IterableDataset)
+            if self.passes.is_used and state is not None and not is_in_workers:
+                part.load_state_dict(copy.deepcopy(state))
 
     def accepts(self, saved: digests.Digest, now: digests.Digest) -> bool:
         # A similar batch may be a neighbour in a buffer that the state has lost. A replay can tell.
@@ -226,6 +239,17 @@ class StatefulCursor(ReplayCursor):
         was_anchored = self._is_trusted and bool(self.passes.current and self.passes.record.anchors)
         self._is_trusted &= not was_anchored
         return was_anchored
+
+    def _load_opening_states(self, record: Pass) -> bool:
+        is_astray = not self._is_trusted and self._sources().restore(
+            record.declared.get(_SOURCES, {})
+        )
+        hugging_face.forget_loaded_states(part for _, part in reachable(self.loader))
+        return super()._load_opening_states(record) or is_astray
+
+    def _is_read_whole(self, record: Pass) -> bool:
+        is_astray = not self._is_trusted and bool(record.declared.get(_SOURCES))
+        return (is_astray and not self._is_per_worker(record)) or super()._is_read_whole(record)
 
     def _passes_before(self, state: State) -> list[Pass]:
         before, previous = super()._passes_before(state), state.get("previous")

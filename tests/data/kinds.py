@@ -83,6 +83,10 @@ IN_PROCESS = {
     "Hugging Face in torchdata": lambda: parts.hugging_face(buffer=8, kind=StatefulDataLoader),
     "state that wraps": lambda: DataLoader(parts.KeepsItsPlace(True), 4),
     "state that stays": lambda: DataLoader(parts.KeepsItsPlace(False), 4),
+    "state that lags": lambda: DataLoader(parts.CountsLate(), 4),
+    "state that lags, sampler": lambda: StatefulDataLoader(
+        range(24), 4, sampler=parts.CountsLate()
+    ),
     "state inside a chain": lambda: DataLoader(ChainDataset([parts.KeepsItsPlace(False)]), 4),
     "torchdata": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True),
     "torchdata chain": lambda: StatefulDataLoader(chained(), 4),

@@ -245,6 +245,28 @@ class KeepsItsPlace(IterableDataset):
         self.start = state["next"]
 
 
+class CountsLate(IterableDataset):
+    """Counts a sample only when it is asked for the next, so its state is one behind."""
+
+    passes = next = 0
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        order = random.Random(self.passes).sample(range(24), 24)
+        while self.next < 24:
+            yield order[self.next]
+            self.next += 1
+        self.passes, self.next = self.passes + 1, 0
+
+    def state_dict(self):
+        return {"passes": self.passes, "next": self.next}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 class CountsInItsState(IterableDataset):
     """Counts its passes, and gives its workers shares of unequal length."""
 
