@@ -31,11 +31,13 @@ class Cursor(abc.ABC):
         kind: The name by which a checkpoint knows this way of finding a place.
         is_stream: Whether the batches can only be read in their order.
         is_saved: Whether the run makes checkpoints, and so wants to hear what hinders a resume.
+        logs_draws: Whether each fetch notes the random numbers that it draws, which is slow.
         reader: What runs the loader, unless that is a list.
     """
 
     kind = "replayed"
     is_stream = is_saved = False
+    logs_draws = True
     reader: Any = None
 
     @abc.abstractmethod

@@ -75,6 +75,8 @@ class Feed:
         self._own, self._inner, self._parts = choose(loader, ranks.data, self._look)
         self._cursor = self._own  # They differ for the rest of a pass that was divided otherwise.
         self.is_stream = self._own.is_stream
+        # Until a state is asked for, a stream whose first batch draws nothing is taken not to draw.
+        self._inner.logs_draws = not self.is_stream
         own = not loaders.is_ready_made(loader), self.is_stream and outline.holds_queue(loader)
         self.can_fail, self.waits = map(any, zip(*ranks.exchange("the data", own), strict=True))
         self._globals = GlobalGenerators()
@@ -134,7 +136,8 @@ class Feed:
             return False
         if self._batches is None:
             return True
-        point, random = self._point(will_save), self._globals.capture()
+        point, is_needed = self._point(will_save), self._inner.logs_draws or self._marks_next
+        random = self._globals.capture() if is_needed else {}
         if self._marks_next:
             self._mark, self._marks_next = (point, random), False
         if (loaded := self._fetch()) is None:
@@ -241,7 +244,7 @@ class Feed:
     def expect_resume(self) -> None:
         """Take the data's fingerprint, before anything has changed the data."""
         self._look()
-        self._inner.is_saved = True
+        self._inner.is_saved = self._inner.logs_draws = True
         self._warns_of_slow_resume = self._world.is_main and isinstance(self._inner, ReplayCursor)
 
     def _look(self) -> Fingerprint:
@@ -290,6 +293,7 @@ class Feed:
 
     def state_dict(self) -> State:
         """Return the place in the data."""
+        self._inner.logs_draws = True
         point = self._frozen or self._point(will_save=True)
         return {
             "passes": point.passes,
@@ -346,6 +350,7 @@ class Feed:
 
         `every` has the places of all ranks that divided the data, as far as they are known.
         """
+        self._inner.logs_draws = True
         is_resized, has_read = ranks_before != self._ranks.size, self._has_read
         stands_there = same_data and not is_resized and self._stands_at(state)
         if all(self._world.exchange("the place in the data", stands_there)):

@@ -109,7 +109,10 @@ class ReplayCursor(Cursor):
         before = record.private
         # Workers draw from generators of their own, but the run draws a map-style loader's order.
         may_draw = not reader.num_workers or loaders.is_map_style(self.loader)
-        if (loaded := passes.fetch(self._read, may_draw)) is None:
+        left_at, is_logged = record.left_at, self.logs_draws or bool(record.private)
+        loaded = passes.fetch(self._read, may_draw and is_logged)
+        self.logs_draws |= record.left_at is not left_at  # It has drawn, and may do so again.
+        if loaded is None:
             self.end_pass()
             return None
         workers = reader.num_workers or sum(inner.num_workers for inner in reader.inner_loaders)

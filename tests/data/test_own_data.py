@@ -17,6 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.data import dealing
 from tests.data import parts
 from tests.data.kinds import Run, by_hand
@@ -248,6 +249,29 @@ def test_a_slow_resume_is_announced_once_with_its_cure(make, cure, monkeypatch, 
     idle_trainer(extensions=[ext.Checkpoint()]).run(make())
     told = [line for line in capsys.readouterr().err.splitlines() if "over a minute" in line]
     assert [cure in line for line in told] == [True] * bool(cure)
+
+
+def test_a_stream_that_nothing_saves_costs_no_random_state_for_each_batch(monkeypatch):
+    captures, capture = [], GlobalGenerators.capture
+    monkeypatch.setattr(GlobalGenerators, "capture", lambda own: captures.append(1) or capture(own))
+    idle_trainer(max_epochs=1).run(DataLoader(parts.Wrapper(range(200)), None))
+    assert len(captures) < 20
+
+
+def test_a_stream_that_draws_can_be_saved_by_hand_at_any_time():
+    def run(iterations, state=None):
+        random.seed(0)
+        seen = []
+        trainer = idle_trainer(
+            lambda _, batch: seen.append((batch.tolist(), random.random())),
+            max_iterations=iterations,
+        )
+        if state is not None:
+            trainer.load_state_dict(state)
+        trainer.run(DataLoader(parts.RarelyMasks(), 2))
+        return seen, trainer.state_dict()
+
+    assert run(10, run(6)[1])[0] == run(10)[0][6:]
 
 
 def test_an_epoch_that_is_shorter_than_an_update_is_named_once(capsys):
