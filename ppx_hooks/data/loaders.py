@@ -67,11 +67,14 @@ def is_ready_made(data: Any) -> bool:
 
 
 def is_single_pass(data: Any) -> bool:
-    """Return whether `data` is a generator or another iterator that is built into Python.
+    """Return whether `data` is a generator or another iterator of Python's or of a DataLoader.
 
     An iterator of the script's own may start anew in its ``__iter__``.
     """
-    return isinstance(data, Iterator) and not inspect.isfunction(type(data).__iter__)
+    if not isinstance(data, Iterator):
+        return False
+    start = type(data).__iter__
+    return not inspect.isfunction(start) or start.__module__ == DataLoader.__module__
 
 
 def is_data_loader(loader: Any) -> bool:
