@@ -102,7 +102,8 @@ class IndexedCursor(Cursor):
         if self._is_listed:
             self._indices.current = self._share(self._list())
         else:
-            if not is_first or loaders.epoch_takers(order.root):  # The length may have changed.
+            # The length may have changed, but a sampler of one's own may be slow to tell it.
+            if order.is_predictable or not is_first or loaders.epoch_takers(order.root):
                 self._length = loaders.length_of(self._loader)
             self._indices.current = self._draw_lazily()
         self._is_started = False

@@ -254,7 +254,7 @@ def test_a_slow_resume_is_announced_once_with_its_cure(make, cure, monkeypatch, 
 def test_a_stream_that_nothing_saves_costs_no_random_state_for_each_batch(monkeypatch):
     captures, capture = [], GlobalGenerators.capture
     monkeypatch.setattr(GlobalGenerators, "capture", lambda own: captures.append(1) or capture(own))
-    idle_trainer(max_epochs=1).run(DataLoader(parts.Wrapper(range(200)), None))
+    idle_trainer(max_epochs=1).run(parts.Wrapper(range(200)))
     assert len(captures) < 20
 
 
@@ -272,6 +272,18 @@ def test_a_stream_that_draws_can_be_saved_by_hand_at_any_time():
         return seen, trainer.state_dict()
 
     assert run(10, run(6)[1])[0] == run(10)[0][6:]
+
+
+def test_data_that_is_cut_before_the_first_epoch_keeps_its_epochs():
+    rows, seen = list(range(12)), []
+    trainer = idle_trainer(lambda _, batch: seen.extend(batch.tolist()), max_epochs=2)
+
+    def cut(manager):
+        del rows[6:]
+
+    trainer.extend(cut, trigger=ppx.triggers.On("before_train_epoch"))
+    trainer.run(DataLoader(rows, 2))
+    assert seen == list(range(6)) * 2
 
 
 def test_an_epoch_that_is_shorter_than_an_update_is_named_once(capsys):
