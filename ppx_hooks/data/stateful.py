@@ -45,7 +45,8 @@ class StatefulCursor(ReplayCursor):
     plain DataLoader has anchors of its own. Otherwise there is one for all, with a digest for each.
 
     An anchor has these keys: ``own``, the state after ``index`` batches; ``random``,
-    ``worker_random`` and ``declared``, what else it takes to go on; and ``witnesses``, the digests.
+    ``worker_random``, ``made`` and ``declared``, what else it takes to go on; and ``witnesses``,
+    the digests.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -132,7 +133,7 @@ class StatefulCursor(ReplayCursor):
         anchor = {"own": own, "index": passes.record.read, "witnesses": []}
         anchor |= {"random": passes.generators.capture(), "declared": passes.declared.capture()}
         self._pace.add_cost(time.perf_counter() - began)
-        return anchor | {"worker_random": self.reader.worker_random}
+        return anchor | {"worker_random": self.reader.worker_random, "made": dict(self.reader.made)}
 
     def _add_witness(self, anchor: State, loaded: Loaded) -> None:
         began = time.perf_counter()
@@ -273,9 +274,10 @@ class StatefulCursor(ReplayCursor):
     def _worker_starts(self, record: Pass) -> dict[int, WorkerStart]:
         starts = super()._worker_starts(record)
         if record.anchors and not self._is_per_worker(record):
-            return {
-                n: WorkerStart(state) for n, state in record.anchors[0]["worker_random"].items()
-            }
+            if not self._is_complete:  # torchdata reads a stream without a state from its top.
+                return starts
+            random, made = record.anchors[0]["worker_random"], record.anchors[0]["made"]
+            return {n: WorkerStart(state, made=made.get(n, 0)) for n, state in random.items()}
         live = [a["index"] for n, a in record.anchors.items() if not _is_done(record, n)]
         for worker in range(record.workers["count"]) if record.anchors else ():
             start = starts.get(worker, WorkerStart())._replace(is_done=_is_done(record, worker))

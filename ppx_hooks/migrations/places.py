@@ -188,7 +188,7 @@ def _anchor(old: ByName) -> dict[int, ByName]:
         random |= state
     new = {"own": own, "index": old["read"], "random": random, "declared": {}}
     new["witnesses"] = [] if old["witness"] is None else [old["witness"]]
-    return {0: new | {"worker_random": _by_worker(old["worker_random"])}}
+    return {0: new | {"worker_random": _by_worker(old["worker_random"]), "made": {}}}
 
 
 def _by_worker(random: dict[int, ByName]) -> dict[int, ByName]:

@@ -71,6 +71,22 @@ def test_new_workers_go_on_exactly(make):
             assert run.steps(2) == seen[place : place + 2], place
 
 
+@pytest.mark.parametrize("stream", [parts.RarelyMasks, lambda: parts.KeepsItsPlace(False)])
+def test_the_workers_of_torchdata_draw_the_same_numbers_after_a_resume(stream, monkeypatch):
+    def on_rank_1():
+        run = Run(lambda: StatefulDataLoader(stream(), 1, num_workers=1))
+        run.feed._inner.rank, run.feed._inner.reseeds = 1, {2: None}
+        return run
+
+    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)
+    states = []
+    with on_rank_1() as run:
+        seen = run.steps(24, states)
+    for place in (5, 8):
+        with on_rank_1().load(states[place - 1]) as run:
+            assert run.steps(24 - place) == seen[place:], place
+
+
 def test_a_pass_that_has_begun_inside_a_wrapper_loses_no_batch():
     def make():
         return parts.OffersAState(StatefulDataLoader(range(12), 2))
