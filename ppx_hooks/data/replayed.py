@@ -1,5 +1,6 @@
 """Any iterable. It resumes by reading its pass again, and compares that with noted digests."""
 
+import multiprocessing
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,6 +44,7 @@ class ReplayCursor(Cursor):
         self.rank = 0
         self.reseeds: Reseeds = {}
         self._starter: Pass | None = None  # The pass that has started the persistent workers.
+        self._late_rank: Any = None
         self._noisy: set[str] = set()  # The fields that unseeded augmentation changes.
         self._spared_seconds = self._seconds_at_open = 0.0
 
@@ -86,6 +88,7 @@ class ReplayCursor(Cursor):
     def _configure_workers(self, setup: State, starts: dict[int, dict[int, WorkerStart]]) -> None:
         loader = self.loader
         is_stream = loaders.is_data_loader(loader) and not loaders.is_map_style(loader)
+        self._late_rank = multiprocessing.RawValue("i") if is_stream and setup["count"] else None
         config = WorkerConfig(
             starts,
             setup["rank"],
@@ -93,6 +96,7 @@ class ReplayCursor(Cursor):
             reports_random=loaders.has_state(loader) or loaders.is_map_style(loader),
             reports_end=is_stream and loader.persistent_workers,
             sends_anchors=self._workers_send_anchors,
+            late_rank=self._late_rank,
         )
         self.reader.configure(config, setup["count"])
 
@@ -146,6 +150,16 @@ class ReplayCursor(Cursor):
                 names = [name for name in GLOBAL if not same_state(before[name], now[name])]
             seed = zlib.crc32(pickle.dumps(now["torch"]))
             record.private = now | GlobalGenerators().only(names).seeded_state(seed, rank)
+
+    def set_rank(self, rank: int) -> None:
+        """Have the open pass come to draw this rank's own numbers, as its `reseeds` say."""
+        record = self.passes.record
+        # Workers read ahead, so only after the first batch is it sure that they hear of it in time.
+        if self._late_rank is not None and record.read == 1:
+            self._late_rank.value = rank
+        elif self.reader.num_workers or self.reader.inner_loaders:
+            return
+        record.workers = record.workers | {"rank": rank}
 
     def make_private(self, seed: int) -> None:
         """Have the rest of a pass that shared the global generators draw from its own."""

@@ -2,11 +2,12 @@
 
 import collections
 import math
+from typing import Any
 
 import torch
 
 from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State
-from ppx_hooks.data import division, sharding
+from ppx_hooks.data import division, loaders, sharding
 from ppx_hooks.data.cursor import Cursor, Loaded
 from ppx_hooks.data.failures import Failure
 from ppx_hooks.data.lockstep import Lockstep
@@ -64,8 +65,16 @@ class SharedStream(Lockstep):
             stream.rank = ranks.rank if self._is_whole is False else 0
             # A script may shuffle all of its data alike on every rank, and then take a slice. So
             # only the generators that its stream draws from for each batch become the rank's own.
-            stream.reseeds = {0: list(GLOBAL)} if self._is_part else {2: None}
+            stream.reseeds = {0: list(GLOBAL)} if self._is_part else {self._common_batches(): None}
         self.inner.open(epoch)
+
+    def _common_batches(self) -> int:
+        """Return the batches that the stream, or each worker, makes with all ranks' numbers."""
+        loader: Any = self._loader
+        if self._is_whole is None and loaders.is_data_loader(loader) and loader.num_workers:
+            # They may be asked for all but the last of these before the ranks have been compared.
+            return int(loader.prefetch_factor + loader.num_workers + 1)
+        return 2
 
     def _private_state(self, stream: ReplayCursor) -> State:
         ranks, last = self._ranks, stream.passes.current
@@ -95,9 +104,8 @@ class SharedStream(Lockstep):
             division.say_if_divisible(self._loader, ranks)
             return
         sharding.leave_alone(ranks)
-        if stream is not None and not (stream.reader.num_workers or stream.reader.inner_loaders):
-            record = stream.passes.record
-            record.workers = record.workers | {"rank": ranks.rank}
+        if stream is not None:
+            stream.set_rank(ranks.rank)
 
     def _fetch_own(self) -> Loaded | None:
         own, turn = None, self._ranks.rank % self._width

@@ -66,6 +66,7 @@ class WorkerConfig:
     Attributes:
         starts: By pass of the workers and by worker, where that pass begins.
         rank, reseeds: How these workers come to differ from those of other ranks.
+        late_rank: A number in shared memory. Once the run sets it, it takes the place of `rank`.
         sends_results: False if the batches go to code that expects nothing else.
         reports_random: Whether every result has the worker's generators.
         reports_end: Whether a pass over a stream ends with a report.
@@ -86,6 +87,7 @@ class WorkerConfig:
     tolerance: Tolerance | None = None
     task: Callable[[Any], Any] | None = None
     clock: Any = None
+    late_rank: Any = None
 
 
 def set_up_worker(config: WorkerConfig) -> None:
@@ -106,12 +108,13 @@ class _Worker:
     def reseed(self, before: State) -> None:
         """Give generators this rank's own seed, if that is due. `before` is their state earlier."""
         config, generators = self._config, GlobalGenerators()
-        if not config.rank or self._made not in config.reseeds or self._passes > 1:
+        rank = config.rank or (config.late_rank.value if config.late_rank is not None else 0)
+        if not rank or self._made not in config.reseeds or self._passes > 1:
             return
         if (names := config.reseeds[self._made]) is None:
             now = generators.capture()
             names = [name for name in GLOBAL if not same_state(before[name], now[name])]
-        generators.only(names).seed(self._seed, config.rank, *filter(None, [self._made]))
+        generators.only(names).seed(self._seed, rank, *filter(None, [self._made]))
 
     def begin_pass(self, make_fetcher: Callable[[], Any], collate: Any) -> Any:
         config = self._config

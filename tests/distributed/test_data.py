@@ -317,6 +317,15 @@ def live_batches(ranks):
     return seen, len(calls)
 
 
+def first_epoch_in_workers(ranks):
+    """Return the first batches of a sharded stream, and those after a resume."""
+    make, states = lambda: DataLoader(Shards(noisy=True), 1, num_workers=1), []
+    with Run(make, ranks) as run:
+        seen = run.steps(8, states)
+    with Run(make, ranks).load(states[1]) as run:
+        return seen, run.steps(6)
+
+
 def main():
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
@@ -339,6 +348,7 @@ def main():
     results["empty shard"] = evaluator.run(DataLoader(range(5 * ranks.rank), 2), share=True)
     results["refusals"], results["live"] = refusals(ranks), live_batches(ranks)
     results |= {("filtered", name): filtered(keeps, ranks) for name, keeps in FILTERS.items()}
+    results["late"] = first_epoch_in_workers(ranks)
     results["format 2"] = inexact_places_of_format_2(ranks)
     results["format 1"] = rest_of_format_1(ranks)
     torch.save(results, f"{RANK}.pt")
@@ -444,6 +454,15 @@ def test_shards_are_augmented_with_their_ranks_own_numbers(ranks, name):
     )
     assert own
     assert not own & other
+
+
+def test_workers_draw_their_ranks_own_numbers_within_the_first_epoch(ranks):
+    own, other = (
+        {n for (rows, _), _ in seen[4:] for n in rows[0][1:]} for seen, _ in ranks["late"]
+    )
+    assert len(own) == 12
+    assert not own & other
+    assert all(again == seen[2:] for seen, again in ranks["late"])
 
 
 def test_a_failed_fetch_raises_on_both_ranks_at_one_step(ranks):
