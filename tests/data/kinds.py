@@ -70,7 +70,7 @@ IN_PROCESS = {
     "chain": lambda: DataLoader(chained(), 4),
     "late counter": lambda: DataLoader(CountsPasses(late=True), 2),
     "Shuffle of a source that draws": lambda: DataLoader(Shuffle(parts.RarelyMasks(), 20), 4),
-    "Shuffle of a counter": lambda: DataLoader(Shuffle(CountsPasses(24), 20), 4),
+    "Shuffle of a counter": lambda: DataLoader(Shuffle(CountsPasses(), 10), 2),
     "Shuffle in torchdata": lambda: StatefulDataLoader(Shuffle(parts.RarelyMasks(), 20), 4),
     "cursor": lambda: DataLoader(parts.GoesOn(), 2),
     "closure": closure,
