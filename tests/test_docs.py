@@ -17,7 +17,7 @@ from tests.support import ROOT, make_loader, make_trainer
 from tests.test_examples_workloads import tiny_gpt2  # noqa: F401
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in PAGES if "how-to" in page.parts or page.stem == "tutorial"]
+GUIDES = [page for page in PAGES if "how-to" in page.parts or page.stem in ("README", "tutorial")]
 PRETRAINED = "distilbert/distilgpt2"
 
 

@@ -104,7 +104,7 @@ def _summary(value: Any, depth: int = 2) -> Any:
     if isinstance(value, str | bytes | os.PathLike):
         text = os.fspath(value)
         # A folder's name may differ from one machine to the next.
-        return os.path.basename(text) if text[:1] in ("/", b"/") else _without_query(text)
+        return text.split(text[:1])[-1] if text[:1] in ("/", b"/") else _without_query(text)
     if isinstance(value, Generator):  # Its state is saved elsewhere, but it must exist.
         return "generator"
     if isinstance(value, np.ndarray | torch.Tensor):

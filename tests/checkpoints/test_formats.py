@@ -28,7 +28,7 @@ from tests.ranks import on_ranks, rank, size
 from tests.support import make_trainer, read_log, weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = [1, 2]
+RELEASED = [1, 2, 3]
 
 
 def train(out_dir, iterations, note=None):

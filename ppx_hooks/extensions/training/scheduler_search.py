@@ -47,10 +47,13 @@ def _referrers(targets: list[Any]) -> list[Any]:
     """List the objects with a ``step`` method that refer to one of the optimizers."""
     if not targets:
         return []
-    is_frozen = gc.get_freeze_count() and not all(map(_is_listed, targets))
-    if is_frozen:  # What the script has frozen is hidden from the collector's lists.
+    # An instance refers to its class, so the search finds the optimizers too unless the script has
+    # hidden them with gc.freeze().
+    found = gc.get_referrers(*targets, *map(type, targets))
+    is_frozen = not set(map(id, found)).issuperset(map(id, targets))
+    if is_frozen:
         gc.unfreeze()
-    found = gc.get_referrers(*targets)
+        found = gc.get_referrers(*targets)
     # Python may keep an object's attributes in a dict, which is then what refers to the optimizer.
     if tables := [t for t in found if type(t) is dict and _may_be_attributes(t, targets)]:
         found += gc.get_referrers(*tables)
@@ -59,11 +62,7 @@ def _referrers(targets: list[Any]) -> list[Any]:
     return list({id(h): h for h in found if callable(getattr(type(h), "step", None))}.values())
 
 
-def _is_listed(thing: Any) -> bool:
-    return any(instance is thing for instance in gc.get_referrers(type(thing)))
-
-
 def _may_be_attributes(table: dict[Any, Any], targets: list[Any]) -> bool:
     """Return False for a module's globals and for optimizers by name, to spare a second search."""
-    only_optimizers = set(map(id, targets)).issuperset(map(id, table.values()))
-    return "__builtins__" not in table and not only_optimizers
+    optimizers, held = set(map(id, targets)), set(map(id, table.values()))
+    return "__builtins__" not in table and bool(held & optimizers) and bool(held - optimizers)
