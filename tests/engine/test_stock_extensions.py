@@ -213,8 +213,13 @@ def test_snapshot_retains():
 
 
 def test_profile_report_and_timeline_trace():
+    def wait_for_times(manager):
+        """A thread of ppe adds the times up, and ProfileReport does not wait for it."""
+        ppe.profiler.get_time_summary().synchronize()
+
     def script(engine):
         def extend(trainer, model, optimizer):
+            trainer.extend(wait_for_times, priority=1000)
             trainer.extend(extensions.ProfileReport(filename="times"))
             trainer.extend(extensions.TimelineTrace(filename="trace.json"))
 
