@@ -24,6 +24,9 @@ from ppx_hooks.step.trimming.rows import RowTable
 # The fixed cost of a pass, in positions. An accelerator idles through a small pass while the host
 # launches its kernels.
 _PASS_COST_ON_CPU, _PASS_COST_ON_ACCELERATOR = 20, 1024
+# However small it is, a backward pass also makes and adds up a gradient for each trained weight. On
+# a CPU that takes as long as this many positions, if all weights are trained.
+_GRADIENT_COST_ON_CPU = 120
 # The loader's batches are kept unless other pieces cost less than this share of them.
 _WORTHWHILE = 0.97
 # A check and a look at the loss take this many rows, and their padding up to about
@@ -99,7 +102,6 @@ class Planner:
         self._head = next(filter(None, map(head.find_head, job.models)), None)
         self._has_decoder = head.has_decoder(job.models)
         self._is_cpu = modules.device_of(job.models).type == "cpu"
-        self._pass_cost = _PASS_COST_ON_CPU if self._is_cpu else _PASS_COST_ON_ACCELERATOR
         self._most: int | None = None
         self.largest = 0
 
@@ -115,7 +117,7 @@ class Planner:
             most: The most positions in a piece, even if smaller pieces change the loss.
             repeats: Gives how much more a position costs if there are several pieces.
         """
-        self._most, self._repeats = most, repeats
+        self._most, self._repeats, self._pass_cost = most, repeats, self._fixed_cost()
         parts, tried = self._parts(to_plan(batches)), set[str]()
         is_filler = not any(batch.samples for batch in batches)
         while True:
@@ -146,6 +148,15 @@ class Planner:
         """Return a few untrimmed rows of a batch that are enough to look at its loss."""
         table = self._table([batch])
         return batch if table is None else self._rows_for_loss(table)
+
+    def _fixed_cost(self) -> int:
+        """Return the cost of a pass for now, since a script may thaw weights at any time."""
+        if not self._is_cpu:
+            return _PASS_COST_ON_ACCELERATOR
+        weights = [weight for model in self._job.models for weight in model.parameters()]
+        trained = sum(w.numel() for w in weights if w.requires_grad and self._job.is_training)
+        share = trained / (sum(weight.numel() for weight in weights) or 1)
+        return _PASS_COST_ON_CPU + int(_GRADIENT_COST_ON_CPU * share)
 
     def _rows_for_loss(self, table: RowTable) -> Planned:
         count = min(_ROWS_FOR_LOSS, table.size)
