@@ -347,7 +347,7 @@ def test_bad_options_are_named(options):
 
 
 def test_padding_on_the_left_never_scores_a_label_that_its_batch_skips():
-    batches = batches_of(rows_of("all", [5, 20, 9, 21, 7, 60]), 3, left_padded)
+    batches = batches_of(rows_of("all", [5, 20, 9, 21, 7, 160]), 3, left_padded)
     model, plain = parts.llama(), parts.llama()
     assert trained(model, batches, trim=True).positions < 0.7 * trained(plain, batches).positions
     assert_alike(model, plain)
@@ -406,3 +406,10 @@ def test_a_run_is_told_when_its_rows_cannot_show_whether_max_tokens_is_safe(caps
 
     trained(parts.Pooled(), CLASSES, loss_fn=hinge, max_tokens=64)
     assert capsys.readouterr().err.count("max_tokens is not kept until") == 1
+
+
+def test_a_model_whose_weights_are_all_trained_gets_fewer_passes():
+    batches, adapted = batches_of(rows_of("causal", [5, 30, 55, 80, 105, 130])), parts.llama()
+    adapted.requires_grad_(False).model.norm.requires_grad_()
+    whole, few = (trained(model, batches, trim=True) for model in (parts.llama(), adapted))
+    assert 1 < len(whole.shapes) < len(few.shapes)
