@@ -15,7 +15,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ppx_hooks._support.internals.process_groups import collectives_started, training_groups
+from ppx_hooks._support.internals.process_groups import (
+    collectives_started,
+    store_of,
+    training_groups,
+)
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -78,7 +82,7 @@ class Board:
 
     def __init__(self, topic: str, ranks: Ranks, models: Iterable[nn.Module]) -> None:
         self._topic, self._ranks = topic, ranks
-        self.store: Any = ranks.group.get_group_store()
+        self.store = store_of(ranks.group)
         # A loop that is never finalized must not keep the groups from being destroyed.
         self._groups = {
             (group.group_name, *dist.get_process_group_ranks(group)): weakref.ref(group)

@@ -36,3 +36,8 @@ def forget_forward_pass(wrapper: Any) -> None:
     After a forward pass that is given up, it would send gradients even within ``no_sync``.
     """
     wrapper.reducer._reset_state()
+
+
+def store_of(group: Any) -> Any:
+    """Return the store through which a group's ranks met. torch 2.6 has no public call for it."""
+    return dist.distributed_c10d._get_process_group_store(group)
