@@ -35,13 +35,13 @@ def draw(seed):
     return name, form, batch_size, accumulate, tuple(part[order] for part in rows)
 
 
-def run(handler, model, loader, out, lr=1.0, strategy="ddp", trained=None, **options):
+def run(handler, model, loader, out, lr=1.0, strategy="ddp", trained=None, ddp=None, **options):
     """Train for an epoch, and return the row of means and the weights."""
     trained = trained or model
     optimizer, row = torch.optim.SGD(trained.parameters(), lr=lr), {}
     options |= {"max_epochs": 1, "out_dir": out}
     trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
-    trainer.extend(ext.Distribute(strategy))
+    trainer.extend(ext.Distribute(strategy, **(ddp or {})))
     window = trainer.manager.window("row")
     trainer.extend(lambda _: row.update(window.take()), trigger=(1, "epoch"))
     trainer.run(loader)
@@ -64,6 +64,14 @@ def several_terms(out, accumulate):
     rows = make_batches([[1, 2, 1, 1, 6, 6, 5, 6, 2, 0, 3] * accumulate])[0]
     handler = ppx.Handler(LOSSES["auxiliary first"], accumulate=accumulate)
     return run(handler, make_model(), DataLoader(TensorDataset(*rows), 4 // SIZE), out)
+
+
+def terms_that_ddp_copies(out):
+    """While it looks for unused parameters, DDP returns a copy of the model's loss."""
+    rows = make_batches([[1, 2, 1, 1, 6, 6, 5, 6, 2, 0, 3]])[0]
+    handler, model = handler_for("model", make_model(), LOSSES["auxiliary first"])
+    loader = DataLoader(TensorDataset(*rows), 4 // SIZE)
+    return run(handler, model, loader, out, ddp={"find_unused_parameters": True})
 
 
 def linear():
@@ -196,6 +204,7 @@ LIKE_ONE_PROCESS = {
             *(("tempered", 1, 15, "ddp"), ("tempered", 2, 5, "ddp"), ("RMSE", 1, 5, "fsdp")),
         ]
     },
+    "terms that DDP copies": terms_that_ddp_copies,
     "a loss that gathers": gathering,
     "compiled": partial(compiled, name="lambda"),
     "compiled and accumulated": partial(compiled, name="masked mean", accumulate=2),

@@ -141,9 +141,12 @@ class Trace(TorchFunctionMode):
         self._sums[id(value)] = _Sum(value, addends, places)
 
     def _of(self, value: Any) -> Addends:
-        if id(value) in self._sums:
-            return self._sums[id(value)].addends
-        return {id(value): Addend(value, UNSEEN)}
+        if id(value) not in self._sums:
+            return {id(value): Addend(value, UNSEEN)}
+        addends = self._sums[id(value)].addends
+        if len(addends) > 1 and isinstance(value, Tensor) and not value.requires_grad:
+            return {key: each._replace(value=each.value.detach()) for key, each in addends.items()}
+        return addends
 
     def _is_followed(self, target: Any, source: Any) -> bool:
         if not _is_short(target):
@@ -197,7 +200,10 @@ class Trace(TorchFunctionMode):
     def _linear(self, name: str, func: Any, args: Any, kwargs: Any, result: Tensor) -> Any:
         """Return the addends of the result, or None if the call is not linear in any."""
         if name in _LINEAR and id(args[0]) in self._sums:
-            return self._each(args[0], lambda value: func(value, *args[1:], **kwargs), result)
+            # DDP may copy a model's loss within an autograd function. Gradients are off there, and
+            # the copy joins the graph afterwards, so its addends must stay in the graph too.
+            with torch.set_grad_enabled(torch.is_grad_enabled() or name == "clone"):
+                return self._each(args[0], lambda value: func(value, *args[1:], **kwargs), result)
         if len(args) != 2 or kwargs.keys() - {"alpha"}:
             return None
         vectors = [arg for arg in args if getattr(arg, "ndim", 0)]
