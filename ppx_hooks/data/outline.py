@@ -102,7 +102,7 @@ def _summary(value: Any, depth: int = 2) -> Any:
     if isinstance(value, bool | int | float | np.number | range):
         return value
     if isinstance(value, str | bytes | os.PathLike):
-        text = os.fspath(value)
+        text: Any = os.fspath(value)
         # A folder's name may differ from one machine to the next.
         return text.split(text[:1])[-1] if text[:1] in ("/", b"/") else _without_query(text)
     if isinstance(value, Generator):  # Its state is saved elsewhere, but it must exist.
