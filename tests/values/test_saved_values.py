@@ -16,6 +16,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks._support.models import optimizers
 from ppx_hooks._support.serialization import codec, members
+from tests.checkpoints.parts import Holder
 from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed, weights
 from tests.values.parts import straight_and_resumed, trainer_of
 
@@ -32,17 +33,6 @@ class Attributes(dict):
 
 class History(list):
     pass
-
-
-class Holder:
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
 
 
 def through_a_checkpoint(value):
