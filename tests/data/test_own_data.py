@@ -209,6 +209,26 @@ def test_a_state_is_verified_for_every_worker(kind, monkeypatch):
             assert run.steps(12 - place) == seen[place:], place
 
 
+def test_shuffled_and_interleaved_streams_of_hugging_face_resume_early_in_an_epoch(monkeypatch):
+    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)
+
+    def make():
+        tables = [datasets.Dataset.from_dict({"index": range(n, n + 48)}) for n in (0, 100)]
+        streams = [t.to_iterable_dataset(4).shuffle(seed=0, buffer_size=8) for t in tables]
+        mixed = datasets.interleave_datasets(streams)
+        return StatefulDataLoader(mixed, 2, num_workers=2, collate_fn=indices)
+
+    def indices(rows):
+        return torch.tensor([row["index"] for row in rows])
+
+    states = []
+    with Run(make) as run:
+        seen = run.steps(48, states)
+    for place in (1, 2, 3):
+        with Run(make).load(states[place - 1]) as run:
+            assert run.steps(48 - place) == seen[place:], place
+
+
 class NotesItsReads(parts.KeepsItsPlace):
     def __iter__(self):
         for row in super().__iter__():
