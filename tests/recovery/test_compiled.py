@@ -15,9 +15,8 @@ pytestmark = pytest.mark.xdist_group("compiled")
 
 
 @pytest.fixture(autouse=True)
-def graphs():
-    with only_tracing() as traced:
-        yield traced
+def graphs(monkeypatch):
+    return only_tracing(monkeypatch)
 
 
 def recovering(trainer):

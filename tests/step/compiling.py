@@ -1,8 +1,5 @@
 """A run that is made with and without the compiler, and a way to leave out Inductor's C++."""
 
-import contextlib
-from unittest import mock
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -15,9 +12,11 @@ from tests.support import make_loader, read_log, seed
 BATCHES = list(make_loader(24, 4))
 
 
-@contextlib.contextmanager
-def only_tracing():
-    """Run the traced graphs as they are, and yield them. They hold all that the toolkit adds."""
+def only_tracing(monkeypatch):
+    """Run the traced graphs as they are, and list them. They hold all that the toolkit adds.
+
+    It shares the test's `monkeypatch`, so that later patches are undone in the right order.
+    """
     from ppx_hooks._support.internals import compiler
 
     graphs = []
@@ -30,8 +29,9 @@ def only_tracing():
         graphs.append(graph)
         return graph.forward
 
-    with mock.patch.multiple(compiler, compile_graph=whole, compile_passes=passes):
-        yield graphs
+    monkeypatch.setattr(compiler, "compile_graph", whole)
+    monkeypatch.setattr(compiler, "compile_passes", passes)
+    return graphs
 
 
 def varying_batches():

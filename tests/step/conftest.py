@@ -4,10 +4,9 @@ from tests.step.compiling import only_tracing
 
 
 @pytest.fixture
-def graphs():
+def graphs(monkeypatch):
     """Leave out Inductor, and list the graphs that it would have got."""
-    with only_tracing() as traced:
-        yield traced
+    return only_tracing(monkeypatch)
 
 
 @pytest.fixture

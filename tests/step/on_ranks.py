@@ -4,6 +4,7 @@ import os
 import random
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -155,7 +156,8 @@ def compiled(out, name, strategy="ddp", form="loss_fn", make=make_model, **optio
     rows = make_batches([[1, 6, 2, 5, 3, 6, 1, 1, 4, 2, 6, 3] * 2])[0]
     options |= {"compile": SIZE > 1, "clip_norm": 0.5}
     handler, model = handler_for(form, make(), LOSSES[name], **options)
-    with only_tracing() as graphs:
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        graphs = only_tracing(monkeypatch)
         loader = DataLoader(TensorDataset(*rows), 4 // SIZE)
         made = run(handler, model, loader, out, 1 if make is make_model else 0.01, strategy)
     assert SIZE == 1 or len(graphs) >= 1

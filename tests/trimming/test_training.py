@@ -389,11 +389,11 @@ def test_the_check_leaves_the_state_of_a_loss_function_as_it_was():
     assert loss_fn.rows == 2 * len(LENGTHS)
 
 
-def test_compiled_passes_take_pieces_of_any_shape():
+def test_compiled_passes_take_pieces_of_any_shape(monkeypatch):
     model, rows = parts.llama(use_cache=False), rows_of("causal")
     handler = ppx.Handler(accumulate=2, trim=True, compile=True)
-    with only_tracing() as graphs:
-        parts.trainer_of(model, handler).run(batches_of(rows))
+    graphs = only_tracing(monkeypatch)
+    parts.trainer_of(model, handler).run(batches_of(rows))
     assert_alike(model, by_hand(parts.llama(), padded(rows)))
     assert 0 < len(graphs) <= 2
     ((verdict,),) = (own.values() for own in handler.trimming.state_dict().values())
