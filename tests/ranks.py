@@ -1,7 +1,7 @@
-"""Real ranks that start at once, since they are forked from a process that has imported torch.
+"""Real processes that start at once, since they are forked from a process that has imported torch.
 
-`on_ranks` runs a script as torchrun would. The tests of torchrun's own signals and restarts use
-`support.torchrun`.
+`forked` runs a script as python would, and `on_ranks` as torchrun would. The tests of imports use
+`support.run_python`, and those of torchrun's own signals and restarts use `support.torchrun`.
 """
 
 import atexit
@@ -36,6 +36,13 @@ _IMPORTED_IF_TESTS_HAVE = {
 }
 
 
+def forked(*arguments, check=True, timeout=200, **environment):
+    """Run ``python *arguments`` in one process, and return it with its output."""
+    done = _launch([{}], arguments, check, timeout, environment)
+    (done.returncode,) = done.returncode
+    return done
+
+
 def on_ranks(size, *arguments, check=True, timeout=200, **environment):
     """Run ``python *arguments`` on each rank. Return the output of all, with a list of exit codes.
 
@@ -46,12 +53,17 @@ def on_ranks(size, *arguments, check=True, timeout=200, **environment):
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
         **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "GLOO_SOCKET_IFNAME": "lo"},
         **{"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"},
-    } | child_environment(**environment)
+    } | environment
+    own = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(size)]
+    return _launch(own, arguments, check, timeout, environment)
+
+
+def _launch(own_environments, arguments, check, timeout, environment):
     with tempfile.TemporaryDirectory() as folder:
         request = {
             "imports": sorted(_IMPORTED_IF_TESTS_HAVE & sys.modules.keys()),
             "arguments": list(map(str, arguments)),
-            "environment": environment,
+            "environments": [child_environment(**environment | own) for own in own_environments],
             "cwd": os.getcwd(),
             "outputs": [f"{folder}/stdout", f"{folder}/stderr"],
             "timeout": timeout,
@@ -99,7 +111,7 @@ def _serve():
             importlib.import_module(name)
         gc.freeze()  # A collection would copy every page that the ranks share.
         children = []
-        for rank in range(int(request["environment"]["WORLD_SIZE"])):
+        for rank in range(len(request["environments"])):
             if not (child := os.fork()):
                 return rank, request
             children.append(child)
@@ -119,7 +131,7 @@ def _exit_code(child, deadline):
 def _run(rank, request):
     os.chdir(request["cwd"])
     os.environ.clear()
-    os.environ.update(request["environment"], RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(request["environments"][rank])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number, path in enumerate(request["outputs"], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
@@ -133,6 +145,8 @@ def _run(rank, request):
     if sys.argv[0] == "-m":
         del sys.argv[0]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    elif sys.argv[0] == "-c":
+        exec(sys.argv.pop(1), {"__name__": "__main__"})
     else:
         runpy.run_path(sys.argv[0], run_name="__main__")
 
