@@ -26,7 +26,6 @@ from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks._support.serialization import codec, members
 from ppx_hooks._support.serialization.digests import digest
 from ppx_hooks._support.variables import declares_state, is_installed, variables_below
-from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.data.loaders import check_loader, is_map_style, is_single_pass
 from ppx_hooks.extensions import Distribute, ProgressBar
@@ -298,7 +297,7 @@ class _Sweep:
         self._kept.enter_context(generators.preserved())
         self._kept.enter_context(buffers.buffers_kept(manager.raw_models.values()))
         for start in self._starts:
-            start.load_weights(manager, start.find(store.verify)[0])
+            start.load_weights(manager, start.find_weights())
         self._window = manager.window("find_lr", [self._key])
         groups = [group for o in manager.optimizers.values() for group in o.param_groups]
         # A scheduler that starts with a warm-up has set the rate to 0.

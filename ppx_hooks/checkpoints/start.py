@@ -60,6 +60,10 @@ class StartFrom:
             return self.source, None
         return finding.load_first(self.source, load, self._epoch, self._suffix)
 
+    def find_weights(self) -> Location:
+        """Return the checkpoint, verified, for `load_weights`."""
+        return self.find(store.verify)[0]
+
     def load_weights(self, manager: ExtensionsManager, path: Location) -> None:
         """Load the weights of the checkpoint that `find` gave."""
         models = manager.models

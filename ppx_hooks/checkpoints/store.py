@@ -10,6 +10,7 @@ from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.frozen import PackReader
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.records.layout import listed as listed
 from ppx_hooks.records.layout import name_of as name_of
 from ppx_hooks.records.layout import remove_debris as remove_debris
@@ -75,6 +76,12 @@ def read_part(
     if path.is_file():
         return select(archive.read(path, mapped=True, verified=verified))
     return sharded.read(path, select, targets or Targets())  # type: ignore[no-any-return]
+
+
+def read_into_run(path: Location, manager: ExtensionsManager, ranks: Ranks) -> Any:
+    """Have all `ranks` read the parts of a checkpoint that they need for the manager's run."""
+    targets = Targets(manager.models, manager.optimizers)
+    return together(ranks, lambda: read(path, manager.models, targets))
 
 
 def together(ranks: Ranks, load: Callable[[], T]) -> T:

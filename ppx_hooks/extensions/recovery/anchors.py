@@ -1,18 +1,17 @@
 """The saved states that a run can go back to: its checkpoints, and the state at its start."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
-from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.extensions.recovery.ledger import ReplayPlan
 from ppx_hooks.extensions.recovery.thresholds import REACH
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.records import layout
 from ppx_hooks.storage import Location
 
 
@@ -41,7 +40,7 @@ class Anchors:
         floor = self._plan.floor
         found = [(floor, self._start)] if self._start.exists() else []
         for checkpoint in self._checkpoints:
-            found += store.listed(checkpoint.folder, checkpoint.suffix).items()
+            found += layout.listed(checkpoint.folder, checkpoint.suffix).items()
         return sorted(((n, path) for n, path in found if floor <= n <= latest), key=lambda a: -a[0])
 
     def reach(self, iteration: int) -> bool:
@@ -64,18 +63,15 @@ class Anchors:
     def go_back(self, latest: int, announce: Callable[[int], None]) -> None:
         """Load the newest sound state up to an iteration. `announce` gets the state's own first."""
         manager, ranks = self._manager, self._manager.ranks
-
-        def read(path: Location) -> Any:
-            targets = Targets(manager.models, manager.optimizers)
-            return store.together(ranks, lambda: store.read(path, manager.models, targets))
-
         self._first.wait(manager)
         if not (listed := ranks.on_main("the checkpoints", lambda: self._listed(latest))):
             raise FileNotFoundError(
                 f"The run must go back to iteration {latest}, but {self._first.folder} has no "
                 "checkpoint from before that. Leave a running job's checkpoints in place."
             )
-        _, state, _ = store.first_sound((path for _, path in listed), read)
+        _, state, _ = store.first_sound(
+            (path for _, path in listed), lambda path: store.read_into_run(path, manager, ranks)
+        )
         announce(state["iteration"])
         # First, so that a crash never leaves a checkpoint whose logs have been cut back.
         for checkpoint in self._checkpoints:
