@@ -75,7 +75,7 @@ def accumulate(passes: Passes) -> Accumulated:
             optimizer.zero_grad()
         generators.restore(drawn_from)
         sweep, pieces[:] = _Sweep(passes, sweep.joined), unused
-        with passes.counter.sandbox.forward_passes(), modules.kept_local(passes.models):
+        with passes.counter.sandbox.models_kept(), modules.kept_local(passes.models):
             sweep.run()
     if sweep.has_new_terms:
         passes.counter.examine_new_terms(unused, passes.ranks)

@@ -1,8 +1,6 @@
-"""Runs passes or an update several times from one state, and leaves that state as it was."""
+"""A sandbox that sees each operation, and so can undo a write to any tensor."""
 
-import collections
 import contextlib
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support import rng
 from ppx_hooks._support.internals.dispatch import Intercepting, Operation
 from ppx_hooks._support.models import buffers, modules
+from ppx_hooks._support.models.buffers import is_plain
+from ppx_hooks._support.models.sandbox import Sandbox, contents_kept
 from ppx_hooks.batches.structure import leaves
 
-_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
-_CONTAINERS = (*_MAPPINGS, list, collections.deque)
 _PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution")}
 # The relative error of a matrix product in fp32. An accelerator may compute it in TF32.
 _ERROR_ON_HOST, _ERROR_ON_DEVICE = 1e-5, 1e-3
@@ -27,40 +24,23 @@ class CannotCheckError(Exception):
     """The passes cannot be repeated and undone. The text says why."""
 
 
-class Sandbox:
-    """Undoes what a block does to tensors, to generators and to the attributes of modules.
+class WatchingSandbox(Sandbox):
+    """Also undoes writes to weights, to the optimizers' state, and to tensors of the script.
 
-    An eager block comes first, and shows which tensors the update writes to. Only those are copied,
-    to the host, so a frozen base model takes no memory.
-
-    Args:
-        owners: The models, and the functions that may hold generators or modules of their own.
+    A watched block comes first, and shows which tensors the code writes to. Only those are copied,
+    to the host, so a frozen base model takes no memory. Watching is slow, so this is for checks.
 
     Attributes:
-        modules: The modules among the owners.
-        generators: Those that the owners hold.
-        all_generators: Those, and the global ones.
-        has_sent: Whether a block has sent a message to other ranks.
-        epsilon: That of the coarsest floating-point type that an eager block has computed in.
+        has_sent: Whether a watched block has sent a message to other ranks.
+        epsilon: That of the coarsest floating-point type that a watched block has computed in.
     """
 
-    def __init__(self, owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
-        self.modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-        self._parts = parts = modules.parts_of(self.modules)
-        holders = [*parts, *(owner for owner in owners if owner not in self.modules)]
-        self._tables: list[Any] = [
-            vars(holder) for holder in holders if hasattr(holder, "__dict__")
-        ]
-        self._tables += [optimizer.state for optimizer in optimizers]
+    def __init__(self, owners: Sequence[Any], optimizers: Sequence[Optimizer] = ()) -> None:
+        super().__init__(owners)
+        self._optimizers = optimizers
         self._stepped = [p for optimizer in optimizers for p in modules.parameters_of(optimizer)]
-        held = [tensor for part in parts for tensor in part.parameters(recurse=False)]
-        self._parameters = list(dict.fromkeys([*held, *self._stepped]))
-        self.device = self._parameters[0].device if self._parameters else torch.device("cpu")
-        owned: dict[str, rng.Generator] = {}
-        for number, owner in enumerate(owners):
-            owned |= rng.owned_generators(owner, str(number))
-        self.generators = rng.Generators(owned)
-        self.all_generators = rng.GlobalGenerators(owned, self.device)
+        if self._stepped and not self.modules:
+            self.device = self._stepped[0].device
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
         self._drawn_from: list[tuple[torch.Generator, Tensor]] = []
         self._new_memory: set[int] = set()
@@ -89,7 +69,7 @@ class Sandbox:
         if modules.sharded_units(self.modules):
             raise CannotCheckError("the model is sharded")
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.undone())
+            stack.enter_context(self.update_undone())
             for wrapper in modules.replicas(self.modules):
                 stack.enter_context(wrapper.register_forward_pre_hook(_refuse_ddp, prepend=True))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -97,60 +77,43 @@ class Sandbox:
             yield
 
     @contextlib.contextmanager
-    def forward_passes(self, is_watched: bool = False) -> Iterator[None]:
-        """Undo a block of forward passes, except for its draws. They may talk to other ranks.
-
-        Args:
-            is_watched: Whether to see each operation, as in an eager block. That is slow.
-        """
-        # FSDP and lazy layers replace parameters in a forward pass, which must stand.
-        is_fixed = not (
-            modules.sharded_units(self.modules) or any(map(modules.is_lazy, self._parts))
-        )
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                self._writes_undone() if is_fixed else buffers.buffers_kept(self.modules)
-            )
-            stack.callback(modules.reshard, self.modules)
-            if is_watched:
-                self._new_memory.clear()
-                stack.enter_context(Intercepting(lambda call: self._watch(call, is_fixed)))
+    def watched(self) -> Iterator[None]:
+        """Like `models_kept`, and see each operation. The block may talk to other ranks."""
+        keeps_writes = self._has_fixed_parameters(modules.parts_of(self.modules))
+        self._new_memory.clear()
+        with self.models_kept(), Intercepting(lambda call: self._watch(call, keeps_writes)):
             yield
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        """Undo a block that writes to no other tensors than the eager one did."""
-        with self.all_generators.preserved(), self._writes_undone():
-            yield
-
-    @contextlib.contextmanager
-    def _writes_undone(self) -> Iterator[None]:
-        places = [(p, p.data) for p in self._parameters if is_plain(p)]
+    def update_undone(self) -> Iterator[None]:
+        """Undo a block that may step, and that writes to no other tensors than the eager one."""
         gradients = [parameter.grad for parameter in self._stepped]
-        with _contents_kept(self._tables), buffers.buffers_kept(self.modules):
+        states = [optimizer.state for optimizer in self._optimizers]
+        with self.generators.preserved(), contents_kept(states), self.models_kept():
             try:
                 yield
             finally:
-                self._put_back(places)
                 for parameter, gradient in zip(self._stepped, gradients, strict=True):
                     parameter.grad = gradient
+
+    def _weights(self, parts: Sequence[nn.Module]) -> list[Any]:
+        return [*super()._weights(parts), *self._stepped]
 
     def _keep(self, tensor: Tensor) -> None:
         """Have the value that a tensor has now put back after each block."""
         if (key := _view(tensor)) not in self._copies:
             self._copies[key] = tensor.detach(), tensor.detach().to("cpu", copy=True)
 
-    def _put_back(self, places: list[tuple[Any, Tensor]]) -> None:
+    def _put_in_place(self, places: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
         # Tensors may overlap, and then the earliest copy must be the last to be written.
         for tensor, value in reversed(self._copies.values()):
             buffers.overwrite(tensor, value)
         for generator, state in reversed(self._drawn_from):
             generator.set_state(state)
-        for parameter, place in places:
-            if _view(parameter) != _view(place):
-                # The block has assigned to `data`. Compiled code may write in place instead.
-                parameter.data = place
-                self._keep(place)
+        moved = super()._put_in_place(places)
+        for place in moved:  # Compiled code may write in place where eager code assigns to `data`.
+            self._keep(place)
+        return moved
 
     def _run(self, operation: Operation) -> Any:
         if "c10d" in operation.name:
@@ -179,13 +142,6 @@ class Sandbox:
         return result
 
 
-def is_plain(value: Any) -> bool:
-    """Return whether a value is a dense tensor with memory of its own."""
-    if type(value) not in (Tensor, nn.Parameter):
-        return False
-    return value.layout == torch.strided and not (value.is_nested or value.is_meta)
-
-
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -203,29 +159,3 @@ def _disturb(result: Tensor, noise: Tensor) -> None:
     error = max(torch.finfo(result.dtype).eps, least)
     factors = (1 + error * noise.to(result.device)).repeat(result.numel() // len(noise) + 1)
     result.mul_(factors[: result.numel()].view(result.shape))
-
-
-@contextlib.contextmanager
-def _contents_kept(tables: list[Any]) -> Iterator[None]:
-    """Put back what some dicts hold, and what the dicts and lists in them hold."""
-    inner = [value for table in tables for value in table.values() if type(value) in _CONTAINERS]
-    before = [(container, _contents(container)) for container in (*tables, *inner)]
-    try:
-        yield
-    finally:
-        for container, items in before:
-            now = _contents(container)
-            if len(now) == len(items) and all(map(operator.is_, now, items)):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                for key, value in zip(items[::2], items[1::2], strict=True):
-                    container[key] = value
-            else:
-                container.extend(items)
-
-
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [part for item in container.items() for part in item]
-    return list(container)

@@ -83,8 +83,8 @@ class WholeBatch:
     def _first_sweep(self) -> None:
         models, sandbox = self._counter.setting.models, self._counter.sandbox
         with (
-            sandbox.all_generators.preserved(),
-            sandbox.forward_passes(),
+            sandbox.generators.preserved(),
+            sandbox.models_kept(),
             modules.kept_local(models),
             gradients.unsynchronised(models),
             reports_apart(),

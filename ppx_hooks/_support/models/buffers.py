@@ -1,7 +1,9 @@
 """Copies of tensors and of a model's buffers, to put back after code that may change them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from ppx_hooks._support.internals.tensor_lists import copy_each
 from ppx_hooks._support.models import modules
 
 _LARGE = 1 << 22  # In elements.
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 #: The kinds of attribute in which a module notes the length of a cache, or that it has filled one.
 _NOTES = (bool, int, float, type(None), Tensor)
 
@@ -34,6 +37,30 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
             target.copy_(source)
 
 
+def overwrite_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """`overwrite` many tensors. The ordinary ones take one call, and on a GPU one kernel."""
+    ordinary = []
+    for target, value in zip(targets, values, strict=True):
+        if _is_ordinary(target) and _is_ordinary(value) and target.shape == value.shape:
+            ordinary.append((target.data, value.data))
+        else:
+            overwrite(target, value)
+    if ordinary:
+        copy_each(*map(list, zip(*ordinary, strict=True)))
+
+
+def is_plain(value: Any) -> bool:
+    """Return whether a value is a dense tensor with memory of its own."""
+    if type(value) not in (Tensor, nn.Parameter):
+        return False
+    return value.layout == torch.strided and not (value.is_nested or value.is_meta)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_rare = tensor.is_quantized or tensor.is_inference()
+    return is_plain(tensor) and not is_rare and tensor.is_contiguous()
+
+
 def on_host(tensor: Tensor) -> Tensor:
     """Return a copy that waits on the host, where there is more room, or else as a shard."""
     return tensor.clone() if modules.is_sharded(tensor) else tensor.to("cpu", copy=True)
@@ -42,85 +69,90 @@ def on_host(tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def values_kept(kept: Iterable[Tensor]) -> Iterator[None]:
     """Put the values of some tensors back after a block."""
-    copies = [(t, t.detach().clone()) for t in kept if not nn.parameter.is_lazy(t)]
+    live = [tensor for tensor in kept if not nn.parameter.is_lazy(tensor)]
+    copies = [tensor.detach().clone() for tensor in live]
     try:
         yield
     finally:
-        for tensor, copy in copies:
-            overwrite(tensor, copy)
+        overwrite_each(live, copies)
 
 
 @contextlib.contextmanager
 def buffers_kept(models: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
     """Yield the models' buffers. Afterwards, undo whatever the block has done to them."""
-    parts = modules.parts_of(models)
-    tables = [_Table(part) for part in parts if not modules.is_lazy(part)]
-    buffers = list({buffer: None for table in tables for buffer in table.versions})
+    backup = BufferBackup(models, has_packed_weights=True)
+    backup.take()
     # An embedding with `max_norm` rewrites the rows that it looks up, in eval mode too.
-    embeddings = (part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag))
-    with values_kept([*buffers, *(part.weight for part in embeddings if part.max_norm)]):
+    embeddings = (part for part in backup.parts if isinstance(part, _EMBEDDINGS))
+    with values_kept(part.weight for part in embeddings if part.max_norm):
         try:
-            yield buffers
+            yield backup.buffers
         finally:
-            for table in tables:
-                table.restore()
+            backup.restore()
 
 
 class BufferBackup:
-    """A copy of the models' buffers that is taken before every update, into the same memory.
+    """A copy of the models' buffers. Taking it again reuses the memory.
 
-    Large buffers of integers are left out. They are packed weights, which no forward pass writes.
+    Args:
+        has_packed_weights: Whether to copy large buffers of integers too. They hold quantised
+            weights, and are not worth a copy before every update.
+
+    Attributes:
+        parts, buffers: The modules, and the buffers that were copied.
     """
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._models = list(models)
-        self._tables: list[_Table] = []
-        self._buffers: list[Tensor] = []
+    def __init__(self, models: Iterable[nn.Module], has_packed_weights: bool = False) -> None:
+        self._models, self._has_packed_weights = list(models), has_packed_weights
+        self.parts: list[nn.Module] = []
+        self.buffers: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._tables: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self._versions: dict[int, int] = {}
 
     def take(self) -> None:
-        """Note the buffers as they are now."""
-        holders = filter(buffer_slots, modules.parts_of(self._models))
-        self._tables = [_Table(part) for part in holders if not modules.is_lazy(part)]
-        every = (buffer for table in self._tables for buffer in table.versions)
-        buffers = [b for b in every if b.is_floating_point() or b.numel() < _LARGE]
-        earlier, self._buffers = self._buffers, buffers
-        with torch.no_grad():
-            if buffers and list(map(id, buffers)) == list(map(id, earlier)):
-                with contextlib.suppress(RuntimeError):  # One was resized, or is of a rare kind.
-                    return copy_each(self._copies, buffers)
-            self._copies = [buffer.clone() for buffer in buffers]
+        """Note the buffers as they are now. A lazy layer is left to make its own."""
+        self.parts = modules.parts_of(self._models)
+        self._tables = [
+            (part, slots, vars(part).copy())
+            for part in self.parts
+            if not ((slots := buffer_slots(part)) and modules.is_lazy(part))
+        ]
+        held = {id(b): b for _, slots, _ in self._tables for b in slots.values() if b is not None}
+        self._versions = {key: tensors.version(buffer) for key, buffer in held.items()}
+        earlier, self.buffers = self.buffers, list(filter(self._is_wanted, held.values()))
+        if _are_same(earlier, self.buffers):
+            overwrite_each(self._copies, self.buffers)
+        else:
+            self._copies = [buffer.detach().clone() for buffer in self.buffers]
+
+    def _is_wanted(self, buffer: Tensor) -> bool:
+        return self._has_packed_weights or buffer.is_floating_point() or buffer.numel() < _LARGE
 
     def restore(self) -> None:
         """Undo what has been done to them since `take`."""
-        for table in self._tables:
-            table.restore()
-        for buffer, copy in zip(self._buffers, self._copies, strict=True):
-            overwrite(buffer, copy)
+        for part, slots, attributes in self._tables:
+            if ((now := buffer_slots(part)) or slots) and self._have_changed(slots, now):
+                set_buffer_slots(part, slots)
+                _restore_notes(part, attributes)
+        overwrite_each(self.buffers, self._copies)
+
+    def _have_changed(self, slots: dict[str, Any], now: dict[str, Any]) -> bool:
+        if not _are_same(list(slots.values()), list(now.values())):
+            return True
+        filled = (buffer for buffer in slots.values() if buffer is not None)
+        return any(tensors.version(buffer) != self._versions[id(buffer)] for buffer in filled)
 
 
-class _Table:
-    """Which buffers a module has, and the attributes that may describe them."""
+def _are_same(left: list[Any], right: list[Any]) -> bool:
+    return len(left) == len(right) and all(map(operator.is_, left, right))
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        self._slots = buffer_slots(module)
-        self.versions = {b: tensors.version(b) for b in self._slots.values() if b is not None}
 
-    def restore(self) -> None:
-        slots = buffer_slots(self._module)
-        replaced = len(slots) != len(self._slots) or any(
-            slots.get(name) is not buffer for name, buffer in self._slots.items()
-        )
-        if replaced or any(tensors.version(b) != seen for b, seen in self.versions.items()):
-            set_buffer_slots(self._module, self._slots)
-            self._restore_notes()
-
-    def _restore_notes(self) -> None:
-        """A module whose cache is taken back must not go on believing that it has filled it."""
-        now, before = vars(self._module), self._attributes
-        for name in (now.keys() | before.keys()) - {"training"}:
-            if name in before and isinstance(before[name], _NOTES):
-                now[name] = before[name]
-            elif name not in before and isinstance(now[name], _NOTES):
-                del now[name]
+def _restore_notes(module: nn.Module, before: dict[str, Any]) -> None:
+    """A module whose cache is taken back must not go on believing that it has filled it."""
+    now = vars(module)
+    for name in (now.keys() | before.keys()) - {"training"}:
+        if name in before and isinstance(before[name], _NOTES):
+            now[name] = before[name]
+        elif name not in before and isinstance(now[name], _NOTES):
+            del now[name]

@@ -16,13 +16,14 @@ from torch.optim import Optimizer
 from ppx_hooks._support.internals import compiler, steps
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
+from ppx_hooks._support.rng import Generators
 from ppx_hooks._support.serialization.digests import digest
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.step import gradients
 from ppx_hooks.step.compiled import outcome
 from ppx_hooks.step.compiled.outcome import Comparison, Key, Outcome
 from ppx_hooks.step.forward import loss_in
-from ppx_hooks.step.sandbox import CannotCheckError, Sandbox
+from ppx_hooks.step.sandbox import CannotCheckError, WatchingSandbox
 
 # A value may be off by this share of its size, or by this many epsilons in a coarse type.
 _TOLERANCE, _EPSILONS = 1e-3, 4
@@ -71,7 +72,7 @@ class Check:
         optimizers: Sequence[Optimizer] = (),
         clip_norm: float | None = None,
     ) -> None:
-        self._sandbox, self._optimizers = Sandbox(owners, optimizers), optimizers
+        self._sandbox, self._optimizers = WatchingSandbox(owners, optimizers), optimizers
         self._clip_norm = clip_norm
         self._stepped = [p for optimizer in optimizers for p in modules.parameters_of(optimizer)]
         self._names = dict(self._named(lambda model: model.named_parameters()))
@@ -149,7 +150,7 @@ class Check:
         again = functools.partial(self._run_eagerly, eager)
         try:
             expected, draws = again()
-            found, compiled_draws = self._run(compiled, sandbox.undone())
+            found, compiled_draws = self._run(compiled, sandbox.update_undone())
             if draws != compiled_draws or self._repeats_draws(compiled, draws):
                 return Mismatch(_differed("the state of a random number generator"), False)
             expected = again()[0] if eager_goes_last else expected
@@ -168,9 +169,9 @@ class Check:
 
         The next check would show that too, but not in a resumed run, which has traced anew.
         """
-        if after_one_call == digest(self._sandbox.generators.capture()):
+        if after_one_call == self._draws():
             return False
-        _, after_two = self._run(lambda: (compiled(), compiled())[1], self._sandbox.undone())
+        _, after_two = self._run(lambda: (compiled(), compiled())[1], self._sandbox.update_undone())
         return after_two == after_one_call
 
     def _beyond_rounding(
@@ -217,7 +218,10 @@ class Check:
             for parameter, gradient in made.gradients.items():
                 key = Key(outcome.GRADIENT, self._names[parameter])
                 values |= {key: gradient, key._replace(part="sums"): outcome.sums(gradient)}
-            return _sampled(values | self._state()), digest(self._sandbox.generators.capture())
+            return _sampled(values | self._state()), self._draws()
+
+    def _draws(self) -> str:
+        return digest(Generators(self._sandbox.own_generators).capture())
 
     def _state(self) -> dict[Key, Any]:
         """Return the buffers, the weights, and what the optimizers keep for them."""

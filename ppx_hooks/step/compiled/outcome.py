@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppx_hooks.step.sandbox import is_plain
+from ppx_hooks._support.models.buffers import is_plain
 
 #: The kinds of value that only an optimizer's step decides.
 OF_THE_STEP = ("the change of", "the optimizer's state for")

@@ -11,6 +11,7 @@ from torch import nn
 
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting import torch_losses, watcher, weighing
 from ppx_hooks.step.counting.experiment import Experiment
@@ -27,7 +28,6 @@ from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Scored, Seen, T
 from ppx_hooks.step.counting.trace import MOST, Trace
 from ppx_hooks.step.counting.verdict import WHOLE, Rule, Verdict
 from ppx_hooks.step.forward import Computation, logits_of
-from ppx_hooks.step.sandbox import Sandbox
 
 _PASSES_TO_TRUST = 3
 _WITHOUT_COMPILER = (
@@ -322,7 +322,7 @@ class LossCounter:
     @functools.cached_property
     def sandbox(self) -> Sandbox:
         """Undoes a pass that is made twice."""
-        return Sandbox([*map(modules.unwrap, self.setting.models), *self._computation.owners], ())
+        return Sandbox([*map(modules.unwrap, self.setting.models), *self._computation.owners])
 
     @functools.cached_property
     def _has_compiled_parts(self) -> bool:

@@ -40,7 +40,7 @@ from ppx_hooks.step.counting.verdict import (
     decide,
 )
 from ppx_hooks.step.forward import Computation
-from ppx_hooks.step.sandbox import Sandbox
+from ppx_hooks.step.sandbox import WatchingSandbox
 
 T = TypeVar("T")
 #: The most numbers in any tensor that a loss gets or makes on joined outputs: 512 MiB in fp32.
@@ -71,11 +71,11 @@ class Experiment:
     ) -> None:
         self._computation, self._pieces = computation, pieces
         self._models, self._ranks = models, ranks
-        self._sandbox = Sandbox([*map(modules.unwrap, models), *computation.owners], ())
+        self._sandbox = WatchingSandbox([*map(modules.unwrap, models), *computation.owners])
         # In an evaluation the models are bare, but a call with gradients would still reach DDP.
         detours = map(wrapping.detour_of, self._sandbox.modules)
         self._wrapped = [*models, *(each for each in detours if each is not None)]
-        self.generators = self._sandbox.all_generators
+        self.generators = self._sandbox.generators
         self._learned: set[tuple[str, str]] = set()
         self._needs_gradients, self._failure = False, ""
         self._seen: Seen | None = None
@@ -356,7 +356,8 @@ class Experiment:
         """Return what `run` gives, with all else undone but that the generators go on."""
         result: list[T] = []
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._sandbox.forward_passes(is_watched))
+            sandbox = self._sandbox
+            stack.enter_context(sandbox.watched() if is_watched else sandbox.models_kept())
             stack.enter_context(modules.kept_local(self._wrapped))
             stack.enter_context(gradients.unsynchronised(self._wrapped))
             stack.enter_context(reports_apart())

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import memory, modules
+from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks._support.rng import same_state
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.distributed.topology import AlarmError, OutOfStepError, Ranks
 from ppx_hooks.step.counting.terms import Measured, Scored
-from ppx_hooks.step.sandbox import Sandbox
 from ppx_hooks.step.trimming import restoring
 from ppx_hooks.step.trimming.pieces import Planned, planned
 from ppx_hooks.step.trimming.rows import RowTable
@@ -115,8 +115,8 @@ class TrimCheck:
         owners: Sequence[Any],
     ) -> None:
         self._sample, self._run, self._models, self._ranks = sample, run, models, ranks
-        self._sandbox = Sandbox([*map(modules.unwrap, models), *owners], ())
-        self._random = self._sandbox.all_generators
+        self._sandbox = Sandbox([*map(modules.unwrap, models), *owners])
+        self._random = self._sandbox.generators
         self._types: set[torch.dtype] = set()
         self._layout: restoring.Layout = {}
         self._draws = self._reads_padding = self.may_split = False
@@ -178,7 +178,7 @@ class TrimCheck:
         return next(filter(None, self._ranks.exchange("a check of trimming", why)), None)
 
     def _trial(self, pieces: Sequence[Planned]) -> Trial:
-        with reports_apart(), self._sandbox.forward_passes(is_watched=False):
+        with reports_apart(), self._sandbox.models_kept():
             return self._run(pieces)
 
     def _of(self, error: Exception) -> str:
