@@ -58,14 +58,9 @@ class Feed:
     Attributes:
         length: The batches in a pass on this rank, if the loader tells.
         position: The batches taken from the open pass.
-        guaranteed: While `position` is below this, another batch is sure to follow.
         size: The samples that the loader collated for the batch last taken. It is None if that
             cannot be known, and 0 for a filler on a rank that has run out.
-        ahead: The next batch, if it has been fetched already. Taking it then cannot fail.
-        can_fail: Whether a fetch runs code that may raise or stall.
-        is_stream: Whether a batch that is read and not trained on may be lost.
-        waits: Whether a fetch may wait for what an extension puts into a queue.
-        origins_kept: The most batches whose origins `tolerate` lists.
+        is_before_failure: Whether a fetch has failed, and `state_dict` gives the place before it.
         inherited: What a migration has left for every later checkpoint to carry.
     """
 
@@ -78,15 +73,15 @@ class Feed:
         # Until a state is asked for, a stream whose first batch draws nothing is taken not to draw.
         self._inner.logs_draws = not self.is_stream
         own = not loaders.is_ready_made(loader), self.is_stream and outline.holds_queue(loader)
-        self.can_fail, self.waits = map(any, zip(*ranks.exchange("the data", own), strict=True))
+        self._can_fail, self._waits = map(any, zip(*ranks.exchange("the data", own), strict=True))
         self._globals = GlobalGenerators()
-        self._passes = self.position = self.guaranteed = self.origins_kept = 0
+        self._passes = self.position = self.guaranteed = 0
         self.size: int | None = None
         self.ahead: _Lookahead | None = None
         self._batches: Iterator[Loaded] | None = None  # The rest of the open pass.
-        self._end_unclaimed = self._marks_next = self._has_read = self._is_broken = False
+        self._end_unclaimed = self._has_read = self._is_broken = self.is_before_failure = False
+        self._ends_epochs, self._saves_failures = True, False
         self._warns_of_slow_resume = False
-        self._mark: tuple[_Point, State] | None = None
         self._frozen: _Point | None = None
         self._origins: list[Origin] | None = None
         self._filler: Any = None
@@ -101,11 +96,6 @@ class Feed:
         """Whether the loader is running, so that a signal handler may raise into it."""
         return self._inner.reader is not None and bool(self._inner.reader.fetching)
 
-    @property
-    def is_likely_at_end(self) -> bool:
-        """Whether the pass has as many batches as its loader claims, or as the one before it."""
-        return self.position in (self.length, self._last_length)
-
     def settings(self) -> dict[str, Any]:
         """Describe the loader, so that a resumed run can tell whether it has changed."""
         return {
@@ -117,9 +107,31 @@ class Feed:
 
     # Batches.
 
+    def plan(self, ends_epochs: bool, saves_failures: bool) -> None:
+        """Say whether an epoch is a pass, and whether the run is saved if a fetch fails."""
+        self._ends_epochs, self._saves_failures = ends_epochs, saves_failures and self._can_fail
+        if self._saves_failures and isinstance(self._own, Lockstep):
+            self._own.votes = True
+
+    def take_update(self, count: int) -> tuple[list[Any], list[int | None]]:
+        """Return `count` batches and the samples in each, or fewer if the epoch ends first."""
+        may_fail = self._saves_failures and (count > 1 or self.ahead is None)
+        before = (self._point(will_save=False), self._globals.capture()) if may_fail else None
+        if self._origins is not None:
+            self._origins.clear()
+        try:
+            batches, sizes = [self.take()], [self.size]
+            while len(batches) < count and not (self._ends_epochs and self.has_ended(False)):
+                batches.append(self.take())
+                sizes.append(self.size)
+        except BaseException:
+            if before is not None:
+                self._go_back(*before)
+            raise
+        return batches, sizes
+
     def take(self) -> Any:
         """Return the next batch. A pass that has ended is followed by a new one."""
-        self._note_mark()
         ahead, self.ahead = self.ahead, None
         loaded = ahead.loaded if ahead is not None else self._fetch() or self._begin_pass()
         self.position, self.size = self.position + 1, loaded.size
@@ -127,7 +139,19 @@ class Feed:
             self._warn_of_slow_resume()
         return loaded.batch if self._origins is None else self._note_origin(loaded, self._origins)
 
-    def has_ended(self, will_save: bool = False) -> bool:
+    def look_ahead(self, will_save: bool, is_last: bool) -> None:
+        """After an update, find out whether the pass is over, unless that could do harm.
+
+        A stream is not read for a batch that will not be trained on, nor while it may wait for an
+        extension to fill its queue. `claim_late_end` then finds its end.
+        """
+        if self.is_stream:
+            is_likely_at_end = self.position in (self.length, self._last_length)
+            if self._waits or not self._ends_epochs or (is_last and not is_likely_at_end):
+                return
+        self.has_ended(will_save)
+
+    def has_ended(self, will_save: bool = True) -> bool:
         """Return whether the pass is over, fetching the next batch if that is the only way.
 
         `will_save` says that a checkpoint is likely before the next batch is taken.
@@ -136,22 +160,35 @@ class Feed:
             return False
         if self._batches is None:
             return True
-        point, is_needed = self._point(will_save), self._inner.logs_draws or self._marks_next
+        point, is_needed = self._point(will_save), self._inner.logs_draws or self._saves_failures
         random = self._globals.capture() if is_needed else {}
-        if self._marks_next:
-            self._mark, self._marks_next = (point, random), False
-        if (loaded := self._fetch()) is None:
+        try:
+            loaded = self._fetch()
+        except BaseException:
+            if self._saves_failures:
+                self._go_back(point, random)
+            raise
+        if loaded is None:
             self._end_pass()
             self._end_unclaimed = True
         else:
             self.ahead = _Lookahead(loaded, point.place, random)
         return loaded is None
 
-    def claim_end(self, will_save: bool) -> bool:
-        """As `has_ended`, but true only once for each pass."""
-        ended = self.has_ended(will_save) and self._end_unclaimed
-        self._end_unclaimed = False
-        return ended
+    def claim_end(self) -> bool:
+        """Return, once for each pass that was found to be over, whether that ends an epoch."""
+        has_ended, self._end_unclaimed = self._end_unclaimed, False
+        return has_ended and self._ends_epochs
+
+    def claim_late_end(self) -> bool:
+        """Before an update, return whether the epoch has ended where `look_ahead` did not look."""
+        may_end = self.is_stream and self._ends_epochs and self.position > 0
+        return may_end and self.has_ended() and self.claim_end()
+
+    def _go_back(self, point: _Point, random: State) -> None:
+        """Let `state_dict` give the place before a failed fetch, until a state is loaded."""
+        self._frozen, self.is_before_failure = point, True
+        self._globals.restore(random)
 
     def _fetch(self) -> Loaded | None:
         if self._batches is None:
@@ -208,7 +245,7 @@ class Feed:
 
     def reopen(self) -> None:
         """Go on after `close`. All but an iterator, which keeps its place, need a state too."""
-        self._frozen, self._marks_next = None, False
+        self._frozen, self.is_before_failure = None, False
         if self._fingerprint is not None and not self.is_stream:  # The script may have changed it.
             shuffled = {"outline": self._fingerprint.get("outline")}
             self._fingerprint = fingerprint_data(self.loader) | shuffled
@@ -216,15 +253,15 @@ class Feed:
 
     # Batches that fail to load.
 
-    def tolerate(self, tolerance: Tolerance, kept: int) -> Sequence[Origin]:
+    def tolerate(self, tolerance: Tolerance) -> Sequence[Origin]:
         """From now on, give a filler of size 0 for a batch that fails to load.
 
         Where no rank has a batch to lend, the filler is the last one, or None. The list that is
-        returned always holds the origins of the last `kept` batches.
+        returned always holds the origins of the latest update's batches.
         """
         if self._inner.reader is not None:
             self._inner.reader.tolerance = tolerance
-        self._origins, self.origins_kept = [], kept
+        self._origins = []
         return self._origins
 
     def _note_origin(self, loaded: Loaded, origins: list[Origin]) -> Any:
@@ -236,7 +273,6 @@ class Feed:
         self._filler = batch = self._filler if failures and batch is None else batch
         samples = [] if self.size == 0 and self._inner.reader is not None else loaded.samples
         origins.append(Origin(self._passes, self.position - 1, samples, failures))
-        del origins[: -self.origins_kept]
         return batch
 
     # Saving.
@@ -267,29 +303,6 @@ class Feed:
         place = cursor.place(will_save) if ahead is None else ahead.place
         counters = self._passes, self.position, self._last_length
         return _Point(*counters, midway, self._end_unclaimed, cursor, place, ahead)
-
-    def mark(self) -> None:
-        """Have the next fetch note the place and the global random state that it begins with.
-
-        From now on, a fetch that fails on one rank raises on all of them.
-        """
-        self._marks_next = True
-        if isinstance(self._cursor, Lockstep):
-            self._cursor.votes = True
-
-    def _note_mark(self) -> None:
-        if self._marks_next:
-            self._mark, self._marks_next = (self._point(False), self._globals.capture()), False
-
-    def back_to_mark(self) -> None:
-        """After a failed fetch, restore the marked random state and let `state_dict` give the mark.
-
-        No batch may be taken until a state has been loaded.
-        """
-        self._note_mark()  # A signal may have come before the fetch.
-        assert self._mark is not None
-        self._frozen, random = self._mark
-        self._globals.restore(random)
 
     def state_dict(self) -> State:
         """Return the place in the data."""
@@ -354,7 +367,7 @@ class Feed:
         is_resized, has_read = ranks_before != self._ranks.size, self._has_read
         stands_there = same_data and not is_resized and self._stands_at(state)
         if all(self._world.exchange("the place in the data", stands_there)):
-            self._frozen, self._marks_next = None, False
+            self._frozen, self.is_before_failure = None, False
             return
         seek = functools.partial(self._seek, state, ranks_before, same_data, every)
         with self._globals.preserved():
@@ -399,7 +412,7 @@ class Feed:
         self._leave_leftovers()
         self._batches = self.ahead = self._frozen = None
         self.position = self.guaranteed = 0
-        self._end_unclaimed = self._marks_next = self._is_broken = False
+        self._end_unclaimed = self.is_before_failure = self._is_broken = False
 
     def _find(self, seek: Callable[[], bool], state: State | None) -> tuple[str, str] | None:
         """Seek on all ranks, and fetch again a batch that `state` had fetched early.
@@ -415,7 +428,7 @@ class Feed:
         if state is None or state["before_next"] is None:
             return None
         self._globals.restore(state["before_next"])
-        self.has_ended(will_save=True)
+        self.has_ended()
         return self._agree(lambda: self._check_next(state["next"]))
 
     def _check_next(self, saved: digests.Digest | None) -> None:

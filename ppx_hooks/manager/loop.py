@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ppx_hooks._support.events import GLANCE_PERIOD, TICK
 from ppx_hooks.batches.structure import batch_size
@@ -15,6 +15,7 @@ from ppx_hooks.manager.schedule import Schedule, TickEntry
 from ppx_hooks.manager.update import RunStep, StepResult, UnderWay
 from ppx_hooks.manager.watched import WatchedKeys
 
+T = TypeVar("T")
 _NO_TOKENS = (
     "The run counts in tokens, which are what its loss is a mean over, but that is not known. Have "
     "the step return {'loss': loss, 'count': tokens}, or give run_iteration(count=tokens). With "
@@ -64,23 +65,11 @@ class Loop:
 
     def fetch(self) -> tuple[list[Any], list[int | None]]:
         """Return the batches of the next update, and the samples in each."""
-        feed, data = self._feed, self._parts.data
-        feed.origins_kept, is_first = data.accumulate, not feed.position
-        if data.accumulate == 1 and (feed.ahead is not None or not self._may_save_failed_fetch):
-            return [feed.take()], [feed.size]
-        if self._may_save_failed_fetch:
-            feed.mark()  # If the fetch fails, the run is saved as it stands now.
-        try:
-            batches, sizes = [feed.take()], [feed.size]
-            while len(batches) < data.accumulate and (data.epoch_length or not feed.has_ended()):
-                batches.append(feed.take())
-                sizes.append(feed.size)
-        except BaseException as error:
-            self._note_failed_fetch(error, Unfinished("fetch"))
-            raise
-        if data.accumulate > 1:
+        accumulate, is_first = self._parts.data.accumulate, not self._feed.position
+        batches, sizes = self._reading("fetch", self._feed.take_update, accumulate)
+        if accumulate > 1:
             self._earlier = list(zip(batches[:-1], sizes, strict=False))
-        if is_first and len(batches) < data.accumulate:
+        if is_first and len(batches) < accumulate:
             self._name_short_epoch(len(batches))
         return batches, sizes
 
@@ -135,36 +124,23 @@ class Loop:
                 glance(self._parts.manager)
         epoch_over = progress.iteration >= self._epoch_end
         due = epoch_over or self._is_due()
-        if feed is not None and feed.position >= feed.guaranteed and self._may_read_on():
+        if feed is not None:
             # A hand-written loop may ask for the state after any iteration.
             will_save = due or self._parts.manager.trainer is None
-            epoch_over = self.pass_ends_epoch(will_save) or epoch_over
+            is_last = due and self.why_over() is not None
+            self._reading("look-ahead", feed.look_ahead, will_save, is_last)
+            epoch_over = feed.claim_end() or epoch_over
         if due or epoch_over:
             self.tick(epoch_over)
         else:
             self._reports.close()
         return progress.stopped or not progress.epoch_begun
 
-    def _may_read_on(self) -> bool:
-        """Return whether to fetch the next batch before the tick, to see if the epoch has ended.
-
-        A stream is not read for a batch that will not be trained on, nor while it may wait for an
-        extension. `ends_epoch_late` then finds its end.
-        """
-        feed = self._feed
-        if not (feed.is_stream and feed.position):
-            return True
-        is_needed = not feed.waits and (feed.is_likely_at_end or not self.why_over())
-        return is_needed and self._parts.data.epoch_length is None
-
     def ends_epoch_late(self) -> bool:
         """Before a fetch, end the epoch if its pass turns out to be over. Return whether it is."""
-        feed = self._feed
-        may_end = self._parts.data.epoch_length is None and feed.is_stream and feed.position
-        if not (may_end and self.pass_is_over() and self.pass_ends_epoch()):
-            return False
-        self.tick_for_epoch_alone()
-        return True
+        if has_ended := self._reading("fetch", self._feed.claim_late_end):
+            self.tick_for_epoch_alone()
+        return has_ended
 
     def tick_for_epoch_alone(self) -> None:
         """End an epoch whose last iteration has had its tick, for the entries that wait for it."""
@@ -219,24 +195,23 @@ class Loop:
         self._reports.add(result.values)
         self._reports.weigh(update.count, result.counts, result.addends)
 
-    def pass_ends_epoch(self, will_save: bool = True) -> bool:
+    def pass_ends_epoch(self) -> bool:
         """Return, once for each pass, whether it is over and ends the epoch."""
-        ended = self._look_ahead(self._feed.claim_end, will_save, "look-ahead")
-        return ended and self._parts.data.epoch_length is None
+        self._reading("look-ahead", self._feed.has_ended)
+        return self._feed.claim_end()
 
     def pass_is_over(self) -> bool:
         """Return whether the pass is over, between two iterations."""
-        feed = self._feed
-        return feed.position >= feed.guaranteed and self._look_ahead(feed.has_ended, True, "fetch")
+        return self._reading("fetch", self._feed.has_ended)
 
-    def _look_ahead(self, ask: Callable[[bool], bool], will_save: bool, at: Moment) -> bool:
-        """Ask the feed about the end of a pass, for which it may have to fetch the next batch."""
-        if self._may_save_failed_fetch:
-            self._feed.mark()
+    def _reading(self, at: Moment, read: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of the feed that may run the loader, and note it if that fails."""
         try:
-            return ask(will_save)
+            return read(*arguments)
         except BaseException as error:
-            self._note_failed_fetch(error, Unfinished(at))
+            self._parts.interruption.unfinished = Unfinished(at)
+            if self._feed.is_before_failure:  # It has raised on every rank.
+                self._parts.interruption.savable = error
             raise
 
     # The tick and the cut.
@@ -313,13 +288,6 @@ class Loop:
             interruption.savable = error
             raise
 
-    def _note_failed_fetch(self, error: BaseException, unfinished: Unfinished) -> None:
-        interruption = self._parts.interruption
-        interruption.unfinished = unfinished
-        if self._may_save_failed_fetch:  # The feed has raised on every rank.
-            self._feed.back_to_mark()
-            interruption.savable = error
-
     def _note_failed_entry(self, error: BaseException, tick: Unfinished) -> None:
         parts, done = self._parts, self._schedule.asked()
         entry = done.pop() if done else None
@@ -362,9 +330,9 @@ class Loop:
         """Make the schedule from where the run stands."""
         parts, consensus, data = self._parts, self._consensus, self._parts.data
         self._feed: Feed = data.feed  # type: ignore[assignment]
-        self._may_save_failed_fetch = bool(
-            parts.interruption.savers and data.feed and data.feed.can_fail
-        )
+        if data.feed is not None:
+            has_savers = bool(parts.interruption.savers)
+            data.feed.plan(ends_epochs=data.epoch_length is None, saves_failures=has_savers)
         self._earlier = []
         self._epoch_end = self._progress.epoch_start + (data.epoch_length or math.inf)
         self._interrupt_agreed = False

@@ -362,7 +362,7 @@ class ExtensionsManager:
         data = self._parts.data
         assert data.feed is not None
         tolerance = Tolerance(None if errors is None else tuple(errors))
-        return data.feed.tolerate(tolerance, data.accumulate)
+        return data.feed.tolerate(tolerance)
 
     # Requests.
 

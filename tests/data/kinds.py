@@ -169,15 +169,16 @@ class Run:
         self.data.use(loader, None, 1)
         self.data.open(self.ranks, is_saved=True)
         self.feed = self.data.feed
+        self.feed.plan(ends_epochs=True, saves_failures=True)
 
     def steps(self, count, states=None, look_ahead=True):
         seen = []
         for _ in range(count):
-            self.feed.mark()
-            seen.append((listed(self.feed.take()), step()))
+            (batch,), _ = self.feed.take_update(1)
+            seen.append((listed(batch), step()))
             if look_ahead:
-                self.feed.mark()
-                self.feed.claim_end(will_save=states is not None)
+                self.feed.has_ended(will_save=states is not None)
+                self.feed.claim_end()
             if states is not None:
                 states.append(self.state())
         return seen

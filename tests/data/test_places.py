@@ -95,16 +95,17 @@ def test_a_pass_that_has_begun_inside_a_wrapper_loses_no_batch():
         assert run.steps(STEPS) == by_hand(make)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_mark_is_a_place_even_after_more_batches_were_taken(kind):
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "list"])
+def test_an_update_whose_fourth_batch_fails_leaves_the_place_before_its_first(kind):
     seen, _ = straight(kind)
     for place in (5, 6, 9) if kind in IN_PROCESS else [11]:
         with Run(KINDS[kind]) as run:
             run.steps(place)
-            run.feed.mark()
-            for _ in range(3):
-                run.feed.take()
-            run.feed.back_to_mark()
+            run.feed.plan(ends_epochs=False, saves_failures=True)
+            takes = iter([run.feed.take] * 3 + [lambda: 1 / 0])
+            run.feed.take = lambda takes=takes: next(takes)()
+            with pytest.raises(ZeroDivisionError):
+                run.feed.take_update(4)
             state = run.state()
         with Run(KINDS[kind]).load(state) as run:
             assert run.steps(4) == seen[place : place + 4], place

@@ -127,7 +127,7 @@ LENGTHS = {"held sampler": 23, "padded": 23, "padded pair": 27}
 
 def epoch_of(feed):
     batches = []
-    while not (batches and feed.claim_end(will_save=False)):
+    while not (batches and feed.has_ended()):
         batches.append((listed(feed.take())[0], feed.size))
     return batches
 
@@ -172,11 +172,9 @@ def failure(make, ranks):
         seen, Corrupt.broken = run.steps(2), True
         with pytest.raises((OSError, RuntimeError), match="a corrupt sample"):
             while True:
-                run.feed.mark()
                 run.feed.has_ended()
                 seen += run.steps(1, look_ahead=False)
         Corrupt.broken = False
-        run.feed.back_to_mark()
         state = run.state()
     with Run(make, ranks).load(state) as run:
         return len(seen), seen + run.steps(7 - len(seen)) == expected
