@@ -156,11 +156,9 @@ class Trainer:
             epoch_over = False
             while not (epoch_over or loop.ends_epoch_late()):
                 loop.follow_accumulate(step.accumulate)
-                batches, sizes = loop.fetch()
-                # Counting before the move to the device spares a wait for it.
-                counts = step.count_on_host(batches, sizes)
-                if move is not None:
-                    batches = list(map(move, batches))
+                on_host, sizes = loop.fetch()
+                batches = on_host if move is None else list(map(move, on_host))
+                counts = step.receive(batches, on_host, sizes)
                 loop.begin_iteration(batches[-1], sizes[-1])
                 result = run(batches, counts)
                 epoch_over = loop.end_iteration(result)  # It runs the tick and the cut.

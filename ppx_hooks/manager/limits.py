@@ -52,6 +52,7 @@ class Limits:
             else:
                 self.iterations = min(self.iterations, math.ceil(self.trigger.period))
             self.trigger = None
+        self._whole_epochs = math.floor(self.epochs) if self.counts_epochs else math.inf
 
     @property
     def counts_epochs(self) -> bool:
@@ -70,7 +71,7 @@ class Limits:
         if run.iteration >= self.iterations:
             return f"it has reached its limit of {self.iterations} iterations"
         # The first comparison spares the fractions in all epochs but the last.
-        if run.epoch + 1 > self.epochs and epochs_done(run) >= self.epochs:
+        if run.epoch >= self._whole_epochs and epochs_done(run) >= self.epochs:
             return f"it has reached its limit of {float(self.epochs):g} epochs"
         for unit, limit in self.amounts.items():
             if run.totals.now(unit) >= limit:

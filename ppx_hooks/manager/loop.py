@@ -356,4 +356,4 @@ class Loop:
             for e in registry.entries
             if e.call is not None and TICK in e.trigger.events
         ]
-        self._schedule = Schedule(self._parts.manager, slots)
+        self._schedule = Schedule(self._parts, slots)

@@ -5,23 +5,12 @@ import functools
 import heapq
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ppx_hooks.manager.entries import Call, Entry
+from ppx_hooks.manager.parts import Parts
 from ppx_hooks.triggers.base import ALWAYS
 from ppx_hooks.triggers.latches import Latch
-
-
-def _counters(manager: Any) -> dict[str, float]:
-    """Return where the run stands, under the names that a `Wait` has for each counter."""
-    totals = manager.totals
-    return {
-        "iteration": manager.iteration,
-        "epoch": manager.epoch,
-        "seconds": manager.elapsed_time,
-        "samples": totals.summed("sample"),
-        "tokens": totals.summed("token"),
-    }
 
 
 class TickEntry(NamedTuple):
@@ -33,26 +22,42 @@ class TickEntry(NamedTuple):
 
 
 class _Queue:
-    """Turns by the value of a counter that they wait for."""
+    """Turns by the value that they wait for a counter to reach.
 
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int]] = []
+    Attributes:
+        now: Reads the counter.
+        heap: Pairs of a value and a turn, the earliest first.
+    """
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.now = now
+        self.heap: list[tuple[float, int]] = []
         self._queued: set[tuple[float, int]] = set()
 
     def add(self, value: float, turn: int) -> None:
         # An earlier wait of the same turn stays, and costs one needless question to its trigger.
         if value != math.inf and (value, turn) not in self._queued:
             self._queued.add((value, turn))
-            heapq.heappush(self._heap, (value, turn))
+            heapq.heappush(self.heap, (value, turn))
 
-    def is_due(self, now: float) -> bool:
-        return bool(self._heap) and self._heap[0][0] <= now
-
-    def release(self, now: float, due: set[int]) -> None:
-        while self.is_due(now):
-            item = heapq.heappop(self._heap)
+    def release(self, due: set[int]) -> None:
+        now = self.now()
+        while self.heap and self.heap[0][0] <= now:
+            item = heapq.heappop(self.heap)
             self._queued.remove(item)
             due.add(item[1])
+
+
+def _queues(parts: Parts) -> dict[str, _Queue]:
+    """Return a queue for each counter, under the name that a `Wait` has for it."""
+    progress, totals = functools.partial(getattr, parts.progress), parts.totals.summed
+    return {
+        "iteration": _Queue(functools.partial(progress, "iteration")),
+        "epoch": _Queue(functools.partial(progress, "epoch")),
+        "seconds": _Queue(functools.partial(progress, "elapsed_time")),
+        "samples": _Queue(functools.partial(totals, "sample")),
+        "tokens": _Queue(functools.partial(totals, "token")),
+    }
 
 
 class Schedule:
@@ -62,10 +67,11 @@ class Schedule:
     a key, or for a latch such as a `ManualTrigger`.
     """
 
-    def __init__(self, manager: Any, slots: list[TickEntry]) -> None:
-        self._manager, self._slots = manager, slots
+    def __init__(self, parts: Parts, slots: list[TickEntry]) -> None:
+        manager = parts.manager
+        self._manager, self._reports, self._slots = manager, parts.reports, slots
         self._polled: set[int] = set()
-        self._by_counter = {counter: _Queue() for counter in _counters(manager)}
+        self._by_counter = _queues(parts)
         self._by_key: dict[str, set[int]] = collections.defaultdict(set)
         self._woken: list[int] = []  # Appending is atomic, so any thread may wake a latch.
         self._asked: list[int] = []
@@ -89,17 +95,19 @@ class Schedule:
 
     def is_due(self) -> bool:
         """Return whether a tick would ask any trigger now."""
-        manager = self._manager
-        if self._polled or self._woken or not self._by_key.keys().isdisjoint(manager.observation):
+        if self._polled or self._woken or self._due_queues():
             return True
-        return any(self._by_counter[name].is_due(now) for name, now in _counters(manager).items())
+        return not self._by_key.keys().isdisjoint(self._reports.observation)
+
+    def _due_queues(self) -> list[_Queue]:
+        return [q for q in self._by_counter.values() if q.heap and q.heap[0][0] <= q.now()]
 
     def tick(self, poll: bool) -> bool:
         """Run the entries that fire. Return whether any but the polled ones had a turn."""
         self._asked = []
         due: set[int] = set()
-        for counter, now in _counters(self._manager).items():
-            self._by_counter[counter].release(now, due)
+        for queue in self._due_queues():
+            queue.release(due)
         return self._take_turns(due | self._polled if poll else due, due)
 
     def finish_tick(self, failed: str | None, done: list[str], poll: bool) -> bool:
@@ -116,7 +124,7 @@ class Schedule:
 
     def _take_turns(self, first: Iterable[int], due: set[int]) -> bool:
         """Give turns in order. Those in `due`, which may grow, get a new wait afterwards."""
-        manager, observation = self._manager, self._manager.observation
+        manager, observation = self._manager, self._reports.observation
         turns, keys_seen = sorted(first), 0
         while True:
             # An entry may report a key, or fire a trigger, that another one waits for.
@@ -135,7 +143,7 @@ class Schedule:
         return bool(due)
 
     def _add_newly_due(self, turns: list[int], due: set[int]) -> None:
-        asked, reported = self._asked, self._by_key.keys() & self._manager.observation.keys()
+        asked, reported = self._asked, self._by_key.keys() & self._reports.observation.keys()
         new = {turn for key in reported for turn in self._by_key[key]}
         while self._woken:
             due.add(turn := self._woken.pop())

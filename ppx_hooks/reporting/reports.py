@@ -93,9 +93,12 @@ class Reports:
         """Make all that has been reported so far a mean over `count`, but for the `exceptions`."""
         # An evaluation may run the model before a log reads these.
         devices.make_lasting(self.observation)
-        own = {key: devices.lasting(each) for key, each in exceptions.items()}
-        self.counts = {**dict.fromkeys(self.observation, devices.lasting(count)), **own}
-        self.addends = {k: (self.observation[k], devices.lasting(v)) for k, v in addends.items()}
+        counts = self.counts = dict.fromkeys(self.observation, devices.lasting(count))
+        for key, own in exceptions.items():
+            counts[key] = devices.lasting(own)
+        if addends:
+            observation = self.observation
+            self.addends = {k: (observation[k], devices.lasting(v)) for k, v in addends.items()}
 
     def close(self) -> None:
         """Add the finished iteration's observation to every window."""

@@ -44,9 +44,11 @@ class FunctionStep:
         models = list(manager.raw_models.values())
         self._counter = StepCounter(Setting(models, manager.device, manager.say, self._knowledge))
 
-    def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
-        """Note the batch before it goes to the device, where reading it would be a wait."""
-        self._on_host = shallow_copy(batches[0])
+    def receive(
+        self, batches: Sequence[Any], on_host: Sequence[Any], sizes: Sequence[int | None]
+    ) -> Sequence[Any]:
+        """Note what the batch was before its move to the device, where reading it is a wait."""
+        self._on_host = shallow_copy(on_host[0])
         return sizes
 
     def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult | None:

@@ -108,7 +108,7 @@ class Handler:
 
             self.compiled = forms.Compiled(say)
         self._default_loss: Computation | None = None
-        self._on_host: Sequence[tuple[Any, bool]] = ()
+        self._received: dict[int, tuple[Any, bool]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Check a setting whenever it is given. The next update uses it."""
@@ -423,25 +423,37 @@ class Handler:
 
     def count_on_host(self, batches: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[Any]:
         """Return each batch's size, or what `count` gives for it. That of a filler stays 0."""
-        self._on_host = [
-            (shallow_copy(b) if self.loss_fn is None else b, n is not None)
-            for b, n in zip(batches, sizes, strict=True)
-        ]
         return [
             self.count(batch) if size is None or (size and self.counts_given) else size
             for batch, size in zip(batches, sizes, strict=True)
         ]
 
+    def receive(
+        self, batches: Sequence[Any], on_host: Sequence[Any], sizes: Sequence[int | None]
+    ) -> Sequence[Any]:
+        """Note what the next update's batches were before their move, and count them there.
+
+        Reading a batch on the device would be a wait. Extensions come between this and `run`, and
+        may leave a batch out or replace it, so each is known by its identity.
+        """
+        self._received.clear()
+        for batch, own, size in zip(batches, on_host, sizes, strict=True):
+            own = shallow_copy(own) if self.loss_fn is None else own  # A model may pop its labels.
+            self._received[id(batch)] = own, size is not None
+        return self.count_on_host(on_host, sizes)
+
     def run(self, batches: Sequence[Any], sizes: Sequence[Any]) -> StepResult:
         """Make one iteration's update from its micro-batches, which are on the device."""
-        updater, on_host, self._on_host = self._attached, self._on_host, ()
-        notes = on_host if len(on_host) == len(batches) else [(None, True)] * len(batches)
+        updater, received = self._attached, self._received
+        pieces = [
+            Piece(batch, size, *received.get(id(batch), ()))
+            for batch, size in zip(batches, sizes, strict=True)
+        ]
+        received.clear()
         if self._hint is not None and updater.manager.iteration < PaddingHint.UPDATES:
-            if line := self._hint.after([batch for batch, _ in notes]):
+            if line := self._hint.after([piece.on_host for piece in pieces]):
                 self.say_once(line)
-        updater.begin(
-            [Piece(b, n, *note) for b, n, note in zip(batches, sizes, notes, strict=True)]
-        )
+        updater.begin(pieces)
         if self._default_loss is not None:
             return updater.run(self._default_loss)
         return updater.end(self.train_step(updater.manager, batches[-1]))

@@ -24,7 +24,6 @@ from ppx_hooks.step.counting.terms import (
     Measured,
     Piece,
     Scored,
-    declare_count,
     declared_count,
     is_zero,
 )
@@ -147,8 +146,8 @@ class Updater:
     def run(self, computation: Computation) -> StepResult:
         """Make the iteration one update of all optimizers, and end it."""
         loss, count = self.update(self.optimizers, computation, None)
-        declare_count(loss, count)
-        return self.end({"loss": loss})._replace(totals=self._totals)
+        self._counts["train/loss"] = count
+        return self._result({"train/loss": loss}, self._totals)
 
     def _note_joined(self, joined: Counts) -> None:
         if not self._handler.counts_given:  # The ranks then tell each other only those counts.
@@ -161,18 +160,23 @@ class Updater:
                 "With accumulate, a step function must call handler.update(optimizer, loss_of): "
                 "its own batch is only the last of the micro-batches."
             )
-        self._precision.end_iteration()
-        reported, counts = {} if values is None else train_values(values), self._counts
+        reported = {} if values is None else train_values(values)
         for key, value in reported.items():
             if (count := declared_count(value)) is not None:
-                counts[key] = count
+                self._counts[key] = count
+        return self._result(reported, None)
+
+    def _result(self, values: dict[str, Any], totals: tuple[float, Count] | None) -> StepResult:
+        self._precision.end_iteration()
         items = self._pieces[0].samples if self._items is None else self._items
+        samples = None
         if self._handler.counts_given:
-            counts.setdefault("train/loss", items)
-        samples = None if self._handler.counts_given else sum(p.samples for p in self._pieces)
-        addends = {key: own for key, value in reported.items() if (own := noted_addends(value))}
+            self._counts.setdefault("train/loss", items)
+        else:
+            samples = sum([piece.samples for piece in self._pieces])
+        addends = {key: own for key, value in values.items() if (own := noted_addends(value))}
         return StepResult(
-            reported, counts, items, self.outputs, self.skipped, samples, addends=addends
+            values, self._counts, items, self.outputs, self.skipped, samples, totals, addends
         )
 
     def resolve(self, optimizers: Any) -> list[Optimizer]:
@@ -192,37 +196,45 @@ class Updater:
         """
         known = self._prepared.get(key) or self._prepare(optimizers, computation, key)
         passes, compiled, self.cutter = known
-        self._computation, step, gate = computation, self._step, self._handler.gate
+        self._computation, gate = computation, self._handler.gate
         if gate is not None:
             gate.begin(self._accumulate, optimizers, functools.partial(self._trial, passes))
-        if (
-            compiled is not None
-            and (gate is None or gate.allows_one_graph)
-            and not is_zero(self._pieces[0].samples)
-            and compiled.is_one_graph()
-            and len(self._pieces) == 1
-        ):
-            if (done := self._as_one_graph(compiled, optimizers)) is not None:
-                if gate is not None:
-                    gate.review(optimizers, *done)
-                return done
-            step = self._eager_step  # A rare update, such as the first, is not worth a graph.
-        if self._with_closure and not self._with_closure.isdisjoint(optimizers):
-            loss, count, self._items, counts = self._step_with_closure(passes)
-            if gate is not None:
-                gate.review(optimizers, loss, count)
-        elif gate is None:
-            loss, count, self._items, counts = self._accumulate(passes)
-            step(optimizers)
+        # One graph and a closure hold their own step, so a gate hears of them only afterwards.
+        if compiled is not None and self._may_be_one_graph(compiled):
+            if (done := self._as_one_graph(compiled, optimizers)) is None:
+                # A rare update, such as the first, is not worth a graph for its step.
+                return self._passes_then_step(passes, self._eager_step)
+        elif self._with_closure.isdisjoint(optimizers):
+            return self._passes_then_step(passes, self._step)
         else:
-            (loss, count, self._items, counts), is_sound = gate.attempt(self._accumulate, passes)
-            if is_sound:
-                step(optimizers)
-            else:
-                self.skipped += tuple(optimizers)
-        if counts:
-            self._counts.update(counts)
+            done = self._noted(self._step_with_closure(passes))
+        if gate is not None:
+            gate.review(optimizers, *done)
+        return done
+
+    def _passes_then_step(
+        self, passes: Passes, step: Callable[[Any], None]
+    ) -> tuple[Tensor, Count]:
+        """Make the usual update: the passes of each piece, and a step unless the gate objects."""
+        if (gate := self._handler.gate) is None:
+            done, is_sound = self._accumulate(passes), True
+        else:
+            done, is_sound = gate.attempt(self._accumulate, passes)
+        if is_sound:
+            step(passes.optimizers)
+        else:
+            self.skipped += tuple(passes.optimizers)
+        return self._noted(done)
+
+    def _noted(self, done: Accumulated) -> tuple[Tensor, Count]:
+        loss, count, self._items, counts = done
+        self._counts.update(counts)
         return loss, count
+
+    def _may_be_one_graph(self, compiled: "CompiledUpdate") -> bool:
+        gate, (first, *others) = self._handler.gate, self._pieces
+        is_allowed = (gate is None or gate.allows_one_graph) and not is_zero(first.samples)
+        return is_allowed and compiled.is_one_graph() and not others
 
     def _trial(self, passes: Passes) -> Passes:
         """Return passes that compile nothing, and leave what is known of the loss as it is."""

@@ -76,11 +76,11 @@ class _Points(Trigger):
         raise NotImplementedError
 
     def fires(self, manager: RunView) -> bool:
-        if manager.iteration == 0:
+        now: Point = manager.iteration
+        if now == 0:
             return False
         if self.unit == "iteration":
-            before: Point = manager.iteration - 1
-            now: Point = manager.iteration
+            before = now - 1
         elif self.unit in AMOUNTS:
             before, now = manager.totals.before(self.unit), manager.totals.now(self.unit)
         else:

@@ -20,7 +20,7 @@ def test_once_the_loss_is_known_an_update_reads_nothing_from_the_device(name, si
     trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=2)
     trainer.run(batches)
     optimizer.param_groups[0]["params"] = list(model.to("meta").parameters())
-    counts = handler.count_on_host(batches, [2] * size)
+    moved = [[part.to("meta") for part in batch] for batch in batches]
     with trainer.manager.reporter:
-        result = handler.run([[part.to("meta") for part in batch] for batch in batches], counts)
+        result = handler.run(moved, handler.receive(moved, batches, [2] * size))
     assert result.values["train/loss"].is_meta and model[0].weight.grad.is_meta

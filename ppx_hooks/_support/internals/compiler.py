@@ -52,6 +52,8 @@ _DYNAMO: dict[str, Any] = {"recompile_limit": 10**6, "accumulated_recompile_limi
 _DYNAMO["skip_nnmodule_hook_guards"] = False
 # By default torch 2.11 does not notice that a parameter has been frozen or thawed.
 _DYNAMO["skip_tensor_guards_with_matching_dict_tags"] = False
+# By default each call passes through two more wrappers, which only label it for the profiler.
+_DYNAMO["record_runtime_overhead"] = False
 _DYNAMO = {name: value for name, value in _DYNAMO.items() if hasattr(torch._dynamo.config, name)}
 # Without this setting, as in torch 2.6, a backward pass is compiled when it first runs.
 _NOT_LAZY = "force_non_lazy_backward_lowering"
@@ -251,4 +253,9 @@ def compile_graph(
     # torch 2.6 fails on a cached graph unless Dynamo's record of a compile is open.
     with torch.no_grad(), torch._dynamo.utils.get_metrics_context():
         compiled: Callable[..., Any] = _inductor(graph, fakes, options, inner_compile=lower)
-    return torch.no_grad()(compiled)
+
+    def without_gradients(*inputs: Any) -> Any:
+        with torch.set_grad_enabled(False):
+            return compiled(*inputs)
+
+    return without_gradients

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -185,7 +184,7 @@ class CompiledLoss:
 
     def is_one_graph(self, obstacle: str | None) -> bool:
         """Return whether to use `as_one_graph` and not `in_parts`. If not, say why."""
-        plan = self._owner.plans.get(self._subject) or self._owner.plan(self._subject)
+        plan = self.plan
         why = obstacle or plan.not_whole
         if why and not plan.not_compiled:
             self.progress.fall_back(_IN_PARTS, why)
@@ -209,8 +208,10 @@ class CompiledLoss:
         with _Call(plan, self.progress) as call:
             try:
                 if not plan.checks:
-                    with suppress(compiler.NotCompiledError, OtherParametersError):
+                    try:
                         return self.latest(compute, given, may_compile=False)
+                    except (compiler.NotCompiledError, OtherParametersError):
+                        pass  # No graph fits, and nothing has been done.
                 self._prepare(key, compute, copy(), scope)
                 found = call.mismatch(lambda: self._check_graph(computation, copy, scope))
                 if found is None:

@@ -106,7 +106,7 @@ class CompiledUpdate:
 
     def __init__(self, counter: CompiledCounter, step: CompiledStep, between: str | None) -> None:
         self.counter, self._loss, self._step = counter, counter.loss, step
-        self._between = between or step.untraceable
+        self._between, self._alone = between or step.untraceable, Ranks()
 
     def is_one_graph(self) -> bool:
         """Return whether the whole update can be one graph now. If not, say why."""
@@ -129,7 +129,7 @@ class CompiledUpdate:
     ) -> tuple[Measured, Tensor | None] | None:
         """Make the update, and return it with the gradients' norm. If not, it must be eager."""
         inputs, counter = self._step.inputs, self.counter
-        counter.prepare(computation, [piece], Ranks(), is_joined=False)
+        counter.prepare(computation, [piece], self._alone, is_joined=False)
         scope = Scope(True, inputs, clip_norm, counter.setting.keep_scores)
         if (seen := self._loss.as_one_graph(computation, piece.batch, scope)) is None:
             counter.is_eager = True

@@ -130,6 +130,9 @@ class CompilePlan:
 
     def note(self, traced: list[tuple[str, bool]], was_checked: bool) -> None:
         """Count the graphs of one call, each with whether this process had traced it before."""
+        if not traced and not was_checked:
+            self.recompiled = False
+            return
         new = [digest for digest, _ in traced if digest not in self.graphs]
         # A resumed process traces known graphs again. That counts only where the last call did so.
         self.recompiled = any(again or self.recompiled for _, again in traced) and not new
