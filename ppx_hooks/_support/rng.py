@@ -13,7 +13,7 @@ import torch
 
 from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.models import devices
-from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.objects.walk import reachable
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 State = dict[str, Any]

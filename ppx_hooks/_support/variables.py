@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ppx_hooks._support.models import modules
-from ppx_hooks._support.reachable import attributes_of
+from ppx_hooks._support.objects.walk import attributes_of
 from ppx_hooks._support.serialization.digests import digest
 
 Named = tuple[str, Any]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppx_hooks._support.reachable import attributes_of
+from ppx_hooks._support.objects.walk import attributes_of
 from ppx_hooks.batches.structure import fields_of
 
 #: By field: a checksum, or for floats [a checksum of the shape, their scale, *projections].

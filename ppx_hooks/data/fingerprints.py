@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
 
 from ppx_hooks._support.internals.data_loader import end_workers
-from ppx_hooks._support.reachable import attributes_of, reachable
+from ppx_hooks._support.objects.walk import attributes_of, reachable
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks.data import digests, loaders, outline, shield
 from ppx_hooks.data.declared import Declared, parts_with_state

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from ppx_hooks._support.internals.data_loader import is_torchdata
-from ppx_hooks._support.reachable import attributes_of, reachable
+from ppx_hooks._support.objects.walk import attributes_of, reachable
 
 _TORCH_ORDERS = {
     sampler.__iter__

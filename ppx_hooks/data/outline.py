@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import Dataset, Sampler
 
 from ppx_hooks._support.internals import hugging_face
-from ppx_hooks._support.reachable import (
+from ppx_hooks._support.objects.walk import (
     SCALARS,
     SHORT,
     attributes_of,

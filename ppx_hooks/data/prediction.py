@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from ppx_hooks._support.internals.data_loader import copy_with, is_torchdata
-from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks.data import loaders, sharding
 from ppx_hooks.data.evaluation import evaluation_share, read_indices
 from ppx_hooks.data.fingerprints import fingerprint_data

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ppx_hooks._support.console.messages import say
-from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
 from ppx_hooks._support.serialization.digests import digest as exact_digest
 from ppx_hooks.batches.structure import leaves

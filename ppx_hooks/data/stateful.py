@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from ppx_hooks._support.internals import data_loader, hugging_face
-from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import State
 from ppx_hooks._support.serialization import codec
 from ppx_hooks.data import digests, loaders

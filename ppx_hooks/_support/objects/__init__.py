@@ -1,0 +1,1 @@
+"""Looking into the objects of a script, without changing them."""
