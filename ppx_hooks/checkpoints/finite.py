@@ -1,18 +1,76 @@
-"""Find NaN and infinity: in one tensor, and in the state of a run before it is saved."""
+"""The check for NaN and infinity.
+
+What is checked is reduced to a `Reading`, which is sound or not. Its users differ only in when they
+look: `extensions.Recover` before each step, the guards behind the device, and a save at all state.
+"""
 
 import collections
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ppx_hooks._support.internals.tensor_lists import wide_norms_of
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.serialization import codec, walk
+from ppx_hooks.distributed.topology import Ranks
 
+_LARGEST_NORM = 1e19  # Beyond it a square overflows in float32, which ruins Adam's state.
 _CURE = "No checkpoint was written, and the last good one stays."
 _FLOAT8_AT_ONCE = 1 << 22  # torch has no arithmetic on them, so they are widened piece by piece.
+
+
+class Reading(NamedTuple):
+    """A value such as a loss, the count that it is a mean over, and the norm of its gradient."""
+
+    value: Any
+    items: Any = 1
+    norm: Any = 0.0
+
+    @property
+    def is_sound(self) -> Any:
+        """A bool, or a tensor if the numbers are. A mean over nothing may be NaN."""
+        return ((abs(self.value) < math.inf) | (self.items == 0)) & (self.norm < _LARGEST_NORM)
+
+    def joined(self, ranks: Ranks) -> "Reading":
+        """Return the reading of all ranks. They get the same numbers, and so decide alike."""
+        if ranks.size == 1:
+            return self
+        own = [self.value * self.items, self.items, self.norm * self.norm]
+        total, items, squares = ranks.tally("the check of an update", own).result()
+        return Reading(total / (items or 1), items, math.sqrt(squares / ranks.size))
+
+
+def read(loss: Any, items: Any, gradients: Iterable[Tensor] = ()) -> Reading:
+    """Return a reading of floats, with one wait for the device. A mean over nothing reads as 0."""
+    numbers = [loss, items, *_norms(gradients)]
+    far = {n: x for n, x in enumerate(numbers) if isinstance(x, Tensor) and not x.is_cpu}
+    if far:
+        device = next(iter(far.values())).device
+        together = [x.detach().reshape(()).to(device, torch.float32) for x in far.values()]
+        for place, number in zip(far, torch.stack(together).tolist(), strict=True):
+            numbers[place] = number
+    loss, items, *norms = map(float, numbers)
+    return Reading(loss if items else 0.0, items, math.hypot(*norms))
+
+
+def _norms(tensors: Iterable[Any]) -> list[Tensor]:
+    """Return norms whose squares, as a mean over the ranks, add up to that of all the tensors."""
+    kinds = collections.defaultdict(list)
+    for tensor in tensors:
+        if type(tensor) is Tensor and not tensor.is_sparse:
+            kinds[tensor.device, tensor.dtype, 1].append(tensor)
+            continue
+        shards = 1
+        if modules.is_sharded(tensor):
+            sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+            shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+        for part in floats_in(tensor):
+            kinds[part.device, part.dtype, shards].append(part)
+    norms = {kind: torch.stack(wide_norms_of(same)).norm() for kind, same in kinds.items()}
+    return [norm * math.sqrt(kind[2]) if kind[2] > 1 else norm for kind, norm in norms.items()]
 
 
 class FiniteCheck:
@@ -128,9 +186,9 @@ def _is_all_inf(value: Any) -> bool:
 def fault_of(value: Any) -> str | None:
     """Return "NaN" or "inf" if a float or a tensor of any kind holds one, and otherwise None."""
     if isinstance(value, float):
-        return "NaN" if math.isnan(value) else "inf" if math.isinf(value) else None
-    # A finite sum clears a tensor without the memory of a mask.
-    suspects = [part for part in floats_in(value) if not part.sum().isfinite()]
+        return None if Reading(value).is_sound else "NaN" if math.isnan(value) else "inf"
+    # A sound sum clears a tensor without the memory of a mask.
+    suspects = [part for part in floats_in(value) if not Reading(part.sum().item()).is_sound]
     if any(part.isnan().any() for part in suspects):
         return "NaN"
     return "inf" if any(part.isinf().any() for part in suspects) else None

@@ -106,6 +106,11 @@ def _average(parameter: Any) -> None:
     parameter.grad.div_(dist.get_world_size())
 
 
+def zero_loss(parameters: Iterable[Tensor]) -> Any:
+    """Return a loss whose backward pass gives each parameter a gradient of zero."""
+    return sum(p.reshape(-1)[:0].sum() for p in parameters)
+
+
 def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
     """Give DDP's gradient buckets their final layout before the first step.
 
@@ -121,7 +126,7 @@ def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
         return
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     earlier, gradients = calls.redirection(model), [parameter.grad for parameter in parameters]
-    calls.redirect(model, lambda: sum(p.reshape(-1)[:0].sum() for p in parameters))
+    calls.redirect(model, lambda: zero_loss(parameters))
     model.zero_grad()
     with torch.enable_grad():
         wrapper().backward()

@@ -19,8 +19,8 @@ from ppx_hooks._support.models import modules
 from ppx_hooks.batches.splitting import CannotSplitError, take_rows
 from ppx_hooks.batches.structure import known_size
 from ppx_hooks.distributed import branches
-from ppx_hooks.distributed.parting import Parting
 from ppx_hooks.distributed.topology import Ranks
+from ppx_hooks.distributed.watcher import Watcher
 
 #: A batch, and its number of samples if the loader knows that.
 Sized = tuple[Any, int | None]
@@ -31,7 +31,7 @@ def watched(ranks: Ranks, models: Collection[nn.Module]) -> Iterator[None]:
     """Outside a run, raise if one rank waits inside a model for another that will never come."""
     with contextlib.ExitStack() as stack:
         if not modules.sharded_units(models):  # `in_step` keeps those together.
-            stack.callback(Parting(ranks, models, ()).close)
+            stack.push(Watcher(ranks, models))
         try:
             yield
         except BaseException:

@@ -13,7 +13,7 @@ from ppx_hooks._support.events import TICK
 from ppx_hooks._support.models import devices, modes, modules, states
 from ppx_hooks._support.serialization import codec
 from ppx_hooks.data.loaders import length_of
-from ppx_hooks.distributed.parting import Parting
+from ppx_hooks.distributed.watcher import Watcher
 from ppx_hooks.manager.entries import Entry
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.manager.loop import Loop
@@ -171,8 +171,8 @@ class Lifecycle:
             components = parts.components
             # A script that makes its own updates may skip a step on one rank.
             optimizers = components.optimizers.values() if parts.own_step else ()
-            parting = Parting(parts.ranks, components.raw_models.values(), optimizers)
-            self.closers.append(parting.close)
+            watcher = Watcher(parts.ranks, components.raw_models.values(), optimizers)
+            self.closers.append(watcher.close)
         self._switch_modes(modes.begin_training)
         elapsed = progress.elapsed_time
         progress.set_clock(elapsed, running=True)

@@ -6,7 +6,7 @@ from ppx_hooks._support.console.secrets import masked
 
 ByName = dict[str, Any]
 
-_RECORD = ("sizes", "kept_at", "refused_at", "troubles", "in_a_row", "totals", "story")
+_RECORD = ("sizes", "kept_at", "refused_at", "troubles", "in_a_row", "totals")
 _PLAN = ("floor", "furthest", "checked", "returns", "going_back", "halt")
 _FINDING = ("kind", "text", "rank", "is_in_data", "values")
 
@@ -22,8 +22,7 @@ def from_format_2(state: ByName) -> ByName:
         if isinstance(own, dict) and own.keys() == {"record", "plan"} and "excuses" in own["plan"]:
             record: ByName = {key: own["record"][key] for key in _RECORD} | {"histories": {}}
             plan = _plan(own["plan"])
-            # These may quote a loader's error, which format 2 stored as it was.
-            record["story"] = masked(record["story"])
+            # This may quote a loader's error, which format 2 stored as it was.
             plan["halt"] = plan["halt"] and (plan["halt"][0], masked(plan["halt"][1]))
             upgraded = {"record": record, "plan": plan, "older": None}
             extensions[name] = entry | {"extension": upgraded}

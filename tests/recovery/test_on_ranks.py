@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.distributed import parting
+from ppx_hooks.distributed import watcher
 from ppx_hooks.extensions.recovery.history import Rise
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import SIZE, Model, Run, Samples, events
@@ -136,7 +136,7 @@ def skips_alone(how):
             return None if how == "backward" else loss.backward()
         return None
 
-    parting._PERIOD = 0.1
+    watcher.PERIOD = 0.1
     on_ranks("alone", handler=step, recover=how == "with Recover", model=PLAIN).run()
 
 
@@ -165,7 +165,7 @@ def slow_rank():
 
 def deadlock():
     """Rank 1 waits for the next batch's vote, and rank 0 for rank 1's shards."""
-    parting._PERIOD = 0.1
+    watcher.PERIOD = 0.1
     seed()
     model = Model(**PLAIN)
     sgd = torch.optim.SGD(model.parameters(), 0.1)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.recovery import anchors, ledger
+from ppx_hooks.extensions.recovery import thresholds
 from ppx_hooks.storage.local import LocalLocation
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import Run, brief, without
@@ -93,8 +93,7 @@ def test_a_healthy_checkpoint_is_never_rotated_out(monkeypatch):
         furthest = min(len(seen) + 1, 78)
         seen.append((has_start or min(saved) <= furthest - 30, len(saved)))
 
-    for module in (ledger, anchors):
-        monkeypatch.setattr(module, "REACH", 30)
+    monkeypatch.setattr(thresholds, "REACH", 30)
     seen = []
     run = Run("result", {62: "poison"}, every=None, model=STEADY, extensions=[look])
     run.trainer.extend(ext.Checkpoint(keep=1, background=False), trigger=(2, "iteration"))

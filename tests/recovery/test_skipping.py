@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.recovery.readings import unless_overflowed
+from ppx_hooks.extensions.recovery.gate import unless_overflowed
 from tests.recovery.runs import SIZE, Run, Samples, brief, events, without
 from tests.support import assert_same, make_loader, make_trainer, seed
 

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.extensions.hangs.stalls import Heart, Phase, StallTimer, Status, hang_among
-from ppx_hooks.extensions.hangs.stragglers import lag_shares
+from ppx_hooks.extensions.hangs.sentry import hang_among
+from ppx_hooks.extensions.hangs.stalls import Phase, StallTimer, Status
+from ppx_hooks.extensions.hangs.watchdog import lag_shares
 from tests.recovery.forks import in_processes
 from tests.recovery.runs import events
 from tests.support import assert_same, make_loader, make_trainer, weights
@@ -156,12 +157,11 @@ class Clock:
     """Drives a stopwatch by hand, a second at a time."""
 
     def __init__(self):
-        self.heart = Heart(STEP)
-        self.stopwatch = StallTimer(self.heart, factor=10, at_least=60, at_first=1800)
+        self.stopwatch = StallTimer(factor=10, at_least=60, at_first=1800)
 
     def spend(self, phase, seconds, frames=(None,)):
         """Return the seconds after which the phase was overdue, or None."""
-        self.heart.enter(phase)
+        self.stopwatch.enter(phase)
         for frame in itertools.islice(itertools.cycle(frames), seconds + 1):
             if (status := self.stopwatch.look(1, frame, 0, False)).is_overdue:
                 return status.seconds

@@ -11,7 +11,7 @@ from ppx_hooks.data.failures import Failure, Origin, Tolerance
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.evaluator import Share
 from ppx_hooks.evaluation.sharded import Sized
-from ppx_hooks.extensions.recovery import memory, memory_on_ranks
+from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.ledger import Record
 from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.recovery.thresholds import SHARE_OF_EVALUATION
@@ -44,22 +44,18 @@ class Supervisor:
                 evaluate(self._share)
                 break
             except BaseException as error:
-                if not (short := memory_on_ranks.short_ranks(error, ranks, models)):
+                if not (short := memory.short_ranks(error, ranks, models)):
                     raise
-                sizes = ranks.exchange("the size of a batch", self._latest or 1)
-                if (failed := max(sizes[rank] for rank in short)) <= 1:
+                self._most = memory.halved(self._latest or 1, ranks, short)
+                if self._most is None:
                     manager.say(f"Recover gives up: {self._name} cannot split its batch further.")
                     raise
             memory.free_memory(manager)
-            self._most = math.ceil(failed / 2)
         if short and self._most:
             self._narrator.split(self._name, self._most, short)
-        if ranks.any("the batches that failed", bool(self._failed)):
-            for origins in ranks.exchange("the batches that failed", self._failed):
-                for origin in origins:
-                    self._narrator.failures(
-                        origin, manager.iteration, f"the loader of {self._name}"
-                    )
+        for origins in ranks.exchange("the batches that failed", self._failed):
+            for origin in origins:
+                self._narrator.failed(origin, manager.iteration, f"the loader of {self._name}")
 
     def _share(self, loader: Any, ranks: Ranks, limit: int | None) -> Iterator[Sized]:
         self._failed, self._latest = [], None

@@ -91,10 +91,6 @@ class Events(StockExtension):
             if self._journal is not None:
                 self._journal.sync()
 
-    def wait(self) -> None:
-        """Wait until an object store has the file."""
-        self.path.wait()
-
     def finalize(self, manager: ExtensionsManager) -> None:
         with self._lock:
             journal, self._journal = self._journal, None

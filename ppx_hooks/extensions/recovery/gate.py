@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.internals.reporters import reports_apart
+from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.buffers import BufferBackup
-from ppx_hooks._support.rng import GlobalGenerators, owned_generators
+from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks.batches.splitting import CannotSplitError
 from ppx_hooks.batches.structure import leaves
-from ppx_hooks.checkpoints.finite import fault_of, floats_in, normalising_layers
-from ppx_hooks.extensions.recovery import memory, readings
-from ppx_hooks.extensions.recovery.copies import RecentCopy
-from ppx_hooks.extensions.recovery.history import LossHistory
-from ppx_hooks.extensions.recovery.ledger import Finding, Record
-from ppx_hooks.extensions.recovery.readings import UpdateReading
-from ppx_hooks.extensions.recovery.thresholds import LARGEST_NORM
+from ppx_hooks.checkpoints import finite
+from ppx_hooks.checkpoints.finite import Reading, fault_of
+from ppx_hooks.extensions.recovery import memory
+from ppx_hooks.extensions.recovery.ledger import Finding, Ledger
+from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.training.guard import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
@@ -39,7 +38,7 @@ class Iteration:
         has_stepped: Whether one of them has been stepped.
         refused: Why an update was not made.
         regretted: Why one that was made should not have been.
-        undo: What to call after the step function, to take back what it did for a refused update.
+        undo: Closed after the step function, to take back what it did for a refused update.
     """
 
     batches: Sequence[Any] = ()
@@ -48,34 +47,28 @@ class Iteration:
     has_stepped: bool = False
     refused: Finding | None = None
     regretted: Finding | None = None
-    undo: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
 class UpdateGate:
     """The Handler's `gate` under `Recover`. All ranks call each method together."""
 
     def __init__(
-        self,
-        manager: ExtensionsManager,
-        record: Record,
-        older: RecentCopy,
-        skips_spikes: bool,
-        on_split: memory.OnSplit,
+        self, manager: ExtensionsManager, ledger: Ledger, narrator: Narrator, skips_spikes: bool
     ) -> None:
-        self._manager, self._ranks, self._record = manager, manager.ranks, record
-        self._older, self._skips_spikes = older, skips_spikes
-        self._handler, self._models = manager.trainer.handler, list(manager.raw_models.values())
+        self._manager, self._ledger, self._narrator = manager, ledger, narrator
+        self._ranks, self._handler = manager.ranks, manager.trainer.handler
+        self._models, self._skips_spikes = list(manager.raw_models.values()), skips_spikes
         others = (getattr(self._handler, "loss_fn", None), *manager.state_objects.values())
         self.holders = self._models + [each for each in others if isinstance(each, nn.Module)]
-        self._buffers = BufferBackup(self.holders)
-        self._norms = [n for n in normalising_layers(self.holders) if not fault_of(n.running_var)]
-        self._fitter = memory.Fitter(manager, record, self._buffers, on_split)
+        self._buffers, self._sandbox = BufferBackup(self.holders), Sandbox(self.holders)
+        layers = finite.normalising_layers(self.holders)
+        self._norms = [layer for layer in layers if not fault_of(layer.running_var)]
         is_fp16 = getattr(self._handler, "precision", None) == "fp16"
         self._scaler = manager.scalers["main"] if is_fp16 else None
+        self._wrappers: dict[tuple[Optimizer, ...], Any] = {}
+        self._short: list[int] = []  # The ranks that ran out of memory last.
         self.iteration, self.allows_one_graph = Iteration(), True
-        # Of the update that has begun.
-        self._name = ""
-        self._older_loss: float | None = None
 
     # What the Handler calls.
 
@@ -83,107 +76,123 @@ class UpdateGate:
         self, accumulate: Accumulate, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
     ) -> None:
         """Name the update after its optimizers, and ask older weights about it if that is due."""
-        name = "+".join(self._names_of(optimizers))
+        name = self._name_of(optimizers)
         while name in self.iteration.updates:
             name += "'"
         self.iteration.updates[name], self._name = optimizers, name
-        self._older_loss = self._ask(accumulate, trial()) if self.needs_answer(name) else None
+        self._older_loss: float | None = None
+        if self.needs_answer(name):
+            passes, unsynchronised = trial(), gradients.unsynchronised(self._models)
+            # If the batch cannot be split, the update itself will meet that too.
+            with self.asking(optimizers), unsynchronised, contextlib.suppress(CannotSplitError):
+                self._older_loss = self._fit(accumulate, passes, ())[2].value
+            gradients.resume_buffer_broadcasts(self._models)
 
     def attempt(self, accumulate: Accumulate, passes: Passes) -> tuple[Accumulated, bool]:
         """Make the passes of the update. Return their result, and whether to step."""
-        iteration, optimizers = self.iteration, passes.optimizers
-
-        def read(done: Accumulated) -> tuple[Accumulated, UpdateReading, UpdateReading]:
-            own = self.read(done[0], done[1], readings.gradients_of(optimizers))
-            if self._scaler is not None:
-                own = own._replace(norm=own.norm / self._scaler.get_scale())
-            return done, own, readings.joined(own, self._ranks)
-
-        self._buffers.take()
+        iteration, scale = self.iteration, self._scaler.get_scale() if self._scaler else 1
         try:
-            done, own, reading = self._fitter.fit(accumulate, passes, read)
-            finding = self.judge(self._name, own, reading, self._older_loss, self._may_overflow())
+            done, own, reading = self._fit(accumulate, passes, passes.optimizers)
+            reading = reading._replace(norm=reading.norm / scale)
+            # An overflow is how a gradient scaler finds its scale.
+            may_overflow = self._scaler is not None and scale >= LOWEST_SCALE
+            finding = self.judge(self._name, own, reading, self._older_loss, may_overflow)
         except CannotSplitError as error:
             done = torch.tensor(math.nan), 0, 0, {}
             text = f"memory has run out, and the batch cannot be split: {error}"
-            finding = Finding("out_of_memory", text, self._one_of(self._fitter.short_ranks))
+            finding = Finding("out_of_memory", text, self._one_of(self._short))
         if finding is None:
             iteration.has_stepped = True
             return done, True
         self._buffers.restore()
         iteration.refused = iteration.refused or finding
-        made = self._manager.iteration - self._record.totals.get("skipped", 0)
-        iteration.undo += hold_schedulers(self._manager, optimizers, made)
+        made = self._manager.iteration - self._ledger.record.totals.get("skipped", 0)
+        hold_schedulers(iteration.undo, self._manager, passes.optimizers, made)
         return done, False
 
     def review(self, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
         """Judge the update, whose step the Handler has made already."""
-        names, tensors = self._names_of(optimizers), readings.gradients_of(optimizers)
-        own_key = f"/{'+'.join(names)}" if len(names) < len(self._manager.optimizers) else ""
+        is_of_all = len(optimizers) == len(self._manager.optimizers)
         # Gradients that have been clipped no longer show their norm, but the Handler reports it.
-        if (norm := self._manager.observation.get(f"train/grad_norm{own_key}")) is not None:
-            tensors = [torch.as_tensor(norm)]
-        own, iteration = self.read(loss, count, tensors), self.iteration
-        finding = self.judge(self._name, own, readings.joined(own, self._ranks), self._older_loss)
+        key = "train/grad_norm" if is_of_all else f"train/grad_norm/{self._name_of(optimizers)}"
+        norm, iteration = self._manager.observation.get(key), self.iteration
+        tensors = gradients_of(optimizers) if norm is None else [torch.as_tensor(norm)]
+        finding = self.judge(self._name, *self.read(loss, count, tensors), self._older_loss)
         iteration.has_stepped, iteration.regretted = True, iteration.regretted or finding
 
-    def _names_of(self, optimizers: Sequence[Optimizer]) -> list[str]:
-        return [name for name, each in self._manager.optimizers.items() if each in optimizers]
+    def _name_of(self, optimizers: Sequence[Optimizer]) -> str:
+        return "+".join(name for name, o in self._manager.optimizers.items() if o in optimizers)
 
-    def _may_overflow(self) -> bool:
-        """An overflow is how a gradient scaler finds its scale."""
-        return self._scaler is not None and self._scaler.get_scale() >= LOWEST_SCALE
+    # Making passes that fit into memory.
+
+    def _fit(
+        self, accumulate: Accumulate, passes: Passes, measured: Sequence[Optimizer]
+    ) -> tuple[Accumulated, Reading, Reading]:
+        """Make the passes in pieces that fit, and `read` them with the gradients of `measured`."""
+        ranks, known = self._ranks, self._ledger.record.sizes.get("train")
+        most = known
+        self._buffers.take()
+        while True:
+            try:
+                done = self._accumulate(accumulate, passes, most)
+                # At the latest, other ranks hear of a failure in the message of this reading.
+                own, reading = self.read(done[0], done[1], gradients_of(measured))
+                break
+            except Exception as error:
+                if most and ranks.size == 1 and "than 1 value per channel" in str(error):
+                    raise CannotSplitError("BatchNorm refuses a piece of one sample") from error
+                self._short = memory.short_ranks(error, ranks, self._models)
+                if not self._short:
+                    raise
+            memory.restart_replicas(self._models, ranks)
+            self._buffers.restore()
+            memory.free_memory(self._manager)
+            if not (most := memory.halved(self._handler.cutter.largest, ranks, range(ranks.size))):
+                raise CannotSplitError("one sample is too large")
+        if most and most != known:
+            self._narrator.split("train", most, self._short)
+        return done, own, reading
+
+    def _accumulate(self, accumulate: Accumulate, passes: Passes, most: int | None) -> Accumulated:
+        if self._ranks.size == 1:
+            return accumulate(passes, most)
+        if (key := tuple(passes.optimizers)) not in self._wrappers:
+            self._wrappers[key] = memory.regular_wrapper(passes)
+        return memory.accumulate_on_ranks(
+            accumulate, passes, most, self._ranks, self._wrappers[key]
+        )
 
     # Asking older weights.
 
     def needs_answer(self, name: str) -> bool:
         """Return whether older weights are to be asked about this iteration's update of a name."""
-        rise = self._history(name).rise
-        return rise is not None and rise.needs_answer and self._older.can_answer
+        rise = self._ledger.record.history(name).rise
+        return rise is not None and rise.needs_answer and self._ledger.older.can_answer
 
     @contextlib.contextmanager
     def asking(self, optimizers: Sequence[Optimizer]) -> Iterator[dict[str, Any]]:
-        """Run a block with older weights, and yield its reports. The update draws the same."""
-        generators = GlobalGenerators(owned_generators(self.holders), self._manager.device)
-        with self._older.lent_to(optimizers), generators.preserved(), reports_apart() as reports:
+        """Run a block with older weights, and yield its reports. It leaves no trace."""
+        older = self._ledger.older
+        with older.lent_to(optimizers), self._sandbox.undone(), reports_apart() as reports:
             yield reports
-
-    def _ask(self, accumulate: Accumulate, passes: Passes) -> float | None:
-        def read(done: Accumulated) -> float:
-            return readings.joined(self.read(done[0], done[1], ()), self._ranks).loss
-
-        self._buffers.take()
-        with self.asking(passes.optimizers), contextlib.ExitStack() as stack:
-            stack.callback(self._buffers.restore)
-            stack.callback(gradients.resume_buffer_broadcasts, self._models)
-            stack.enter_context(gradients.unsynchronised(self._models))
-            with contextlib.suppress(CannotSplitError):  # The update itself will meet that too.
-                return self._fitter.fit(accumulate, passes, read)
-        return None
 
     # Judging.
 
-    def read(self, loss: Any, count: Any, tensors: Sequence[Tensor]) -> UpdateReading:
-        """Return this rank's reading, in which a running variance that has overflowed is NaN."""
-        loss = readings.unless_overflowed(loss, self._norms, self._manager.device)
-        return readings.read(loss, count, tensors)
+    def read(self, loss: Any, count: Any, tensors: Any = ()) -> tuple[Reading, Reading]:
+        """Return the readings of this rank and of all. A variance that has overflowed is NaN."""
+        loss = unless_overflowed(loss, self._norms, self._manager.device)
+        own = finite.read(loss, count, tensors)
+        return own, own.joined(self._ranks)
 
     def judge(
-        self,
-        name: str,
-        own: UpdateReading,
-        reading: UpdateReading,
-        older_loss: float | None,
-        may_overflow: bool = False,
+        self, name: str, own: Reading, reading: Reading, older_loss: Any, may_overflow: bool = False
     ) -> Finding | None:
         """Note the `reading` of all ranks in an update's history. Return what is wrong with it."""
-        history, (loss, items, norm), finding = self._history(name), reading, None
-        if not math.isfinite(loss):
-            finding = self._non_finite(f"the loss is {fault_of(loss)}", own)
-        elif not (norm < LARGEST_NORM or may_overflow):
-            finding = self._non_finite(f"the gradient is {fault_of(norm) or 'too large'}", own)
+        history, (loss, items, norm), finding = self._ledger.record.history(name), reading, None
+        if not Reading(loss, items, 0.0 if may_overflow else norm).is_sound:
+            finding = self._non_finite(own, reading)
         elif self._skips_spikes and items and (spike := history.spike_in(loss, norm)):
-            losses = self._ranks.exchange("a bad loss", own.loss)
+            losses = self._ranks.exchange("a bad loss", own.value)
             highest = [rank for rank, value in enumerate(losses) if history.spike_in(value, 0)]
             finding = Finding("spike", spike, self._one_of(highest))
         if finding is not None:
@@ -197,20 +206,21 @@ class UpdateGate:
         """Add a bad update to a history, unless its batch explains it."""
         if not finding.is_in_data:
             loss, norm = finding.values.values() if finding.kind == "spike" else (math.inf,) * 2
-            self._history(name).add(self._manager.iteration + 1, loss, norm, older_loss)
+            history = self._ledger.record.history(name)
+            history.add(self._manager.iteration + 1, loss, norm, older_loss)
 
-    def _history(self, name: str) -> LossHistory:
-        return self._record.histories.setdefault(name, LossHistory())
-
-    def _non_finite(self, text: str, own: UpdateReading) -> Finding:
+    def _non_finite(self, own: Reading, reading: Reading) -> Finding:
         is_in_data = any(map(_holds_non_finite, self.iteration.batches))
         has_overflowed = any(fault_of(layer.running_var) == "inf" for layer in self._norms)
-        signs = not math.isfinite(own.loss), is_in_data, has_overflowed
-        bad_losses, in_data, overflows = zip(
-            *self._ranks.exchange("a bad loss", signs), strict=True
-        )
+        signs = fault_of(own.value), is_in_data, has_overflowed
+        everyone = self._ranks.exchange("a bad loss", signs)
+        bad_losses, in_data, overflows = zip(*everyone, strict=True)
         if any(overflows):
             text = "a running variance has overflowed"
+        elif fault := fault_of(reading.value):
+            text = f"the loss is {fault}"
+        else:
+            text = f"the gradient is {fault_of(reading.norm) or 'too large'}"
         if any(in_data):
             text += ", and the batch holds a value that is not finite"
         suspects = [n for n, is_bad in enumerate(in_data if any(in_data) else bad_losses) if is_bad]
@@ -220,15 +230,30 @@ class UpdateGate:
         return 0 if self._ranks.size == 1 else ranks[0] if len(ranks) == 1 else None
 
 
+def gradients_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """List the gradients that these optimizers would step with."""
+    found = (p.grad for optimizer in optimizers for p in modules.parameters_of(optimizer))
+    return [gradient for gradient in found if gradient is not None]
+
+
+def unless_overflowed(loss: Any, layers: Sequence[Any], device: torch.device) -> Any:
+    """Return the loss, or NaN if a layer's running variance is not finite. This takes no wait."""
+    variances = [layer.running_var for layer in layers if layer.training]
+    known = [v.to(device) for v in variances if v is not None and not nn.parameter.is_lazy(v)]
+    return loss + 0 * torch.cat([v.flatten() for v in known]).max() if known else loss
+
+
 def hold_schedulers(
-    manager: ExtensionsManager, optimizers: Sequence[Optimizer], updates: int
-) -> list[Callable[[], None]]:
-    """Return what takes back the coming step of the schedulers that the script steps itself."""
-    found = (entry.extension for entry in manager.entries)
-    return [e.held_still(optimizers, updates) for e in found if isinstance(e, ScriptSchedulers)]
+    stack: contextlib.ExitStack, manager: ExtensionsManager, optimizers: Any, updates: int
+) -> None:
+    """Have `stack` take back the coming step of the schedulers that the script steps itself."""
+    for entry in manager.entries:
+        if isinstance(entry.extension, ScriptSchedulers):
+            stack.callback(entry.extension.held_still(optimizers, updates))
 
 
 def _holds_non_finite(batch: Any) -> bool:
     """A mask may hold minus infinity by design."""
     tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and fault_of(leaf))
-    return any((part.isnan() | part.isposinf()).any() for t in tensors for part in floats_in(t))
+    parts = (part for tensor in tensors for part in finite.floats_in(tensor))
+    return any((part.isnan() | part.isposinf()).any() for part in parts)

@@ -1,14 +1,16 @@
-"""What `Recover` remembers: the record, which goes back with the run, and the plan, which does not.
+"""What `Recover` remembers.
 
 A decision names iterations, and never a checkpoint. A replay is exact, so whichever earlier
 checkpoint it starts from, it ends in the same state.
 """
 
 import dataclasses
+import math
 from typing import Any
 
+from ppx_hooks.extensions.recovery import thresholds
+from ppx_hooks.extensions.recovery.copies import RecentCopy
 from ppx_hooks.extensions.recovery.history import LossHistory, Rise
-from ppx_hooks.extensions.recovery.thresholds import REACH, WINDOW
 
 
 @dataclasses.dataclass
@@ -31,7 +33,7 @@ class Finding:
 
 @dataclasses.dataclass
 class Record:
-    """What has happened up to the current iteration.
+    """What has happened up to the current iteration. It goes back with the run.
 
     Attributes:
         histories: By the name of an update.
@@ -39,28 +41,30 @@ class Record:
         kept_at: The last iteration whose updates were all made.
         refused_at, regretted_at: The last in which one was skipped, and in which a script's own
             step should have been.
-        troubles: The iterations of the last `WINDOW` that count against the budget of skips.
+        troubles: The iterations of the last window that count against the budget of skips.
         in_a_row: How many of them there are since the last without trouble.
         totals: The counts that the logs show.
-        story: The latest events, for the error that ends a run.
     """
 
     histories: dict[str, LossHistory] = dataclasses.field(default_factory=dict)
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     kept_at: int = 0
-    refused_at: int = -WINDOW
-    regretted_at: int = -WINDOW
+    refused_at: int = -thresholds.WINDOW
+    regretted_at: int = -thresholds.WINDOW
     troubles: list[int] = dataclasses.field(default_factory=list)
     in_a_row: int = 0
     totals: dict[str, int] = dataclasses.field(default_factory=dict)
-    story: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def rises(self) -> list[Rise]:
         """Those that are under way."""
         return [history.rise for history in self.histories.values() if history.rise]
 
-    def end_rises(self, up_to: int) -> None:
+    def history(self, name: str) -> LossHistory:
+        """Return that of an update, which may be new."""
+        return self.histories.setdefault(name, LossHistory())
+
+    def end_rises(self, up_to: float) -> None:
         """Forget the rises that have begun up to an iteration."""
         for history in self.histories.values():
             if history.rise is not None and history.rise.since <= up_to:
@@ -70,12 +74,11 @@ class Record:
         """Add to one of the `totals`."""
         self.totals[name] = self.totals.get(name, 0) + number
 
-    def load(self, state: dict[str, Any]) -> None:
-        """Undo ``dataclasses.asdict``, in this object, which several others hold."""
-        histories = {
-            name: LossHistory.from_state(each) for name, each in state["histories"].items()
-        }
-        vars(self).update(state, histories=histories)
+    def give_up_since(self, iteration: int) -> None:
+        """Note that the weights are those of an earlier iteration again, while the data goes on."""
+        self.count("skipped", max(self.kept_at - iteration, 0))
+        self.kept_at, self.in_a_row = min(self.kept_at, iteration), 0
+        self.end_rises(math.inf)
 
 
 @dataclasses.dataclass
@@ -94,7 +97,7 @@ class Rollback:
 
 @dataclasses.dataclass
 class ReplayPlan:
-    """The decisions that a replay must follow.
+    """The decisions that a replay must follow. A roll-back leaves them alone.
 
     Attributes:
         floor: The iteration at which `Recover` joined the run.
@@ -119,14 +122,37 @@ class ReplayPlan:
 
     def horizon(self, iteration: int) -> int:
         """Return the latest iteration that no roll-back from now on will undo."""
-        return max(self.floor, max(self.furthest, iteration) - REACH)
+        return max(self.floor, max(self.furthest, iteration) - thresholds.REACH)
 
     def leaves_out(self, iteration: int) -> bool:
         """Return whether a roll-back has given up an iteration's batches."""
         return any(each.first <= iteration <= each.last for each in self.rollbacks)
 
-    def load(self, state: dict[str, Any]) -> None:
-        """Undo ``dataclasses.asdict``, in this object, which several others hold."""
-        rollbacks = [Rollback(**fields) for fields in state["rollbacks"]]
-        undone = {at: Finding(**fields) for at, fields in state["undone"].items()}
-        vars(self).update(state, rollbacks=rollbacks, undone=undone)
+
+class Ledger:
+    """The state of `Recover`, which all its parts share.
+
+    Attributes:
+        is_loaded: Whether it comes from a checkpoint.
+        keeps_plan: Whether the checkpoint that is being loaded is that of a roll-back.
+    """
+
+    def __init__(self) -> None:
+        self.record, self.plan, self.older = Record(), ReplayPlan(), RecentCopy()
+        self.is_loaded = self.keeps_plan = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return it as plain data."""
+        record, plan = dataclasses.asdict(self.record), dataclasses.asdict(self.plan)
+        return {"record": record, "plan": plan, "older": self.older.kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Undo `state_dict`. The objects stay, since an iteration under way may hold them."""
+        record, plan = state["record"], state["plan"]
+        histories = {name: LossHistory.from_state(h) for name, h in record["histories"].items()}
+        vars(self.record).update(record, histories=histories)
+        self.older.kept, self.is_loaded = state["older"], True
+        if not self.keeps_plan:
+            rollbacks = [Rollback(**fields) for fields in plan["rollbacks"]]
+            undone = {at: Finding(**fields) for at, fields in plan["undone"].items()}
+            vars(self.plan).update(plan, rollbacks=rollbacks, undone=undone)

@@ -1,91 +1,144 @@
-"""Puts what `Recover` meets into words, events and counts. All ranks call each method together."""
+"""Puts what `Recover` meets into words, events and counts, so that bad data can be found."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ppx_hooks._support.console.secrets import masked
-from ppx_hooks.data.failures import Failure, Origin
-from ppx_hooks.extensions.recovery import samples
-from ppx_hooks.extensions.recovery.events import Events
-from ppx_hooks.extensions.recovery.ledger import Finding, Record
-from ppx_hooks.manager import ExtensionsManager
+import numpy as np
+from torch import Tensor
 
-_STORY_LINES = 5
+from ppx_hooks._support.console.secrets import masked
+from ppx_hooks.batches.structure import fields_of
+from ppx_hooks.data.failures import Origin
+from ppx_hooks.extensions.recovery.events import Events, as_json
+from ppx_hooks.extensions.recovery.ledger import Finding, Ledger
+from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.storage import Location
+
+_STORY_LINES, _PRINTED_SAMPLES, _PREVIEWED_ROWS, _PREVIEWED_VALUES = 5, 8, 64, 16
 
 
 class Narrator:
-    """Tells of the iteration under way, whose batches came from `origins`.
+    """All ranks call each method together.
 
     Attributes:
-        last_trace: The traceback of the loader's latest error.
+        batches: Those of the iteration under way, each with its origin.
     """
 
-    def __init__(
-        self, manager: ExtensionsManager, events: Events, record: Record, origins: Sequence[Origin]
-    ) -> None:
-        self._manager, self._events, self._record, self._origins = manager, events, record, origins
-        self.last_trace = ""
-
-    def origins(self, batches: int) -> list[Origin]:
-        """Return those of an iteration with so many batches. The last of an epoch may be short."""
-        return list(self._origins)[-batches:]
+    def __init__(self, manager: ExtensionsManager, events: Events, ledger: Ledger) -> None:
+        self._manager, self._events, self._ledger = manager, events, ledger
+        self.batches: Sequence[tuple[Any, Origin]] = ()
+        self._story: list[tuple[str, str | None]] = []  # Messages, with a loader's traceback.
 
     def _tell(self, kind: str, now: int, rank: int | None, text: str, **details: Any) -> None:
-        message = masked(f"Iteration {now}: {text}.")  # The story goes into checkpoints.
-        self._record.story = [*self._record.story[1 - _STORY_LINES :], message]
+        message = masked(f"Iteration {now}: {text}.")
+        self._story = [*self._story[1 - _STORY_LINES :], (message, details.get("traceback"))]
         self._events.add(kind, now, rank, message, **details)
 
-    def skip(self, finding: Finding, batches: Sequence[Any], now: int) -> None:
+    def _places(self, only: int | None, with_values: bool = True) -> list[dict[str, Any]]:
+        """Say where the iteration's batches came from, on all ranks or on one."""
+        ranks, own = self._manager.ranks, []
+        for batch, origin in self.batches if only in (None, ranks.rank) else ():
+            own.append(_place(origin, ranks.rank, origin.samples))
+            if origin.samples is None:
+                own[-1]["preview"] = as_json(_preview(batch)) if with_values else None
+        return [place for part in ranks.exchange("the samples of an update", own) for place in part]
+
+    def skipped(self, finding: Finding, now: int) -> None:
         """Tell of an update that is not made."""
-        ranks = self._manager.ranks
-        found = samples.describe(self.origins(len(batches)), batches, ranks, finding.rank)
-        text = f"{finding.text}. Skipping the update of {samples.in_words(found, ranks.size)}"
-        self._record.count("skipped")
-        self._tell(finding.kind, now, finding.rank, text, batches=found, **finding.values)
+        places = self._places(finding.rank)
+        text = f"{finding.text}. Skipping the update of {self._in_words(places)}"
+        self._tell(finding.kind, now, finding.rank, text, batches=places, **finding.values)
 
-    def left_out(self, batches: Sequence[Any], now: int) -> None:
+    def left_out(self, now: int) -> None:
         """Note the samples of an iteration that a roll-back has given up. That has been printed."""
-        found = samples.describe(self.origins(len(batches)), batches, self._manager.ranks, None)
-        self._record.count("skipped")
         text = f"Iteration {now} is left out after a roll-back."
-        self._events.write("left_out", now, None, text, batches=found)
+        self._events.write("left_out", now, None, text, batches=self._places(None))
 
-    def failures(self, origin: Origin, now: int, loader: str = "the loader") -> None:
+    def failed(self, origin: Origin, now: int, loader: str = "the loader") -> None:
         """Tell of each rank that has failed to load its batch at one place."""
         for rank, failure in origin.failures.items():
             if failure is not None:
-                self._failure(origin, rank, failure, now, loader)
+                self._ledger.record.count("bad_batches")
+                place = _place(origin, rank, failure.samples, at_fault=failure.at_fault)
+                text = f"{loader} has failed at {self._in_words([place])}, with {failure.error}"
+                details = {"batches": [place], "traceback": failure.trace}
+                details["number"] = f"{loader} {origin.position}"
+                self._tell("loader_error", now, rank, f"{text}. Skipping the batch", **details)
 
-    def _failure(self, origin: Origin, rank: int, failure: Failure, now: int, loader: str) -> None:
-        found = [samples.describe_failure(origin, rank, failure)]
-        where = samples.in_words(found, self._manager.ranks.size)
-        text = f"{loader} has failed at {where}, with {failure.error}. Skipping the batch"
-        self._record.count("bad_batches")
-        self.last_trace = failure.trace
-        details = {"batches": found, "traceback": failure.trace}
-        self._tell("loader_error", now, rank, text, number=f"{loader} {origin.position}", **details)
-
-    def split(self, name: str, size: int, short: list[int], batches: int = 0) -> None:
-        """Tell of the size that fits, for "train" or for an evaluator, and remember it.
-
-        `batches` is the number of those that the training iteration has.
-        """
-        manager, is_training = self._manager, name == "train"
-        rank = short[0] if len(short) == 1 else None
+    def split(self, name: str, size: int, short: list[int]) -> None:
+        """Tell of the size that fits, for "train" or for an evaluator, and remember it."""
+        manager, rank = self._manager, short[0] if len(short) == 1 else None
+        self._ledger.record.sizes[name] = size
+        self._ledger.record.count("splits")
         details: dict[str, Any] = {"size": size, "number": f"{name} {size}"}
-        if is_training:
-            unseen = [None] * batches  # Nothing is wrong with their values.
-            details["batches"] = samples.describe(
-                self.origins(batches), unseen, manager.ranks, rank
-            )
-        where = f" on rank {rank}" if rank is not None and manager.ranks.size > 1 else ""
-        which = "training batches" if is_training else f"the batches of {name}"
-        text = f"memory has run out{where}. From now on, {which} are split into pieces of {size}"
-        if is_training and (unit := manager.trainer.handler.cutter.unit) != "samples":
-            text += f" {unit}"
-        parts = (part for model in manager.raw_models.values() for part in model.modules())
-        if is_training and any(getattr(p, "running_mean", None) is not None for p in parts):
-            text += ", and BatchNorm takes its statistics from each piece alone"
-        self._record.sizes[name] = size
-        self._record.count("splits")
-        self._tell("out_of_memory", manager.iteration + is_training, rank, text, **details)
+        cure = f"the batches of {name} are split into pieces of {size}"
+        if name == "train":
+            details["batches"] = self._places(rank, with_values=False)
+            cure = f"training batches are split into pieces of {size}"
+            if (unit := manager.trainer.handler.cutter.unit) != "samples":
+                cure += f" {unit}"
+            parts = (part for model in manager.raw_models.values() for part in model.modules())
+            if any(getattr(part, "running_mean", None) is not None for part in parts):
+                cure += ", and BatchNorm takes its statistics from each piece alone"
+        text = f"memory has run out{self._on(rank)}. From now on, {cure}"
+        self._tell("out_of_memory", manager.iteration + (name == "train"), rank, text, **details)
+
+    def going_back(self, to: int) -> None:
+        """Tell of the plan's request, for which the run takes the state of an iteration."""
+        plan, request = self._ledger.plan, self._ledger.plan.going_back
+        assert request is not None
+        now, details = request["iteration"], {"to": to, "skipped": request["skipped"]}
+        text = f"Iteration {now}: {request['text']}, from the state at iteration {to}."
+        self._events.add(request["kind"], now, None, text, number=plan.returns, **details)
+
+    def giving_up(self, story: str) -> None:
+        """Note that the run ends, with the first line of the plan's story."""
+        text, number = story.partition(" The latest events")[0], self._ledger.plan.returns
+        self._events.write("gave_up", self._manager.iteration, None, text, number=number)
+
+    def error(self, story: str, saved: Location | None) -> RuntimeError:
+        """Return the error that ends the run."""
+        lines = "".join(f"\n  {message}" for message, _ in self._story)
+        where = f"The run is saved in {saved}. " if saved else ""
+        error = RuntimeError(f"{story}{lines}\n{where}All events are in {self._events.path}.")
+        if traces := [trace for _, trace in self._story if trace]:
+            error.__cause__ = RuntimeError(f"The loader's last error:\n{traces[-1]}")
+        return error
+
+    def _on(self, rank: int | None) -> str:
+        return f" on rank {rank}" if rank is not None and self._manager.ranks.size > 1 else ""
+
+    def _in_words(self, places: list[dict[str, Any]]) -> str:
+        """Name the first few samples, or for data without indices the place of the batch."""
+        first = places[0]
+        if any(place["rank"] != first["rank"] for place in places):
+            return f"batch {first['batch']} of pass {first['pass']} on all ranks"
+        if first["samples"] is None:
+            numbers = ", ".join(str(place["batch"]) for place in places)
+            noun = "batches" if len(places) > 1 else "batch"
+            return f"{noun} {numbers} of pass {first['pass']}{self._on(first['rank'])}"
+        chosen = [place.get("at_fault") or place["samples"] for place in places]
+        samples = [s for part in chosen for s in (part if isinstance(part, list) else [part])]
+        listed = ", ".join(map(str, samples[:_PRINTED_SAMPLES]))
+        if len(samples) > _PRINTED_SAMPLES:
+            listed += f" and {len(samples) - _PRINTED_SAMPLES} more"
+        return f"{'sample' if len(samples) == 1 else 'samples'} {listed}{self._on(first['rank'])}"
+
+
+def _place(origin: Origin, rank: int, samples: Any, **more: Any) -> dict[str, Any]:
+    place = {"rank": rank, "pass": origin.passes, "batch": origin.position, "samples": samples}
+    return dict(as_json(place | more))
+
+
+def _preview(part: Any) -> Any:
+    """Return the first values of each sample, by which it can be found in data without indices."""
+    if isinstance(part, Tensor) and (part.is_sparse or part.is_nested):
+        return None
+    if isinstance(part, Tensor | np.ndarray):
+        rows = part.reshape(len(part), -1) if part.ndim > 1 and len(part) else part.reshape(-1, 1)
+        return rows[:_PREVIEWED_ROWS, :_PREVIEWED_VALUES]
+    if (fields := fields_of(part)) is not None:
+        return {key: _preview(value) for key, value in fields.items()}
+    if isinstance(part, list | tuple):
+        return list(map(_preview, part[:_PREVIEWED_ROWS]))
+    return part[:200] if isinstance(part, str) else part if isinstance(part, int | float) else None

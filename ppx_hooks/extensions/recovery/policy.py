@@ -1,17 +1,17 @@
 """When to roll back and when to give up. It decides from the ledger alone, alike on all ranks."""
 
 import dataclasses
+from typing import NamedTuple
 
 from ppx_hooks.extensions.recovery.history import Rise
-from ppx_hooks.extensions.recovery.ledger import Finding, Record, ReplayPlan, Rollback
+from ppx_hooks.extensions.recovery.ledger import Finding, Ledger, Rollback
 from ppx_hooks.extensions.recovery.thresholds import MARGIN, SOON, WINDOW
 
 _BAD_DATA = "Mend the data, or raise the budget: Recover({}=...)."
 _DIVERGES = "Lower the learning rate, clip the gradients, or look at the samples."
 
 
-@dataclasses.dataclass(frozen=True)
-class Budgets:
+class Budgets(NamedTuple):
     """The arguments of `Recover` with these names."""
 
     skips: int
@@ -20,16 +20,11 @@ class Budgets:
 
 
 class Policy:
-    """Writes decisions into the plan, for the iteration `now` that has just been attempted.
+    """Writes decisions into the plan, for the iteration `now` that has just been attempted."""
 
-    If the data cannot be read again, `in_memory` is the iteration of the one state to go back to.
-    """
-
-    def __init__(
-        self, budgets: Budgets, record: Record, plan: ReplayPlan, now: int, in_memory: int | None
-    ) -> None:
-        self._budgets, self._record, self._plan = budgets, record, plan
-        self._now, self._in_memory = now, in_memory
+    def __init__(self, budgets: Budgets, ledger: Ledger, now: int) -> None:
+        self._budgets, self._now = budgets, now
+        self._record, self._plan, self._older = ledger.record, ledger.plan, ledger.older
 
     def count_trouble(self, finding: Finding | None) -> None:
         """Count an iteration in which an update, or without a `finding` a batch, was skipped."""
@@ -98,7 +93,7 @@ class Policy:
     def _train_through(self, earlier: list[Rollback], since: int, cause: str) -> None:
         """Leaving batches out has not helped, so the rise may be a part of this training."""
         text = f"{cause}, but the roll-backs are spent. Training on, as without Recover"
-        if earlier and self._in_memory is None:
+        if earlier and not self._older.is_whole:
             since = self._withdraw(earlier, since)
             self._change_course("new_level", since, f"{text}, and on what they left out")
         else:
@@ -126,8 +121,8 @@ class Policy:
 
     def _reachable(self, first: int) -> int:
         """Return the iteration nearest to `first` that the run can get back to before."""
-        if self._in_memory is not None:
-            return self._in_memory + 1
+        if self._older.is_whole:  # There is only one state to go back to.
+            return int(self._older.kept["iteration"]) + 1 if self._older.kept else self._now
         return max(first, self._plan.horizon(self._now) + 1)
 
     def _change_course(
@@ -159,5 +154,5 @@ class Policy:
             for each in self._plan.rollbacks
             if each.last > self._now - WINDOW
         ]
-        events = "".join(f"\n  {line}" for line in [*rollbacks, *self._record.story])
+        events = "".join(f"\n  {line}" for line in rollbacks)  # The narrator adds the others.
         return f"Recover gives up: {why}. {cure} The latest events:{events}"

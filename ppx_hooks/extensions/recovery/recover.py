@@ -1,29 +1,32 @@
 """Recover: skip what is bad, split what does not fit, and roll back what has diverged."""
 
-import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ppx_hooks._support import arguments
-from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.memory import is_out_of_memory
 from ppx_hooks.data import loaders
 from ppx_hooks.data.failures import Tolerance
 from ppx_hooks.evaluation.evaluator import Evaluator
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.recovery.anchors import Anchors
-from ppx_hooks.extensions.recovery.copies import RecentCopy
 from ppx_hooks.extensions.recovery.evaluations import Supervisor
 from ppx_hooks.extensions.recovery.events import Events
-from ppx_hooks.extensions.recovery.iterations import Iterations
-from ppx_hooks.extensions.recovery.ledger import Record, ReplayPlan
+from ppx_hooks.extensions.recovery.gate import Iteration, UpdateGate
+from ppx_hooks.extensions.recovery.ledger import Finding, Ledger
 from ppx_hooks.extensions.recovery.narrator import Narrator
+from ppx_hooks.extensions.recovery.own_steps import OwnSteps
 from ppx_hooks.extensions.recovery.policy import Budgets, Policy
+from ppx_hooks.extensions.recovery.rewinder import Rewinder
+from ppx_hooks.extensions.recovery.thresholds import LONGEST_RISE, WINDOW
 from ppx_hooks.extensions.safeguards import add_once
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.extensions.saving.keep_best import KeepBest
-from ppx_hooks.extensions.training.guard import DivergenceCheck
-from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.extensions.training.guard import DivergenceCheck, is_loss
+from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.manager.update import RunStep
 from ppx_hooks.step.handler import Handler
 
@@ -73,8 +76,8 @@ class Recover(StockExtension):
         )
         self._spikes = arguments.flag("spikes", spikes)
         self._data_errors = None if data_errors is None else _checked(data_errors)
-        self._record, self._plan, self._older = Record(), ReplayPlan(), RecentCopy()
-        self._has_state = self._is_going_back = self._awaits_weights = False
+        self._ledger = ledger = Ledger()
+        self._record, self._plan, self._older = ledger.record, ledger.plan, ledger.older
 
     def expect_change(self) -> None:
         """Take the next losses as usual. Call it on all ranks when the objective changes."""
@@ -100,7 +103,7 @@ class Recover(StockExtension):
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._origins = manager.tolerate(self._data_errors)
-        self._narrator = narrator = Narrator(manager, self._events, self._record, self._origins)
+        self._narrator = narrator = Narrator(manager, self._events, self._ledger)
         manager.windows.gauges.append(self._totals)
         for entry in manager.entries:
             if isinstance(entry.extension, KeepBest):
@@ -110,52 +113,33 @@ class Recover(StockExtension):
                 entry.extension.supervisor = Supervisor(manager, entry.name, *parts)
 
     def before_train(self, manager: ExtensionsManager) -> None:
-        plan, older = self._plan, self._older
-        older.join(manager, is_whole=not loaders.can_seek(manager.loader))
-        self._anchors = anchors = Anchors(manager, plan, keeps_states=not older.is_whole)
-        parts = self._record, plan, older, anchors, self._narrator
-        self._iterations = Iterations(manager, *parts, self._policy, self._spikes)
-        if isinstance(handler := manager.trainer.handler, Handler):
-            handler.gate = self._iterations.gate
-        self._is_going_back = False
-        is_own = self._has_state and manager.resumed_in_place
-        if not (older.is_whole or (is_own and anchors.reach(plan.horizon(manager.iteration)))):
-            plan.floor, plan.going_back = manager.iteration, None
-            manager.at_cut(self._save_start, phase="last")
-        self._act(manager.iteration)
+        handler, ledger = manager.trainer.handler, self._ledger
+        ledger.older.join(manager, is_whole=not loaders.can_seek(manager.loader))
+        self._rewinder = Rewinder(manager, ledger, self._narrator)
+        self._gate = UpdateGate(manager, ledger, self._narrator, self._spikes)
+        self._own_steps = None
+        if isinstance(handler, Handler):
+            handler.gate = self._gate
+        if not isinstance(handler, Handler) or handler.has_own_step:
+            self._own_steps = OwnSteps(manager, self._gate, self._rewinder.are_weights_finite)
+        self.after_rollback(manager)
 
-    def _save_start(self, manager: ExtensionsManager) -> None:
-        parts = modules.parts_of(manager.models.values())
-        # A lazy layer has no weights to save until it has seen a batch.
-        self._awaits_weights = not manager.iteration and any(map(modules.is_lazy, parts))
-        if not self._awaits_weights:
-            self._anchors.save_start(manager)
+    def after_rollback(self, manager: ExtensionsManager) -> None:
+        self._ledger.keeps_plan = False
+        self._rewinder.act(manager.iteration)
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        handler = getattr(manager.trainer, "handler", None)
-        if isinstance(handler, Handler):
+        if isinstance(handler := getattr(manager.trainer, "handler", None), Handler):
             handler.gate = None
         for entry in manager.entries:
             if isinstance(entry.extension, Evaluator):
                 entry.extension.supervisor = None
 
-    # An iteration.
+    def state_dict(self) -> dict[str, Any]:
+        return self._ledger.state_dict()
 
-    def _iterate(self, step: RunStep, batches: Sequence[Any], sizes: Sequence[Any]) -> Any:
-        manager, now = self._manager, self._manager.iteration + 1
-        if self._awaits_weights:
-            manager.at_cut(self._save_start, phase="last")
-        elif now == self._plan.furthest:  # A crash from here on need not repeat the roll-back.
-            self._anchors.save_soon()
-        result = self._iterations.make(step, batches, sizes)
-        self._act(now)
-        # After going back in memory, this iteration's update is given up with the earlier ones.
-        return self._iterations.uncounted(None) if self._plan.leaves_out(now) else result
-
-    def _policy(self, now: int) -> Policy:
-        kept = self._older.kept or {"iteration": now - 1}
-        in_memory = kept["iteration"] if self._older.is_whole else None
-        return Policy(self._budgets, self._record, self._plan, now, in_memory)
+    def load_state_dict(self, to_load: dict[str, Any]) -> None:
+        self._ledger.load_state_dict(to_load)
 
     def _totals(self) -> dict[str, float]:
         """Give the logs the counts so far. Those of a healthy run get none."""
@@ -166,74 +150,123 @@ class Recover(StockExtension):
     def _check_the_end(self, manager: ExtensionsManager) -> None:
         plan, returns = self._plan, self._plan.returns
         if plan.going_back is None and plan.halt is None:
-            self._policy(manager.iteration).at_the_end(self._anchors.are_weights_finite())
-            self._act(manager.iteration)
+            policy = Policy(self._budgets, self._ledger, manager.iteration)
+            policy.at_the_end(self._rewinder.are_weights_finite())
+            self._rewinder.act(manager.iteration)
             if plan.returns > returns:  # Going back in memory leaves the run at its end.
                 self._check_the_end(manager)
 
-    # Going back, and giving up.
+    # An iteration.
 
-    def _act(self, now: int) -> None:
-        plan, request = self._plan, self._plan.going_back
-        if request is not None and request["latest"] == request["iteration"]:
-            self._announce(request["latest"])  # The run goes on from where it is.
-        elif request is not None and self._older.is_whole:
-            self._go_back_in_memory(request["latest"])
-        if plan.going_back is not None:
-            self._manager.at_cut(self._go_back, phase="first")
-        elif plan.halt is not None and now >= plan.halt[0]:
-            self._manager.at_cut(self._halt, phase="first")
+    def _iterate(self, step: RunStep, batches: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        now, narrator, result = self._manager.iteration + 1, self._narrator, None
+        self._policy = Policy(self._budgets, self._ledger, now)
+        origins = list(self._origins)[-len(batches) :]  # An epoch's last update may have fewer.
+        narrator.batches = list(zip(batches, origins, strict=True))
+        self._rewinder.begin_iteration(now)
+        ranks = self._manager.ranks.data.size
+        loaded = [n for n, origin in enumerate(origins) if len(origin.failures) < ranks]
+        if self._plan.leaves_out(now):
+            self._record.count("skipped")
+            narrator.left_out(now)
+        else:
+            for origin in origins:
+                narrator.failed(origin, now)
+            if loaded:
+                iteration = Iteration([batches[n] for n in loaded], [sizes[n] for n in loaded])
+                result = self._update(step, iteration, now, any(o.failures for o in origins))
+            else:
+                self._record.count("skipped")
+                self._policy.count_trouble(None)
+        narrator.batches, self._gate.iteration = (), Iteration()
+        self._rewinder.act(now)
+        # After going back in memory, this iteration's update is given up with the earlier ones.
+        return self._uncounted(None) if not loaded or self._plan.leaves_out(now) else result
 
-    def _announce(self, to: int) -> None:
-        request, self._plan.going_back = self._plan.going_back, None
-        assert request is not None
-        now, details = request["iteration"], {"to": to, "skipped": request["skipped"]}
-        text = f"Iteration {now}: {request['text']}, from the state at iteration {to}."
-        self._events.add(request["kind"], now, None, text, number=self._plan.returns, **details)
+    def _update(self, step: RunStep, iteration: Iteration, now: int, lacks_batches: bool) -> Any:
+        """Attempt the update, and have the policy decide what follows from it."""
+        record, result = self._record, self._run(step, iteration, now)
+        if finding := iteration.regretted or iteration.refused:
+            result = self._uncounted(None if iteration.regretted else result)
+            self._skip(finding, iteration.regretted is not None, now)
+        elif lacks_batches:
+            record.kept_at = now
+            self._policy.count_trouble(None)
+        else:
+            record.kept_at, record.in_a_row = now, 0
+        self._older.settle(is_healthy=not (finding or record.rises))
+        if confirmed := next((rise for rise in record.rises if rise.is_confirmed), None):
+            self._policy.confirmed(confirmed)
+        record.end_rises(now - LONGEST_RISE)
+        return result
 
-    def _go_back_in_memory(self, to: int) -> None:
-        """Put the weights and the optimizers back, while the counters and the data go on."""
-        record = self._record
-        self._announce(to)
-        self._older.go_back()
-        record.count("skipped", max(record.kept_at - to, 0))
-        record.kept_at, record.in_a_row = min(record.kept_at, to), 0
-        record.end_rises(self._manager.iteration + 1)
+    def _run(self, step: RunStep, iteration: Iteration, now: int) -> StepResult | None:
+        record, older, gate = self._record, self._older, self._gate
+        is_compiled = getattr(self._manager.trainer.handler, "compiled", None) is not None
+        # Trouble tends to come again, and a step that has been made is costly to take back.
+        is_wary = "train" in record.sizes or now < record.refused_at + WINDOW
+        gate.allows_one_graph = is_compiled and not (is_wary or now in self._plan.checked)
+        gate.iteration, iteration.refused = iteration, self._plan.undone.get(now)
+        must_undo = older.is_whole and now < record.regretted_at + WINDOW
+        if must_undo or (older.is_due() and not record.rises):
+            older.take()
+        try:
+            with iteration.undo:
+                if self._own_steps is not None:
+                    return self._own_steps.run(step, record)
+                return None if iteration.refused else step(iteration.batches, iteration.sizes)
+        except Exception as error:
+            if not (
+                gate.allows_one_graph and self._manager.ranks.size == 1 and is_out_of_memory(error)
+            ):
+                raise
+            iteration.regretted = Finding("out_of_memory", "memory has run out")
+            return None
 
-    def _go_back(self, manager: ExtensionsManager) -> None:
-        def announce(to: int) -> None:
-            self._announce(to)
-            self._is_going_back = True
+    def _skip(self, finding: Finding, has_stepped: bool, now: int) -> None:
+        """Act on an update that was refused, or should have been."""
+        is_lost = finding.kind == "non_finite" and not self._rewinder.are_weights_finite()
+        # A forward pass may have written the batch's NaN into more than the buffers.
+        if has_stepped or (is_lost and finding.is_in_data and now not in self._plan.undone):
+            if not self._undo(finding, now):
+                return
+            is_lost = is_lost and not self._rewinder.are_weights_finite()
+        self._record.refused_at = now
+        self._record.count("skipped")
+        self._narrator.skipped(finding, now)
+        if is_lost:
+            self._policy.weights_are_lost()
+        elif finding.kind != "spike":  # Their rule bounds how many there are.
+            self._policy.count_trouble(finding)
 
-        if (request := self._plan.going_back) and manager.stage == "training":  # Or a resume will.
-            self._anchors.go_back(request["latest"], announce)
+    def _undo(self, finding: Finding, now: int) -> bool:
+        """Take back a step that has been made. Return whether that is done without going back."""
+        older, record, is_one_graph = self._older, self._record, self._gate.allows_one_graph
+        if not older.is_whole:
+            self._policy.redo(finding, is_one_graph)
+            return False
+        record.refused_at = now
+        record.regretted_at = record.regretted_at if is_one_graph else now
+        if older.unproven is not None and finding.kind != "out_of_memory":
+            older.go_back_to(older.unproven)
+            return True
+        if finding.kind != "spike":  # A spike does less harm than losing the latest updates.
+            self._policy.weights_are_lost(f"{finding.text}, and the step has begun")
+        return False
 
-    def after_rollback(self, manager: ExtensionsManager) -> None:
-        self._is_going_back = False
-        self._act(manager.iteration)
-
-    def _halt(self, manager: ExtensionsManager) -> None:
-        if self._plan.halt is None or manager.stage != "training":
-            return
-        (_, story), self._plan.halt = self._plan.halt, None
-        first_line, number = story.partition(" The latest events")[0], self._plan.returns
-        self._events.write("gave_up", manager.iteration, None, first_line, number=number)
-        # A run that has learned nothing would only tie its folder to the faulty data.
-        saved = f"The run is saved in {self._anchors.save_now()}. " if self._record.kept_at else ""
-        error = RuntimeError(f"{story}\n{saved}All events are in {self._events.path}.")
-        if (trace := self._narrator.last_trace) and "the loader has failed" in story:
-            raise error from RuntimeError(f"The loader's last error:\n{trace}")
-        raise error
-
-    def state_dict(self) -> dict[str, Any]:
-        record, plan = dataclasses.asdict(self._record), dataclasses.asdict(self._plan)
-        return {"record": record, "plan": plan, "older": self._older.kept}
-
-    def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._record.load(to_load["record"])
-        self._older.kept, self._has_state = to_load["older"], True
-        if not self._is_going_back:
-            self._plan.load(to_load["plan"])
+    def _uncounted(self, result: StepResult | None) -> StepResult:
+        """Return the result of a skipped iteration, whose reports reach no mean."""
+        manager, observation = self._manager, self._manager.observation
+        if result is None:
+            result = StepResult({}, skipped=list(manager.optimizers.values()))
+        for key, value in observation.items():
+            if type(value) is tuple and len(value) == 2:
+                observation[key] = value[0], 0
+        # An extension that reads these in every iteration still finds them.
+        usual = (k for k in sorted(manager.reported) if k.startswith("train/"))
+        absent = [k for k in usual if (is_loss(k) or "grad_norm" in k) and k not in observation]
+        values = dict.fromkeys(absent, torch.tensor(math.nan, device="cpu")) | dict(result.values)
+        return result._replace(values=values, counts={}, items=0, addends={})
 
 
 def _checked(errors: Any) -> tuple[type[Exception], ...]:

@@ -47,8 +47,6 @@ WINDOW = 1000
 
 # Single updates and batches.
 
-#: Beyond this gradient norm a square overflows in float32, which ruins Adam's state.
-LARGEST_NORM = 1e19
 #: With ``spikes=True``, a spike is so many times the upper quartile of the `RECENT` updates.
 SPIKE_FACTOR = 10
 #: An evaluation may lose this share of its batches. Beyond it, its score could not be compared.

@@ -1,7 +1,7 @@
 """End a run that has met NaN, on all ranks, without ever waiting for the device.
 
 `NonFiniteGuard` looks at every loss. `DivergenceCheck`, which comes with any log or checkpoint,
-looks at a weight now and then.
+looks at a weight now and then. Both give their readings to an alarm.
 """
 
 import math
@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ppx_hooks._support.events import GLANCE_PERIOD
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks._support.models import devices, modules
+from ppx_hooks.checkpoints.finite import Reading, floats_in
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
@@ -44,11 +45,12 @@ class _Alarm:
         self._on_host = found
         self._on_devices: dict[tuple[str, torch.device], tuple[Tensor, Tensor]] = {}
 
-    def note(self, what: str, is_bad: Any, iteration: int) -> None:
-        if not isinstance(is_bad, Tensor) or is_bad.is_cpu:
-            if is_bad:
+    def note(self, what: str, reading: Reading, iteration: int) -> None:
+        if not isinstance(is_sound := reading.is_sound, Tensor) or is_sound.is_cpu:
+            if not is_sound:
                 self._on_host.setdefault(what, iteration)
             return
+        is_bad = ~is_sound
         if (key := (what, is_bad.device)) not in self._on_devices:
             first = torch.zeros_like(is_bad, dtype=torch.int64)
             self._on_devices[key] = first, devices.host_scalar(is_bad, torch.int64)
@@ -86,11 +88,8 @@ class NonFiniteGuard(StockExtension):
 
     trigger = (1, "iteration")
     priority = PRIORITY_WRITER + 200  # Before anything averages, evaluates or saves the weights.
-    needs_all_ranks = True
-    reports = False
-    same_on_all_ranks = True
-
-    reads_outputs = False
+    needs_all_ranks = same_on_all_ranks = True
+    reports = reads_outputs = False
 
     def __init__(self, keys: str | Iterable[str] | None = None) -> None:
         listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
@@ -115,9 +114,7 @@ class NonFiniteGuard(StockExtension):
             watched = {"The loss": manager.outputs.loss}
         for key, value, count in weigh(watched, manager.counts):
             self._has_seen = True
-            is_bad = ~value.isfinite() if isinstance(value, Tensor) else not math.isfinite(value)
-            # A mean over no items is a NaN that does no harm.
-            self._alarm.note(key, is_bad & (count != 0), manager.iteration)
+            self._alarm.note(key, Reading(value, count), manager.iteration)
 
     def after_train_epoch(self, manager: ExtensionsManager) -> None:
         if not self._has_seen:
@@ -182,18 +179,18 @@ class DivergenceCheck(StockExtension):
         """Pick some trained weights, from all over the models, that are numbers now."""
         held = [p for o in manager.optimizers.values() for p in modules.parameters_of(o)]
         weights = held or [p for model in manager.raw_models.values() for p in model.parameters()]
-        weights = [p for p in reversed(weights) if p.requires_grad and _can_be_indexed(p)]
+        weights = [p for p in reversed(weights) if p.requires_grad]
         chosen = weights[:: math.ceil(len(weights) / _PROBES) or 1]
-        self._probes = [weight for weight in chosen if not _starts_with_nan(weight)]
+        self._probes = [weight for weight in chosen if math.isfinite(_first_of(weight))]
 
     def glance(self, manager: ExtensionsManager) -> None:
         """Look at the next weight in turn."""
         now = manager.iteration
         if manager.skipped and any(s.get_scale() < LOWEST_SCALE for s in manager.scalers.values()):
-            self._alarm.note("Dozens of updates in a row have been skipped", True, now)
+            self._alarm.note("Dozens of updates in a row have been skipped", Reading(math.nan), now)
         if self._probes:
             weight = self._probes[now // GLANCE_PERIOD % len(self._probes)]
-            self._alarm.note("The weights have become NaN", _starts_with_nan(weight), now)
+            self._alarm.note("The weights have become NaN", Reading(_first_of(weight)), now)
         else:
             self._choose(manager)  # Lazy layers had no weights at the start.
         self._alarm.fire_if_bad()
@@ -208,14 +205,6 @@ class DivergenceCheck(StockExtension):
             )
 
 
-def _can_be_indexed(weight: Tensor) -> bool:
-    if nn.parameter.is_lazy(weight) or weight.is_meta or weight.is_nested:
-        return False
-    local = modules.local_part(weight)
-    is_plain = type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_plain and local.layout == torch.strided and local.numel() > 0
-
-
-def _starts_with_nan(weight: Tensor) -> Tensor:
-    local = modules.local_part(weight.detach())
-    return local[(0,) * local.ndim].isnan()
+def _first_of(weight: Tensor) -> Any:
+    """Return the first number that this rank stores of a weight, or NaN if there is none."""
+    return next((part[(0,) * part.ndim] for part in floats_in(weight) if part.numel()), math.nan)
