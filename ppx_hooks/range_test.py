@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import gc
 import importlib.util
-import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
@@ -21,6 +20,7 @@ from ppx_hooks._support.internals.data_loader import copy_with
 from ppx_hooks._support.internals.optimizers import takes_load_hooks
 from ppx_hooks._support.models import buffers, modes, modules
 from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.models.sandbox import Sandbox, contents_kept
 from ppx_hooks._support.reachable import reachable
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks._support.serialization import codec, members
@@ -29,7 +29,8 @@ from ppx_hooks._support.variables import declares_state, is_installed, variables
 from ppx_hooks.checkpoints.start import StartFrom
 from ppx_hooks.data.loaders import check_loader, is_map_style, is_single_pass
 from ppx_hooks.extensions import Distribute, ProgressBar
-from ppx_hooks.extensions.training.scheduler_search import holders_of, schedulers_among
+from ppx_hooks.extensions.logs.curves import picture_in
+from ppx_hooks.extensions.training.script_schedulers import find_schedulers
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
 from ppx_hooks.storage import PathOrUrl
@@ -83,17 +84,13 @@ class RangeTest:
         axes.grid(alpha=0.3)
         axes.legend()
         if path is not None:
-            target, picture = storage.output(path), io.BytesIO()
-            figure.savefig(picture, format=PurePosixPath(target.name).suffix[1:] or "png")
-            target.write_bytes(picture.getvalue())
+            target = storage.output(path)
+            target.write_bytes(picture_in(PurePosixPath(target.name).suffix[1:] or "png", figure))
             target.wait()
         return figure
 
     def _repr_png_(self) -> bytes | None:
-        if importlib.util.find_spec("matplotlib") is None:
-            return None
-        self.plot().savefig(picture := io.BytesIO(), format="png")
-        return picture.getvalue()
+        return picture_in("png", self.plot()) if importlib.util.find_spec("matplotlib") else None
 
     def __repr__(self) -> str:
         tried = f"{len(self.rates)} rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
@@ -117,9 +114,9 @@ def find_lr(
         optimizer.param_groups[0]["lr"] = found.suggestion
 
     The updates are the trainer's own, with its precision, accumulation and ranks, but without its
-    other extensions. All that a checkpoint would hold goes back, so the run that follows is the
-    same, bit for bit, as without the trial. The script's other variables are never written to,
-    and any that its own code has changed meanwhile are named.
+    other extensions. The models and all that a checkpoint would hold go back, so the run that
+    follows is the same, bit for bit, as without the trial. The script's other variables are never
+    written to, and any that its own code has changed meanwhile are named.
 
     Args:
         loader: A DataLoader over a dataset with indices, or a list of batches.
@@ -206,34 +203,24 @@ def _trial(trainer: Trainer, sweep: "_Sweep", folder: str) -> Trainer:
 @contextlib.contextmanager
 def _outside_kept(trainer: Trainer, loader: Any) -> Iterator[None]:
     """Put back what a run changes and no checkpoint holds, or holds only for the next start."""
-    models, handler = list(trainer.models.values()), trainer.handler
-    gradients = {p: p.grad for model in models for p in model.parameters() if p.grad is not None}
+    handler = trainer.handler
     generators = GlobalGenerators(owned_generators(loader), trainer.manager.device)
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators.preserved())
-        stack.enter_context(modes.in_mode(models, None))
+        stack.enter_context(modes.in_mode(trainer.models.values(), None))
         for owner in _with_own_state(trainer, loader):
             stack.callback(_load_if_changed, owner, copy.deepcopy(members.state_of(owner)))
         if isinstance(handler, Handler):
-            own = vars(handler)
-            stack.callback(own.update, dict(own))
-            own |= {name: copy.copy(v) for name, v in own.items() if type(v) in (dict, list)}
+            stack.enter_context(contents_kept([vars(handler)]))
             # Compiling takes longer than the trial, and the listeners belong to the run.
             handler.compiled, handler.listeners = None, []
-        for parameter in gradients:
-            parameter.grad = None
-        try:
-            yield
-        finally:
-            for parameter in (p for model in models for p in model.parameters()):
-                parameter.grad = gradients.get(parameter)
+        yield
 
 
 def _with_own_state(trainer: Trainer, loader: Any) -> list[Any]:
     """List the script's schedulers, and the parts of the loader that have a ``state_dict``."""
-    holders = holders_of(trainer.optimizers).values()
     parts = (part for _, part in reachable(loader) if not isinstance(part, DataLoader | nn.Module))
-    return [*(s for own in holders for s in schedulers_among(own)), *filter(declares_state, parts)]
+    return [*find_schedulers(trainer.optimizers), *filter(declares_state, parts)]
 
 
 def _load_if_changed(owner: Any, state: Any) -> None:
@@ -294,18 +281,15 @@ class _Sweep:
         self.saved = codec.map_tensors(manager.state_dict(), buffers.on_host)
         generators = GlobalGenerators(device=manager.device)  # Only now is the device chosen.
         self.first_random = manager.ranks.from_main("the random state", generators.capture())
-        self._kept.enter_context(generators.preserved())
-        self._kept.enter_context(buffers.buffers_kept(manager.raw_models.values()))
+        self._kept.enter_context(Sandbox(manager.raw_models.values()).undone())
         for start in self._starts:
             start.load_weights(manager, start.find_weights())
         self._window = manager.window("find_lr", [self._key])
         groups = [group for o in manager.optimizers.values() for group in o.param_groups]
         # A scheduler that starts with a warm-up has set the rate to 0.
         own = [float(group.get("initial_lr", group["lr"])) for group in groups]
-        self._shares = [
-            (group, rate / max(own) if max(own) else 1)
-            for group, rate in zip(groups, own, strict=True)
-        ]
+        shares = [rate / max(own) if max(own) else 1 for rate in own]
+        self._shares = list(zip(groups, shares, strict=True))
         self._set_rate()
         # A step function may set the rate by a schedule of its own.
         for optimizer in filter(takes_load_hooks, manager.optimizers.values()):
@@ -333,6 +317,9 @@ class _Sweep:
 
     def finalize(self, manager: ExtensionsManager) -> None:
         self._kept.close()
+
+    # Before Distribute takes its hooks off the models, which the sandbox would put back.
+    after_train = on_exception = finalize
 
 
 def _judged(rates: list[float], losses: list[float], reach: float) -> RangeTest:

@@ -86,6 +86,19 @@ def test_a_group_that_joins_follows_the_schedule_from_its_own_rate(schedule):
         one_cycle().run(make_loader())
 
 
+def test_in_a_loop_of_ones_own_a_group_joins_the_schedule_before_its_first_update():
+    model, used = make_model(), []
+    optimizer = torch.optim.SGD(model[3].parameters(), lr=0.1)
+    manager = ppx.ExtensionsManager(model, optimizer, 2, iters_per_epoch=2)
+    manager.extend(ext.LRScheduler(lr_scheduler.ExponentialLR(optimizer, 0.5)))
+    while not manager.stop_trigger:
+        if manager.iteration == 2:
+            add_group(model, optimizer)
+        with manager.run_iteration(step_optimizers=["main"]):
+            used.append([group["lr"] for group in optimizer.param_groups])
+    assert used == [[0.1], [0.1], [0.05, 0.005], [0.05, 0.005]]
+
+
 def going_back(trainer, origin, target):
     """Make the run roll back once."""
     states = []

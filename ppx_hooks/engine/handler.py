@@ -12,7 +12,7 @@ from pytorch_pfn_extras.training.extension import PRIORITY_SNAPSHOT
 from ppx_hooks._support.internals.optimizers import OPTIMIZER_STEPPED
 from ppx_hooks._support.internals.ppe import logic_of, scaler_of
 from ppx_hooks._support.models import modes
-from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.models.optimizers import copy_hyperparameters, set_hyperparameters
 from ppx_hooks._support.rng import GlobalGenerators, State
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
 from ppx_hooks.extensions.base import StockExtension
@@ -88,17 +88,13 @@ class _Callbacks(StockExtension):
         """Let the logic redo what it derives from the epoch. What it saves is done already."""
         logic = manager.state_objects.get("logic")
         saved = None if logic is None else copy.deepcopy(logic.state_dict())
-        groups = [
-            group for o in manager.optimizers.values() for group in getattr(o, "param_groups", ())
-        ]
-        settings = [{k: copy.deepcopy(v) for k, v in g.items() if k != "params"} for g in groups]
+        groups = [g for o in manager.optimizers.values() for g in getattr(o, "param_groups", ())]
+        hyperparameters = copy_hyperparameters(groups)
         streams = GlobalGenerators(device=manager.device)
         with streams.preserved():
             streams.restore(self._random)
             self._handler.train_epoch_begin(manager.trainer, manager.loader)
-        for group, before in zip(groups, settings, strict=True):
-            for key, value in before.items():
-                set_hyperparameter(group, key, value)
+        set_hyperparameters(groups, hyperparameters)
         if logic is not None:
             logic.load_state_dict(saved)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ppx_hooks._support.events import EVENTS
 from ppx_hooks._support.internals.ppe_core import PRIORITY_EDITOR
 from ppx_hooks.batches.structure import map_batch
-from ppx_hooks.hooks.methods import MethodHook, default
+from ppx_hooks.hooks.methods import MethodHook
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call
 from ppx_hooks.step.forward import Outputs, target_of
@@ -40,55 +40,42 @@ class BaseHook(MethodHook):
             raise TypeError(f"priority must be a number, not {priority!r}.")
         self.priority = priority
 
-    @default
     def after_hook_is_attached(self, trainer: Any) -> None:
         """Run once, when the run starts and before anything else."""
 
-    @default
     def before_train(self, trainer: Any) -> None:
         """Run before the first iteration of each process, after any checkpoint is restored."""
 
-    @default
     def before_train_epoch(self, trainer: Any) -> None:
         """Run before an epoch's first iteration."""
 
-    @default
     def before_train_iter(self, trainer: Any) -> None:
         """Run before each update."""
 
-    @default
     def after_train_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
         """Run after each update, with the model's output, the target and the loss."""
 
-    @default
     def after_train_epoch(self, trainer: Any) -> None:
         """Run after an epoch's last update, before its evaluation."""
 
-    @default
     def before_test(self, trainer: Any) -> None:
         """Run before an evaluation."""
 
-    @default
     def before_test_epoch(self, trainer: Any) -> None:
         """Run before an evaluation's pass over its data."""
 
-    @default
     def before_test_iter(self, trainer: Any) -> None:
         """Run before each batch of an evaluation."""
 
-    @default
     def after_test_iter(self, trainer: Any, output: Any, label: Any, loss: Any) -> None:
         """Run after each batch of an evaluation, with its output, target and loss."""
 
-    @default
     def after_test_epoch(self, trainer: Any) -> None:
         """Run after an evaluation's pass, when its means are in the manager's observation."""
 
-    @default
     def after_test(self, trainer: Any) -> None:
         """Run after an evaluation."""
 
-    @default
     def after_train(self, trainer: Any) -> None:
         """Run when the run ends without an error."""
 

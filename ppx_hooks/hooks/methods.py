@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ppx_hooks._support.internals.ppe_core import Extension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call
 
-F = TypeVar("F", bound=Callable[..., Any])
+# The methods that the base classes of these modules define are empty, and are never called.
+_WITH_DEFAULTS = ("ppx_hooks.hooks.base_hook", "ppx_hooks.hooks.xpmir")
 
 
 class MethodHook:
@@ -48,7 +49,7 @@ class MethodHook:
     def _own(self, name: str, *parameters: str) -> Callable[..., Any] | None:
         """Return the method of that name, unless it is missing or an empty default."""
         method = getattr(self, name, None)
-        if not callable(method) or getattr(method, "is_default", False):
+        if not callable(method) or getattr(method, "__module__", None) in _WITH_DEFAULTS:
             return None
         try:
             inspect.signature(method).bind(*parameters)
@@ -57,12 +58,6 @@ class MethodHook:
                 f"{type(self).__name__}.{name} must take (self, {', '.join(parameters)})."
             ) from None
         return method  # type: ignore[no-any-return]
-
-
-def default(method: F) -> F:
-    """Mark a method as an empty default, which is never called."""
-    vars(method)["is_default"] = True
-    return method
 
 
 def add_method(extension: Any, event: str, listener: Call) -> None:

@@ -11,7 +11,7 @@ from ppx_hooks._support.internals.modules import buffer_slots
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger, ManualTrigger
+from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger
 
 
 class StateHook(nn.Module, abc.ABC):
@@ -72,13 +72,12 @@ class StateHook(nn.Module, abc.ABC):
 
     def register(self) -> None:
         """Have the module call the hook. A second call changes nothing."""
+        module, first = self.module, self._prepend
         if self._handle is None and self._as_prehook:
-            self._handle = self.module.register_forward_pre_hook(
-                _Relay(self), prepend=self._prepend
-            )
+            self._handle = module.register_forward_pre_hook(_Relay(self), prepend=first)
         elif self._handle is None:
-            self._handle = self.module.register_forward_hook(
-                _Relay(self), prepend=self._prepend, always_call=self._always_call
+            self._handle = module.register_forward_hook(
+                _Relay(self), prepend=first, always_call=self._always_call
             )
         self._registered = True
 
@@ -152,22 +151,14 @@ class _InRun(StockExtension):
 
     def __init__(self, hook: StateHook) -> None:
         self._hook, self.name = hook, type(hook).__name__
-        self.trigger = ManualScheduleTrigger(
-            [], "iteration"
-        )  # It never fires, and the hook always acts.
-        self.is_open = True
-        self._gated, self._opened_at = False, -1
-        self._closing = ManualTrigger()
-        self._closing.agreed = True  # It follows this rank's own firings, and needs no vote.
+        self.trigger = ManualScheduleTrigger([], "iteration")  # Without another, it always acts.
+        self.is_open, self._gated = True, False
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
-        entry = manager.entry_of(self)
-        always = isinstance(entry.trigger, IntervalTrigger) and entry.trigger.each_iteration
-        self._gated = entry.trigger is not self.trigger and not always
+        trigger = manager.entry_of(self).trigger
+        always = isinstance(trigger, IntervalTrigger) and trigger.each_iteration
+        self._gated = trigger is not self.trigger and not always
         self.is_open = not self._gated
-        if self._gated:
-            # Its turn comes before the firing's, so it closes what the last tick has opened.
-            manager.extend(self._close, f"{self.name}/close", self._closing, entry.priority + 1)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._hook._run = self  # `finalize` has cleared it, if the run goes on after Ctrl-C.
@@ -176,15 +167,10 @@ class _InRun(StockExtension):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         if self._gated and self._hook._at_firing():
-            self.is_open, self._opened_at = True, manager.iteration
-            self._closing.fire()
+            self.is_open = True
 
-    def _close(self, manager: ExtensionsManager) -> None:
-        self.is_open = (
-            manager.iteration == self._opened_at
-        )  # A firing in this iteration has opened it.
-        if self.is_open:
-            self._closing.fire()
+    def after_train_iter(self, manager: ExtensionsManager) -> None:
+        self.is_open = not self._gated
 
     def finalize(self, manager: ExtensionsManager) -> None:
         self._hook.deregister()

@@ -9,7 +9,7 @@ from torch import nn
 
 from ppx_hooks._support.models import modules
 from ppx_hooks.extensions import Distribute
-from ppx_hooks.hooks.methods import MethodHook, default
+from ppx_hooks.hooks.methods import MethodHook
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Call
 
@@ -36,11 +36,9 @@ class InitializationHook(Hook):
 
     _events: ClassVar = {"before_init": "before", "after_init": "after"}
 
-    @default
     def before(self, context: ExtensionsManager) -> None:
         """Run before the models go to their device."""
 
-    @default
     def after(self, context: ExtensionsManager) -> None:
         """Run once they are there, before they are wrapped for several ranks."""
 
@@ -58,11 +56,9 @@ class StepTrainingHook(TrainingHook):
 
     _events: ClassVar = {"before_train_iter": "before", "after_train_iter": "after"}
 
-    @default
     def before(self, state: ExtensionsManager) -> None:
         """Run before an update. ``state.batch`` is its batch."""
 
-    @default
     def after(self, state: ExtensionsManager) -> None:
         """Run after an update. ``state.observation`` has what it reported."""
 
@@ -86,9 +82,7 @@ class DistributedHook(InitializationHook):
     """
 
     def __init__(self, *, models: Iterable[DistributableModel], **options: Any) -> None:
-        self.models: list[Any] = (
-            [models] if isinstance(models, DistributableModel) else list(models)
-        )
+        self.models: list[Any] = [models] if isinstance(models, DistributableModel) else [*models]
         for model in self.models:
             if not callable(getattr(model, "distribute_models", None)):
                 raise TypeError(
@@ -130,9 +124,9 @@ class _DistributeParts(Distribute):
         covered = {parameter for module in given for parameter in module.parameters()}
         trained = {p for o in manager.optimizers.values() for p in modules.parameters_of(o)}
         for name, whole in manager.raw_models.items():
-            for key, parameter in (
-                () if parts.isdisjoint(whole.modules()) else whole.named_parameters()
-            ):
+            if parts.isdisjoint(whole.modules()):
+                continue
+            for key, parameter in whole.named_parameters():
                 if parameter.requires_grad and parameter in trained and parameter not in covered:
                     raise ValueError(
                         f"{key!r} of model {name!r} is trained, but distribute_models gave no "
@@ -143,9 +137,7 @@ class _DistributeParts(Distribute):
     def before_test(self, manager: ExtensionsManager) -> None:
         super().before_test(manager)
         # A wrapper within a model would send its buffers to a rank that may have no batch.
-        for wrapper in self._wrappers:
-            earlier, wrapper.require_forward_param_sync = wrapper.require_forward_param_sync, False
-            self._own_buffers.callback(setattr, wrapper, "require_forward_param_sync", earlier)
+        self._own_buffers.enter_context(modules.kept_local(self._wrappers))
 
 
 def _over_gpus(module: nn.Module, first: torch.device) -> nn.Module:

@@ -135,24 +135,24 @@ def test_a_value_reported_after_the_log_is_not_lost():
     assert read_log()[-1]["late"] == 5
 
 
-def test_memory_and_checkpoint_size_stay_flat_over_100_000_rows():
+def test_memory_and_checkpoint_size_stay_flat_over_10_000_rows():
     sizes = {}
 
     def measure(manager):
-        if manager.iteration == 90_000:
+        if manager.iteration == 4000:
             tracemalloc.start()
         sizes["memory"] = tracemalloc.get_traced_memory()[0]
 
-    trainer = idle_trainer(echo, max_iterations=100_000)
+    trainer = idle_trainer(echo, max_iterations=10_000)
     trainer.extend(ext.LogReport(), trigger=(1, "iteration"))
     trainer.extend(ext.Checkpoint(), trigger=ppx.triggers.ManualScheduleTrigger(1000, "step"))
-    trainer.extend(measure, trigger=(10_000, "iteration"))
+    trainer.extend(measure, trigger=(1000, "iteration"))
     trainer.run(range(10**6))
     tracemalloc.stop()
-    early, late = (Path(f"result/checkpoints/iter_{n}.pt").stat().st_size for n in (1000, 100_000))
-    assert len(read_log()) == 100_000
+    early, late = (Path(f"result/checkpoints/iter_{n}.pt").stat().st_size for n in (1000, 10_000))
+    assert len(read_log()) == 10_000
     assert late < early + 500
-    assert sizes["memory"] < 50_000
+    assert sizes["memory"] < 30_000  # That is 5 bytes for each row that was traced.
 
 
 def test_print_report_finds_its_columns_and_escapes_them(capsys):

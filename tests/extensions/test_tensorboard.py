@@ -12,6 +12,7 @@ from tensorboard.plugins.hparams import metadata
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.extensions.boards import curve, read_board, steps
+from tests.ranks import forked
 from tests.support import (
     Killed,
     idle_trainer,
@@ -58,11 +59,14 @@ def test_each_step_once_after_crashes_also_for_a_reader_that_is_running():
     assert [(e.step, e.value) for e in unpurged.Scalars("train/loss")] == expected
 
 
+def test_importing_the_package_imports_no_drawing_library():
+    listed = run_python("-c", "import sys, ppx_hooks; print(*sys.modules)").stdout.split()
+    assert not {"tensorboardX", "matplotlib"} & set(listed)
+
+
 def test_sigkill_loses_no_step_and_the_start_method_stays_free():
     code = """
 import multiprocessing, os, sys
-import ppx_hooks
-assert not {"tensorboardX", "matplotlib"} & set(sys.modules)
 from tests.extensions.test_tensorboard import run
 def kill(manager):
     if manager.iteration == 17:
@@ -70,7 +74,7 @@ def kill(manager):
         os.kill(os.getpid(), 9)
 run(kill)
 """
-    done = run_python("-c", code, check=False)
+    done = forked("-c", code, check=False)
     assert done.returncode == -signal.SIGKILL, done.stderr
     run()
     assert steps(read_board(), "train/loss") == list(range(2, 31, 2))

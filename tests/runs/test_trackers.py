@@ -20,7 +20,7 @@ from wandb.proto import wandb_internal_pb2
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.trackers import process, sender, services, tracker
-from ppx_hooks.extensions.trackers.session import Session
+from tests.ranks import error_of
 from tests.runs.parts import GoBack, at, train, until
 from tests.support import Killed, assert_same, kill_at, read_log, weights
 
@@ -37,10 +37,7 @@ def no_pauses(monkeypatch):
 def in_thread(monkeypatch):
     """Spares a test the start of the client's process."""
 
-    def session(kind, options):
-        return Session(lambda: services.SERVICES[kind](options))
-
-    monkeypatch.setattr(tracker, "SessionProcess", session)
+    monkeypatch.setattr(tracker, "ServiceProcess", lambda service: service.connect() or service)
 
 
 def tracked(log, *more, **options):
@@ -125,7 +122,7 @@ def test_rows_wait_through_an_outage_and_the_client_leaves_no_trace(capsys):
 
     def mend(manager):
         until(lambda: manager.get_extension("MLflow")._sender.outage)
-        manager.get_extension("MLflow")._sender._channel._process.kill()
+        manager.get_extension("MLflow")._sender._service._process.kill()
         Path("mlruns").unlink()
 
     Path("mlruns").touch()  # The store cannot make its folder.
@@ -203,10 +200,10 @@ def test_a_client_is_not_ended_while_it_sets_up_its_database(monkeypatch):
     Path("client").mkdir()
     Path("client/mlflow.py").write_text(SLOW_CLIENT)
     monkeypatch.syspath_prepend("client")
-    channel = process.SessionProcess("mlflow", {"tracking_uri": None})
-    (thread := threading.Thread(target=channel.deliver, args=({},))).start()
+    service = process.ServiceProcess(services.MLflowService({"tracking_uri": None}))
+    (thread := threading.Thread(target=error_of, args=[lambda: service.call("open")])).start()
     until(Path("begun").exists)
-    channel.stop()
+    service.stop()
     Path("asked to end").touch()
     thread.join()
     assert Path("migrated").exists()
@@ -276,7 +273,7 @@ def test_a_deleted_wandb_run_gets_a_successor(monkeypatch):
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         service = services.WandBService({"project": "digits", "mode": "online"})
         try:
-            assert service.open("gone", "gone", {}).id == "gone-new-new"
+            assert service.open({"key": "gone", "id": "gone"}, {})[0] == "gone-new-new"
             service.close("finished")
         finally:
             wandb.teardown()

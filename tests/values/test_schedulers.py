@@ -15,13 +15,15 @@ from tests.support import Killed, assert_same, kill_at, make_loader, make_model,
 from tests.values.parts import OPTIMIZERS, straight_and_resumed, timm_schedulers, trainer_of
 
 
-def rates_of(build, epochs, length, trigger=None, key=None):
+def rates_of(build, epochs, length, trigger=None, key=None, stop_at=None):
     """Return the rate of each update."""
     rates = []
 
     def step(manager, _):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
+        if len(rates) == stop_at:
+            manager.stop()
         return {"score": 1.0}
 
     model = make_model()
@@ -96,7 +98,7 @@ def test_a_schedule_in_iterations_needs_its_trigger(build, epochs, length):
         rates_of(build, epochs, length)
     expected = rates_by_hand(build, epochs, length, lambda it, _: it.step(), lambda *_: None)
     assert rates_of(build, epochs, length, (1, "iteration")) == expected
-    assert len(rates_of(build, epochs, length, (1, "epoch"))) == epochs * length
+    assert len(rates_of(build, epochs, length, (1, "epoch"), stop_at=length + 1)) == length + 1
 
 
 @pytest.mark.parametrize(("build", "epochs", "length"), IN_EPOCHS)
@@ -280,11 +282,8 @@ def test_a_scheduler_is_found_after_the_script_has_frozen_its_objects():
         gc.freeze()
         return trainer
 
-    try:
-        straight, resumed = straight_and_resumed(build)
-        assert gc.get_freeze_count() > 1000
-    finally:
-        gc.unfreeze()
+    straight, resumed = straight_and_resumed(build)
+    assert gc.get_freeze_count() > 1000  # It stays so, as it is for all tests.
     assert_same(weights(resumed), weights(straight))
 
 

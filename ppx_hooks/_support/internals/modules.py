@@ -11,14 +11,6 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return dict(module._buffers.items())
 
 
-def tables_of(module: nn.Module) -> tuple[Any, Any, Any]:
-    """Return the live tables of a module's own parameters, buffers and children.
-
-    Reading them again takes a hundredth of the time of ``named_parameters``.
-    """
-    return module._parameters, module._buffers, module._modules
-
-
 def parts_of(models: Iterable[nn.Module]) -> list[nn.Module]:
     """List the models and their modules, parents first, in a fifth of the time of ``modules``."""
     parts = list(dict.fromkeys(models))

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -61,6 +62,19 @@ def set_hyperparameter(group: dict[str, Any], key: str, value: Any) -> None:
         group[key] = tuple(items.values())
     else:
         group[key] = value
+
+
+def copy_hyperparameters(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a copy of each group's values, for `set_hyperparameters`."""
+    left_out = ("params", "param_names", *IMPLEMENTATION)
+    return [{k: deepcopy(v) for k, v in group.items() if k not in left_out} for group in groups]
+
+
+def set_hyperparameters(groups: Iterable[dict[str, Any]], values: list[dict[str, Any]]) -> None:
+    """Give the first groups copies of these values."""
+    for group, own in zip(groups, values, strict=False):
+        for key, value in own.items():
+            set_hyperparameter(group, key, deepcopy(value))
 
 
 def load_optimizer(

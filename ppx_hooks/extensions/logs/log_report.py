@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ppx_hooks import storage
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.logs.row_file import RowFile
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.extensions.safeguards import add_record
@@ -30,18 +31,15 @@ class LogReport(RowWriter):
     ) -> None:
         super().__init__(keys)
         self._filename = filename
-        self._file = RowFile()
-        self._elsewhere: Location | None = None  # The file, unless it is within `out_dir`.
+        self._file: Any = None  # A RowFile, on the rank that writes.
+        self._loaded: dict[str, Any] | None = None  # A state that the file is yet to go back to.
 
     def _path(self, manager: ExtensionsManager) -> Location:
         if self._filename is not None:
             return storage.output(self._filename, manager.out_dir)
-        logs = [
-            e.extension
-            for e in sorted(manager.entries, key=lambda e: e.number)
-            if isinstance(e.extension, LogReport)
-        ]
-        number = [log for log in dict.fromkeys(logs) if log._filename is None].index(self)
+        unnamed = (log for log in extensions_of(manager, LogReport) if log._filename is None)
+        own = manager.entry_of(self).number
+        number = sum(manager.entry_of(log).number < own for log in unnamed)
         return storage.location(f"log_{number}.jsonl" if number else "log.jsonl", manager.out_dir)
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
@@ -50,24 +48,26 @@ class LogReport(RowWriter):
 
     def initialize(self, manager: ExtensionsManager) -> None:
         super().initialize(manager)
-        for entry in manager.entries:
-            other = entry.extension
-            if isinstance(other, LogReport) and other is not self:
-                if other._path(manager).resolve() == self._path(manager).resolve():
-                    raise ValueError(
-                        f"{self.name} and {entry.name} would both write {self._path(manager)}. "
-                        "Give one another filename."
-                    )
+        path = self._path(manager)
+        for other in extensions_of(manager, LogReport):
+            if other is not self and other._path(manager).resolve() == path.resolve():
+                raise ValueError(
+                    f"{self.name} and {other.name} would both write {path}. Give one another "
+                    "filename."
+                )
 
     def open(self, manager: ExtensionsManager) -> None:
-        manager.claim_out_dir()
-        path = self._path(manager)
-        self._elsewhere = None if path.is_within(storage.location(manager.out_dir)) else path
-        self._file.open(manager, path)
+        out_dir, path = storage.location(manager.claim_out_dir()), self._path(manager)
+        self._is_elsewhere = not path.is_within(out_dir)
+        # After a crash the rows past the checkpoint come again. Any others must not be lost.
+        come_again = manager.resumed_in_place and self._loaded is not None
+        keep_later = self._keeps_abandoned_rows and not come_again
+        self._file, self._loaded = RowFile(manager, path, self.state_dict(), keep_later), None
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         if self.writes(manager):
-            self._file.go_back(manager, keep_later=self._keeps_abandoned_rows)
+            self._file.go_back(manager, self.state_dict(), self._keeps_abandoned_rows)
+            self._loaded = None
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
         self._file.append(row)
@@ -75,21 +75,25 @@ class LogReport(RowWriter):
     @property
     def log(self) -> list[Row]:
         """The rows so far, read from the file."""
-        return list(self._file)
+        return list(self._file or ())
 
     def sync_files(self) -> None:
         """Store the rows. A checkpoint's writer calls this first."""
-        self._file.sync()
-        if self._elsewhere is not None:
-            self._elsewhere.wait()
+        if self._file is not None:
+            self._file.journal.sync()
+            self._wait_for_upload()
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        self._file.close()
-        if self._elsewhere is not None:
-            self._elsewhere.wait()
+        if self._file is not None:
+            self._file.journal.close()
+            self._wait_for_upload()
+
+    def _wait_for_upload(self) -> None:
+        if self._is_elsewhere:  # Within `out_dir`, files are stored in the order of their changes.
+            self._file.path.wait()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._file.state_dict()
+        return self._loaded or (self._file.state_dict() if self._file else RowFile.EMPTY)
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._file.load_state_dict(to_load)
+        self._loaded = to_load

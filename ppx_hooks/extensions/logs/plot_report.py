@@ -9,6 +9,7 @@ from time import perf_counter
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.logs.curves import Curve, picture_of
 from ppx_hooks.extensions.logs.log_report import LogReport
 from ppx_hooks.extensions.logs.rows import COUNTERS, Row
@@ -57,10 +58,8 @@ class PlotReport(LogReport):
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._target = storage.output(self._picture, manager.out_dir)
-        for other in (entry.extension for entry in manager.entries):
-            if isinstance(other, PlotReport) and other is not self:
-                if other._picture == self._picture:
-                    raise ValueError(f"Two PlotReports would draw {self._target}. Give a filename.")
+        if sum(other._picture == self._picture for other in extensions_of(manager, PlotReport)) > 1:
+            raise ValueError(f"Two PlotReports would draw {self._target}. Give a filename.")
         super().initialize(manager)
 
     def open(self, manager: ExtensionsManager) -> None:
@@ -91,7 +90,7 @@ class PlotReport(LogReport):
 
     def _draw_or_interrupt(self, manager: ExtensionsManager) -> None:
         try:
-            self._draw(is_long_run=manager.elapsed_time >= _LEAST_SECONDS)
+            self._draw(manager)
         except OSError as error:  # Training is unharmed, so the run is saved before it ends.
             manager.interrupt(error)
 
@@ -101,22 +100,20 @@ class PlotReport(LogReport):
                 self.curves[key].add(row[self._x_key], value)
                 self._is_stale = True
 
-    def _draw(self, is_long_run: bool = False) -> None:
+    def _draw(self, manager: ExtensionsManager) -> None:
         if self._is_stale:
             start, self._is_stale = perf_counter(), False
-            curves = {
-                key: self.curves[key] for key in self.keys or self.curves if key in self.curves
-            }
+            curves = {k: self.curves[k] for k in self.keys or self.curves if k in self.curves}
             self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
-            if is_long_run:
+            if manager.stage == "training":
                 gc.collect()  # A figure is full of cycles, and would keep its megabytes for long.
             self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
 
     def finalize(self, manager: ExtensionsManager) -> None:
         try:
-            self._draw()
+            self._draw(manager)
         finally:
             super().finalize(manager)
-        if self._file.path is not None and manager.error is None:
+        if self._file is not None and manager.error is None:
             for key in (key for key in self.keys or () if key not in self.curves):
                 manager.say(f"{self.name} has no curve of {key!r}, which was never reported.")

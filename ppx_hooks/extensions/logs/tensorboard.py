@@ -7,6 +7,7 @@ from typing import Any
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.config import Config, as_config, flattened
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.logs.rows import Row, RowWriter
 from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.extensions.tensors import KINDS, choices, whole_tensors
@@ -81,10 +82,9 @@ class TensorBoard(RowWriter):
         # The script may run on fewer ranks than it lists, but one of them must write.
         if self._ranks is not None and not any(rank < size for rank in self._ranks):
             raise ValueError(f"ranks is {self._ranks}, but this run's ranks are 0 to {size - 1}.")
-        for other in (entry.extension for entry in manager.entries):
-            if isinstance(other, TensorBoard) and other is not self:
-                if other._folder(manager).resolve() == folder.resolve():
-                    raise ValueError(f"Two TensorBoards would write to {folder}. Give a log_dir.")
+        for other in extensions_of(manager, TensorBoard):
+            if other is not self and other._folder(manager).resolve() == folder.resolve():
+                raise ValueError(f"Two TensorBoards would write to {folder}. Give a log_dir.")
         if not self.writes(manager):
             self._file.mute(manager, folder)
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.models import modules
+from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks.batches.structure import leaves
-from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step.handler import Handler
 
@@ -56,18 +56,14 @@ class CountedFlops:
 def _count(manager: ExtensionsManager) -> float:
     from ppx_hooks._support.internals import flops  # It imports Triton, which takes a while.
 
-    models = manager.models.values()
+    models, handler = manager.models.values(), manager.trainer.handler
     with (
-        leaving_no_trace(models, None, training=True),
+        Sandbox(models).undone(training=True),
         modules.kept_local(models),
         reporting.report_scope({}),
         torch.compiler.set_stance("force_eager"),
     ):
-        total = flops.count(
-            lambda: manager.trainer.handler.eval_step(manager.models, manager.batch)
-        )
-    modules.reshard(models)
-    return total
+        return flops.count(lambda: handler.eval_step(manager.models, manager.batch))
 
 
 def _elements(batch: Any) -> int:

@@ -1,6 +1,7 @@
 """ParameterStatistics: the size and spread of weights and gradients."""
 
 import collections
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -16,8 +17,6 @@ from ppx_hooks.manager import ExtensionsManager
 STATISTICS = ("mean", "std", "min", "max", "norm")
 # On the CPU, torch adds up a norm in float32, which is off by 0.4% at 50 million values.
 _PIECE = 2**18
-#: The stems of some keys, and by statistic a value for each.
-_Table = tuple[tuple[str, ...], dict[str, Tensor]]
 
 
 class ParameterStatistics(StockExtension):
@@ -58,46 +57,34 @@ class ParameterStatistics(StockExtension):
     @torch.no_grad()
     def __call__(self, manager: ExtensionsManager) -> None:
         # Norms alone take one call for all tensors, which allows them in every iteration.
-        tabulate = _norms if self._statistics == ["norm"] else _all_statistics
-        for kind in self._kinds:
-            for name in chosen_models(manager, self._model):
-                tensors = whole_tensors(manager, kind, name)
-                stems, columns = tabulate((self._group(stem, key), t) for stem, key, t in tensors)
-                for statistic in self._statistics if stems else ():
-                    column = columns[statistic]
+        only_norms = self._statistics == ["norm"]
+        for kind, name in itertools.product(self._kinds, chosen_models(manager, self._model)):
+            groups = collections.defaultdict(list)
+            for stem, key, tensor in whole_tensors(manager, kind, name):
+                group = ".".join(key.split(".")[: self._depth])
+                summary = _with_same_norm(tensor) if only_norms else _moments(tensor)
+                groups[f"{stem}/{group}" if group else stem].append(summary)
+            if groups:
+                join = norms if only_norms else _joined
+                rows = [parts[0] if len(parts) == 1 else join(parts) for parts in groups.values()]
+                columns = {"norm": norms(rows)} if only_norms else _statistics(rows)
+                for statistic in self._statistics:
+                    column, keys = columns[statistic], (f"{stem}/{statistic}" for stem in groups)
                     values = column.tolist() if column.is_cpu else column.unbind()
-                    keys = (f"{stem}/{statistic}" for stem in stems)
                     manager.observation.update(zip(keys, values, strict=True))
 
-    def _group(self, stem: str, parameter: str) -> str:
-        """Return the start of the keys that a parameter counts towards."""
-        group = ".".join(parameter.split(".")[: self._depth])
-        return f"{stem}/{group}" if group else stem
+
+def _with_same_norm(tensor: Tensor) -> Tensor:
+    """Return a small tensor as it is, and for a large one the norms of its pieces."""
+    if tensor.numel() <= _PIECE:
+        return tensor
+    return norms(list(tensor.flatten().split(_PIECE)) if tensor.is_cpu else [tensor])
 
 
-def _norms(named: Iterable[tuple[str, Tensor]]) -> _Table:
-    """Return each stem's norm. The norms of a tensor's pieces stand for it, having its norm."""
-    groups = collections.defaultdict(list)
-    for stem, tensor in named:
-        if tensor.numel() > _PIECE:
-            tensor = norms(list(tensor.flatten().split(_PIECE)) if tensor.is_cpu else [tensor])
-        groups[stem].append(tensor)
-    joined = [parts[0] if len(parts) == 1 else norms(parts) for parts in groups.values()]
-    return tuple(groups), {"norm": norms(joined)} if joined else {}
-
-
-def _all_statistics(named: Iterable[tuple[str, Tensor]]) -> _Table:
-    groups = collections.defaultdict(list)
-    for stem, tensor in named:
-        groups[stem].append(_moments(tensor))
-    if not groups:
-        return (), {}
-    rows = [parts[0] if len(parts) == 1 else _joined(parts) for parts in groups.values()]
-    sizes, means, variances, lows, highs = _stacked(rows).T
+def _statistics(moments: list[Tensor]) -> dict[str, Tensor]:
+    sizes, means, variances, lows, highs = _stacked(moments).T
     norm = (sizes * (variances + means.square())).sqrt()
-    return tuple(groups), dict(
-        zip(STATISTICS, (means, variances.sqrt(), lows, highs, norm), strict=True)
-    )
+    return {"mean": means, "std": variances.sqrt(), "min": lows, "max": highs, "norm": norm}
 
 
 def _moments(tensor: Tensor) -> Tensor:

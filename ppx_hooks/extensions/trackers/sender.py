@@ -1,109 +1,102 @@
 """Hands a file's rows to a service in the background, and waits out its outages."""
 
+import json
 import threading
 import time
-from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
 from ppx_hooks._support.background import Outage, OutageError, Task, Worker
+from ppx_hooks._support.config import Config
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.console.secrets import masked
 from ppx_hooks.extensions.logs.row_file import RowFile
-from ppx_hooks.extensions.logs.rows import Row
-from ppx_hooks.extensions.trackers.session import TIME, Message
+from ppx_hooks.extensions.trackers.process import ServiceProcess
+from ppx_hooks.extensions.trackers.services import Service
+from ppx_hooks.storage import Location
 
 _BYTES_AT_ONCE = 1 << 18
 _SECONDS_BETWEEN_BATCHES = 2.0
 
 
-class Channel(Protocol):
-    """A `Session`, in this process or in another."""
-
-    def deliver(self, message: Message) -> Message:
-        """Return the session's answer."""
-
-    def stop(self) -> None:
-        """Make a `deliver` that is under way return, if that is possible."""
-
-
 class Sender(Worker):
-    """Sends the rows of `file`. The loop only ever appends to the file.
+    """Sends the rows of `file`. Any failure counts as an outage, so none can end the run.
 
-    Args:
-        run: The ``key`` and the ``config`` of the run, with the ``id`` and the ``steps`` that its
-            service last gave.
-        on_progress: Is given each new ``id`` and ``steps``, in the background.
+    After a failure it opens the service's run again, and offers all rows from the top. The service
+    takes only the steps that it lacks, so each arrives once, even if the run there was deleted.
+
+    Attributes:
+        link: The ``key`` of the run, and the ``id`` and the ``steps`` that the service last gave.
+            It is kept in `link_file`.
+        lock: Is held by whoever changes `file`.
     """
 
     def __init__(
         self,
         name: str,
+        service: Service | ServiceProcess,
         file: RowFile,
-        channel: Channel,
-        run: Message,
-        on_progress: Callable[[Message], None],
+        link_file: Location,
+        link: dict[str, Any],
+        config: Config,
     ) -> None:
         super().__init__(name, longest_pause=30 * _SECONDS_BETWEEN_BATCHES)
-        self._file, self._channel, self._run, self._on_progress = file, channel, run, on_progress
-        self._turn = threading.Lock()  # Guards the file, and `_sent`.
-        self._sent = self._rewinds = 0  # The bytes that the service has, and the file's roll-backs.
-        self._notes: dict[str, str] = {}
+        self._service, self._file, self._config = service, file, config
+        self.link, self._link_file = link, link_file
+        self.lock = threading.Lock()
+        self._offered = 0  # The bytes of the file that have gone to the service.
+        self._notes: list[tuple[str, str]] = []
         self._outcome: str | None = None
-        self._answered_at: float | None = None
-        self._is_done = self._is_given_up = False
+        self._answered_at = 0.0
+        self._is_open = self._is_complete = self._is_over = False
         self.add(Task(self._send))
 
-    def append(self, row: Row) -> None:
-        """Add a row to the file."""
-        with self._turn:
-            self._file.append(row | {TIME: time.time()})
+    def send_soon(self) -> None:
+        """Send the new rows, together with those that the next seconds bring."""
         self.add(Task(self._send, due=time.monotonic() + _SECONDS_BETWEEN_BATCHES))
 
-    def go_back(self, rewind: Callable[[], None], notes: dict[str, str]) -> None:
-        """Have `rewind` cut the file back. A row that it drops is not sent any more."""
-        with self._turn:
-            rewind()
-            self._sent, self._rewinds = min(self._sent, self._file.size), self._rewinds + 1
-            self._notes = self._notes | notes
-        self.add(Task(self._send))
+    def note_rollback(self, notes: list[tuple[str, str]]) -> None:
+        """Go on from the file's new end. Call it with the `lock`, once the file is cut back."""
+        self._offered = min(self._offered, self._file.size)
+        self._notes += notes
+        self.send_soon()
 
     def _send(self) -> None:
-        """Any failure counts as an outage, since a tracker must never end the run."""
-        is_last_try = self._outcome is not None
+        # At the end of the run it gives up once a new connection has failed too.
+        is_last_try = self._outcome is not None and not self._is_open
         try:
-            while not (self._is_done or self._is_given_up) and self._send_batch():
-                pass
+            self._send_all(self._outcome)
         except Exception as error:
-            if is_last_try and self.outage is None and not self._is_given_up:
-                say(f"{self._name} fails: {masked(str(error))[:500]}")
-            if not (is_last_try or self._is_given_up):
-                raise OutageError(masked(str(error))[:500]) from None
-            self._is_given_up = True
+            self._is_open, text = False, masked(str(error))[:500]
+            if not (is_last_try or self._is_over):
+                raise OutageError(text) from None
+            if self.outage is None and not self._is_over:
+                say(f"{self._name} fails: {text}")
+            self._is_over = True
 
-    def _send_batch(self) -> bool:
-        """Return whether there is more to send."""
-        with self._turn:
-            rewinds, notes = self._rewinds, self._notes
-            lines = self._file.read(self._sent, _BYTES_AT_ONCE)
-            has_more = self._sent + len(lines) < self._file.size
-            outcome = None if has_more else self._outcome
-        message = {"rows": lines.decode(), "notes": notes, "outcome": outcome}
-        answer = self._channel.deliver(self._run | message | {"is_start": not self._sent})
-        if "error" in answer:
-            raise OutageError(answer["error"])
-        with self._turn:
-            if answer["wants_all"]:
-                self._sent, has_more, outcome = 0, True, None
-            elif rewinds == self._rewinds:
-                self._sent, self._notes = self._sent + len(lines), {}
-        if self._answered_at is None or answer["id"] != self._run["id"]:
-            say(f"{self._name}: {answer['where']}")
-        known = {"id": answer["id"], "steps": answer["steps"]}
-        if not self._is_given_up and known != {key: self._run[key] for key in known}:
-            self._run = self._run | known
-            self._on_progress(known)
-        self._answered_at, self._is_done = time.monotonic(), outcome is not None
-        return has_more
+    def _send_all(self, outcome: str | None) -> None:
+        if not (self._is_open or self._is_over):
+            run_id, steps, where = self._service.call("open", self.link, self._config)
+            if not self._answered_at or run_id != self.link["id"]:
+                say(f"{self._name}: {where}")
+            self._record(id=run_id, steps=steps)
+            self._is_open, self._offered = True, 0
+        while not self._is_over:
+            with self.lock:
+                lines, notes = self._file.read(self._offered, _BYTES_AT_ONCE), self._notes[:]
+                self._offered += len(lines)
+            if not (lines or notes):
+                break
+            self._record(steps=self._service.call("send", lines, self.link["steps"], notes))
+            del self._notes[: len(notes)]
+        if outcome is not None and not self._is_over:
+            self._service.call("close", outcome)
+            self._is_complete = self._is_over = True
+
+    def _record(self, **answer: Any) -> None:
+        self._answered_at = time.monotonic()
+        if not self._is_over and self.link | answer != self.link:  # Later, the folder is not ours.
+            self.link.update(answer)
+            self._link_file.write_text(json.dumps(self.link))
 
     def on_outage(self, outage: Outage) -> None:
         if outage.failures == 1:
@@ -111,21 +104,20 @@ class Sender(Worker):
             say(f"{self._name} fails, and training goes on. {waiting} {outage.error}")
 
     def on_recovery(self, outage: Outage) -> None:
-        if not self._is_given_up:
+        if self._is_complete or not self._is_over:
             say(f"{self._name} works again.")
 
     def finish(self, outcome: str, patience: float) -> None:
         """Send the rest. Give up at a failure, or after `patience` seconds without an answer."""
         self._outcome, asked_at = outcome, time.monotonic()
-
-        def is_silent() -> bool:
-            return time.monotonic() - max(asked_at, self._answered_at or 0) > patience
-
         try:
             self.add(Task(self._send))
-            self.wait_for(gives_up=is_silent)
+            self.wait_for(
+                gives_up=lambda: time.monotonic() - max(asked_at, self._answered_at) > patience
+            )
         finally:
-            self._is_given_up = not self._is_done
-            self._channel.stop()
-        if not self._is_done:
+            self._is_over = True
+            if isinstance(self._service, ServiceProcess):
+                self._service.stop()
+        if not self._is_complete:
             say(f"{self._name} may lack its last rows. The next start of this run sends them.")

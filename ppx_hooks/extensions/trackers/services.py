@@ -1,16 +1,18 @@
 """The calls that each tracking service needs. Only this module uses their clients."""
 
+import abc
 import json
 import os
 import posixpath
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ppx_hooks._support.config import Config, flattened
 from ppx_hooks.storage import names
 
 Steps = dict[str, int]  # By key, the last step that a service has been given.
+TIME = "__time__"  # The key under which a row in the file says when it was written.
 
 
 class Point(NamedTuple):
@@ -21,61 +23,77 @@ class Point(NamedTuple):
     values: dict[str, float]
 
 
-class Opened(NamedTuple):
-    """A run at a service.
-
-    Attributes:
-        steps: What the service has, by its own word. None if it cannot be asked.
-        where: What to tell the user about where the run is.
-    """
-
-    id: str
-    steps: Steps | None
-    where: str
-
-
-class Service(Protocol):
+class Service(abc.ABC):
     """A tracking service. Any call may raise, or take long; `open` is then called again."""
 
-    def open(self, key: str, last_id: str | None, config: Config) -> Opened:
-        """Find the run that `key` stands for, or create it if it is new or has been deleted."""
+    package: str
 
-    def name_of(self, key: str) -> str:
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method by its name, as a `ServiceProcess` does."""
+        return getattr(self, method)(*arguments)
+
+    @abc.abstractmethod
+    def connect(self) -> None:
+        """Make the client. Until then the object can be sent to another process."""
+
+    @abc.abstractmethod
+    def open(self, link: Mapping[str, Any], config: Config) -> tuple[str, Steps, str]:
+        """Find the run of the link's ``key``, or create it if it is new or has been deleted.
+
+        Returns its id, the steps that it has, and where the user can find it.
+        """
+
+    def send(self, lines: bytes, steps: Steps, notes: list[tuple[str, str]]) -> Steps:
+        """Add the values of some rows that come after `steps`, and return the new steps."""
+        points, steps = [], dict(steps)
+        for row in map(json.loads, lines.splitlines()):
+            step, moment = row.pop("iteration"), row.pop(TIME)
+            named = {self._name_of(key): float(value) for key, value in row.items()}
+            if values := {key: v for key, v in named.items() if step > steps.get(key, -1)}:
+                points.append(Point(step, moment, values))
+                steps |= dict.fromkeys(values, step)
+        self._add(points, notes)
+        return steps
+
+    def _name_of(self, key: str) -> str:
         """Return a reported key as the service can take it."""
+        return key
 
-    def send(self, points: list[Point]) -> None:
-        """Add values to the run."""
+    @abc.abstractmethod
+    def _add(self, points: list[Point], notes: list[tuple[str, str]]) -> None:
+        """Add values to the run, and texts to show with it."""
 
-    def note(self, name: str, text: str) -> None:
-        """Show a text with the run."""
-
+    @abc.abstractmethod
     def close(self, outcome: str) -> None:
         """End this life of the run: "finished", "failed", or anything else if it may go on."""
 
 
-class MLflowService:
+class MLflowService(Service):
     """MLflow, through its client class, which leaves the script's active run alone."""
 
+    package = "mlflow"
     _TAG = "ppx_hooks.run"
     _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 
     def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+
+    def connect(self) -> None:
         # The sender retries by itself. A retry within the client could store a batch twice.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         import mlflow
 
-        self._options = options
-        self._client: Any = mlflow.MlflowClient(options["tracking_uri"])
+        self._client: Any = mlflow.MlflowClient(self._options["tracking_uri"])
 
-    def open(self, key: str, last_id: str | None, config: Config) -> Opened:
-        client, options = self._client, self._options
-        run = client.get_run(options["run_id"]) if options["run_id"] else self._own_run(key)
+    def open(self, link: Mapping[str, Any], config: Config) -> tuple[str, Steps, str]:
+        client, scripts_id = self._client, self._options["run_id"]
+        run = client.get_run(scripts_id) if scripts_id else self._own_run(link["key"])
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
         self._write_config(config, run.data.params)
         # Of each key, a run's data holds the value with the highest step.
         steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        return Opened(self._id, steps, f"run {self._id} of experiment {run.info.experiment_id}")
+        return self._id, steps, f"run {self._id} of experiment {run.info.experiment_id}"
 
     def _own_run(self, key: str) -> Any:
         """A tag finds the run again, even if a kill came right after its creation."""
@@ -96,18 +114,18 @@ class MLflowService:
         from mlflow.entities import Param, RunTag
 
         texts = {
-            self.name_of(key): (v if isinstance(v, str) else json.dumps(v))[: self._LONGEST_VALUE]
+            self._name_of(key): (v if isinstance(v, str) else json.dumps(v))[: self._LONGEST_VALUE]
             for key, v in flattened(config).items()
         }
         new = [Param(key, text) for key, text in texts.items() if key not in stored]
         changed = [
-            RunTag(self.name_of(f"changed.{key}"), text)
+            RunTag(self._name_of(f"changed.{key}"), text)
             for key, text in texts.items()
             if stored.get(key, text) != text
         ]
         self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
 
-    def name_of(self, key: str) -> str:
+    def _name_of(self, key: str) -> str:
         """MLflow refuses a whole batch for one odd name. A hash keeps two such names apart."""
         is_path = posixpath.normpath(key) == key and not key.startswith(("/", "."))
         if is_path and len(key) <= self._LONGEST_KEY and re.fullmatch(r"[\w/. -]+", key):
@@ -115,18 +133,16 @@ class MLflowService:
         start = "/".join(re.sub(r"[^\w -]", "_", part) or "_" for part in key.split("/"))
         return f"{start[: self._LONGEST_KEY - 10]}-{names.short_hash(key)[:4]}"
 
-    def send(self, points: list[Point]) -> None:
-        from mlflow.entities import Metric
+    def _add(self, points: list[Point], notes: list[tuple[str, str]]) -> None:
+        from mlflow.entities import Metric, RunTag
 
         metrics = [
             Metric(key, value, int(1000 * point.time), point.step)
             for point in points
             for key, value in point.values.items()
         ]
-        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
-
-    def note(self, name: str, text: str) -> None:
-        self._client.set_tag(self._id, name, text, synchronous=True)
+        tags = [RunTag(name, text) for name, text in dict(notes).items()]
+        self._client.log_batch(self._id, metrics=metrics, tags=tags, synchronous=True)
 
     def close(self, outcome: str) -> None:
         if not self._options["run_id"]:  # A run that the script has started is its own to end.
@@ -134,13 +150,18 @@ class MLflowService:
             self._client.set_terminated(self._id, status)
 
 
-class WandBService:
+class WandBService(Service):
     """Weights & Biases. With a `run` of the script's, it writes to that and never ends it."""
+
+    package = "wandb"
 
     def __init__(self, options: Mapping[str, Any], run: Any = None) -> None:
         self._options, self._run, self._is_own = options, run, run is None
         if run is not None:
             _give_steps_their_own_axis(run)
+
+    def connect(self) -> None:
+        """W&B has no client apart from a run."""
 
     def _start(self, run_id: str, last_id: str | None) -> Any:
         """W&B never takes the id of a deleted run again, so its successor gets a longer one."""
@@ -161,25 +182,22 @@ class WandBService:
                     raise
             run_id += "-new"
 
-    def open(self, key: str, last_id: str | None, config: Config) -> Opened:
+    def open(self, link: Mapping[str, Any], config: Config) -> tuple[str, Steps, str]:
         if self._run is None:
-            self._run = self._start(os.environ.get("WANDB_RUN_ID") or key, last_id)
+            self._run = self._start(os.environ.get("WANDB_RUN_ID") or link["key"], link["id"])
         run = self._run
         run.config.update(config, allow_val_change=True)
         run.define_metric("iteration")
         if self._is_own:
             run.define_metric("*", step_metric="iteration")
         self._defined: set[str] = set()
-        if run.offline or run.disabled:
-            return Opened(run.id, None, posixpath.dirname(run.dir))
+        if run.offline or run.disabled:  # It cannot be asked what it has.
+            return run.id, link["steps"] if run.id == link["id"] else {}, posixpath.dirname(run.dir)
         last = run.summary.get("iteration")
         steps = {} if last is None else dict.fromkeys(run.summary.keys(), int(last))
-        return Opened(run.id, steps, str(run.url))
+        return run.id, steps, str(run.url)
 
-    def name_of(self, key: str) -> str:
-        return key
-
-    def send(self, points: list[Point]) -> None:
+    def _add(self, points: list[Point], notes: list[tuple[str, str]]) -> None:
         run = self._run
         for point in points:
             values = point.values | {"iteration": point.step}
@@ -187,19 +205,22 @@ class WandBService:
                 # W&B drops a row whose own step does not rise, such as a second of one iteration.
                 run.log(values, step=max(point.step, run.step), commit=True)
             else:  # The script's own charts keep their axis.
-                for key in point.values.keys() - self._defined:
-                    run.define_metric(key.replace("*", "_"), step_metric="iteration")
-                    self._defined.add(key)
+                _put_on_axis(run, point.values, "iteration", self._defined)
                 run.log(values)
-
-    def note(self, name: str, text: str) -> None:
-        self._run.summary[name] = text
+        for name, text in notes:
+            run.summary[name] = text
 
     def close(self, outcome: str) -> None:
         if self._is_own:
             if outcome not in ("finished", "failed"):  # W&B needs this and a status other than 0.
                 self._run.mark_preempting()
             self._run.finish(exit_code=int(outcome != "finished"))
+
+
+def _put_on_axis(run: Any, values: Mapping[str, Any], axis: str, defined: set[str]) -> None:
+    for key in values.keys() - defined:
+        run.define_metric(key.replace("*", "_"), step_metric=axis)
+        defined.add(key)
 
 
 def _give_steps_their_own_axis(run: Any) -> None:
@@ -215,9 +236,7 @@ def _give_steps_their_own_axis(run: Any) -> None:
 
     def log(data: Any, step: int | None = None, commit: bool | None = None) -> None:
         if step is not None:
-            for key in data.keys() - defined:
-                run.define_metric(key.replace("*", "_"), step_metric="script_step")
-                defined.add(key)
+            _put_on_axis(run, data, "script_step", defined)
             data = {**data, "script_step": step}
         plain(data, commit=commit)
 
@@ -226,6 +245,3 @@ def _give_steps_their_own_axis(run: Any) -> None:
     run.log = log
     if wandb.run is run:
         wandb.log = log
-
-
-SERVICES: dict[str, Any] = {"mlflow": MLflowService, "wandb": WandBService}

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import sys
+import time
 import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,14 +14,13 @@ from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks._support.config import Config
 from ppx_hooks._support.console.secrets import masked
-from ppx_hooks.extensions.logs.row_file import RowFile
-from ppx_hooks.extensions.logs.rows import Row, RowWriter
+from ppx_hooks.extensions.logs.log_report import LogReport
+from ppx_hooks.extensions.logs.rows import Row
 from ppx_hooks.extensions.records.life import outcome_of
 from ppx_hooks.extensions.safeguards import add_record
-from ppx_hooks.extensions.trackers.process import SessionProcess
-from ppx_hooks.extensions.trackers.sender import Channel, Sender
-from ppx_hooks.extensions.trackers.services import WandBService
-from ppx_hooks.extensions.trackers.session import Message, Session
+from ppx_hooks.extensions.trackers.process import ServiceProcess
+from ppx_hooks.extensions.trackers.sender import Sender
+from ppx_hooks.extensions.trackers.services import TIME, MLflowService, Service, WandBService
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.records import files
 from ppx_hooks.storage.diversion import diversion
@@ -29,14 +29,14 @@ _LINK = {"run": str, "key": str, "id": str | None, "steps": {...: int}}
 _SECONDS_WHEN_INTERRUPTED = 5  # A preempted machine may have only 30 in all.
 
 
-class Tracker(RowWriter):
+class Tracker(LogReport):
     """A log whose rows go to ``<out_dir>/trackers/<name>.jsonl``, and from there to a service.
 
     Beside that file, ``<name>.json`` says which run of the service they go to. A checkpoint does
     not, so a run that branches off into another `out_dir` gets a run of its own there.
     """
 
-    same_on_all_ranks, reads_update = True, False
+    _keeps_abandoned_rows = False
 
     def __init__(self, package: str, keys: str | Iterable[str] | None, patience: float) -> None:
         super().__init__(keys)
@@ -46,9 +46,8 @@ class Tracker(RowWriter):
                 f'pip install ".[{package}]" in the clone, or pip install {package}.'
             )
         self._patience = float(arguments.exact("patience", patience, zero=True))
-        self._file = RowFile()
         self._sender: Sender | None = None
-        self._link: Message = {}
+        self._link: dict[str, Any] = {}
         self._last_step = 0
 
     @property
@@ -56,60 +55,51 @@ class Tracker(RowWriter):
         """The service's id of the run, on rank 0, once the service has first been reached."""
         return self._link.get("id")
 
-    def _channel(self, manager: ExtensionsManager) -> Channel:
+    def _service(self, manager: ExtensionsManager) -> Service | ServiceProcess:
         raise NotImplementedError
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         super().after_hook_is_attached(manager)
-        self._record = add_record(manager)
+        self._record, self._stem = add_record(manager), f"trackers/{storage.file_name(self.name)}"
+        self._filename = f"{self._stem}.jsonl"
 
-    def open(self, manager: ExtensionsManager) -> None:
-        folder, stem = storage.location("trackers", manager.out_dir), storage.file_name(self.name)
-        self._link_file = folder / f"{stem}.json"
-        self._link = self._find_link(manager)
-        self._file.open(manager, folder / f"{stem}.jsonl", keep_later=False)
+    def write_config(self, manager: ExtensionsManager, config: Config) -> None:
+        link_file = storage.location(f"{self._stem}.json", manager.out_dir)
+        self._link = self._find_link(manager, link_file)
+        if diversion() is None:  # A rehearsal is no run to track.
+            service = self._service(manager)
+            self._sender = Sender(self.name, service, self._file, link_file, self._link, config)
 
-    def _find_link(self, manager: ExtensionsManager) -> Message:
+    def _find_link(self, manager: ExtensionsManager, file: storage.Location) -> dict[str, Any]:
         own, link = self._record.run_id(manager), {}
         with contextlib.suppress(FileNotFoundError, ValueError):
-            link = json.loads(self._link_file.read_bytes())
+            link = json.loads(file.read_bytes())
         if files.fits(link, _LINK) and link["run"] == own:
             # A run that is taken back to an older checkpoint would be silent up to its old end.
-            went_back = self._record.checkpoints and manager.resumed > manager.resumed_in_place
+            is_from_elsewhere = manager.resumed and not manager.resumed_in_place
+            went_back = is_from_elsewhere and self._record.checkpoints
             if not went_back or max(link["steps"].values(), default=0) <= manager.iteration:
                 return link
         link = {"run": own, "key": uuid.uuid4().hex[:16], "id": None, "steps": {}}
-        self._link_file.write_text(json.dumps(link))
+        file.write_text(json.dumps(link))
         return link
 
-    def write_config(self, manager: ExtensionsManager, config: Config) -> None:
-        if diversion() is None:  # A rehearsal is no run to track.
-            run = self._link | {"config": config}
-            self._sender = Sender(self.name, self._file, self._channel(manager), run, self._note)
-
-    def _note(self, known: Message) -> None:
-        self._link = self._link | known
-        self._link_file.write_text(json.dumps(self._link))
-
     def write(self, manager: ExtensionsManager, row: Row) -> None:
-        self._last_step = max(self._last_step, int(row["iteration"]))
+        self._last_step = max(self._last_step, manager.iteration)
         if self._sender is not None:
-            wanted = self.keys and {"iteration", *self.keys}
-            self._sender.append({k: v for k, v in row.items() if not wanted or k in wanted})
+            kept = {k: v for k, v in row.items() if k in (self.keys or row) or k == "iteration"}
+            with self._sender.lock:
+                super().write(manager, kept | {TIME: time.time()})
+            self._sender.send_soon()
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         if self._sender is not None:
-            notes = {}
-            if self._last_step > manager.iteration:
-                notes[f"ppx_hooks.rollback.{manager.iteration}"] = (
-                    f"Steps {manager.iteration + 1} to {self._last_step} were made again, and may "
-                    "show their first try."
-                )
-            self._sender.go_back(lambda: self._file.go_back(manager, keep_later=False), notes)
-
-    def sync_files(self) -> None:
-        """Store the rows. A checkpoint's writer calls this first."""
-        self._file.sync()
+            now, last = manager.iteration, self._last_step
+            text = f"Steps {now + 1} to {last} were made again, and may show their first try."
+            notes = [(f"ppx_hooks.rollback.{now}", text)] if last > now else []
+            with self._sender.lock:
+                super().after_rollback(manager)
+                self._sender.note_rollback(notes)
 
     def finalize(self, manager: ExtensionsManager) -> None:
         sender, self._sender = self._sender, None
@@ -119,13 +109,7 @@ class Tracker(RowWriter):
                 hurry = _SECONDS_WHEN_INTERRUPTED if outcome == "interrupted" else self._patience
                 sender.finish(outcome, min(hurry, self._patience))
         finally:
-            self._file.close()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._file.state_dict()
-
-    def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        self._file.load_state_dict(to_load)
+            super().finalize(manager)
 
 
 class MLflow(Tracker):
@@ -161,12 +145,12 @@ class MLflow(Tracker):
         )
         self._options["tags"] = masked({str(k): str(v) for k, v in dict(tags or {}).items()})
 
-    def _channel(self, manager: ExtensionsManager) -> Channel:
+    def _service(self, manager: ExtensionsManager) -> ServiceProcess:
         options = self._options | {"run_id": os.environ.get("MLFLOW_RUN_ID")}
         options["run_name"] = options["run_name"] or _name_of(manager)
         if (mlflow := sys.modules.get("mlflow")) and (active := mlflow.active_run()):
             options["run_id"] = active.info.run_id
-        return SessionProcess("mlflow", options)
+        return ServiceProcess(MLflowService(options))
 
 
 class WandB(Tracker):
@@ -208,12 +192,11 @@ class WandB(Tracker):
         if tags is not None:
             self._options["tags"] = masked([tags] if isinstance(tags, str) else [*map(str, tags)])
 
-    def _channel(self, manager: ExtensionsManager) -> Channel:
+    def _service(self, manager: ExtensionsManager) -> Service | ServiceProcess:
         if (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
-            service = WandBService({}, run)  # Its client is at work in this process already.
-            return Session(lambda: service)
+            return WandBService({}, run)  # Its client is at work in this process already.
         name = self._options["name"] or os.environ.get("WANDB_NAME") or _name_of(manager)
-        return SessionProcess("wandb", self._options | {"name": name})
+        return ServiceProcess(WandBService(self._options | {"name": name}))
 
 
 def _name_of(manager: ExtensionsManager) -> str:

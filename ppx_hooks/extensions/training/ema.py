@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks._support.models import modes, modules
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.extensions.tensors import chosen_models
 from ppx_hooks.extensions.training.average import Average
 from ppx_hooks.manager import ExtensionsManager
@@ -67,13 +67,12 @@ class EMA(StockExtension):
                     self._averages[name] = Average(model, self._use_buffers)
         if not self._averages:
             raise ValueError("No optimizer of this run trains a model. Give EMA a model=.")
-        for other in (entry.extension for entry in manager.entries):
-            if isinstance(other, EMA) and other is not self:
-                for name in other._averages.keys() & self._averages.keys():
-                    raise ValueError(
-                        f"Two EMAs average model {name!r}, and an evaluation can see only one. "
-                        "Remove one, or give each its own model=."
-                    )
+        for name in self._averages:
+            if sum(name in ema._averages for ema in extensions_of(manager, EMA)) > 1:
+                raise ValueError(
+                    f"Two EMAs average model {name!r}, and an evaluation can see only one. "
+                    "Remove one, or give each its own model=."
+                )
         manager.evaluation_contexts.append(self.applied)
 
     def before_train(self, manager: ExtensionsManager) -> None:

@@ -4,21 +4,57 @@ An average of a running mean is a running mean. An average of spectral norm's un
 counter or of a queue is a value that the module never had, and may be one that it cannot use.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-#: How many values of a buffer are looked at, one from each of its first updates.
-SAMPLES = 12
+from ppx_hooks._support.models import modules
+
+_SAMPLES = 12  # One from each of a buffer's first updates.
 _ELEMENTS = 64
 
 
-def sample(buffer: Tensor) -> Tensor:
-    """Return a copy of a few of a buffer's elements, without waiting for the device."""
-    flat = buffer.detach().flatten()
-    return flat[:: max(1, len(flat) // _ELEMENTS)].clone()
+class BufferSamples:
+    """Watches the buffers that their modules do not declare to be running statistics.
+
+    Attributes:
+        seen: By name, a buffer's samples so far, and once there are enough, the verdict.
+    """
+
+    def __init__(self, seen: dict[str, list[Tensor] | bool]) -> None:
+        self.seen = seen
+
+    def add(self, name: str, buffer: Tensor) -> None:
+        """Copy a few elements of a buffer while it is new, without waiting for the device."""
+        samples = self.seen.setdefault(name, [])
+        if isinstance(samples, list) and len(samples) < _SAMPLES:
+            flat = buffer.detach().flatten()
+            sample = flat[:: max(1, len(flat) // _ELEMENTS)].clone()
+            samples[:] = [*(s for s in samples if s.shape == sample.shape), sample]
+
+    def judge(self, averages: Mapping[str, Tensor]) -> list[str]:
+        """Give the verdicts that are due, and list the averages to drop. It waits for a device."""
+        for name, samples in self.seen.items():
+            if isinstance(samples, list) and name in averages:
+                # Between -inf and -inf, as in an attention mask, torch interpolates a NaN.
+                if not modules.local_part(averages[name]).isfinite().all():
+                    self.seen[name] = False
+                elif len(samples) == _SAMPLES:
+                    self.seen[name] = _follows_the_data(samples)
+        return list(filter(self.has_ruled_out, averages))
+
+    def has_ruled_out(self, name: str) -> bool:
+        """Return whether a buffer is known to be no statistic."""
+        return self.seen.get(name) is False
+
+    def fits(self, name: str) -> bool:
+        """Return whether a buffer has behaved like a statistic so far."""
+        seen = self.seen.get(name, True)
+        return seen if isinstance(seen, bool) else _follows_the_data(seen)
 
 
-def behaves_like_one(samples: list[Tensor]) -> bool:
+def _follows_the_data(samples: list[Tensor]) -> bool:
     """Return whether most elements change in most updates, by steps that follow no formula."""
     if len(samples) < 4:
         return False

@@ -1,26 +1,27 @@
 """A scheduler that is built once the length of its run is known."""
 
-import copy
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.models.optimizers import IMPLEMENTATION, set_hyperparameter
+from ppx_hooks._support.models.optimizers import copy_hyperparameters, set_hyperparameters
+from ppx_hooks.extensions.training.schedule_length import steps_of_run
+from ppx_hooks.extensions.training.schedules import ResumableScheduler
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import object_to
-from ppx_hooks.triggers import IntervalTrigger, Trigger
+from ppx_hooks.triggers import Trigger
 
 
 class SchedulerFactory:
     """Calls ``make(optimizer, total)``, and notices when a resumed script would plan otherwise.
 
     Attributes:
-        total: The steps that the scheduler was built for.
-        first_groups: The hyperparameters that it began with.
+        plan: The steps and the rates that the script would give a new run.
+        total: The steps that the scheduler was built for. They differ from the plan's after a
+            resume that changed the length of an epoch, or that kept the checkpoint's schedule.
     """
 
     def __init__(self, make: Callable[[Any, int], Any], optimizer: Optimizer | str | None) -> None:
@@ -32,113 +33,51 @@ class SchedulerFactory:
                 "lambda optimizer, total: CosineAnnealingLR(optimizer, total)."
             ) from None
         self._make, self._choice = make, optimizer
-        self.total = 0
-        self.first_groups: list[dict[str, Any]] = []
-        # The steps of a run from its start, and its rates. `total` differs from those steps after
-        # a resume that changed the length of an epoch, or that kept the checkpoint's schedule.
-        self._plan: dict[str, Any] = {}
-        self._saved: dict[str, Any] | None = None
-        self._epoch_length: int | None = None
-        self._run_length: int | None = None
+        self._lengths: tuple[int | None, int | None] = None, None  # Of an epoch, and of the run.
         self._has_told_of_length = False
 
-    def first_build(self, manager: ExtensionsManager, trigger: Trigger) -> Any:
-        """Return the scheduler, before any checkpoint of the run's own is restored."""
-        self._trigger, name = trigger, self._name(manager)
-        self._optimizer, self._script = manager.optimizers[name], manager.hyperparameters[name]
-        steps = steps_of_run(manager, trigger)
-        self._plan = {"steps": steps, "rates": [group["lr"] for group in self._script]}
-        return self._build(steps, keeps_rates=manager.resumed)
+    def start(self, manager: ExtensionsManager, trigger: Trigger) -> ResumableScheduler:
+        """Build the scheduler of the script's plan."""
+        known = manager.optimizers
+        default = next(iter(known)) if len(known) == 1 else "main"
+        name = next((n for n, o in known.items() if o is self._choice), self._choice or default)
+        name = arguments.one_of("LRScheduler's optimizer", name, known)
+        self._optimizer, self._script = known[name], manager.hyperparameters[name]
+        self._trigger, steps = trigger, steps_of_run(manager, trigger)
+        self.plan = {"steps": steps, "rates": [group["lr"] for group in self._script]}
+        return self.build(steps, manager.resumed)
 
-    def _name(self, manager: ExtensionsManager) -> str:
-        known, choice = manager.optimizers, self._choice
-        if choice is None and (len(known) == 1 or "main" in known):
-            return "main" if "main" in known else next(iter(known))
-        name = next((name for name, optimizer in known.items() if optimizer is choice), choice)
-        return arguments.one_of("LRScheduler's optimizer", name, known)
-
-    def _build(self, total: int, keeps_rates: bool) -> Any:
-        """Return a scheduler. With `keeps_rates` the optimizer has a checkpoint's, which stay."""
+    def build(self, total: int, is_resumed: bool) -> ResumableScheduler:
+        """Build a scheduler on the script's rates. A resumed optimizer gets its own back."""
         groups, self.total = self._optimizer.param_groups, total
-        current = list(map(_hyperparameters, groups))
-        if keeps_rates:
-            for group, script in zip(groups, self._script, strict=False):
-                for key in _hyperparameters(group).keys() - script.keys():
-                    del group[key]  # An earlier scheduler has noted it, as it does initial_lr.
-                _set_all(group, script)
-        scheduler = self._make(self._optimizer, total)
-        self.first_groups = list(map(_hyperparameters, groups))
-        if keeps_rates:
-            for group, values in zip(groups, current, strict=True):
-                _set_all(group, values)
+        resumed = copy_hyperparameters(groups) if is_resumed else []
+        for group, now, script in zip(groups, resumed, self._script, strict=False):
+            for key in now.keys() - script.keys():
+                del group[key]  # An earlier scheduler has noted it, as it does initial_lr.
+            set_hyperparameters([group], [script])
+        scheduler = ResumableScheduler(self._make(self._optimizer, total))
+        set_hyperparameters(groups, resumed)
         return scheduler
 
-    def after_resume(self, manager: ExtensionsManager) -> tuple[Any, bool]:
-        """Return a new scheduler if the run needs another, and whether that is for a new plan."""
-        saved, self._saved = self._saved, None
-        if saved is None:
-            return None, False
-        before, now = saved["plan"]["steps"], self._plan["steps"]
+    def total_after(self, saved: dict[str, Any], manager: ExtensionsManager) -> tuple[int, bool]:
+        """Return the steps of a resumed run's schedule, and whether it adopts another plan."""
+        before, now = saved["plan"]["steps"], self.plan["steps"]
         if before != now:
             line = f"\n  the schedule's steps: {before} in the checkpoint, {now} in the script"
             object_to(line, manager.changed, manager.say)
-        adopts = manager.changed == "adopt" and saved["plan"] != self._plan
-        total = steps_of_run(manager, self._trigger) if adopts else saved["total"]
-        return None if total == self.total else self._build(total, keeps_rates=True), adopts
+        adopts = manager.changed == "adopt" and saved["plan"] != self.plan
+        return steps_of_run(manager, self._trigger) if adopts else saved["total"], adopts
 
     def watch_length(self, manager: ExtensionsManager) -> None:
         """Say once that a schedule in updates no longer ends with the run."""
-        if manager.iters_per_epoch == self._epoch_length or self._has_told_of_length:
+        if manager.iters_per_epoch == self._lengths[0] or self._has_told_of_length:
             return
-        self._epoch_length = manager.iters_per_epoch
-        earlier, self._run_length = self._run_length, manager.total_iterations
-        if earlier not in (None, self._run_length):
+        earlier, now = self._lengths[1], manager.total_iterations
+        self._lengths = manager.iters_per_epoch, now
+        if earlier not in (None, now):
             self._has_told_of_length = True
             manager.say(
                 f"The schedule was built for {self.total} updates, and with another accumulate the "
-                f"run will make about {self._run_length}. Count its limit and its schedule in "
-                "samples: stop_trigger=(n, 'sample'), and a trigger in samples for LRScheduler."
+                f"run will make about {now}. Count its limit and its schedule in samples: "
+                "stop_trigger=(n, 'sample'), and a trigger in samples for LRScheduler."
             )
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return what the schedule was built for."""
-        return self._saved or {"plan": self._plan, "total": self.total}
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """Note what the checkpoint's schedule was built for, if a factory built it."""
-        self._saved = state
-
-
-def steps_of_run(manager: ExtensionsManager, trigger: Trigger) -> int:
-    """Return how often an interval fires in the whole run. Any other trigger counts as updates."""
-    is_interval = isinstance(trigger, IntervalTrigger)
-    period, unit = (trigger.period, trigger.unit) if is_interval else (1, "iteration")  # type: ignore[attr-defined]
-    length: Any = manager.totals.limits.get(unit)
-    if unit in ("iteration", "epoch"):
-        length = manager.total_iterations
-        if unit == "epoch":
-            per_epoch = manager.iters_per_epoch
-            length = length / per_epoch if length and per_epoch else manager.max_epochs
-        elif manager.totals.limits:  # The budget may end the run long before.
-            length = None
-    if length is not None:
-        return max(math.ceil(length / period), 1)
-    if manager.totals.limits:
-        other, limit = next(iter(manager.totals.limits.items()))
-        step = 10 ** max(int(math.log10(limit)) - 4, 0)
-        cure = f"Give extend() a trigger in the unit of its limit, such as ({step}, {other!r})"
-    elif unit in ("iteration", "epoch"):
-        cure = "Give the Trainer max_iterations, or max_epochs and run() a train_len"
-    else:
-        cure = f"Give the Trainer a stop_trigger in {unit}s"
-    raise ValueError(f"The schedule needs the run's number of {unit}s, which is not known. {cure}.")
-
-
-def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
-    left_out = ("params", "param_names", *IMPLEMENTATION)
-    return {key: copy.deepcopy(value) for key, value in group.items() if key not in left_out}
-
-
-def _set_all(group: dict[str, Any], values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        set_hyperparameter(group, key, copy.deepcopy(value))

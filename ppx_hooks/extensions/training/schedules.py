@@ -1,13 +1,12 @@
-"""What a scheduler is made of, and what it was built with."""
+"""What it takes to resume any scheduler: torch's, timm's or the script's own."""
 
 import copy
-import inspect
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from ppx_hooks._support.internals.optimizers import SCHEDULER_PROGRESS, inner_schedulers
-from ppx_hooks._support.models.optimizers import set_hyperparameter
+from ppx_hooks._support.models import optimizers
 from ppx_hooks._support.serialization import members
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import object_to
@@ -18,85 +17,116 @@ _NO_SETTING = (*SCHEDULER_PROGRESS, "last_epoch", "base_lrs", "verbose")
 _BY_GROUP = ("base_lrs", "base_values", "lr_lambdas")
 
 
-def parts_of(scheduler: Any, found: list[Any] | None = None) -> list[Any]:
-    """List a scheduler and all the schedulers that it holds."""
-    found = [] if found is None else found
-    if not any(scheduler is part for part in found):
-        found.append(scheduler)
-        held = filter(members.is_scheduler, vars(scheduler).values())
-        for part in (*inner_schedulers(scheduler), *held):
-            parts_of(part, found)
-    return found
+def parts_of(scheduler: Any) -> list[Any]:
+    """List a scheduler and all the schedulers that it holds, depth first."""
+    found, waiting = {}, [scheduler]
+    while waiting:
+        if id(part := waiting.pop(0)) not in found:
+            found[id(part)] = part
+            held = filter(members.is_scheduler, vars(part).values())
+            waiting[:0] = *inner_schedulers(part), *held
+    return list(found.values())
 
 
-class Settings:
-    """The arguments that the script built a scheduler with, as its first state shows them.
+class ResumableScheduler:
+    """Remembers how the script has built a scheduler, so it must be made before the first step.
 
     Attributes:
-        texts: By a name such as "T_max of CosineAnnealingLR", each value as text.
+        settings: The scheduler's arguments as texts, by names such as "T_max of CosineAnnealingLR".
+        first_rates: For each group, the rates and momenta that the schedule starts from.
     """
 
     def __init__(self, scheduler: Any) -> None:
-        self._places: dict[str, tuple[Any, str, Any]] = {}
-        for number, part in enumerate(parts_of(scheduler)):
+        if not all(hasattr(scheduler, name) for name in ("step", "optimizer", "state_dict")):
+            raise TypeError(
+                "LRScheduler needs a torch scheduler or one like it, or a function that returns "
+                f"one, not a {type(scheduler).__name__}."
+            )
+        self.scheduler, self.parts = scheduler, parts_of(scheduler)
+        self._known_groups = 0
+        self._first_state = copy.deepcopy(members.state_of(scheduler))
+        self.first_rates = [
+            {key: value for key, value in group.items() if key.endswith(("lr", "_momentum"))}
+            for group in optimizers.copy_hyperparameters(self.groups)
+        ]
+        self._arguments: dict[str, tuple[Any, str, Any]] = {}
+        for number, part in enumerate(self.parts):
             for key, value in members.state_of(part).items():
                 if key not in _NO_SETTING and not members.holds_objects(value):
                     name = f"{key} of {type(part).__name__}{f' {number}' if number else ''}"
-                    self._places[name] = part, key, copy.deepcopy(value)
-        self.texts = {name: repr(value) for name, (_, _, value) in self._places.items()}
+                    self._arguments[name] = part, key, copy.deepcopy(value)
+        self.settings = {name: repr(value) for name, (_, _, value) in self._arguments.items()}
 
-    def compare(self, saved: dict[str, str], manager: ExtensionsManager) -> list[str]:
-        """Raise or tell what differs from a saved run's, or return the names to adopt."""
-        names = [name for name, own in self.texts.items() if saved.get(name, own) != own]
-        lines = (
-            f"\n  {n}: {saved[n]} in the checkpoint, {self.texts[n]} in the script" for n in names
-        )
-        if names:
-            object_to("".join(lines), manager.changed, manager.say)
-        return names if manager.changed == "adopt" else []
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of the scheduler's optimizer."""
+        return getattr(self.scheduler.optimizer, "param_groups", [])
 
-    def put_back(self, names: list[str]) -> None:
-        """Give the scheduler the script's values again, after a saved state has replaced them."""
-        for part, key, value in map(self._places.__getitem__, names):
-            setattr(part, key, copy.deepcopy(value))
+    def describe(self) -> dict[str, Any]:
+        """Return what a checkpoint needs beside the scheduler's state."""
+        initial_lrs = [group.get("initial_lr") for group in self.groups]
+        return {"settings": self.settings, "initial_lrs": initial_lrs}
 
-
-def initial_rates(scheduler: Any) -> list[Any]:
-    """List the rates that the schedule of each group starts from."""
-    return [group.get("initial_lr") for group in scheduler.optimizer.param_groups]
-
-
-def follow_initial_rates(scheduler: Any, saved: list[Any]) -> None:
-    """Scale a loaded schedule, if ``changed="adopt"`` has given the optimizer other rates."""
-    for number, (now, before) in enumerate(zip(initial_rates(scheduler), saved, strict=False)):
-        if before and now != before:
-            for part in parts_of(scheduler):
-                if hasattr(part, "base_lrs"):
+    def load(self, state: Any, initial_lrs: list[Any]) -> None:
+        """Load a state. It is scaled if ``changed="adopt"`` has given the optimizer other rates."""
+        self._load(state)
+        for number, (group, before) in enumerate(zip(self.groups, initial_lrs, strict=False)):
+            if before and (now := group.get("initial_lr")) != before:
+                for part in (part for part in self.parts if hasattr(part, "base_lrs")):
                     part.base_lrs[number] = part.base_lrs[number] / before * now
 
+    def _load(self, state: Any) -> None:
+        self.follow_groups()  # A LambdaLR needs a function for each group of the state.
+        members.load(self.scheduler, state)
+        self._known_groups = 0
 
-def follow_groups(parts: list[Any]) -> None:
-    """Put the groups that the run has added to the optimizer on the schedule of its last group.
+    def adopt_settings(self, saved: dict[str, str], manager: ExtensionsManager) -> bool:
+        """Treat arguments that differ from the saved ones as ``changed=`` says.
 
-    After a roll-back to fewer groups, the schedule forgets the others.
-    """
-    for part in parts:
-        groups, own = part.optimizer.param_groups, vars(part)
-        for name in _BY_GROUP:
-            values = own.get(name)
-            if type(values) is not list or len(values) == len(groups):
-                continue
-            if isinstance(part, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
-                raise ValueError(
-                    f"A {type(part).__name__} cannot take a group that was added during the run. "
-                    "Give the optimizer all groups at the start, and thaw with requires_grad_()."
-                )
-            added = groups[len(values) :]
-            if name == "lr_lambdas":
-                more = values[-1:] * len(added)
-            else:
-                more = [_join(group, groups[len(values) - 1]) for group in added]
-            own[name] = values[: len(groups)] + more
+        Returns whether the scheduler has been given the script's values again.
+        """
+        changed = {k: now for k, now in self.settings.items() if saved.get(k, now) != now}
+        if changed:
+            line = "\n  {}: {} in the checkpoint, {} in the script"
+            lines = (line.format(name, saved[name], now) for name, now in changed.items())
+            object_to("".join(lines), manager.changed, manager.say)
+        adopted = [self._arguments[name] for name in changed if manager.changed == "adopt"]
+        for part, key, value in adopted:
+            setattr(part, key, copy.deepcopy(value))
+        return bool(adopted)
+
+    def rewind(self) -> None:
+        """Put the scheduler and the optimizer's rates where the script's schedule begins."""
+        self._load(copy.deepcopy(self._first_state))
+        added = self.groups[len(self.first_rates) :]
+        rates = self.first_rates + [{"lr": group.get("initial_lr", group["lr"])} for group in added]
+        optimizers.set_hyperparameters(self.groups, rates)
+        self.follow_groups()
+
+    def follow_groups(self) -> None:
+        """Put the groups that the run has added on the schedule of the last one that it knows.
+
+        After a roll-back to fewer groups, the schedule forgets the others.
+        """
+        if len(self.groups) == self._known_groups:
+            return
+        for part in self.parts:
+            groups, own = part.optimizer.param_groups, vars(part)
+            for name in _BY_GROUP:
+                values = own.get(name)
+                if type(values) is not list or len(values) == len(groups):
+                    continue
+                if isinstance(part, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
+                    raise ValueError(
+                        f"A {type(part).__name__} cannot take a group that was added during the "
+                        "run. Give the optimizer all groups at the start, and thaw with "
+                        "requires_grad_()."
+                    )
+                own[name] = values[: len(groups)] + [
+                    values[-1] if name == "lr_lambdas" else _join(group, groups[len(values) - 1])
+                    for group in groups[len(values) :]
+                ]
+        self._known_groups = len(self.groups)
 
 
 def _join(group: dict[str, Any], last: dict[str, Any]) -> Any:
@@ -104,11 +134,5 @@ def _join(group: dict[str, Any], last: dict[str, Any]) -> Any:
     if "initial_lr" not in group:
         group["initial_lr"] = copy.deepcopy(group["lr"])
         if base := last.get("initial_lr"):
-            set_hyperparameter(group, "lr", group["lr"] * float(last["lr"] / base))
+            optimizers.set_hyperparameter(group, "lr", group["lr"] * float(last["lr"] / base))
     return group["initial_lr"]
-
-
-def is_told_the_time(scheduler: Any) -> bool:
-    """Return whether ``step`` must be given the number of epochs made, as timm's must."""
-    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
-    return first is not None and first.name == "epoch" and first.default is first.empty

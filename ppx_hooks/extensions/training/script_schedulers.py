@@ -1,17 +1,22 @@
-"""Save the schedulers that a script steps itself, and has not given to the run."""
+"""Save the schedulers that a script steps itself, and has not given to the run.
+
+An optimizer does not know its schedulers. The garbage collector knows every object that refers to
+it, wherever the script keeps them. Asking it takes some tens of milliseconds.
+"""
 
 import copy
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ppx_hooks._support.models.optimizers import set_hyperparameter
+from torch.optim import Optimizer
+
+from ppx_hooks._support.models.optimizers import copy_hyperparameters, set_hyperparameters
 from ppx_hooks._support.serialization import members
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.training import schedules
-from ppx_hooks.extensions.training.scheduler_search import holders_of, schedulers_among
+from ppx_hooks.extensions.training.schedules import ResumableScheduler, parts_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualScheduleTrigger
 
@@ -19,8 +24,9 @@ from ppx_hooks.triggers import ManualScheduleTrigger
 class ScriptSchedulers(StockExtension):
     """Finds the objects that hold one of the run's optimizers and can be stepped.
 
-    One with a ``state_dict`` is saved and restored. One without is refused once it is seen to count
-    its steps and to change the optimizer, since a resumed run would start it again.
+    One with a ``state_dict`` is saved as ``<optimizer>/<class>``, with a ``'`` for each repeat. One
+    without is refused once it is seen to count its steps while the rate changes, since a resumed
+    run would start it again.
 
     Attributes:
         refuses: Whether to refuse. A program that was written for ppe must keep running.
@@ -33,50 +39,44 @@ class ScriptSchedulers(StockExtension):
         self.trigger = ManualScheduleTrigger([2, 20, 200], "iteration")
         self.refuses = False
         self._manager: Any = None
-        self._found: dict[str, tuple[Any, schedules.Settings]] = {}
-        self._late: list[str] = []
-        self._counters: list[_Counter] = []
-        self._references: list[int] = []
+        self._found: dict[str, ResumableScheduler] = {}
+        self._late: list[str] = []  # The classes of those that were built after the start.
         self._loaded: dict[str, Any] = {}
 
     def initialize(self, manager: ExtensionsManager) -> None:
         if self._manager is not None:  # The run goes on after an interruption.
             return
         self._manager = manager
-        self._search()
-        if self._twin() is not None:
-            self._found.clear()
-            gc.collect()  # The script may have dropped one of them.
-            self._search()
-        if self.refuses and (kind := self._twin()):
-            raise ValueError(
-                f"An optimizer has two of {kind} with the same arguments, which a resume could not "
-                "tell apart. Pass them by name in state_objects=, or delete one that is unused."
-            )
+        if self._search():
+            self._found = {}
+            gc.collect()  # The script may have dropped one of the two.
+            if (twins := self._search()) and self.refuses:
+                raise ValueError(
+                    f"An optimizer has two of {twins[0]} with the same arguments, which a resume "
+                    "could not tell apart. Pass them by name in state_objects=, or delete one that "
+                    "is unused."
+                )
         self._references = self._count_references()
 
-    def _search(self) -> None:
-        self._counters = []
+    def _search(self) -> list[str]:
+        """Find the schedulers. Return the classes of any that another process might swap."""
+        self._counters: list[_Counter] = []
         for name, holders in holders_of(self._manager.optimizers).items():
-            schedulers = [(s, schedules.Settings(s)) for s in schedulers_among(holders)]
-            for scheduler, settings in sorted(schedulers, key=lambda pair: _order(*pair)):
-                key = f"{name}/{type(scheduler).__name__}"
+            schedulers = schedulers_among(holders)
+            for found in sorted(map(ResumableScheduler, schedulers), key=_signature):
+                key = f"{name}/{type(found.scheduler).__name__}"
                 while key in self._found:
                     key += "'"
-                self._found[key] = scheduler, settings
-            if not schedulers:
-                unsavable = filter(_keeps_its_own_time, holders)
-                self._counters += [_Counter(h, self._manager.optimizers[name]) for h in unsavable]
+                self._found[key] = found
+            unsavable = () if schedulers else filter(_keeps_its_own_time, holders)
+            self._counters += [_Counter(h, self._manager.optimizers[name]) for h in unsavable]
+        marks = [(key.rstrip("'"), _signature(found)) for key, found in self._own().items()]
+        return [mark[0].rpartition("/")[2] for mark in marks if marks.count(mark) > 1]
 
-    def _own(self) -> dict[str, tuple[Any, schedules.Settings]]:
+    def _own(self) -> dict[str, ResumableScheduler]:
         """Return the schedulers that nothing else saves."""
         saved = self._saved_by_the_run()
-        return {key: pair for key, pair in self._found.items() if id(pair[0]) not in saved}
-
-    def _twin(self) -> str | None:
-        """Return the class of two schedulers that might change places in another process."""
-        marks = [(key.rstrip("'"), _order(*pair)) for key, pair in self._own().items()]
-        return next((mark[0].rpartition("/")[2] for mark in marks if marks.count(mark) > 1), None)
+        return {k: found for k, found in self._found.items() if id(found.scheduler) not in saved}
 
     def _saved_by_the_run(self) -> set[int]:
         """Return the ids of the schedulers whose state the run has by other means."""
@@ -99,72 +99,56 @@ class ScriptSchedulers(StockExtension):
 
         One with far fewer steps than the run has made `updates` counts epochs, and loses no step.
         """
-        schedulers = [
-            (scheduler, copy.deepcopy(members.state_of(scheduler)))
-            for scheduler, _ in self._found.values()
-            if scheduler.optimizer in optimizers
-            and 2 * getattr(scheduler, "last_epoch", 0) >= updates
-        ]
-        groups = [
-            (group, {key: copy.deepcopy(v) for key, v in group.items() if key != "params"})
-            for scheduler, _ in schedulers
-            for group in scheduler.optimizer.param_groups
+        held = [
+            (found, copy.deepcopy(members.state_of(s)), copy_hyperparameters(found.groups))
+            for found in self._found.values()
+            if (s := found.scheduler).optimizer in optimizers
+            and 2 * getattr(s, "last_epoch", 0) >= updates
         ]
 
         def undo() -> None:
-            for scheduler, state in schedulers:
-                members.load(scheduler, state)
-            for group, settings in groups:
-                for key, value in settings.items():
-                    set_hyperparameter(group, key, value)
+            for found, state, hyperparameters in held:
+                members.load(found.scheduler, state)
+                set_hyperparameters(found.groups, hyperparameters)
 
         return undo
 
     def _count_references(self) -> list[int]:
         return list(map(sys.getrefcount, self._manager.optimizers.values()))
 
-    def _built_since_the_start(self) -> list[str]:
-        """Name the schedulers that a resumed run would not find at its start."""
-        # A search takes longer than many a save, and a new scheduler adds a reference.
-        if self._count_references() != self._references:
-            if self._unknown():
-                gc.collect()  # The script may have dropped it again.
-                earlier, self._late = self._late, self._unknown()
-                if self._late and not earlier:
-                    self._manager.say(
-                        f"A {self._late[0]} was built after the run had started, so no checkpoint "
-                        "holds its state, and a resume will be refused. Build it before the run."
-                    )
-            self._references = self._count_references()
-        return self._late
+    def _look_for_late_ones(self) -> None:
+        # A search takes longer than many a save. Without a new reference it would find nothing.
+        if self._count_references() != self._references and not self._late and self._unknown():
+            gc.collect()  # The script may have dropped it again.
+            self._late = self._unknown()
+            if self._late:
+                self._manager.say(
+                    f"A {self._late[0]} was built after the run had started, so no checkpoint "
+                    "holds its state, and a resume will be refused. Build it before the run."
+                )
+        self._references = self._count_references()
 
     def _unknown(self) -> list[str]:
-        known = self._saved_by_the_run() | {id(scheduler) for scheduler, _ in self._found.values()}
-        holders = holders_of(self._manager.optimizers).values()
-        return [
-            type(s).__name__ for h in holders for s in schedulers_among(h) if id(s) not in known
-        ]
+        known = self._saved_by_the_run() | {id(found.scheduler) for found in self._found.values()}
+        schedulers = find_schedulers(self._manager.optimizers)
+        return [type(scheduler).__name__ for scheduler in schedulers if id(scheduler) not in known]
 
     def state_dict(self) -> dict[str, Any]:
         if self._manager is None or self._loaded:
             return self._loaded
+        self._look_for_late_ones()
         own = {
-            key: {
-                "state": members.state_of(scheduler),
-                "settings": settings.texts,
-                "initial_lrs": schedules.initial_rates(scheduler),
-            }
-            for key, (scheduler, settings) in self._own().items()
+            key: {"state": members.state_of(found.scheduler), **found.describe()}
+            for key, found in self._own().items()
         }
-        return {"schedulers": own, "late": self._built_since_the_start()}
+        return {"schedulers": own, "late": self._late}
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._loaded = to_load
 
     def before_train(self, manager: ExtensionsManager) -> None:
         # Only a new process has lost what was built after the start.
-        late = [] if self._late else self._loaded.get("late", [])
-        if late and manager.changed == "raise":
+        if (late := self._loaded.get("late")) and not self._late and manager.changed == "raise":
             raise ValueError(
                 f"The saved run built a {late[0]} after its start, so no checkpoint holds its "
                 "state. Build it before the run. To go on with a schedule that starts again, pass "
@@ -173,43 +157,83 @@ class ScriptSchedulers(StockExtension):
         self.after_rollback(manager)
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
-        loaded, self._loaded = self._loaded.get("schedulers", {}), {}
-        for saved, (scheduler, settings) in _pairs(loaded, dict(self._found)):
-            changed = settings.compare(saved["settings"], manager)
-            schedules.follow_groups(schedules.parts_of(scheduler))
-            members.load(scheduler, saved["state"])
-            schedules.follow_initial_rates(scheduler, saved["initial_lrs"])
-            settings.put_back(changed)
+        saved, self._loaded = dict(self._loaded.get("schedulers", {})), {}
+        found = dict(self._found)
+        # Keys alone would not do, since another process may keep other unused schedulers alive.
+        # So equal arguments go first, and among those, equal keys.
+        pairs = [(a, b) for a in saved for b in found if a.rstrip("'") == b.rstrip("'")]
+        pairs.sort(key=lambda p: (saved[p[0]]["settings"] != found[p[1]].settings, p[0] != p[1]))
+        for saved_key, found_key in pairs:
+            if saved_key in saved and found_key in found:
+                state, scheduler = saved.pop(saved_key), found.pop(found_key)
+                scheduler.load(state["state"], state["initial_lrs"])
+                scheduler.adopt_settings(state["settings"], manager)
 
 
-def _order(scheduler: Any, settings: schedules.Settings) -> tuple[str, list[tuple[str, int]], str]:
+def _signature(found: ResumableScheduler) -> tuple[str, list[tuple[str, int]], str]:
     """Return what puts the schedulers of an optimizer in the same order in every process."""
-    held = [v for part in schedules.parts_of(scheduler) for v in vars(part).values()]
+    held = [value for part in found.parts for value in vars(part).values()]
     held += [item for value in held if type(value) is list for item in value]
     codes = [value.__code__ for value in held if inspect.isfunction(value)]
     functions = [(code.co_name, code.co_firstlineno) for code in codes]
-    return repr(settings.texts), functions, repr(getattr(scheduler, "last_epoch", None))
+    return repr(found.settings), functions, repr(getattr(found.scheduler, "last_epoch", None))
 
 
-def _pairs(
-    loaded: dict[str, Any], found: dict[str, tuple[Any, schedules.Settings]]
-) -> list[tuple[Any, tuple[Any, schedules.Settings]]]:
-    """Give each saved state a scheduler of its class, and one with its arguments if there is one.
+def find_schedulers(optimizers: Mapping[str, Any]) -> list[Any]:
+    """List the schedulers of some optimizers, wherever the script keeps them."""
+    return [s for holders in holders_of(optimizers).values() for s in schedulers_among(holders)]
 
-    Keys alone would not do, since another process may keep other unused schedulers alive.
+
+def schedulers_among(holders: list[Any]) -> list[Any]:
+    """List the holders that can be saved, but not those that another of them holds and saves."""
+    schedulers = list(filter(members.is_scheduler, holders))
+    inner = {id(part) for scheduler in schedulers for part in parts_of(scheduler)[1:]}
+    return [scheduler for scheduler in schedulers if id(scheduler) not in inner]
+
+
+def holders_of(optimizers: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Return by name the script's objects that have a ``step`` and hold the optimizer.
+
+    An optimizer that another one wraps counts as that one.
     """
-    pairs, waiting = [], dict(loaded)
-    for needs_same_arguments in (True, False):
-        for key, saved in list(waiting.items()):
-            fitting = [
-                own
-                for own, (_, settings) in found.items()
-                if own.rstrip("'") == key.rstrip("'")
-                and (settings.texts == saved["settings"] or not needs_same_arguments)
-            ]
-            if fitting:
-                pairs.append((waiting.pop(key), found.pop(key if key in fitting else fitting[0])))
-    return pairs
+    wrapped = {
+        name: [outer, *(value for value in _attributes(outer) if isinstance(value, Optimizer))]
+        for name, outer in optimizers.items()
+    }
+    targets = [optimizer for own in wrapped.values() for optimizer in own]
+    holders = [
+        holder
+        for holder in _referrers(targets)
+        if callable(getattr(type(holder), "step", None))
+        and not type(holder).__module__.startswith("ppx_hooks.")
+        and not (isinstance(holder, Optimizer) or id(holder) in map(id, targets))
+    ]
+    return {
+        name: [h for h in holders if not set(map(id, own)).isdisjoint(map(id, _attributes(h)))]
+        for name, own in wrapped.items()
+    }
+
+
+def _attributes(holder: Any) -> Collection[Any]:
+    return list(getattr(holder, "__dict__", {}).values())
+
+
+def _referrers(targets: list[Any]) -> list[Any]:
+    # An instance refers to its class, so the search finds the optimizers too unless the script has
+    # hidden them with gc.freeze().
+    found = gc.get_referrers(*targets, *map(type, targets)) if targets else []
+    is_frozen = not set(map(id, found)).issuperset(map(id, targets))
+    if is_frozen:
+        gc.unfreeze()
+        found = gc.get_referrers(*targets)
+    # Python may keep an object's attributes in a dict, which is then what refers to the optimizer.
+    # Neither a module's globals nor a table of optimizers alone is worth a second search.
+    tables = [t for t in found if type(t) is dict and "__builtins__" not in t]
+    if tables := [t for t in tables if not all(isinstance(v, Optimizer) for v in t.values())]:
+        found += gc.get_referrers(*tables)
+    if is_frozen:
+        gc.freeze()
+    return list({id(referrer): referrer for referrer in found}.values())
 
 
 def _keeps_its_own_time(holder: Any) -> bool:
