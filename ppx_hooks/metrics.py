@@ -1,10 +1,8 @@
 """Metrics: of one batch, of the whole evaluation set, and of an evaluation's means."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,31 +67,15 @@ class TopK:
         self._k = arguments.whole("k", k)
 
     def __call__(self, output: Any, target: Tensor) -> Any:
-        hits, count = self._hits(logits_of(output), target)
-        return _share(hits, count)
+        return self.counted(logits_of(output), target, ())[0]
 
     def counted(self, scores: Any, target: Any, scored: Sequence[Scored]) -> tuple[Any, Any]:
         """Return the share with its count, over the targets that the loss has `scored`."""
-        if len(scored) == 1 and scored[0][0] is scores and scored[0][2] == IGNORED:
-            hits, count = self._hits(scores, scored[0][1])
-            return _share(hits, count), count
-        hits, count = 0, 0
-        for pair in _compared(scores, target, scored):
-            more_hits, more = self._hits(*pair)
-            hits, count = hits + more_hits, count + more
-        return _share(hits, count), count
+        found = [self._hits(*pair) for pair in _compared(scores, target, scored)]
+        hits, count = (sum(own[1:], own[0]) for own in zip(*found, strict=True))
+        return hits / count, count
 
-    def _hits(self, scores: Any, target: Any) -> tuple[Any, Any]:
-        if self._k == 1 and type(scores) is type(target) is Tensor and scores.is_cpu:
-            shape = scores.shape
-            is_usual = (
-                scores.dtype is torch.float32 and target.dtype is torch.int64 and target.is_cpu
-            )
-            if is_usual and len(shape) == 2 and shape[1] > 1 and target.shape == (shape[0],):
-                # On the host, numpy does this in half of torch's time.
-                rows, classes = scores.numpy(force=scores.requires_grad), target.numpy()
-                hits = int(np.count_nonzero(rows.argmax(1) == classes))
-                return hits, int(np.count_nonzero(classes != IGNORED))
+    def _hits(self, scores: Any, target: Any) -> tuple[Tensor, Tensor]:
         scores, target, axis, validity = _aligned(scores, target)
         if self._k == 1:
             right = scores.argmax(axis) == target
@@ -112,10 +94,6 @@ accuracy = TopK(1)
 def top_k(k: int) -> TopK:
     """Return a metric: the share of targets that are among the `k` highest scores."""
     return TopK(k)
-
-
-def _share(hits: Any, count: Any) -> Any:
-    return hits / count if type(count) is not int or count else math.nan
 
 
 def _compared(scores: Any, target: Any, scored: Sequence[Scored]) -> list[tuple[Any, Any]]:
@@ -175,7 +153,7 @@ def _most_likely(target: Tensor) -> tuple[Tensor, int, Any]:
     for axis in (1, -1):
         adds_up = ((target.sum(axis) - 1).abs() < 0.02).all()
         if target.ndim == 2 and not target.is_cpu:  # Raising would take a wait for the device.
-            return target.argmax(axis), axis, torch.where(adds_up, 1, math.nan)
+            return target.argmax(axis), axis, torch.where(adds_up, 1, torch.nan)
         if adds_up:
             return target.argmax(axis), axis, 1
     raise ValueError(

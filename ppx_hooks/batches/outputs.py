@@ -4,25 +4,31 @@ Unlike `concatenate`, this takes outputs whose shape or type changes from batch 
 list or a tuple could hold either samples or fields, a list holds samples and a tuple fields.
 """
 
-import itertools
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ppx_hooks._support.models import modules
-from ppx_hooks.batches.splitting import all_hold_samples, is_tensordict, map_together
+from ppx_hooks.batches.splitting import (
+    CannotSplitError,
+    columns,
+    concatenate_column,
+    is_array,
+    map_columns,
+    rows_of,
+)
 from ppx_hooks.batches.structure import (
     ARRAYS,
     SCALARS,
-    children,
+    Path,
     fields_of,
-    flatten,
+    holds_samples,
+    indexing,
     is_sequence,
     map_batch,
-    with_children,
 )
 
 
@@ -31,35 +37,31 @@ def host_copy(output: Any) -> Any:
 
     A view would keep all of its base alive, and a tensor from a worker a file descriptor.
     """
-    return map_batch(output, _copied)
+
+    def copied(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return modules.laid_out_like(None, part).to("cpu", copy=True)
+        return part.to("cpu")
+
+    return map_batch(output, copied)
 
 
-def _copied(part: Any) -> Any:
-    if isinstance(part, Tensor):
-        return modules.laid_out_like(None, part).to("cpu", copy=True)
-    return part.to("cpu")
-
-
-def _are_samples(lists: Sequence[Any], sizes: Sequence[int]) -> bool:
-    verdict = all_hold_samples(lists, sizes)
+def _are_samples(lists: Sequence[Any], sizes: Sequence[int], outermost: bool = False) -> bool:
+    verdict = holds_samples(lists, sizes)
     return isinstance(lists[0], list) if verdict is None else verdict
 
 
-def _columns(output: Any, size: int) -> tuple[list[Any], Any]:
-    return flatten(output, lambda part: is_sequence(part) and _are_samples([part], [size]))
+def _has_length(column: Any) -> bool:
+    return is_sequence(column) or (is_array(column) and column.ndim > 0)
 
 
 def has_rows(output: Any, size: int) -> bool:
     """Return whether an output has an item for each sample, and no array of another length."""
-    found = _columns(output, size)[0]
-    lengths = {len(part) for part in found if is_sequence(part) or _has_dimensions(part)}
-    if not lengths:  # In a batch of one sample, a scalar is that sample's.
-        return size == 1 and any(isinstance(part, ARRAYS + SCALARS) for part in found)
-    return lengths == {size}
-
-
-def _has_dimensions(part: Any) -> bool:
-    return isinstance(part, ARRAYS) and part.ndim > 0
+    found = [part for (part,) in columns([output], [size], _are_samples).values()]
+    if lengths := {len(part) for part in found if _has_length(part)}:
+        return lengths == {size}
+    # In a batch of one sample, a scalar is that sample's.
+    return size == 1 and any(isinstance(part, ARRAYS + SCALARS) for part in found)
 
 
 def by_sample(output: Any, size: int, drop_others: bool) -> Any:
@@ -68,36 +70,36 @@ def by_sample(output: Any, size: int, drop_others: bool) -> Any:
     With `drop_others`, an object that cannot be cut into samples, such as a cache of keys and
     values, becomes None.
     """
-    kept = _checked(output, size, drop_others, "The output")
-    if not has_rows(kept, size):
-        raise _misfit("The output", f"is a {type(output).__name__} with nothing in it", size)
-    return kept
 
+    def is_column(lists: Sequence[Any], *_: Any) -> bool:
+        is_misfit = isinstance(lists[0], list) and not has_rows(lists[0], size)
+        return is_misfit or _are_samples(lists, [size])
 
-def _checked(part: Any, size: int, drop_others: bool, path: str) -> Any:
-    if isinstance(part, ARRAYS):
-        if part.ndim and part.shape[0] != size:
-            raise _misfit(path, f"has shape {tuple(part.shape)}", size)
-        return part.copy() if isinstance(part, np.ndarray) else _copied(part)
-    if is_sequence(part) and _are_samples([part], [size]):
-        return host_copy(part)
-    if (items := children(part)) is not None:
-        checked = {k: _checked(v, size, drop_others, f"{path}[{k!r}]") for k, v in items.items()}
-        if isinstance(part, list) and not has_rows(checked, size):
-            raise _misfit(path, f"is a list of {len(part)}", size)
-        return with_children(part, checked)
-    if part is None or isinstance(part, SCALARS):
-        return part
-    if drop_others:
+    def kept(parts: Sequence[Any], path: Path) -> Any:
+        (part,) = parts
+        if _has_length(part) and not has_rows(part, size):
+            shape = getattr(part, "shape", None)
+            found = f"is a list of {len(part)}" if shape is None else f"has shape {tuple(shape)}"
+            raise _misfit(path, found, size)
+        if is_array(part) or is_sequence(part):
+            return part.copy() if isinstance(part, np.ndarray) else host_copy(part)
+        if part is None or isinstance(part, SCALARS):
+            return part
+        if not drop_others:
+            raise _misfit(path, f"is a {type(part).__name__}", size)
         return None
-    raise _misfit(path, f"is a {type(part).__name__}", size)
+
+    result = map_columns([output], [size], kept, is_column)
+    if not has_rows(result, size):
+        raise _misfit((), f"is a {type(output).__name__} with nothing in it", size)
+    return result
 
 
-def _misfit(path: str, found: str, size: int) -> ValueError:
+def _misfit(path: Path, found: str, size: int) -> ValueError:
     return ValueError(
-        f"{path} {found}, where one item for each of the batch's {size} samples is needed. Give "
-        "predict() a function fn(model, batch) that returns tensors with the samples along their "
-        "first dimension, or lists with one item for each sample."
+        f"The output{indexing(path)} {found}, where one item for each of the batch's {size} "
+        "samples is needed. Give predict() a function fn(model, batch) that returns tensors with "
+        "the samples along their first dimension, or lists with one item for each sample."
     )
 
 
@@ -111,52 +113,35 @@ def joined(outputs: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | 
         order: For each sample of the result, its place among those of the batches.
     """
 
-    def join(parts: Sequence[Any]) -> Any:
-        whole = _joined_leaves(parts, sizes)
-        if order is None or whole is None:
-            return whole
-        if isinstance(whole, list):
-            return [whole[place] for place in order]
-        return whole[np.asarray(order)]
+    def join(parts: Sequence[Any], path: Path) -> Any:
+        whole = _joined_column(parts, sizes)
+        return whole if order is None else rows_of(whole, order, len(order))
 
-    return map_together(outputs, join, lambda lists: _are_samples(lists, sizes))
+    return map_columns(outputs, sizes, join, _are_samples)
 
 
-def _joined_leaves(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
-    pairs = list(zip(parts, sizes, strict=True))
+def _joined_column(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
     if all(map(is_sequence, parts)):
-        return list(itertools.chain.from_iterable(parts))
-    if all(isinstance(part, Tensor) or is_tensordict(part) for part in parts):
-        return _joined_arrays(pairs, torch.cat)
-    if all(isinstance(part, np.ndarray) for part in parts):
-        return _joined_arrays(pairs, np.concatenate)
-    if all(fields_of(part) is not None for part in parts):
+        return [sample for part in parts for sample in part]
+    if all(fields_of(part) is not None and not is_array(part) for part in parts):
         keys = dict.fromkeys(tuple(fields_of(part) or ()) for part in parts)
         raise ValueError(
             f"The batches' outputs have the keys {' and '.join(str(list(k)) for k in keys)}, so "
             "they cannot be joined. Return the same keys for every batch."
         )
-    # The part has another form in some batches, or is None there.
+    pairs = list(zip(parts, sizes, strict=True))
     telling = [pair for pair in pairs if pair[1] > 1] or pairs
     if not any(has_rows(part, size) for part, size in telling):
         return None
-    return [sample for part, size in pairs for sample in _samples(part, size)]
+    if all(map(is_array, parts)):
+        with contextlib.suppress(CannotSplitError):
+            # In a batch of one sample, a scalar is that sample's. squeeze() makes such ones.
+            return concatenate_column([part if part.ndim else part[None] for part in parts], sizes)
+    return [_sample(part, row, size) for part, size in pairs for row in range(size)]
 
 
-def _joined_arrays(pairs: Sequence[tuple[Any, int]], concatenate: Any) -> Any:
-    if any(not part.ndim and size != 1 for part, size in pairs):
-        return None
-    # In a batch of one sample, a scalar is that sample's. squeeze() makes such ones.
-    parts = [part if part.ndim else part[None] for part, _ in pairs]
-    if len({part.shape[1:] for part in parts}) > 1:
-        return [row for part in parts for row in part]
-    return concatenate(parts)
+def _sample(output: Any, row: int, size: int) -> Any:
+    def of_column(parts: Sequence[Any], path: Path) -> Any:
+        return parts[0][row] if _has_length(parts[0]) else parts[0] if size == 1 else None
 
-
-def _samples(output: Any, size: int) -> list[Any]:
-    found, rebuild = _columns(output, size)
-    cut = [
-        part if is_sequence(part) or _has_dimensions(part) else [part if size == 1 else None] * size
-        for part in found
-    ]
-    return [rebuild(part[row] for part in cut) for row in range(size)]
+    return map_columns([output], [size], of_column, _are_samples)

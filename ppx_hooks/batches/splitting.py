@@ -1,7 +1,7 @@
 """Take rows out of a batch of any nesting, and put batches together."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,10 @@ from ppx_hooks.batches.structure import (
     Path,
     children,
     declared_size,
-    flatten_by_path,
     holds_samples,
     is_sequence,
     look_like_samples,
+    walk,
     with_children,
 )
 
@@ -27,26 +27,55 @@ class CannotSplitError(Exception):
     """A part of a batch does not hold its samples along its first dimension."""
 
 
-def columns(batch: Any, size: int) -> tuple[dict[Path, Any], Callable[[Iterable[Any]], Any]]:
-    """Like `flatten_by_path`, but a list with one item for each of `size` samples is a leaf."""
-
-    def is_leaf(part: Any) -> bool:
-        if not is_sequence(part):
-            return _is_opaque(part)
-        verdict = holds_samples(part, size)
-        return look_like_samples(part, part is batch) if verdict is None else verdict
-
-    return flatten_by_path(batch, is_leaf)
+#: Gets the lists at one place in batches of some sizes, and whether they are the whole batches.
+#: It says whether they hold samples.
+ListRule = Callable[[Sequence[Any], Sequence[int], bool], bool]
 
 
-def _is_opaque(part: Any) -> bool:
-    """Return whether a container keeps its own account of its samples."""
-    return isinstance(part, PackedSequence) or is_tensordict(part)
+def _are_samples(lists: Sequence[Any], sizes: Sequence[int], outermost: bool) -> bool:
+    verdict = holds_samples(lists, sizes)
+    return look_like_samples(lists[0], outermost) if verdict is None else verdict
 
 
-def is_tensordict(part: Any) -> bool:
-    """Return whether a part is a mapping that is indexed and concatenated as a tensor is."""
-    return isinstance(part, Mapping) and declared_size(part) is not None and hasattr(part, "ndim")
+def map_columns(
+    batches: Sequence[Any],
+    sizes: Sequence[int],
+    change: Callable[[Sequence[Any], Path], Any],
+    are_samples: ListRule = _are_samples,
+) -> Any:
+    """Return the containers that batches share, around ``change(parts, path)`` for each column.
+
+    A column is a place where they hold an array, a list of samples, or anything else but containers
+    with the same keys. `parts` has what each batch holds there.
+    """
+
+    def inside(parts: Sequence[Any]) -> Mapping[Any, Any] | None:
+        if is_array(parts[0]) or isinstance(parts[0], PackedSequence):
+            return None
+        if all(map(is_sequence, parts)) and are_samples(parts, sizes, parts is batches):
+            return None
+        tables: list[Any] = list(map(children, parts))
+        if any(table is None or table.keys() != tables[0].keys() for table in tables):
+            return None
+        return {key: [table[key] for table in tables] for key in tables[0]}
+
+    return walk(batches, change, lambda parts, items: with_children(parts[0], items), inside)
+
+
+def columns(
+    batches: Sequence[Any], sizes: Sequence[int], are_samples: ListRule = _are_samples
+) -> dict[Path, Sequence[Any]]:
+    """Return the `parts` of each column, as `map_columns` finds them."""
+    found: dict[Path, Sequence[Any]] = {}
+    map_columns(batches, sizes, lambda parts, path: found.setdefault(path, parts)[0], are_samples)
+    return found
+
+
+def is_array(part: Any) -> bool:
+    """Return whether a part is indexed and concatenated as a tensor is, as a TensorDict is too."""
+    if isinstance(part, Mapping):
+        return declared_size(part) is not None and hasattr(part, "ndim")
+    return isinstance(part, ARRAYS)
 
 
 def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
@@ -58,41 +87,41 @@ def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
     Raises:
         CannotSplitError: A part of the batch does not have `size` rows.
     """
-    found, rebuild = columns(batch, size)
-    return rebuild(rows_of(column, rows, size) for column in found.values())
+    return map_columns([batch], [size], lambda parts, _: rows_of(parts[0], rows, size))
 
 
 def rows_of(column: Any, rows: Sequence[int], size: int) -> Any:
-    """Return some rows of one of a batch's `columns`."""
+    """Return some rows of one column of a batch."""
     if is_sequence(column):
         return type(column)([column[row] for row in rows])
-    if column is None or isinstance(column, SCALARS):
-        return column
     if hasattr(column, "from_data_list") and declared_size(column) == size:  # A batch of graphs.
         return type(column).from_data_list([column.get_example(row) for row in rows])
-    if not (isinstance(column, ARRAYS) or is_tensordict(column)):
+    if _is_shared(column, size):
+        return column
+    if not is_array(column):
         raise CannotSplitError(f"it holds a {type(column).__name__}")
     if isinstance(column, Tensor) and (column.is_nested or column.layout != torch.strided):
         raise CannotSplitError("it holds a sparse or nested tensor")
-    if column.ndim and len(column) == size:
-        is_slice = isinstance(rows, range) and rows.step == 1
-        return column[slice(rows.start, rows.stop) if is_slice else list(rows)]  # type: ignore[attr-defined]
-    if not column.ndim or len(column) == 1:
-        return column
-    raise CannotSplitError(
-        f"it holds an array of shape {tuple(column.shape)}, whose first dimension is not its "
-        f"{size} samples"
-    )
+    if len(column) != size:
+        raise CannotSplitError(
+            f"it holds an array of shape {tuple(column.shape)}, whose first dimension is not its "
+            f"{size} samples"
+        )
+    is_slice = isinstance(rows, range) and rows.step == 1
+    return column[slice(rows.start, rows.stop) if is_slice else list(rows)]  # type: ignore[attr-defined]
+
+
+def _is_shared(part: Any, size: int) -> bool:
+    """Return whether a part stands for all `size` samples of its batch, as a temperature does."""
+    if is_array(part):
+        return not part.ndim or (not getattr(part, "is_nested", False) and len(part) == 1 != size)
+    return part is None or isinstance(part, SCALARS)
 
 
 def shared_values(batch: Any, size: int) -> list[Any]:
     """List the numbers, texts and small arrays of a batch that stand for all of its samples."""
-    return [
-        column
-        for column in columns(batch, size)[0].values()
-        if isinstance(column, SCALARS)
-        or (isinstance(column, ARRAYS) and (not column.ndim or len(column) == 1 != size))
-    ]
+    found = (part for (part,) in columns([batch], [size]).values())
+    return [part for part in found if part is not None and _is_shared(part, size)]
 
 
 def are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
@@ -104,91 +133,54 @@ def are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(map(is_equal, left, right))
 
 
-def split(batch: Any, size: int, parts: int) -> list[tuple[Any, int]]:
-    """Return a batch of `size` samples as `parts` batches with their sizes, as even as can be."""
-    even, extra = divmod(size, parts)
+def even_ranges(rows: Sequence[int], parts: int) -> list[Sequence[int]]:
+    """Cut a range into parts that are as even as can be, with the longer ones first."""
+    even, extra = divmod(len(rows), parts)
     bounds = [number * even + min(number, extra) for number in range(parts + 1)]
-    return [
-        (take_rows(batch, range(start, stop), size), stop - start)
-        for start, stop in itertools.pairwise(bounds)
-    ]
+    return [rows[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
-def concatenate(
-    parts: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | None = None
-) -> Any:
-    """Join batches, or a model's outputs for them, into one. Gradients flow through the result.
+def split(batch: Any, size: int, parts: int) -> list[tuple[Any, int]]:
+    """Return a batch of `size` samples as `parts` batches with their sizes."""
+    return [(take_rows(batch, rows, size), len(rows)) for rows in even_ranges(range(size), parts)]
 
-    What has no rows, such as a temperature, is taken from the first part.
 
-    Args:
-        sizes: The samples of each part.
-        order: For each row of the result, its place among the rows of the parts.
+def concatenate(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Join batches of these sizes, or a model's outputs for them. Gradients flow through.
+
+    What has no rows, such as a temperature, is taken from the first.
 
     Raises:
-        CannotSplitError: The parts are not built alike, or an array's rows are not the samples.
+        CannotSplitError: They are not built alike, or an array's rows are not the samples.
     """
 
-    def is_samples(lists: Sequence[Any]) -> bool:
-        if (verdict := all_hold_samples(lists, sizes)) is not None:
-            return verdict
-        return isinstance(lists[0], list) and look_like_samples(lists[0], lists[0] is parts[0])
+    def are_samples(lists: Sequence[Any], sizes: Sequence[int], outermost: bool) -> bool:
+        # A model returns its fields in a tuple, such as the embeddings of two texts.
+        is_list = isinstance(lists[0], list)
+        return (
+            _are_samples(lists, sizes, outermost) if is_list else bool(holds_samples(lists, sizes))
+        )
 
-    def join(column: Sequence[Any]) -> Any:
-        whole = concatenate_column(column, sizes)
-        return whole if order is None else rows_of(whole, order, sum(sizes))
-
-    return map_together(parts, join, is_samples)
+    return map_columns(batches, sizes, lambda own, _: concatenate_column(own, sizes), are_samples)
 
 
-def concatenate_column(column: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Join the leaves that several batches of these sizes have at one place."""
-    first = column[0]
-    if all(map(is_sequence, column)):
-        return type(first)(itertools.chain.from_iterable(column))
-    if all(part is None or isinstance(part, SCALARS) for part in column):
+def concatenate_column(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Join what several batches of these sizes hold in one column."""
+    first = parts[0]
+    if all(map(is_sequence, parts)):
+        return type(first)(itertools.chain.from_iterable(parts))
+    if all(part is None or isinstance(part, SCALARS) for part in parts):
         return first
-    if not all(isinstance(part, ARRAYS) or is_tensordict(part) for part in column):
-        kinds = " and a ".join(sorted({type(part).__name__ for part in column}))
+    if not all(map(is_array, parts)):
+        kinds = " and a ".join(sorted({type(part).__name__ for part in parts}))
         raise CannotSplitError(f"its pieces hold a {kinds}, which cannot be joined")
-    shapes = [tuple(part.shape) for part in column]
+    shapes = [tuple(part.shape) for part in parts]
     if [shape[:1] for shape in shapes] == [(size,) for size in sizes]:
         if len({shape[1:] for shape in shapes}) == 1:
-            return np.concatenate(column) if isinstance(first, np.ndarray) else torch.cat([*column])
+            return np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat([*parts])
     elif len(set(shapes)) == 1 and shapes[0][:1] in ((), (1,)):
         return first
     raise CannotSplitError(
         f"its pieces of {list(sizes)} samples hold arrays of the shapes {shapes}, which cannot be "
         "joined along their first dimension"
     )
-
-
-def all_hold_samples(lists: Sequence[Any], sizes: Sequence[int]) -> bool | None:
-    """Return `holds_samples` for the lists at one place in several batches."""
-    if len(set(map(len, lists))) > 1:
-        return True
-    verdicts = set(map(holds_samples, lists, sizes))
-    return False if False in verdicts else True if True in verdicts else None
-
-
-def map_together(
-    parts: Sequence[Any],
-    join: Callable[[Sequence[Any]], Any],
-    is_samples: Callable[[Sequence[Any]], bool],
-) -> Any:
-    """Return the containers that the parts share, around ``join(leaves)`` for each place in them.
-
-    Args:
-        is_samples: Gets the lists at one place, and says whether they are leaves.
-    """
-    if is_sequence(parts[0]) and all(map(is_sequence, parts)) and is_samples(parts):
-        return join(parts)
-    tables = [table for part in parts if (table := children(part)) is not None]
-    if len(tables) < len(parts) or any(t.keys() != tables[0].keys() for t in tables):
-        return join(parts)
-    if _is_opaque(parts[0]):
-        return join(parts)
-    items = {
-        key: map_together([table[key] for table in tables], join, is_samples) for key in tables[0]
-    }
-    return with_children(parts[0], items)

@@ -1,14 +1,14 @@
 """Batches of any nesting: their leaves, their size and their device.
 
-A batch nests tuples, lists, mappings and dataclasses. `flatten` is the one walk over it. A tensor
-or an array holds its samples along the first dimension. A list holds either fields, such as inputs
-and targets, or one item for each sample, and `holds_samples` decides which.
+A batch nests tuples, lists, mappings and dataclasses, and `walk` is the one recursion over it. A
+tensor or an array holds its samples along the first dimension. A list holds either fields, such as
+inputs and targets, or one item for each sample, and `holds_samples` decides which.
 """
 
 import copy
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,22 +40,6 @@ def fields_of(batch: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def with_fields(record: Any, fields: dict[Any, Any]) -> Any:
-    """Return a copy of a record with other values. A mapping that is read-only becomes a dict."""
-    if isinstance(record, tuple):
-        return type(record)(*fields.values())
-    is_read_only = isinstance(record, Mapping) and not isinstance(record, MutableMapping)
-    if type(record) is dict or is_read_only:
-        return fields
-    result = copy.copy(record)
-    for key, item in fields.items():
-        if isinstance(result, MutableMapping):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)
-    return result
-
-
 def is_sequence(part: Any) -> bool:
     """Return whether a part is a list or a tuple whose items have no names."""
     return isinstance(part, list | tuple) and not hasattr(part, "_fields")
@@ -69,46 +53,56 @@ def children(part: Any) -> Mapping[Any, Any] | None:
 
 
 def with_children(part: Any, items: dict[Any, Any]) -> Any:
-    """Return a container like `part` that holds other `children`."""
-    return type(part)(list(items.values())) if is_sequence(part) else with_fields(part, items)
+    """Return a copy of a container with other `children`. A read-only mapping becomes a dict."""
+    if isinstance(part, list | tuple):
+        values = list(items.values())
+        return type(part)(values) if is_sequence(part) else type(part)(*values)
+    if type(part) is dict or (isinstance(part, Mapping) and not isinstance(part, MutableMapping)):
+        return items
+    result = copy.copy(part)
+    for key, item in items.items():
+        if isinstance(result, MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
 
 
-def flatten(
-    batch: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """Return a batch's leaves, and a function that builds the same containers around other leaves.
+def walk(
+    part: Any,
+    at_leaf: Callable[[Any, Path], Any],
+    at_container: Callable[[Any, dict[Any, Any]], Any] = with_children,
+    inside: Callable[[Any], Mapping[Any, Any] | None] = children,
+    path: Path = (),
+) -> Any:
+    """Return the containers of a batch around ``at_leaf(leaf, path)`` for each of its leaves.
 
     Args:
-        is_leaf: Picks containers that are to stay whole.
+        at_container: Makes the result for a container from those for its children.
+        inside: Gives the children of a part, or None for a leaf.
     """
-    found, rebuild = flatten_by_path(batch, is_leaf)
-    return list(found.values()), rebuild
+    if (items := inside(part)) is None:
+        return at_leaf(part, path)
+    done = {k: walk(item, at_leaf, at_container, inside, (*path, k)) for k, item in items.items()}
+    return at_container(part, done)
 
 
-def flatten_by_path(
-    batch: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[dict[Path, Any], Callable[[Iterable[Any]], Any]]:
-    """Like `flatten`, with each leaf under the keys that lead to it."""
+def by_path(batch: Any, inside: Callable[[Any], Any] = children) -> dict[Path, Any]:
+    """Return the leaves of a batch, each under the keys that lead to it."""
     found: dict[Path, Any] = {}
-    build = _flatten(batch, (), is_leaf, found)
-    return found, lambda others: build(iter(others))
+    walk(batch, lambda leaf, path: found.setdefault(path, leaf), lambda *_: None, inside)
+    return found
 
 
-def _flatten(
-    part: Any, path: Path, is_leaf: Callable[[Any], bool] | None, found: dict[Path, Any]
-) -> Callable[[Iterator[Any]], Any]:
-    items = None if is_leaf is not None and is_leaf(part) else children(part)
-    if items is None:
-        found[path] = part
-        return next
-    builders = {key: _flatten(item, (*path, key), is_leaf, found) for key, item in items.items()}
-    return lambda rest: with_children(part, {key: build(rest) for key, build in builders.items()})
+def indexing(path: Path) -> str:
+    """Return a path as Python indexes by it, such as ``['logits'][0]``."""
+    return "".join(f"[{key!r}]" for key in path)
 
 
 def leaves(batch: Any) -> Iterator[Any]:
     """Yield everything in a batch that is no container."""
-    for leaf in flatten(batch, _is_row)[0]:
-        yield from leaf if _is_row(leaf) else (leaf,)
+    for leaf in by_path(batch, _unless_row).values():
+        yield from leaf if type(leaf) is list else (leaf,)
 
 
 def shallow_copy(batch: Any) -> Any:
@@ -124,23 +118,26 @@ def cloned(batch: Any) -> Any:
 def map_batch(batch: Any, change: Callable[[Any], Any]) -> Any:
     """Copy a batch's containers, with `change` applied to whatever has a ``to`` method."""
 
-    def changed(leaf: Any) -> Any:
+    def changed(leaf: Any, path: Path) -> Any:
         if callable(getattr(leaf, "to", None)):
             return change(leaf)
         return list(leaf) if type(leaf) is list else leaf
 
-    found, rebuild = flatten(batch, lambda part: isinstance(part, PackedSequence) or _is_row(part))
-    return rebuild(map(changed, found))
+    def inside(part: Any) -> Mapping[Any, Any] | None:
+        return None if isinstance(part, PackedSequence) else _unless_row(part)
+
+    return walk(batch, changed, inside=inside)
 
 
-def _is_row(part: Any) -> bool:
-    """Return whether a part is a list of numbers or texts. It may be long, so no walk enters it."""
-    return type(part) is list and bool(part) and _VALUES.issuperset(map(type, part))
+def _unless_row(part: Any) -> Mapping[Any, Any] | None:
+    """Like `children`, but a list of numbers or texts is a leaf, since it may be long."""
+    is_row = type(part) is list and part and _VALUES.issuperset(map(type, part))
+    return None if is_row else children(part)
 
 
 def known_size(batch: Any) -> int | None:
     """Return the number of samples that all parts of a batch agree on, or None if there is none."""
-    return next(iter(_sizes(batch, outermost=True) or ()), None)
+    return next(iter(_sizes(batch) or ()), None)
 
 
 def batch_size(batch: Any) -> int:
@@ -151,14 +148,18 @@ def batch_size(batch: Any) -> int:
     return next((len(leaf) for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim), 1)
 
 
-def holds_samples(items: Sequence[Any], size: int) -> bool | None:
-    """Return whether a list in a batch of `size` samples holds the samples, as opposed to fields.
+def holds_samples(lists: Sequence[Any], sizes: Sequence[int]) -> bool | None:
+    """Return whether the lists at one place in batches of these sizes hold samples, not fields.
 
     None means that the shapes do not settle it, as with two tensors of two rows each.
     """
-    if len(items) != size:
-        return False
-    return True if _are_alike(items) and size not in (_common_sizes(items) or ()) else None
+    lengths = list(map(len, lists))
+    if len(set(lengths)) > 1 or lengths != list(sizes):
+        return len(set(lengths)) > 1
+    for items in lists:
+        if _are_alike(items) and len(items) not in (_sizes(dict(enumerate(items))) or ()):
+            return True
+    return None
 
 
 def look_like_samples(items: Sequence[Any], outermost: bool) -> bool:
@@ -169,7 +170,9 @@ def look_like_samples(items: Sequence[Any], outermost: bool) -> bool:
 
 
 def declared_size(part: Any) -> int | None:
-    """Return the size that a graph batch or a TensorDict states."""
+    """Return the size that a graph batch, a TensorDict or a packed sequence states."""
+    if isinstance(part, PackedSequence):
+        return int(part.batch_sizes[0])
     for name in ("num_graphs", "batch_size"):
         size = getattr(part, name, None)
         if isinstance(size, Size) and size:
@@ -179,33 +182,29 @@ def declared_size(part: Any) -> int | None:
     return None
 
 
-def _sizes(part: Any, outermost: bool = False) -> list[int] | None:
-    """List the sizes that a part allows, the likeliest first. None means that it allows any."""
-    if isinstance(part, ARRAYS):
-        return [part.size(0) if isinstance(part, Tensor) else len(part)] if part.ndim else None
-    if isinstance(part, PackedSequence):
-        return [int(part.batch_sizes[0])]
-    if not is_sequence(part):
-        if (declared := declared_size(part)) is not None:
-            return [declared]
-        return _common_sizes((fields_of(part) or {}).values())
-    if (as_fields := None if _is_row(part) else _common_sizes(part)) is None:
-        return [len(part)] if part else None
-    if not as_fields:
-        return [len(part)] if not outermost or _is_ragged(part) else []
-    is_samples = look_like_samples(part, outermost)
-    return [len(part), *as_fields] if is_samples else [*as_fields, len(part)]
+def _sizes(batch: Any) -> list[int] | None:
+    """List the sizes that a batch allows, the likeliest first. None means that it allows any."""
 
+    def inside(part: Any) -> Mapping[Any, Any] | None:
+        return _unless_row(part) if isinstance(part, Tensor) or not declared_size(part) else None
 
-def _common_sizes(parts: Iterable[Any]) -> list[int] | None:
-    common = None
-    for part in parts:
-        if (sizes := _sizes(part)) is not None:
-            # Where several sizes fit, the later part decides, since targets tell more than inputs.
-            common = sizes if common is None else [size for size in sizes if size in common]
-            if not common:
-                break
-    return common
+    def of_leaf(leaf: Any, path: Path) -> list[int] | None:
+        if type(leaf) is list or (isinstance(leaf, ARRAYS) and leaf.ndim):
+            return [leaf.size(0) if isinstance(leaf, Tensor) else len(leaf)]
+        return None if (size := declared_size(leaf)) is None else [size]
+
+    def of_container(part: Any, sizes: dict[Any, list[int] | None]) -> list[int] | None:
+        stated = [own for own in sizes.values() if own is not None]
+        # Where several sizes fit, the last part decides, since targets tell more than inputs.
+        as_fields = [n for n in stated[-1] if all(n in own for own in stated)] if stated else None
+        if not (is_sequence(part) and part):
+            return as_fields
+        if not as_fields:
+            return [len(part)] if as_fields is None or part is not batch or _is_ragged(part) else []
+        is_samples = look_like_samples(part, part is batch)
+        return [len(part), *as_fields] if is_samples else [*as_fields, len(part)]
+
+    return walk(batch, of_leaf, of_container, inside)  # type: ignore[no-any-return]
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
@@ -222,7 +221,7 @@ def _are_alike(items: Sequence[Any]) -> bool:
 
 def _is_ragged(items: Sequence[Any]) -> bool:
     """Return whether the items are built alike, and differ in the shapes of their arrays."""
-    shapes = {tuple(map(_shape, flatten(item, _is_row)[0])) for item in items}
+    shapes = {tuple(map(_shape, by_path(item, _unless_row).values())) for item in items}
     return len(shapes) > 1 and len({tuple(map(len, shape)) for shape in shapes}) == 1
 
 

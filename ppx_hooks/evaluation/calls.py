@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ppx_hooks._support.models import modules
 from ppx_hooks.batches.structure import fields_of
@@ -31,10 +31,7 @@ def own_function(
 def forward_pass(handler: Any, models: Mapping[str, nn.Module]) -> Callable[[Any], Any]:
     """Return a function that gives the model's output for a batch, with a target or without."""
     model = _main_or_all(models)
-    is_overridden = isinstance(handler, Handler) and any(
-        map(handler.overrides, ("forward", "eval_step"))
-    )
-    if is_overridden:
+    if isinstance(handler, Handler) and any(map(handler.overrides, ("forward", "eval_step"))):
         compute = handler.evaluating(models).compute
         return lambda batch: compute(batch).output
     if not isinstance(handler, Handler) or not isinstance(model, nn.Module):
@@ -55,16 +52,11 @@ def _without_target(model: nn.Module) -> Callable[[Any], Any]:
     names = {parameter.name for parameter in parameters}
 
     def run(batch: Any) -> Any:
-        if type(batch) is Tensor:
-            return model(batch)
-        if type(batch) in (list, tuple) and len(batch) == 2 > needed and type(batch[0]) is Tensor:
-            return model(batch[0])
-        fields = fields_of(batch)
         if isinstance(batch, Mapping):
             if any(name in batch for name in forward.TARGET_NAMES):
                 return call(forward.split(batch)[0])
             return call(next(iter(batch.values())) if len(batch) == 1 else batch)
-        parts = batch if fields is None else list(fields.values())
+        parts = batch if (fields := fields_of(batch)) is None else list(fields.values())
         if not isinstance(parts, list | tuple):
             return call(batch)
         is_named = len(parts) == 2 and isinstance(parts[0], Mapping) and names >= set(parts[0])
@@ -81,8 +73,6 @@ def _main_or_all(models: Mapping[str, nn.Module]) -> Any:
 
 def _in_precision(handler: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     if not isinstance(handler, Handler):
-        return function
-    if handler.precision == "fp32" and not handler.overrides("autocast"):
         return function
 
     def run(batch: Any) -> Any:

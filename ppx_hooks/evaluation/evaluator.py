@@ -26,7 +26,7 @@ from ppx_hooks.data.prediction import check_prediction_loader, prediction_share
 from ppx_hooks.distributed import mesh, wrapping
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.calls import Predict, forward_pass, own_function
-from ppx_hooks.evaluation.loop import for_each_batch, leaving_no_trace
+from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.measurement import Measurement
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.evaluation.prediction import Collector, Write, predict_all
@@ -62,6 +62,7 @@ class Evaluator(Extension):
 
     Attributes:
         length: The batches that this rank expects in the evaluation under way, if known.
+        basis: Names what the run's scores are measured on, so that only like ones are compared.
         supervisor: If set, it makes each evaluation of a run, by calling the function that it is
             given with one that gives the batches. `extensions.Recover` sets it.
     """
@@ -88,6 +89,7 @@ class Evaluator(Extension):
         self._knowledge, self._known_loss = Knowledge(), self._loss_parts
         self._given: tuple[Any, int | None] = None, None
         self.length: int | None = None
+        self.basis: str | None = None
         self._manager: ExtensionsManager | None = None
         self._evaluation: Evaluation | None = None
         self.supervisor: Callable[[Callable[[Share], None]], None] | None = None
@@ -163,11 +165,10 @@ class Evaluator(Extension):
         self._history = history_of(self._loader, manager, manager.loader)
 
     def _set_data(self, fingerprint: Fingerprint) -> None:
-        """Tell the run what the scores are measured on, so that only like ones are compared."""
         assert self._run is not None
         self._data, text = fingerprint, json.dumps(fingerprint, sort_keys=True, default=repr)
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self._run.bases[self.prefix] = f"{digest}/{self._given[1] or 'all'}"
+        self.basis = self._run.bases[self.prefix] = f"{digest}/{self._given[1] or 'all'}"
 
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""
@@ -205,15 +206,15 @@ class Evaluator(Extension):
         }
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
-        """Continue from what `state_dict` gave. Checkpoints of format 1 hold nothing."""
+        """Continue from what `state_dict` gave. An empty state is that of a new evaluator."""
         self._measured_at = to_load.get("measured_at")
         self._knowledge, self._known_loss = Knowledge(), self._loss_parts
-        self._knowledge.load_state_dict(to_load.get("loss", {}))
+        self._knowledge.load_state_dict(to_load["loss"] if to_load else {})
         if not to_load.get("data") or self._run is None:
             return
         if (how := difference(to_load["data"], self._data)) is None:
             self._set_data(to_load["data"])  # Augmentation may give the same data another one.
-            if self._history is not None and to_load.get("loader"):
+            if self._history is not None and to_load["loader"]:
                 self._history.load_state_dict(to_load["loader"])
         elif self._run.changed != "adopt":
             raise ValueError(
@@ -398,10 +399,7 @@ class Evaluator(Extension):
         own = Measurement(
             handler, models, self._metrics, device, shown, self.prefix, ranks, self._knowledge
         )
-        with own.reporter:
-            batches = own.prepare(batches, ranks)
-            wrapped = self.models.values()
-            for_each_batch(batches, own.count, own.add, own.fill_in, wrapped, ranks, own.relay)
+        own.measure(batches, self.models.values())
         return own
 
     def _results(self, measurement: Measurement, ranks: Ranks) -> dict[str, Any]:

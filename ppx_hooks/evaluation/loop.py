@@ -1,7 +1,6 @@
 """The one loop over the batches of an evaluation or a prediction."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -21,8 +20,6 @@ from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
 from ppx_hooks.evaluation.sharded import Sized, in_step
 
-_AS_THEY_ARE = contextlib.nullcontext()
-
 
 @contextlib.contextmanager
 def leaving_no_trace(
@@ -41,7 +38,7 @@ def leaving_no_trace(
     owned = {} if is_ready_made(loader) else owned_generators(loader)
     streams = Generators(owned) if may_draw else GlobalGenerators(owned, modules.device_of(models))
     rest = [model for model in models if model not in switched]
-    with streams.preserved(), modes.evaluating(rest, (), training) if rest else _AS_THEY_ARE:
+    with streams.preserved(), modes.evaluating(rest, (), training):
         yield
 
 
@@ -55,66 +52,60 @@ def reporter_of(models: Mapping[str, nn.Module]) -> reporting.Reporter:
 
 def for_each_batch(
     batches: Iterable[Sized],
-    count: Callable[[Any, int | None], Any] | None,
-    visit: Callable[[Any, Any], None],
-    forward: Callable[[Any], Any],
+    visit: Callable[[Any, Any, int | None], None],
+    fill_in: Callable[[Any], Any],
     models: Collection[nn.Module],
     ranks: Ranks,
-    relay: Relay | None = None,
+    relay: Relay | None,
 ) -> None:
-    """Call ``visit(batch, count)`` without gradients, with each batch on the models' device.
+    """Call ``visit(batch, on_host, size)`` without gradients, with each batch on the device.
 
     If one rank raises, all do, so that they can save together.
 
     Args:
-        count: Gets a batch and its size before the batch moves. Without it, the count is the size.
-        forward: Runs the models on a batch. A rank that has run out calls it if the others
+        fill_in: Runs the models on a batch. A rank that has run out calls it if the others
             need that: for a sharded model, or if their first batches have sent messages.
         relay: What `visit` sends its results to.
     """
-    move = mover(modules.device_of(models))
-    if ranks.peers.size > 1:
-        batches = peers.alike(batches, ranks.peers, ranks.peers)
-    rest = iter(batches)
-    turns: Iterator[Sized | None] = rest
-    needs_all = ranks.size > 1 and bool(modules.sharded_units(models))
+    move = mover(modules.device_of(models)) or (lambda batch: batch)
+    rest = iter(peers.alike(batches, ranks.peers, ranks.peers) if ranks.peers.size > 1 else batches)
     first: list[Sized] = []
 
-    def loop(most: int | None = None) -> int:
+    def visit_each(turns: Iterable[Sized | None]) -> int:
         made = 0
-        for turn in itertools.islice(turns, most):
+        for turn in turns:
             made += 1
             if turn is not None:
-                batch, size = turn
-                counted = size if count is None else count(batch, size)
-                visit(move(batch) if move else batch, counted)
+                visit(move(turn[0]), *turn)
         return made
 
     def first_batch_communicates() -> bool:
-        nonlocal turns
         first.extend(itertools.islice(rest, 1))
-        turns, before = itertools.chain(first, rest), collectives_started(dist.group.WORLD)
-        loop(1)
+        before = collectives_started(dist.group.WORLD)
+        visit_each(first)
         return collectives_started(dist.group.WORLD) > before
 
-    def together(work: Callable[[], Any]) -> list[Any]:
-        # After an error in a pass that needs all ranks, the others wait in it and cannot be told.
-        topic = "an evaluation"
-        return ranks.exchange(topic, work()) if needs_all else ranks.on_each(topic, work)
-
-    def one_period(relay: Relay) -> tuple[bool, bytes]:
-        return loop(relay.period) == relay.period, relay.packed()
+    def one_period() -> tuple[bool, bytes]:
+        period = relay.period if relay else None
+        return visit_each(
+            itertools.islice(turns, period)
+        ) == period, relay.packed() if relay else b""
 
     with torch.no_grad(), modules.kept_local(models if ranks.size > 1 else ()):
-        if ranks.size > 1 and not needs_all:
-            needs_all = any(ranks.on_each("a first batch", first_batch_communicates))
-        if needs_all:
-            turns = in_step(rest, ranks, lambda b: forward(move(b) if move else b), *first)
-        if relay is None or ranks.size == 1:
-            together(loop)
+        if ranks.size == 1:
+            visit_each(rest)
             return
-        may_have_more = True
-        while may_have_more:
-            outcomes = together(functools.partial(one_period, relay))
-            may_have_more = any(was_full for was_full, _ in outcomes)
-            relay.deliver([message for _, message in outcomes])
+        needs_all = bool(modules.sharded_units(models))
+        needs_all = needs_all or any(ranks.on_each("a first batch", first_batch_communicates))
+        turns = in_step(rest, ranks, lambda own: fill_in(move(own)), *first) if needs_all else rest
+        has_more, topic = True, "an evaluation"
+        while has_more:
+            # After an error in a pass that needs all ranks, the others wait and cannot be told.
+            done = (
+                ranks.exchange(topic, one_period())
+                if needs_all
+                else ranks.on_each(topic, one_period)
+            )
+            has_more = any(was_full for was_full, _ in done)
+            if relay is not None:
+                relay.deliver([message for _, message in done])

@@ -1,7 +1,7 @@
 """The sums of one evaluation: its loss term by term, its metrics, and what its steps report."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ppx_hooks.batches.splitting import CannotSplitError
 from ppx_hooks.batches.structure import batch_size, map_batch, shallow_copy
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.calls import own_function
-from ppx_hooks.evaluation.loop import reporter_of
+from ppx_hooks.evaluation.loop import for_each_batch, reporter_of
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.evaluation.sharded import Sized
 from ppx_hooks.evaluation.trimmed import TrimmedLoss
@@ -22,10 +22,12 @@ from ppx_hooks.reporting.summaries import Summary, means
 from ppx_hooks.step import whole_batch
 from ppx_hooks.step.counting.counter import LossCounter, Setting
 from ppx_hooks.step.counting.knowledge import Knowledge
-from ppx_hooks.step.counting.terms import Measured, Piece, declared_count, on_host
+from ppx_hooks.step.counting.terms import Measured, Piece, declared_count
+from ppx_hooks.step.counting.terms import on_host as as_count
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import StepCounter
 from ppx_hooks.step.handler import Handler
+from ppx_hooks.step.trimming.planner import Job
 
 _HOST = torch.device("cpu")
 # The batches that the experiment on the loss may choose from.
@@ -52,10 +54,10 @@ class Measurement:
         ranks: Ranks,
         knowledge: Knowledge,
     ) -> None:
-        self._metrics, self._has_metrics = metrics, bool(metrics.names)
+        self._metrics, self._ranks, self._device = metrics, ranks, device
         self._shown = shown if shown is not None and shown.has_batch_listeners else None
         # Each rank learns formulas for itself, and a checkpoint holds only the first rank's.
-        knowledge.formulas, self._device = None, device
+        knowledge.formulas = None
         setting = Setting(
             list(models.values()), device, say, knowledge, False, metrics.needs_scores
         )
@@ -64,96 +66,95 @@ class Measurement:
         self._count: Callable[[Any], Any] = batch_size
         if isinstance(handler, Handler):
             handler.place(device)
-            self.computation, self._count = handler.evaluating(models), handler.count
+            self._computation, self._count = handler.evaluating(models), handler.count
             setting.say, setting.counts_given = handler.say_once, handler.counts_given
             if handler.compiled is not None and handler.compiled.is_available:
                 self._counter = handler.compiled.evaluation(f"the evaluation {prefix!r}", setting)
             else:
                 self._counter = (StepCounter if self._is_step else LossCounter)(setting)
         else:
-            self.computation, self._counter = Computation(handler), StepCounter(setting)
+            self._computation, self._counter = Computation(handler), StepCounter(setting)
         self._counts_given = setting.counts_given
         self._trimmed: TrimmedLoss | None = None
         if isinstance(handler, Handler) and handler.trimming is not None and not self._is_step:
             of_piece = None if self._shown or metrics.reads_outputs else self._metrics_of
-            self._trimmed = TrimmedLoss(handler, self._counter, self.computation, ranks, of_piece)
-        self.reporter = reporter_of(models)
-        self.values, self._terms = Summary(), Summary()
+            count = handler.count if handler.counts_given else None
+            job = Job(setting.models, ranks, handler.say_once, count, self._computation.owners)
+            self._trimmed = TrimmedLoss(
+                handler.trimming, job, self._counter, self._computation, of_piece
+            )
+        self._reporter = reporter_of(models)
+        self._values, self._terms = Summary(), Summary()
         self._batches, self._samples = 0, 0.0
         self._sums: set[str] = set()
         self._outputs: list[whole_batch.Part] = []
-        self._on_host: Any = None
         metrics.reset(device, ranks)
-        self.relay = metrics.relay
-        self._size: int | None = None
         wanted = (metric.predict for metric in metrics.whole_sets.values())
         self._predictors = {fn: own_function(fn, handler, models, ranks) for fn in wanted if fn}
 
-    def prepare(self, batches: Iterable[Sized], ranks: Ranks) -> Iterator[Sized]:
-        """Find out what the loss is a mean over, if that is not known. Return the batches."""
-        rest, counter = iter(batches), self._counter
-        if self._is_step:
-            return rest
-        first: list[Sized] = []
-        if counter.may_examine(self.computation):
-            ranks.on_each(
-                "the first batches", lambda: first.extend(itertools.islice(rest, _FIRST_BATCHES))
-            )
-        pieces = [
-            Piece(
-                map_batch(batch, lambda x: x.to(self._device)),
-                self.count(batch, size),
-                batch,
-                size is not None,
-            )
-            for batch, size in first
-        ]
-        with torch.no_grad():
-            if self._trimmed is None:
-                counter.prepare(self.computation, pieces, ranks, len(first) != 1 or ranks.size > 1)
-            else:
-                self._trimmed.prepare(pieces, ranks)
-        return itertools.chain(first, rest)
+    def measure(self, batches: Iterable[Sized], wrapped: Collection[nn.Module]) -> None:
+        """Add this rank's batches. `wrapped` has the models with their parallel wrappers."""
+        with self._reporter:
+            rest = iter(batches)
+            batches = itertools.chain([] if self._is_step else self._look_at_loss(rest), rest)
+            relay = self._metrics.relay
+            for_each_batch(batches, self._add, self._fill_in, wrapped, self._ranks, relay)
 
-    def fill_in(self, batch: Any) -> None:
-        """Run the models as `add` would, and measure nothing."""
-        (self.computation.compute if self._trimmed is None else self._trimmed.fill_in)(batch)
+    @torch.no_grad()
+    def _look_at_loss(self, batches: Iterator[Sized]) -> list[Sized]:
+        """Find out what the loss is a mean over, if that is not known. Return the batches read."""
+        first: list[Sized] = []
+        counter, ranks = self._counter, self._ranks
+        if counter.may_examine(self._computation):
+            few = itertools.islice(batches, _FIRST_BATCHES)
+            ranks.on_each("the first batches", lambda: first.extend(few))
+        pieces = [self._piece(map_batch(b, lambda x: x.to(self._device)), b, n) for b, n in first]
+        if self._trimmed is None:
+            counter.prepare(self._computation, pieces, ranks, len(first) != 1 or ranks.size > 1)
+        else:
+            self._trimmed.prepare(pieces, ranks)
+        return first
+
+    def _piece(self, batch: Any, on_host: Any, size: int | None) -> Piece:
+        count = self._count(on_host) if size is None or self._counts_given else size
+        return Piece(batch, count, shallow_copy(on_host), size is not None)
+
+    def _fill_in(self, batch: Any) -> None:
+        """Run the models as `_add` would, and measure nothing."""
+        if self._trimmed is None:
+            self._computation.compute(batch)
+        else:
+            self._trimmed(self._piece(batch, batch, None))
         for predict in self._predictors.values():
             predict(batch)
 
-    def count(self, batch: Any, size: int | None) -> Any:
-        """Return a batch's size, or what the Handler's `count` gives for it."""
-        self._size, self._on_host = size, shallow_copy(batch)
-        return self._count(batch) if size is None or self._counts_given else size
-
-    def add(self, batch: Any, count: Any) -> None:
-        """Measure a batch that is on the device. `reporter` must be the current one."""
+    def _add(self, batch: Any, on_host: Any, size: int | None) -> None:
         self._batches += 1
-        shown, observation = self._shown, {}  # type: ignore[var-annotated]
-        self.reporter.observation = observation
+        piece, shown, trimmed = self._piece(batch, on_host, size), self._shown, self._trimmed
+        self._reporter.observation = observation = dict[str, Any]()
         if shown:
-            shown.batch, shown.count, shown.outputs = batch, count, None
+            shown.batch, shown.count, shown.outputs = batch, piece.samples, None
             shown.emit("before_test_iter")
-        piece = Piece(batch, count, self._on_host, self._size is not None)
-        if self._trimmed is None:
-            measured, has_metrics = self._counter.measure(self.computation, piece), False
-        else:
-            measured, has_metrics = self._trimmed.measure(piece)
-        result, loss, terms, items, _, counts, _ = measured
+        measured = trimmed(piece) if trimmed else self._counter.measure(self._computation, piece)
+        result, loss, items, counts = (
+            measured.result,
+            measured.loss,
+            measured.items,
+            measured.counts,
+        )
         if isinstance(result, Outputs):
-            self._keep(result, count)
-            if self._has_metrics and not has_metrics:
+            self._keep(result, piece.samples)
+            if self._metrics.names and not (trimmed and trimmed.metrics):
                 observation.update(self._metrics_of(measured))
-                if self.relay is not None:
-                    predicted = {fn: predict(batch) for fn, predict in self._predictors.items()}
-                    size = self._size or batch_size(batch)
-                    self._metrics.send(result[0], result[1], size, predicted)
+            if self._metrics.relay is not None:
+                predicted = {fn: predict(batch) for fn, predict in self._predictors.items()}
+                self._metrics.send(*result[:2], size or batch_size(batch), predicted)
             if type(loss) is tuple:
                 observation["loss"] = loss
         elif result is not None:
             observation.update(result)
             if "count" in result and "loss" in result:
-                items, counts, loss = on_host(observation.pop("count")), {}, None
+                items, counts, loss = as_count(observation.pop("count")), {}, None
         if shown:
             shown.count = items
             if shown.outputs is None:  # A step function may have set it.
@@ -161,12 +162,11 @@ class Measurement:
             shown.emit("after_test_iter")
         if loss is not None and type(loss) is not tuple:
             observation.pop("loss", None)
-            self._samples += 0 if self._counts_given else count
-            for key, (value, own, times) in terms.items():
+            self._samples += 0 if self._counts_given else piece.samples
+            for key, (value, own, times) in measured.terms.items():
                 self._terms.add_one(key, value / times if times else value, own)
                 self._sums.update([key] if times else [])
-        for key, value in observation.items():
-            self.values.add_one(key, value, counts.get(key, items))
+        self._values.observe(observation, items, counts)
 
     def _metrics_of(self, measured: Measured) -> dict[str, Any]:
         output, target, loss = measured.result
@@ -195,14 +195,14 @@ class Measurement:
                 why = whole_batch.UNLIKE
             else:
                 pair = whole_batch.joined(parts, self._device)
-                with torch.no_grad(), self.reporter.scope({}):
-                    return {"loss": float(self.computation.score(*pair).loss)}
+                with torch.no_grad(), self._reporter.scope({}):
+                    return {"loss": float(self._computation.score(*pair).loss)}
         self._counter.say_once(whole_batch.apart_line(why))
         return {}
 
     def results(self, ranks: Ranks, topic: str) -> dict[str, Any]:
         """Join the sums of all ranks, and return each key's value."""
-        own = self._batches, self._samples, self._sums, self._terms.sums(), self.values.sums()
+        own = self._batches, self._samples, self._sums, self._terms.sums(), self._values.sums()
         batches, samples, sums, terms, others = zip(*ranks.exchange(topic, own), strict=True)
         if not any(batches):
             raise ValueError("The validation loader is empty: it gave no batch.")

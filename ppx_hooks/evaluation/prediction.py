@@ -16,11 +16,11 @@ from ppx_hooks.data.prediction import Share
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.loop import for_each_batch, reporter_of
 from ppx_hooks.evaluation.relay import Relay
-from ppx_hooks.evaluation.sharded import Sized
 from ppx_hooks.evaluation.trimmed import TrimmedForward
 from ppx_hooks.evaluation.unbatched import Items, is_unbatched
 from ppx_hooks.step.counting.terms import Piece
 from ppx_hooks.step.handler import Handler
+from ppx_hooks.step.trimming.planner import Job
 
 #: ``write(indices, output)``, which gets one batch's output and the places of its samples.
 Write = Callable[[list[int], Any], Any]
@@ -49,32 +49,27 @@ def predict_all(
     items = Items(loader, run, may_try=not is_sharded) if is_unbatched(loader) else None
     trimmed = None
     if handler is not None and handler.trimming is not None and not handler.overrides("eval_step"):
-        trimmed = TrimmedForward(handler, models.values(), ranks, run)
+        trimmed = TrimmedForward(
+            handler.trimming, Job([*models.values()], ranks, handler.say_once), run
+        )
 
-    def visit(batch: Any, on_host: Sized) -> None:
-        size = on_host[1]
+    def forward(batch: Any, on_host: Any = None, size: int | None = None) -> Any:
         is_batch = size is not None or items is None or items.are_batches or is_sharded
-        if trimmed is not None and is_batch:
-            output = trimmed(Piece(batch, size or batch_size(batch), on_host[0]))
-        else:
-            output = run(batch)
+        if trimmed is None or not is_batch:
+            return run(batch)
+        return trimmed(Piece(batch, size or batch_size(batch), on_host))
+
+    def visit(batch: Any, on_host: Any, size: int | None) -> None:
+        output = forward(batch, on_host, size)
         if size is None and items is not None:
             output, size = items.as_batch(batch, output)
         if size is None:
-            size = _size_of(batch, output)
+            size = batch_size(batch)
+            size = size if outputs.has_rows(output, size) else known_size(output) or size
         relay.send((size, outputs.by_sample(output, size, drop_others=handler is not None)))
 
-    def fill_in(batch: Any) -> Any:
-        return run(batch) if trimmed is None else trimmed(Piece(batch, 0))
-
     with _bar(share, shows_bar) as batches, reporter_of(models):
-        for_each_batch(batches, lambda *sized: sized, visit, fill_in, models.values(), ranks, relay)
-
-
-def _size_of(batch: Any, output: Any) -> int:
-    """Return the samples of a batch whose loader does not tell them."""
-    size = batch_size(batch)
-    return size if outputs.has_rows(output, size) else known_size(output) or size
+        for_each_batch(batches, visit, forward, models.values(), ranks, relay)
 
 
 class Collector:
@@ -102,11 +97,9 @@ class Collector:
         if not self._kept:
             return None
         sizes, parts = zip(*self._kept, strict=True)
-        return outputs.joined(parts, sizes, self._order())
-
-    def _order(self) -> Any:
         indices = np.fromiter(itertools.chain.from_iterable(self._indices or ()), np.int64)
-        return None if (indices[:-1] <= indices[1:]).all() else np.argsort(indices)
+        is_in_order = (indices[:-1] <= indices[1:]).all()
+        return outputs.joined(parts, sizes, None if is_in_order else np.argsort(indices).tolist())
 
 
 def _bar(share: Share, is_shown: bool) -> Any:

@@ -11,7 +11,7 @@ from ppx_hooks._support.models import memory
 from ppx_hooks._support.rng import GlobalGenerators, same_state
 from ppx_hooks.batches import outputs
 from ppx_hooks.batches.splitting import take_rows
-from ppx_hooks.batches.structure import ARRAYS, SCALARS, flatten, known_size, leaves
+from ppx_hooks.batches.structure import ARRAYS, SCALARS, Path, children, known_size, leaves, walk
 
 
 def is_unbatched(loader: Any) -> bool:
@@ -50,8 +50,9 @@ class Items:
             self._has_batch_axis = bool(arrays) and all(a.ndim > 1 and len(a) == 1 for a in arrays)
         if self._has_batch_axis:
             return output, 1
-        found, rebuild = flatten(output, lambda part: isinstance(part, list))
-        return rebuild(map(_as_one_row, found)), 1
+        return walk(
+            output, _as_one_row, inside=lambda p: None if isinstance(p, list) else children(p)
+        ), 1
 
     def _is_batch(self, item: Any, output: Any, size: int) -> bool:
         """A batch gives a row of output for each of its rows, whichever others come with it."""
@@ -83,7 +84,7 @@ def _ends_with(whole: Any, last: Any) -> bool:
     return not (whole[-1:] - last).norm() > tolerance * whole.norm() / len(whole) ** 0.5
 
 
-def _as_one_row(leaf: Any) -> Any:
+def _as_one_row(leaf: Any, path: Path) -> Any:
     if isinstance(leaf, ARRAYS):
         return leaf[None]
     return [leaf] if isinstance(leaf, (list, *SCALARS)) else leaf

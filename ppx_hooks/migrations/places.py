@@ -254,7 +254,7 @@ def _with_evaluators(part: ByName) -> ByName:
         own = entry.get("extension") if isinstance(entry, dict) else None
         if isinstance(own, dict) and {"measured_at", "data", "loader"} <= own.keys():
             loader = own["loader"] and history_from_format_2(own["loader"])
-            entries[name] = entry | {"extension": own | {"loader": loader}}
+            entries[name] = entry | {"extension": own | {"loader": loader, "loss": {}}}
     return part | {"extensions": entries} if entries else part
 
 

@@ -31,10 +31,10 @@ from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import train_values
 from ppx_hooks.step.joining import Counts, lone_batch, noted_addends
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
-from ppx_hooks.step.trimming.head import plain_batch
+from ppx_hooks.step.trimming.head import with_all_labels
 from ppx_hooks.step.trimming.planner import Job
 from ppx_hooks.step.trimming.state import Trimming
-from ppx_hooks.step.trimming.updates import Cutter, Trimmer, prepared
+from ppx_hooks.step.trimming.updates import Cutter, prepared
 from ppx_hooks.step.whole_batch import WholeBatch
 
 if TYPE_CHECKING:
@@ -326,16 +326,16 @@ class Updater:
     def _cutter_for(self, name: str, has_outputs: bool, computation: Computation) -> Cutter:
         handler, ranks, entries = self._handler, self.manager.ranks, self.manager.entries
         count = handler.count if handler.counts_given else None
+        job = Job(self._models, ranks, handler.say_once, count, computation.owners)
         if handler.trimming is None:
-            return Cutter(ranks, count)
+            return Cutter(None, job, name, reader=None, may_be_edited=True)
         own = [entry.name for entry in entries if entry.may_read_outputs]
         own += ["the Handler"] if handler.listeners or (has_outputs and handler.may_look) else []
         # An extension may be registered on one rank only, and all must trim alike.
         reader = next(itertools.chain(*ranks.exchange("the readers of outputs", own)), None)
-        job = Job(self._models, ranks, reader, handler.say_once, True, owners=computation.owners)
         early = (e for e in entries if "before_train_iter" in (*e.methods, *e.trigger.events))
         may_be_edited = handler.has_own_step or any(entry.may_read_outputs for entry in early)
-        return Trimmer(handler.trimming, job, name, count, may_be_edited)
+        return Cutter(handler.trimming, job, name, reader, may_be_edited)
 
     def _obstacles(
         self, optimizers: list[Optimizer], computation: Computation
@@ -391,10 +391,10 @@ class Updater:
             shown = self.manager.outputs
             if outputs is None and shown is not shown_before and isinstance(shown, Outputs):
                 outputs = shown
-            batch, samples, *_ = self._pieces[index]
+            batch, samples, *_ = with_all_labels(self._pieces[index])
             items = 0 if is_zero(samples) else measured.items
             for listener in handler.listeners:
-                listener(MicroBatch(index, plain_batch(batch), outputs, items, measured.scored))
+                listener(MicroBatch(index, batch, outputs, items, measured.scored))
 
     def _report_norm(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
         names = self._names(optimizers)

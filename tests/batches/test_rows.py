@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from ppx_hooks.batches.splitting import CannotSplitError, concatenate, take_rows
-from ppx_hooks.batches.structure import flatten, leaves
+from ppx_hooks.batches.structure import by_path, leaves, walk
 from tests.support import assert_same
 
 
@@ -41,9 +41,15 @@ def plain(batch):
 
 
 def test_a_batch_is_rebuilt_around_other_leaves():
-    found, rebuild = flatten({"a": Pair([1, 2], (3,)), "b": Record(4)})
-    assert found == [1, 2, 3, 4]
-    assert rebuild("wxyz") == {"a": Pair(["w", "x"], ("y",)), "b": Record("z")}
+    batch = {"a": Pair([1, 2], (3,)), "b": Record(4)}
+    assert by_path(batch) == {
+        ("a", "views", 0): 1,
+        ("a", "views", 1): 2,
+        ("a", "names", 0): 3,
+        ("b", "array"): 4,
+    }
+    rebuilt = walk(batch, lambda leaf, path: "wxyz"[leaf - 1])
+    assert rebuilt == {"a": Pair(["w", "x"], ("y",)), "b": Record("z")}
 
 
 @given(st.integers(1, 6), st.data())
@@ -52,11 +58,10 @@ def test_rows_come_in_any_order_and_may_repeat(size, data):
     assert plain(take_rows(batch_of(range(size)), rows, size)) == plain(batch_of(rows))
 
 
-@given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.data())
-def test_concatenated_batches_are_the_batch_of_their_rows(sizes, data):
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=3))
+def test_concatenated_batches_are_the_batch_of_their_rows(sizes):
     parts = [batch_of(rows.tolist()) for rows in torch.arange(sum(sizes)).split(sizes)]
-    order = data.draw(st.permutations(range(sum(sizes))))
-    assert plain(concatenate(parts, sizes, order)) == plain(batch_of(order))
+    assert plain(concatenate(parts, sizes)) == plain(batch_of(range(sum(sizes))))
 
 
 def test_gradients_flow_through_concatenated_outputs():

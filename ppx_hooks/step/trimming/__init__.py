@@ -3,5 +3,5 @@
 `planner` is the place to start. It reads the batches as `rows`, whose padding `axes` finds, and
 asks `grouping` which rows share a pass. `head` leaves out the unscored logits. `checks` tries each
 of these on the user's model first, and `restoring` gives readers the outputs of a whole batch.
-`updates` connects the planner to training, and `evaluation.trimmed` to evaluation and prediction.
+The planner of training is in `updates`, and those of evaluations are in `evaluation.trimmed`.
 """

@@ -1,9 +1,8 @@
 """Try trimming on the user's own model, on a few rows, against the same rows untrimmed."""
 
+import collections
 import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +15,9 @@ from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks._support.rng import same_state
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.distributed.topology import AlarmError, OutOfStepError, Ranks
-from ppx_hooks.step.counting.terms import Measured, Scored
-from ppx_hooks.step.trimming import restoring
-from ppx_hooks.step.trimming.pieces import Planned, planned
-from ppx_hooks.step.trimming.rows import RowTable
+from ppx_hooks.step.counting.terms import Measured
+from ppx_hooks.step.trimming.restoring import Layout, Restorer
+from ppx_hooks.step.trimming.rows import Cut, RowTable
 
 # The relative differences that rounding explains, by the coarsest type that the model computes in.
 # The gradients of pretrained models were seen to differ by up to 2e-4 in float32.
@@ -31,25 +29,41 @@ _SMALL_LOSS = 0.01
 
 
 class Trial(NamedTuple):
-    """What a model has made of some pieces, joined.
+    """What a model has made of some pieces.
 
     Attributes:
-        numbers: The loss, and anything else that must not change.
-        counts: What the terms of the loss are means over.
-        reports: The values that came beside the loss.
-        outputs: The model's output for each piece, if anything will read those.
-        weights: What each piece counts for in a scalar among those.
+        loss: That of all of them joined.
         gradients: A `glimpse` of each. Without them, the outputs are compared.
-        scores: What `by_label` gives. A loss alone hardly changes while a model is untrained.
+        reports: The values that came beside the loss.
     """
 
-    numbers: Sequence[Any] = ()
-    counts: Sequence[float] = ()
-    reports: Mapping[str, Any] | None = None
-    outputs: Sequence[Any] = ()
-    weights: Sequence[Any] = ()
+    loss: Any = 0.0
+    measured: Sequence[Measured] = ()
     gradients: Sequence[Tensor] = ()
-    scores: Sequence[Tensor] = ()
+    reports: Mapping[str, Any] = {}
+
+    @property
+    def counts(self) -> list[float]:
+        """What each term of the joined loss is a mean over."""
+        counts: dict[str, float] = collections.defaultdict(float)
+        for key, term in (item for measured in self.measured for item in measured.terms.items()):
+            counts[key] += float(term.count)
+        return [counts[key] for key in sorted(counts)]
+
+    @property
+    def scores(self) -> list[Tensor]:
+        """The centred logits of each label, summed, so that their order does not matter.
+
+        A loss alone hardly changes while a model is untrained.
+        """
+        sums: dict[tuple[int, int], Tensor] = {}
+        for scores, target, ignored in (each for own in self.measured for each in own.scored):
+            rows = scores.movedim(min(1, scores.ndim - 1), -1).reshape(target.numel(), -1)
+            for row, label in zip(rows, target.flatten().tolist(), strict=True):
+                if label != ignored:
+                    own, key = _finite(glimpse(row)), (len(row), label)
+                    sums[key] = sums.get(key, 0) + own - own.mean()
+        return [torch.cat([sums[key] for key in sorted(sums)])] if sums else []
 
 
 class TrimVerdict(NamedTuple):
@@ -58,23 +72,14 @@ class TrimVerdict(NamedTuple):
     Attributes:
         split: Computing the rows in other groups than the loader's.
         padding: Leaving out their padding too.
-        shift: If the head may leave out unscored positions, as in `Planned.head`.
+        shift: If the head may leave out unscored positions, as in `Cut.shift`.
         layout: How to put the outputs of pieces together, if anything reads them.
     """
 
     split: bool = False
     padding: bool = False
     shift: int | None = None
-    layout: restoring.Layout = {}  # noqa: RUF012  (It is never written to.)
-
-
-def totals(pieces: Iterable[Measured]) -> list[float]:
-    """Return what each term of the joined loss is a mean over."""
-    counts: dict[str, float] = {}
-    for measured in pieces:
-        for key, term in measured.terms.items():
-            counts[key] = counts.get(key, 0.0) + float(term.count)
-    return [counts[key] for key in sorted(counts)]
+    layout: Layout = {}  # noqa: RUF012  (It is never written to.)
 
 
 def glimpse(gradient: Tensor | None) -> Tensor:
@@ -86,80 +91,83 @@ def glimpse(gradient: Tensor | None) -> Tensor:
     return flat[:: len(flat) // _ELEMENTS | 1].to("cpu", torch.float64, copy=True)
 
 
-def by_label(scored: Iterable[Scored]) -> list[Tensor]:
-    """Return the centred logits of each label, summed, so that their order does not matter."""
-    sums: dict[tuple[int, int], Tensor] = {}
-    for scores, target, ignored in scored:
-        rows = scores.movedim(min(1, scores.ndim - 1), -1).reshape(target.numel(), -1)
-        for row, label in zip(rows, target.flatten().tolist(), strict=True):
-            if label != ignored:
-                own, key = _finite(glimpse(row)), (len(row), label)
-                sums[key] = sums.get(key, 0) + own - own.mean()
-    return [torch.cat([sums[key] for key in sorted(sums)])] if sums else []
-
-
 class TrimCheck:
     """The experiments on one sample of rows. All `ranks` make them together, on the same sample.
 
-    Attributes:
-        objections: Why "split", "padding" or "head" has to stay off.
-        may_split: Whether the rows have given the same results in other groups.
+    Args:
+        run: Computes some cuts of the sample, and gives their outputs to the restorer if anything
+            reads those.
     """
 
     def __init__(
         self,
         sample: RowTable,
-        run: Callable[[Sequence[Planned]], Trial],
+        run: Callable[[Sequence[Cut], Restorer], Trial],
         models: Collection[nn.Module],
         ranks: Ranks,
         owners: Sequence[Any],
     ) -> None:
         self._sample, self._run, self._models, self._ranks = sample, run, models, ranks
-        self._sandbox = Sandbox([*map(modules.unwrap, models), *owners])
-        self._random = self._sandbox.generators
-        self._types: set[torch.dtype] = set()
-        self._layout: restoring.Layout = {}
-        self._draws = self._reads_padding = self.may_split = False
-        self.objections: dict[str, str] = {}
+        self._whole, self._sandbox = sample.whole, Sandbox([*map(modules.unwrap, models), *owners])
+        has_tf32 = self._sandbox.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+        self._types = {torch.float16 if has_tf32 else torch.float32}  # Those have one mantissa.
+        self._output: Any = None
+        self._layout: Layout = {}
+        self._draws = self._reads_padding = False
+        self._objections: dict[str, str | None] = {}
 
     def verdict(self, tries_head: bool) -> TrimVerdict | None:
         """Return what may be done, or None if these rows cannot tell, as with a loss of NaN."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._random.preserved())
-            stack.enter_context(dynamo.eagerly())  # These few passes are not worth compiling.
+        found = self._objections
+        why: str | None
+        with self._sandbox.undone(), dynamo.eagerly():  # These few passes are not worth compiling.
             try:
-                self._reference = self._without_noise(stack)
+                self._reference, self._output = self._without_noise()
             except Exception as error:
                 why = f"it cannot be tried on {self._sample.size} of its rows ({self._of(error)})"
-                self.objections = dict.fromkeys(["split", "padding", "head"][: 2 + tries_head], why)
+                found |= {"split": why, "head": why if tries_head else None}
                 return TrimVerdict()
             if not self._is_telling():
                 return None
-            verdict = self._compared((1, 0) if tries_head else ())
-        self.may_split = verdict.split
-        return verdict
+            found["padding"] = self._objection(split=True, trim=True)
+            found["split"] = found["padding"] and self._objection(split=True)
+            split, trim = not found["split"], not found["padding"]
+            for shift in (1, 0) if tries_head else ():
+                why = self._objection(split, trim, shift)
+                if not why and split and self._reference.reports:  # One piece shows those.
+                    why = self._objection(shift=shift)
+                found["head"] = why and found.get("head", why)
+                if not why:
+                    return TrimVerdict(split, trim, shift, self._layout)
+        return TrimVerdict(split, trim, None, self._layout)
 
-    def _compared(self, shifts: Sequence[int]) -> TrimVerdict:
-        # Most models pass with everything at once, which is the cheapest trial too.
-        for shift in shifts:
-            if self._objection(True, True, shift) is None:
-                if not (self._reference.reports and self._objection(False, False, shift)):
-                    return TrimVerdict(True, True, shift, self._layout)
-        found = {"padding": self._objection(True, True, None)}
-        found["split"] = found["padding"] and self._objection(True, False, None)
-        tried = {shift: self._objection(False, False, shift) for shift in shifts}
-        passed = [shift for shift, why in tried.items() if why is None and found["padding"]]
-        if shifts and not passed:
-            found["head"] = next(filter(None, tried.values()))
-        self.objections = {half: why for half, why in found.items() if why}
-        return TrimVerdict(
-            not found["split"], not found["padding"], [*passed, None][0], self._layout
-        )
+    def explained(self, verdict: TrimVerdict | None, is_bounded: bool) -> Iterator[str]:
+        """Yield a line for each part of trimming that stays off."""
+        if verdict is None and is_bounded:
+            yield (
+                "max_tokens is not kept until trim has been checked. The rows that it tried gave "
+                "no finite loss or no gradient, so it tries again with the next batch."
+            )
+        if why := self._objections.get("split"):
+            bound = ", and max_tokens is not kept" if is_bounded else ""
+            yield (
+                f"trim keeps the loader's batches and their padding{bound}: it tried their rows in "
+                f"other groups, but {why}. If the loss compares rows, give it as Handler(loss_fn), "
+                "which gets the outputs of all pieces."
+            )
+        elif why := self._objections.get("padding"):
+            yield (
+                f"trim keeps the padding: it tried to leave it out, but {why}. Pad on the right, "
+                "and keep the padding out of the model's results and its loss."
+            )
+        if why := self._objections.get("head"):
+            yield f"trim computes all logits: it tried only those that a label scores, but {why}."
 
-    def _objection(self, split: bool, trim: bool, shift: int | None) -> str | None:
+    def _objection(
+        self, split: bool = False, trim: bool = False, shift: int | None = None
+    ) -> str | None:
         """Compute the sample in one way. Return how its results differ, if they do on any rank."""
-        sample = self._sample
-        rows = list(range(sample.size))
+        sample, rows = self._sample, list(range(self._sample.size))
         # The shortest row goes alone, and the others change places.
         groups = [rows[:1], rows[:0:-1]] if split and len(rows) > 1 else [rows]
         widths = [sample.needed(own) if trim else sample.widths for own in groups]
@@ -168,18 +176,22 @@ class TrimCheck:
             min(whole, width + widths[0][:number].count(width))
             for number, (width, whole) in enumerate(zip(widths[0], sample.widths, strict=True))
         ]
-        pieces = [planned(sample, *own, shift) for own in zip(groups, widths, strict=True)]
+        cuts = [Cut(sample, own, width, shift) for own, width in zip(groups, widths, strict=True)]
         try:
-            why = self._difference(self._trial(pieces), pieces)
+            trial, restorer = self._trial(cuts)
+            why = self._difference(trial, restorer, len(cuts))
         except Exception as error:
             why = f"the model then fails ({self._of(error)})"
         if why is None and trim and self._reads_padding:
             why = "the loss has a gradient in the padding"
+        if why is None:
+            self._layout = restorer.layout
         return next(filter(None, self._ranks.exchange("a check of trimming", why)), None)
 
-    def _trial(self, pieces: Sequence[Planned]) -> Trial:
-        with reports_apart(), self._sandbox.models_kept():
-            return self._run(pieces)
+    def _trial(self, cuts: Sequence[Cut]) -> tuple[Trial, Restorer]:
+        restorer = Restorer(cuts, self._whole, None, self._output)
+        with reports_apart() as reports, self._sandbox.models_kept():
+            return self._run(cuts, restorer)._replace(reports=reports), restorer
 
     def _of(self, error: Exception) -> str:
         """Describe an error of a trial, which is an answer unless memory has run out."""
@@ -188,23 +200,52 @@ class TrimCheck:
         memory.forget_failed_pass(self._models)
         return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
 
-    def _without_noise(self, stack: contextlib.ExitStack) -> Trial:
-        """Compute the untrimmed sample, with each module that draws random numbers in eval mode.
+    def _difference(self, trial: Trial, restorer: Restorer, pieces: int) -> str | None:
+        reference = self._reference
+        tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in self._types)
+        if _distance(reference.counts, trial.counts) > 1e-5:
+            return "the loss is then a mean over other items"
+        gradients, scores = [reference.gradients, trial.gradients], [reference.scores, trial.scores]
+        if is_coarse := tolerance > _TOLERANCES[torch.float32]:
+            # In 16 bits, rounding alone can change a single tensor's gradient by a tenth.
+            gradients = [[torch.cat([*own])] if own else [] for own in gradients]
+        distances = {
+            "loss": _distance([reference.loss], [trial.loss], _SMALL_LOSS),
+            "gradient": _distance(gradients[0], gradients[1]),
+        }
+        if [own.shape for own in scores[0]] == [own.shape for own in scores[1]]:
+            distances["score of a label"] = _distance(scores[0], scores[1])
+        # A value that training logs may depend on the pieces, as it does under `accumulate`.
+        for key, value in reference.reports.items() if pieces == 1 or not trial.gradients else ():
+            other = trial.reports.get(key)
+            if isinstance(value, Tensor | float) and isinstance(other, Tensor | float):
+                distances[f"value {key!r}"] = _distance([value], [other])
+        if not trial.gradients:
+            pairs = restorer.beside_like()
+            distances["output"] = max((_distance([a], [b]) for a, b in pairs), default=0.0)
+        for name, distance in distances.items():
+            if not distance <= (tolerance if is_coarse or name == "gradient" else tolerance / 10):
+                noise = ", or by the random numbers that it draws" if self._draws else ""
+                return f"the {name} then changes by {100 * distance:.2g}%{noise}"
+        return None
+
+    # The untrimmed sample, which the other trials are compared with.
+
+    def _without_noise(self) -> tuple[Trial, Any]:
+        """Return its trial and its output, with each module that draws random numbers in eval mode.
 
         The other modules keep their mode, since BatchNorm or an extra loss may read the padding
         only in training.
         """
-        rows = list(range(self._sample.size))
         while True:
-            before = self._random.capture()
+            before = self._sandbox.generators.capture()
             with self._watched() as drawing:
-                trial = self._trial([planned(self._sample, rows, self._sample.widths, None)])
+                trial, restorer = self._trial([self._whole])
             noisy = [module for module in drawing if module.training]
             if not self._ranks.any("the noise of a model", bool(noisy)):
-                self._draws = not same_state(before, self._random.capture())
-                return trial
+                self._draws = not same_state(before, self._sandbox.generators.capture())
+                return trial, restorer.result()
             for module in noisy:
-                stack.callback(setattr, module, "training", True)
                 module.training = False
 
     @contextlib.contextmanager
@@ -212,11 +253,11 @@ class TrimCheck:
         """Collect the modules whose own code draws random numbers, and the types of all outputs."""
         drawing: set[nn.Module] = set()
         running: list[nn.Module] = []
-        state = self._random.capture()
+        state = self._sandbox.generators.capture()
 
         def note_draws() -> None:
             nonlocal state
-            before, state = state, self._random.capture()
+            before, state = state, self._sandbox.generators.capture()
             if not same_state(before, state):
                 drawing.update(running[-1:])
 
@@ -244,18 +285,16 @@ class TrimCheck:
         Rounding to 16 bits hides a small change in the results, but a masked gradient is exactly 0.
         """
         is_coarse = getattr(output, "dtype", None) in (torch.bfloat16, torch.float16)
-        if not (is_coarse and inputs and torch.is_grad_enabled()):
-            return None
         # An embedding of positions may be given the tokens, or only their shape.
-        is_of_tokens = getattr(inputs[0], "shape", None) == output.shape[:-1]
-        paddings = self._sample.paddings_of(inputs[0]) if is_of_tokens else []
+        if not (is_coarse and inputs and getattr(inputs[0], "shape", None) == output.shape[:-1]):
+            return None
+        if not (torch.is_grad_enabled() and (paddings := self._sample.paddings_of(inputs[0]))):
+            return None
 
         def note(gradient: Tensor) -> None:
             is_read = (gradient.abs() > 0).any(-1).cpu()
             self._reads_padding |= all(is_read[padding].any() for padding in paddings)
 
-        if not paddings:
-            return None
         # The embedding may be frozen, and the model may add to its output in place.
         watched: Tensor = output.requires_grad_().clone()
         output.register_hook(note)
@@ -263,63 +302,12 @@ class TrimCheck:
 
     def _is_telling(self) -> bool:
         """Return whether a change would show: the results are finite, and a gradient is not 0."""
-        reference = self._reference
-        values = [*map(torch.as_tensor, reference.numbers), *reference.gradients]
-        is_finite = all(value.isfinite().all() for value in values)
-        is_flat = bool(reference.gradients) and not any(map(Tensor.any, reference.gradients))
+        loss, _, gradients, _ = reference = self._reference
+        is_finite = all(value.isfinite().all() for value in (torch.as_tensor(loss), *gradients))
+        is_flat = bool(gradients) and not any(map(Tensor.any, gradients))
         is_empty = bool(reference.counts) and not any(reference.counts)
         everyone = self._ranks.exchange("a sample to check", (is_finite and not is_empty, is_flat))
         return all(sound for sound, _ in everyone) and not all(flat for _, flat in everyone)
-
-    @functools.cached_property
-    def _tolerance(self) -> float:
-        has_tf32 = modules.device_of(self._models).type == "cuda"  # Its mantissa is float16's.
-        if has_tf32 and torch.backends.cuda.matmul.allow_tf32:
-            self._types.add(torch.float16)
-        return max(_TOLERANCES[t] for t in {torch.float32, *self._types} if t in _TOLERANCES)
-
-    def _difference(self, trial: Trial, pieces: Sequence[Planned]) -> str | None:
-        reference, tolerance = self._reference, self._tolerance
-        if _distance(reference.counts, trial.counts) > 1e-5:
-            return "the loss is then a mean over other items"
-        gradients = [reference.gradients, trial.gradients]
-        if is_coarse := tolerance > _TOLERANCES[torch.float32]:
-            # In 16 bits, rounding alone can change a single tensor's gradient by a tenth.
-            gradients = [[torch.cat([*own])] if own else [] for own in gradients]
-        distances = {
-            "loss": _distance(reference.numbers, trial.numbers, _SMALL_LOSS),
-            "gradient": _distance(gradients[0], gradients[1]),
-        }
-        if [own.shape for own in reference.scores] == [own.shape for own in trial.scores]:
-            distances["score of a label"] = _distance(reference.scores, trial.scores)
-        # A value that training logs may depend on the pieces, as it does under `accumulate`.
-        if len(pieces) == 1 or not reference.gradients:
-            for key, value in (reference.reports or {}).items():
-                other = (trial.reports or {}).get(key)
-                if isinstance(value, Tensor | float) and isinstance(other, Tensor | float):
-                    distances[f"value {key!r}"] = _distance([value], [other])
-        layout = self._layout
-        if reference.outputs:
-            layout = restoring.layout_of(reference.outputs[0], trial.outputs, pieces, self._sample)
-        if reference.outputs and not reference.gradients:
-            distances["output"] = self._distance_of_outputs(trial, pieces, layout)
-        for name, distance in distances.items():
-            if not distance <= (tolerance if is_coarse or name == "gradient" else tolerance / 10):
-                noise = ", or by the random numbers that it draws" if self._draws else ""
-                return f"the {name} then changes by {100 * distance:.2g}%{noise}"
-        if len(pieces) > 1 or self._sample.size == 1:
-            self._layout = layout
-        return None
-
-    def _distance_of_outputs(
-        self, trial: Trial, pieces: Sequence[Planned], layout: restoring.Layout
-    ) -> float:
-        restorer = restoring.Restorer(self._sample, layout, self._sample.size)
-        for piece, output, weight in itertools.zip_longest(pieces, trial.outputs, trial.weights):
-            restorer.add(piece, output, weight)
-        whole = restorer.result()
-        pairs = restoring.side_by_side(self._reference.outputs[0], whole, self._sample, layout)
-        return max((_distance([left], [right]) for left, right in pairs), default=0.0)
 
 
 def _distance(expected: Sequence[Any], found: Sequence[Any], least: float = 1e-30) -> float:
@@ -341,27 +329,3 @@ def _finite(value: Any) -> Tensor:
     """Return a number or a tensor on the host. A masked score of minus infinity becomes 0."""
     tensor = torch.as_tensor(value).detach().cpu()
     return tensor.float().nan_to_num(float("nan"), 0.0, 0.0)
-
-
-def explained(objections: Mapping[str, str], is_bounded: bool, where: str) -> list[str]:
-    """Return a line for each part of trimming that stays off."""
-    lines = []
-    if "split" in objections:
-        bound = ", and max_tokens is not kept" if is_bounded else ""
-        lines.append(
-            f"{where}trim keeps the loader's batches and their padding{bound}: it tried their "
-            f"rows in other groups, but {objections['split']}. If the loss compares rows, give it "
-            "as Handler(loss_fn), which gets the outputs of all pieces."
-        )
-    elif "padding" in objections:
-        lines.append(
-            f"{where}trim keeps the padding: it tried to leave it out, but "
-            f"{objections['padding']}. Pad on the right, and keep the padding out of the model's "
-            "results and its loss."
-        )
-    if "head" in objections:
-        lines.append(
-            f"{where}trim computes all logits: it tried only those that a label scores, but "
-            f"{objections['head']}."
-        )
-    return lines

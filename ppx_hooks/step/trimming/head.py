@@ -1,29 +1,33 @@
 """Run a model's output head only at the positions that a label scores."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ppx_hooks._support.models import modules
+from ppx_hooks.batches.structure import Path, walk
+from ppx_hooks.step.counting.terms import IGNORED, Piece
 from ppx_hooks.step.forward import Computation
 
 
-def find_head(model: nn.Module) -> nn.Module | None:
+def find_head(models: Sequence[nn.Module]) -> nn.Module | None:
     """Return the layer that makes a score for each token of the vocabulary, if there is one.
 
     Hugging Face's models name it. In any other, it is the last linear layer if that widens.
     """
-    inner = modules.unwrap(model)
-    for part in inner.modules():
-        if hasattr(type(part), "get_output_embeddings"):
-            named: Any = part.get_output_embeddings()  # type: ignore[operator]
-            if isinstance(named, nn.Module):
-                return named
-    linear = [part for part in inner.modules() if isinstance(part, nn.Linear)]
-    return linear[-1] if linear and linear[-1].out_features > linear[-1].in_features else None
+    for model in models:
+        for part in model.modules():
+            named: Any = getattr(type(part), "get_output_embeddings", None)
+            if named is not None and isinstance(head := named(part), nn.Module):
+                return head
+        linear = [part for part in model.modules() if isinstance(part, nn.Linear)]
+        if linear and linear[-1].out_features > linear[-1].in_features:
+            return linear[-1]
+    return None
 
 
 def has_decoder(models: Iterable[nn.Module]) -> bool:
@@ -45,9 +49,24 @@ class ScoredBatch(NamedTuple):
     plain: Any
 
 
-def plain_batch(batch: Any) -> Any:
-    """Return a piece's batch in the form that the loader gives."""
-    return batch.plain if isinstance(batch, ScoredBatch) else batch
+def scored_batch(
+    batch: Any, path: Path, labels: Tensor, shift: int, move: Callable[[Any], Any]
+) -> ScoredBatch:
+    """Pick the positions that predict a label, from a copy on the host of the labels at `path`.
+
+    One more is added, which is not scored. The loss can then shift the row of labels as it would
+    any other, and a piece without labels is not empty.
+    """
+    predicted = F.pad(labels[:, shift:], (0, shift), value=IGNORED).flatten()
+    scored = (predicted != IGNORED).nonzero().flatten()
+    row = move(F.pad(predicted[scored], (shift, 1 - shift), value=IGNORED)[None])
+    positions = move(torch.cat([scored, scored.new_zeros(1)]))
+    return ScoredBatch(walk(batch, lambda leaf, at: row if at == path else leaf), positions, batch)
+
+
+def with_all_labels(piece: Piece) -> Piece:
+    """Return a piece whose batch has the form that the loader gives."""
+    return piece._replace(batch=piece.batch.plain) if type(piece.batch) is ScoredBatch else piece
 
 
 class HeadHook:

@@ -3,6 +3,7 @@
 A plan depends on the data, the settings and the verdicts, and never on a clock.
 """
 
+import abc
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,15 +12,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ppx_hooks._support.models import modules
-from ppx_hooks.batches.splitting import CannotSplitError, split
-from ppx_hooks.batches.structure import batch_size
+from ppx_hooks.batches.splitting import CannotSplitError, even_ranges
+from ppx_hooks.batches.structure import batch_size, mover, shallow_copy
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.step.counting.terms import IGNORED
-from ppx_hooks.step.trimming import checks, grouping, head
-from ppx_hooks.step.trimming.checks import Trial, TrimVerdict
-from ppx_hooks.step.trimming.grouping import Budget
-from ppx_hooks.step.trimming.pieces import Planned, planned
-from ppx_hooks.step.trimming.rows import RowTable
+from ppx_hooks.step.counting.terms import IGNORED, Piece, is_zero
+from ppx_hooks.step.trimming import grouping, head
+from ppx_hooks.step.trimming.checks import Trial, TrimCheck, TrimVerdict
+from ppx_hooks.step.trimming.restoring import Restorer
+from ppx_hooks.step.trimming.rows import Cut, RowTable
+from ppx_hooks.step.trimming.state import Trimming
 
 # The fixed cost of a pass, in positions. An accelerator idles through a small pass while the host
 # launches its kernels.
@@ -29,11 +30,9 @@ _PASS_COST_ON_CPU, _PASS_COST_ON_ACCELERATOR = 20, 1024
 _GRADIENT_COST_ON_CPU = 120
 # The loader's batches are kept unless other pieces cost less than this share of them.
 _WORTHWHILE = 0.97
-# A check and a look at the loss take this many rows, and their padding up to about
-# this many positions in all.
-_ROWS_FOR_CHECK, _ROWS_FOR_LOSS, _SAMPLE_POSITIONS = 3, 5, 256
 # On a CPU, a pass of this many positions is as efficient as a larger one, and takes less memory.
 _AMPLE_ON_CPU = 384
+_ROWS_FOR_CHECK, _ROWS_FOR_LOSS = 3, 5
 _UNBOUNDED = 2**62
 
 
@@ -41,276 +40,240 @@ class Job(NamedTuple):
     """What pieces are planned for.
 
     Attributes:
-        ranks: Those that make their passes together.
-        reader: The name of something that wants more of the model than its loss, if any.
+        ranks: Those that make their passes together, and so get the same number of pieces.
         say: Prints a line, unless it has been printed before.
-        trial: Computes some pieces for a check, and leaves nothing behind.
-        checking: Gives a context for each check. It also gets a few untrimmed rows.
+        given_count: The Handler's `count`, if the script has given one.
         owners: What may hold state beside the models, which a check must leave as it is.
     """
 
     models: Sequence[nn.Module]
     ranks: Ranks
-    reader: str | None
     say: Callable[[str], None]
-    is_training: bool
-    trial: Callable[[Sequence[Planned]], Trial] = lambda pieces: Trial()
-    checking: Callable[[Planned, checks.TrimCheck], Any] = lambda *_: contextlib.nullcontext()
+    given_count: Callable[[Any], Any] | None = None
     owners: Sequence[Any] = ()
 
 
 class Plan(NamedTuple):
-    """The pieces of an update.
+    """The pieces that compute some batches, on the device. Fillers come last.
 
     Attributes:
-        table, verdict: Those of the last batch, if it has rows of tokens.
-        first: The number of the first piece that was taken from that table.
+        batch: The last of those batches, on the device.
+        restorer: Puts its output together, if something reads that.
     """
 
-    pieces: list[Planned]
-    table: RowTable | None = None
-    verdict: TrimVerdict = TrimVerdict()
-    first: int = 0
+    pieces: list[Piece]
+    batch: Any
+    restorer: Restorer | None = None
 
 
-class _Part(NamedTuple):
-    """Batches that can share pieces. `table` is None if they have no rows of tokens."""
-
-    batches: Sequence[Planned]
-    table: RowTable | None
-
-
-class Planner:
+class Planner(abc.ABC):
     """Plans the updates of one loss, or the batches of one evaluation.
 
     Args:
+        trimming: Without it, batches are only split by their samples, to keep within a bound.
         verdicts: By the form of a batch, what the checks have found. The planner adds to it.
+        reader: The name of something that wants more of the model than its loss, if any.
 
     Attributes:
-        largest: The `size` of the latest plan's largest piece that has several rows, or 0. During a
-            check it is that of the sample.
+        unit: What the size of a piece and a bound count, in the latest plan.
     """
+
+    is_training = False
 
     def __init__(
         self,
+        trimming: Trimming | None,
         job: Job,
-        max_tokens: int | None,
-        hook: head.HeadHook,
         verdicts: dict[str, TrimVerdict],
+        reader: str | None,
     ) -> None:
-        self._job, self._max_tokens, self._hook, self._verdicts = job, max_tokens, hook, verdicts
-        self._head = next(filter(None, map(head.find_head, job.models)), None)
+        self._trimming, self._job, self._verdicts, self._reader = trimming, job, verdicts, reader
+        self._max_tokens = (trimming and trimming.max_tokens) or _UNBOUNDED
+        self._is_bounded = self._max_tokens < _UNBOUNDED
+        self._head = head.find_head(job.models) if trimming else None
         self._has_decoder = head.has_decoder(job.models)
-        self._is_cpu = modules.device_of(job.models).type == "cpu"
-        self._most: int | None = None
-        self.largest = 0
+        self._device = modules.device_of(job.models)
+        self._move = mover(self._device)
+        self._most = _UNBOUNDED
+        self._largest, self.unit = 0, "samples"
 
-    def plan(
-        self,
-        batches: Sequence[Planned],
-        most: int | None = None,
-        repeats: Callable[[], float] = lambda: 1,
-    ) -> Plan:
-        """Return pieces for these batches. Every rank gets as many.
+    def plan(self, given: Sequence[Piece], most: int | None = None) -> Plan:
+        """Return pieces for the loader's batches. All ranks call this.
 
         Args:
-            most: The most positions in a piece, even if smaller pieces change the loss.
-            repeats: Gives how much more a position costs if there are several pieces.
+            most: A bound on a piece's size that holds even if smaller pieces change the loss.
         """
-        self._most, self._repeats, self._pass_cost = most, repeats, self._fixed_cost()
-        parts, tried = self._parts(to_plan(batches)), set[str]()
-        is_filler = not any(batch.samples for batch in batches)
-        while True:
-            by_part, due = list(map(self._pieces, parts)), self._unchecked(parts, tried)
-            pieces = list(itertools.chain(*by_part))
-            self.largest = max((piece.size for piece in pieces if piece.samples > 1), default=0)
-            own = 1 if is_filler else len(pieces), due is not None
-            everyone = self._job.ranks.exchange("the pieces of an update", own)
-            if not any(wants_check for _, wants_check in everyone):
-                break
-            tried.add(self._check(due))
-        count, first = max(count for count, _ in everyone), len(pieces) - len(by_part[-1])
-        if len(parts) == 1 and len(pieces) < count and not is_filler:
-            pieces = self._pieces(parts[0], at_least=count)
-        if self._head is not None and any(piece.head for piece in pieces):
-            self._hook.install(self._head)
-        pieces = with_fillers([] if is_filler else pieces, pieces[-1], count)
-        if (table := parts[-1].table) is None:
-            return Plan(pieces)
-        return Plan(pieces, table, self._verdicts.get(self._form(table), TrimVerdict()), first)
+        ranks, real = self._job.ranks, [piece for piece in given if not is_zero(piece.samples)]
+        self._most, parts = most or _UNBOUNDED, self._as_loaded(real or given[:1])
+        if self._trimming is not None:
+            if self._head is not None and not self._reader:
+                self._trimming.hook.install(self._head)
+            self._check_new_forms(parts)
+        cuts, last = [cut for part in parts for cut in self._cuts(part)], parts[-1][-1]
+        count = max(ranks.exchange("the pieces of an update", len(cuts) if real else 1))
+        if real and len(parts) == 1 and len(cuts) < count:
+            cuts = self._cuts(parts[0], at_least=count)
+        self._largest = max((cut.size for cut in cuts if len(cut.rows) > 1), default=0)
+        self.unit = "positions" if last.widths else "samples"
+        pieces = list(map(self._piece, cuts if real else cuts[-1:]))
+        like, pieces = pieces[-1], pieces if real else []
+        while len(pieces) < count:  # Each pass of a sharded model needs every rank.
+            pieces.append(like._replace(batch=shallow_copy(like.batch), samples=0))
+        verdict, restorer = self._verdict(last.table), None
+        if self._reader and real and (verdict.split or cuts[-1] is last):
+            restorer = Restorer(cuts, last, verdict.layout)
+        return Plan(pieces, (real or given)[-1].batch, restorer)
 
-    def exceeds_max_tokens(self, batch: Planned) -> bool:
-        """Return whether a batch is too large for one pass."""
-        table = None if self._max_tokens is None else self._table([batch])
-        return table is not None and table.size * sum(table.widths) > (self._max_tokens or 0)
+    def _as_loaded(self, given: Sequence[Piece]) -> list[list[Cut]]:
+        """Return each batch as a cut, in one list for those that can share a table."""
+        batches = [piece.batch if piece.on_host is None else piece.on_host for piece in given]
+        sizes, table = list(map(self._samples, given)), None
+        if self._trimming is not None:
+            with contextlib.suppress(CannotSplitError):
+                table = RowTable.of(batches, sizes, self._has_decoder, not self._reader)
+        if table is None and len(given) > 1:
+            return [part for piece in given for part in self._as_loaded([piece])]
+        table = table or RowTable.without_axes(batches[0], sizes[0])
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        widths = ([axis.widths[number] for axis in table.axes] for number in range(len(given)))
+        found = zip(bounds, widths, given, strict=True)
+        return [[Cut(table, range(*rows), own, given=piece) for rows, own, piece in found]]
 
-    def sample_of(self, batch: Planned) -> Planned:
-        """Return a few untrimmed rows of a batch that are enough to look at its loss."""
-        table = self._table([batch])
-        return batch if table is None else self._rows_for_loss(table)
+    def _samples(self, piece: Piece) -> int:
+        is_size = self._job.given_count is None and piece.samples
+        return int(piece.samples) if is_size else batch_size(piece.batch)
 
-    def _fixed_cost(self) -> int:
-        """Return the cost of a pass for now, since a script may thaw weights at any time."""
-        if not self._is_cpu:
-            return _PASS_COST_ON_ACCELERATOR
-        weights = [weight for model in self._job.models for weight in model.parameters()]
-        trained = sum(w.numel() for w in weights if w.requires_grad and self._job.is_training)
-        share = trained / (sum(weight.numel() for weight in weights) or 1)
-        return _PASS_COST_ON_CPU + int(_GRADIENT_COST_ON_CPU * share)
+    def _piece(self, cut: Cut) -> Piece:
+        """Put a cut on the device. The piece's `on_host` has the labels in their usual places."""
+        if cut.given is not None:
+            return cut.given
+        # The script may pop a key from the batch that it gets, so that is a copy.
+        table, move = cut.table.take(cut.rows, cut.widths), self._move or shallow_copy
+        on_host, count = table.batch, self._job.given_count
+        batch = move(on_host)
+        if cut.shift is not None and (path := table.labels) is not None:
+            batch = head.scored_batch(batch, path, table.columns[path], cut.shift, move)
+        return Piece(batch, len(cut.rows) if count is None else count(on_host), on_host)
 
-    def _rows_for_loss(self, table: RowTable) -> Planned:
-        count = min(_ROWS_FOR_LOSS, table.size)
-        few = table.sample(count, _SAMPLE_POSITIONS, self._bound or _UNBOUNDED)
-        return Planned(few.batch, few.size)
+    # The cuts that the verdicts allow.
 
-    def _parts(self, batches: Sequence[Planned]) -> list[_Part]:
-        if (table := self._table(batches)) is not None or len(batches) == 1:
-            parts = [_Part(batches, table)]
-        else:
-            parts = [_Part([batch], self._table([batch])) for batch in batches]
-        if parts[0].table is None:
-            self._job.say(
-                "trim finds no rows of tokens to cut in the batch. It needs tensors with the "
-                "samples along their first dimension, among them an attention_mask or labels."
-            )
-        return parts
-
-    def _table(self, batches: Sequence[Planned]) -> RowTable | None:
-        given, sizes = [piece.batch for piece in batches], [piece.samples for piece in batches]
-        try:
-            table = RowTable.of(given, sizes, self._has_decoder, not self._job.reader)
-        except CannotSplitError:
-            return None
-        return table if table.axes else None
-
-    # The pieces that the verdicts allow.
-
-    def _pieces(self, part: _Part, at_least: int = 1) -> list[Planned]:
-        if (table := part.table) is None:
-            return by_samples(part.batches, self._most)
-        verdict = self._verdicts.get(self._form(table), TrimVerdict())
-        if verdict.padding and (groups := self._regrouped(part, at_least)):
-            return [planned(table, rows, table.needed(rows), verdict.shift) for rows in groups]
-        bound = (self._bound if verdict.split else self._most) or _UNBOUNDED
-        pieces, start = [], 0
-        for number, batch in enumerate(part.batches):
-            widths = [axis.widths[number] for axis in table.axes]
-            count = -(-batch.samples // max(1, bound // sum(widths)))
-            rows, start = range(start, start + batch.samples), start + batch.samples
+    def _cuts(self, loaded: Sequence[Cut], at_least: int = 1) -> list[Cut]:
+        table, cuts = loaded[0].table, []
+        verdict = self._verdict(table)
+        if verdict.padding and (groups := self._regrouped(loaded, at_least)):
+            return [Cut(table, rows, table.needed(rows), verdict.shift) for rows in groups]
+        bound = min(self._most, self._max_tokens if verdict.split else _UNBOUNDED)
+        for cut in loaded:
+            count = -(-len(cut.rows) // max(1, bound // (sum(cut.widths) or 1)))
             if count == 1 and verdict.shift is None:
-                pieces.append(batch._replace(rows=rows, widths=widths))
+                cuts.append(cut)
             else:
-                pieces += [planned(table, own, widths, verdict.shift) for own in _even(rows, count)]
-        return pieces
+                ranges = even_ranges(cut.rows, count)
+                cuts += [Cut(table, rows, cut.widths, verdict.shift) for rows in ranges]
+        return cuts
 
-    @property
-    def _bound(self) -> int | None:
-        return min(filter(None, (self._most, self._max_tokens)), default=None)
-
-    def _regrouped(self, part: _Part, at_least: int = 1) -> list[list[int]] | None:
+    def _regrouped(self, loaded: Sequence[Cut], at_least: int = 1) -> list[list[int]] | None:
         """Return the rows of each pass, or None if the loader's batches are about as good."""
-        table, sizes = part.table, [batch.samples for batch in part.batches]
-        assert table is not None
-        widths = map(sum, zip(*(axis.widths for axis in table.axes), strict=True))
-        given = [size * width for size, width in zip(sizes, widths, strict=True)]
+        table, given = loaded[0].table, [cut.size for cut in loaded]
         # Without a stated bound, no piece takes more memory than the loader's largest batch.
-        bound = min(self._max_tokens or max(given), self._most or _UNBOUNDED)
-        most_rows = max(sizes) if table.has_other_inputs else table.size
-        lengths = table.lengths
-        is_free = self._is_cpu and self._max_tokens is None
-        ample = min(bound, max(_AMPLE_ON_CPU, max(given) // 8)) if is_free else bound
-        groups = grouping.group(lengths, Budget(ample, most_rows, self._pass_cost), at_least)
+        bound = ample = min(self._most, self._max_tokens if self._is_bounded else max(given))
+        if self._device.type == "cpu" and not self._is_bounded:
+            ample = min(bound, max(_AMPLE_ON_CPU, max(given) // 8))
+        most_rows = max(len(cut.rows) for cut in loaded) if table.has_other_inputs else table.size
+        lengths, pass_cost = table.lengths, self._pass_cost()
+        groups = grouping.group(lengths, grouping.Budget(ample, most_rows, pass_cost), at_least)
         sizes = [len(rows) * grouping.width_of(lengths[rows]) for rows in groups]
-        if max(sizes) > bound and self._max_tokens == bound:
+        if max(sizes) > bound == self._max_tokens:
             self._job.say(f"A row that is longer than max_tokens={bound} gets a pass of its own.")
 
         def cost(passes: list[int]) -> float:
-            repeats = self._repeats() if len(passes) > 1 else 1
-            return repeats * (sum(passes) + self._pass_cost * len(passes))
+            return self._repeats(len(passes)) * (sum(passes) + pass_cost * len(passes))
 
         is_needed = max(given) > bound or at_least > len(given)
         return groups if is_needed or cost(sizes) < _WORTHWHILE * cost(given) else None
+
+    def _pass_cost(self) -> int:
+        """Return the cost of a pass for now, since a script may thaw weights at any time."""
+        if self._device.type != "cpu":
+            return _PASS_COST_ON_ACCELERATOR
+        weights = [w for model in self._job.models for w in model.parameters() if self.is_training]
+        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+        share = trained / (sum(weight.numel() for weight in weights) or 1)
+        return _PASS_COST_ON_CPU + int(_GRADIENT_COST_ON_CPU * share)
+
+    def _repeats(self, passes: int) -> float:
+        """Return how much more a position costs than usual, if an update has that many passes."""
+        return 1
 
     # The checks.
 
     def _tries_head(self, table: RowTable) -> bool:
         if self._head is None or table.labels is None:
             return False
-        if not (table.columns[table.labels] == IGNORED).any():
-            return False
-        if (reader := self._job.reader) and self._job.is_training:
+        has_unscored = bool((table.columns[table.labels] == IGNORED).any())
+        if has_unscored and self._reader and self.is_training:
             self._job.say(
-                f"trim computes all logits, since {reader} may read manager.outputs. If it does "
-                "not, set its attribute reads_outputs to False, which saves time and memory."
+                f"trim computes all logits, since {self._reader} may read manager.outputs. If it "
+                "does not, set its attribute reads_outputs to False, which saves time and memory."
             )
-        return not reader
+        return has_unscored and not self._reader
 
     def _form(self, table: RowTable) -> str:
         """Name all that a verdict depends on. Batches of another form get their own check."""
         axes = [(axis.side, list(axis.fills), axis.ignores_padding) for axis in table.axes]
-        return repr((axes, self._tries_head(table), bool(self._job.reader), table.size > 1))
+        return repr((axes, self._tries_head(table), bool(self._reader), table.size > 1))
 
-    def _unchecked(self, parts: Sequence[_Part], tried: set[str]) -> RowTable | None:
-        """Return a table that trimming would change, and whose form has no verdict yet."""
+    def _verdict(self, table: RowTable) -> TrimVerdict:
+        return self._verdicts.get(self._form(table), TrimVerdict())
+
+    def _check_new_forms(self, parts: Sequence[Sequence[Cut]]) -> None:
+        """Check each form without a verdict that trimming would change on any rank."""
+        due, ranks = dict[str, RowTable](), self._job.ranks
         for part in parts:
-            table = part.table
-            if table is not None and self._form(table) not in tried.union(self._verdicts):
-                if self._tries_head(table) or self._regrouped(part):
-                    return table
-        return None
+            if not (table := part[0].table).axes:
+                self._job.say(
+                    "trim finds no rows of tokens to cut in the batch. It needs tensors with the "
+                    "samples along their first dimension, among them an attention_mask or labels."
+                )
+            elif (form := self._form(table)) not in self._verdicts:
+                due |= {form: table} if self._tries_head(table) or self._regrouped(part) else {}
 
-    def _check(self, table: RowTable | None) -> str:
-        """Check the table of the first rank that has one, on all ranks. Return its form."""
+        def offer() -> tuple[str, RowTable, RowTable, bool]:
+            form, table = next(iter(due.items()))
+            sample = self._sample(table, _ROWS_FOR_CHECK if table.size > 1 else 1)
+            return form, sample, self._rows_for_loss(table), self._tries_head(table)
 
-        def sample() -> tuple[str, RowTable, Planned, bool]:
-            assert table is not None
-            count = _ROWS_FOR_CHECK if table.size > 1 else 1
-            few = table.sample(count, _SAMPLE_POSITIONS, self._bound or _UNBOUNDED)
-            return self._form(table), few, self._rows_for_loss(table), self._tries_head(table)
-
-        job, give = self._job, None if table is None else sample
-        shared = job.ranks.from_first("a sample", give) if job.ranks.size > 1 else sample()
-        form, few, for_loss, tries_head = shared
-        self.largest = min(few.size * sum(few.widths), self._most or _UNBOUNDED)
-        if tries_head and self._head is not None:
-            self._hook.install(self._head)
-        check = checks.TrimCheck(few, job.trial, job.models, job.ranks, job.owners)
-        with job.checking(for_loss, check):
-            if (verdict := check.verdict(tries_head)) is not None:
-                self._verdicts[form] = verdict
-        where = "" if job.is_training else "Outside training, "
-        if verdict is None and self._max_tokens is not None:
-            job.say(
-                f"{where}max_tokens is not kept until trim has been checked. The rows that it "
-                "tried gave no finite loss or no gradient, so it tries again with the next batch."
+        while ranks.any("the checks of trimming", bool(due)):
+            form, sample, for_loss, tries_head = ranks.from_first(
+                "a sample", offer if due else None
             )
-        for line in checks.explained(check.objections, self._max_tokens is not None, where):
-            job.say(line)
-        return form
+            due.pop(form, None)
+            if (verdict := self._check(sample, for_loss, tries_head)) is not None:
+                self._verdicts[form] = verdict
 
+    def _sample(self, table: RowTable, rows: int) -> RowTable:
+        return table.sample(rows, min(self._most, self._max_tokens))
 
-def to_plan(batches: Sequence[Planned]) -> list[Planned]:
-    """Leave out the fillers. If there is nothing else, one is planned as if it were real."""
-    real, filler = [batch for batch in batches if batch.samples], batches[0].batch
-    return real or [Planned(filler, batch_size(filler))]
+    def _rows_for_loss(self, table: RowTable) -> RowTable:
+        """Return a few untrimmed rows, on which to find out what the loss is a mean over."""
+        return self._sample(table, min(_ROWS_FOR_LOSS, table.size))
 
+    def _check(self, sample: RowTable, for_loss: RowTable, tries_head: bool) -> TrimVerdict | None:
+        """Return what may be done, and say what may not. None means that the rows cannot tell."""
+        job, trimming = self._job, self._trimming
+        assert trimming is not None
 
-def by_samples(batches: Sequence[Planned], most: int | None) -> list[Planned]:
-    """Cut each batch into even pieces of at most `most` samples."""
-    if most is None:
-        return list(batches)
-    pieces = []
-    for batch in batches:
-        count = -(-batch.samples // most)
-        parts = split(batch.batch, batch.samples, count) if count > 1 else ()
-        pieces += [Planned(*part) for part in parts] or [batch]
-    return pieces
+        def trial(cuts: Sequence[Cut], restorer: Restorer) -> Trial:
+            pieces, batch = list(map(self._piece, cuts)), self._piece(sample.whole).batch
+            with trimming.precisely(job.models):
+                return self._trial(Plan(pieces, batch, restorer if self._reader else None))
 
+        check = TrimCheck(sample, trial, job.models, job.ranks, job.owners)
+        verdict = check.verdict(tries_head)
+        for line in check.explained(verdict, self._is_bounded):
+            job.say(line if self.is_training else f"Outside training, {line}")
+        return verdict
 
-def with_fillers(pieces: Sequence[Planned], like: Planned, count: int) -> list[Planned]:
-    """Make `count` pieces of these, since each pass of a sharded model needs every rank."""
-    return [*pieces, *[like._replace(samples=0, given=None)] * (count - len(pieces))]
-
-
-def _even(rows: range, count: int) -> list[range]:
-    return [rows[len(rows) * n // count : len(rows) * (n + 1) // count] for n in range(count)]
+    @abc.abstractmethod
+    def _trial(self, plan: Plan) -> Trial:
+        """Compute the pieces of a check as real ones would be, and feed the plan's restorer."""

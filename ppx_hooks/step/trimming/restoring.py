@@ -6,126 +6,123 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks.batches.splitting import CannotSplitError, is_tensordict
-from ppx_hooks.batches.structure import ARRAYS, SCALARS, flatten_by_path
-from ppx_hooks.step.trimming.pieces import Planned
-from ppx_hooks.step.trimming.rows import RowTable
+from ppx_hooks.batches.splitting import CannotSplitError
+from ppx_hooks.batches.structure import ARRAYS, SCALARS, Path, by_path, indexing, walk
+from ppx_hooks.reporting.summaries import Summary
+from ppx_hooks.step.trimming.rows import Cut
 
 #: For each tensor of an output, by its path: the axis along each dimension after the first, or -1.
 Layout = Mapping[str, Sequence[int]]
 
 
-def layout_of(
-    whole: Any, outputs: Sequence[Any], pieces: Sequence[Planned], table: RowTable
-) -> Layout:
-    """Learn which dimensions run along an axis, from the outputs for a table and for its pieces.
-
-    Shapes alone could not tell: a model may have as many classes as a piece has positions.
-    """
-    found, parts = _by_path(whole), list(map(_by_path, outputs))
-    if any(part.keys() != found.keys() for part in parts):
-        raise CannotSplitError("the form of its output depends on the batch")
-    widths = list(zip(table.widths, *(piece.widths for piece in pieces), strict=True))
-    layout = {}
-    for path, leaf in found.items():
-        if not (isinstance(leaf, ARRAYS) and leaf.ndim):
-            continue
-        rows, *others = zip(leaf.shape, *(part[path].shape for part in parts), strict=True)
-        is_known = all(len(set(sizes)) == 1 or sizes in widths for sizes in others)
-        has_rows = rows == (table.size, *(piece.samples for piece in pieces))
-        if not (isinstance(leaf, Tensor) and has_rows and is_known):
-            raise CannotSplitError(f"its output{path} is no tensor with a row for each sample")
-        layout[path] = [-1 if len(set(sizes)) == 1 else widths.index(sizes) for sizes in others]
-    return layout
-
-
 class Restorer:
-    """Builds the output for a table's last batch from those of the pieces.
+    """Builds the output for `batch` from those of the `cuts` that have its rows.
 
     Padding that no piece has computed is zero. A scalar, such as the loss, becomes the weighted
     mean of the pieces'. An object that has no rows, such as a cache, becomes None.
+
+    Args:
+        layout: If None, it is learned by comparing the first piece's output with `like`, which is
+            the output for the whole of `batch`.
+
+    Attributes:
+        is_whole: Whether the batch has not been cut. Its output then stays as it is.
     """
 
-    def __init__(self, table: RowTable, layout: Layout, samples: int) -> None:
-        self._table, self._layout, self._rows = table, layout, range(table.size)[-samples:]
-        self._widths = [axis.widths[-1] for axis in table.axes]
-        self._leaves: dict[str, Any] = {}
-        self._sums: dict[str, Any] = {}
-        self._weight: Any = 0.0
-        self._rebuild: Any = None
+    def __init__(
+        self, cuts: Sequence[Cut], batch: Cut, layout: Layout | None, like: Any = None
+    ) -> None:
+        self._cuts, self._batch, self._like = cuts, batch, like
+        self.layout, self.is_whole = layout or {}, cuts[-1] is batch
+        self._learns, self._scalars = layout is None, Summary()
+        self._output: Any = None
 
-    def add(self, piece: Planned, output: Any, weight: Any = None) -> None:
-        """Take the output of a piece. Without a `weight`, its scalars are dropped."""
-        if not any(row in self._rows for row in piece.rows):
+    def add(self, index: int, output: Any, weight: Any = 0) -> None:
+        """Take the output of the piece with that number. `weight` is that of its scalars."""
+        batch, cut = self._batch, self._cuts[index] if index < len(self._cuts) else None
+        if cut is None or cut.table is not batch.table or set(cut.rows).isdisjoint(batch.rows):
             return
-        found = _by_path(output)
-        if self._rebuild is None:
-            self._leaves = {path: self._blank(path, leaf) for path, leaf in found.items()}
-            blank = flatten_by_path(output, is_tensordict)[1](self._leaves.values())
-            self._rebuild = flatten_by_path(blank)[1]  # It must not keep this piece's output.
-        for path, leaf in found.items():
-            if path in self._layout:
-                self._copy(path, leaf.detach(), piece)
-            elif weight is not None and isinstance(leaf, Tensor | float):
-                share = total_of(torch.as_tensor(leaf).detach(), weight)
-                self._sums[path] = self._sums.get(path, 0) + share
-        self._weight = self._weight + (0 if weight is None else weight)
+        if self.is_whole:
+            self._output = output
+            return
+        if self._output is None:
+            if self._learns:
+                self.layout = self._layout_of(output, cut)
+            self._output = walk(output, self._blank)
+        whole = _by_name(self._output)
+        for name, leaf in _by_name(output).items():
+            if name in self.layout:
+                self._copy(leaf.detach(), cut, whole[name], self.layout[name])
+            elif isinstance(leaf, Tensor | float):
+                self._scalars.add_one(name, leaf, weight)
 
     def result(self) -> Any:
         """Return the output."""
-        means = {path: total / self._weight for path, total in self._sums.items()}
-        return self._rebuild((self._leaves | means).values())
+        if self.is_whole:
+            return self._output
+        means = {name: torch.as_tensor(mean) for name, (mean, _) in self._scalars.pairs().items()}
+        return walk(self._output, lambda leaf, path: means.get(indexing(path), leaf))
 
-    def _blank(self, path: str, leaf: Any) -> Any:
-        if path not in self._layout:
+    def beside_like(self) -> Iterator[list[Tensor]]:
+        """Yield each tensor of `like` with that of the result, both without their padding.
+
+        The last dimension keeps its padding, since an argmax may run over it, as for a span.
+        """
+        like, batch = _by_name(self._like), self._batch
+        for name, leaf in _by_name(self.result()).items():
+            if name in self.layout:
+                axes, lengths = self.layout[name][:-1], enumerate(batch.table.lengths.tolist())
+                rows = [(row, *_windows(batch, axes, own)) for row, own in lengths]
+                yield [
+                    torch.cat([own[row].flatten() for row in rows]) for own in (like[name], leaf)
+                ]
+            elif isinstance(leaf, Tensor):
+                yield [like[name], leaf]
+
+    def _layout_of(self, output: Any, cut: Cut) -> Layout:
+        """Learn which dimensions run along an axis, from how they differ between two outputs.
+
+        One shape could not tell: a model may have as many classes as a piece has positions.
+        """
+        found, whole = _by_name(output), _by_name(self._like)
+        if found.keys() != whole.keys():
+            raise CannotSplitError("the form of its output depends on the batch")
+        widths, layout = list(zip(self._batch.widths, cut.widths, strict=True)), {}
+        for name, leaf in whole.items():
+            if isinstance(leaf, ARRAYS) and leaf.ndim:
+                rows, *others = zip(leaf.shape, found[name].shape, strict=True)
+                has_rows = isinstance(leaf, Tensor) and rows == (
+                    len(self._batch.rows),
+                    len(cut.rows),
+                )
+                if not (has_rows and all(a == b or (a, b) in widths for a, b in others)):
+                    raise CannotSplitError(
+                        f"its output{name} is no tensor with a row for each sample"
+                    )
+                layout[name] = [-1 if a == b else widths.index((a, b)) for a, b in others]
+        return layout
+
+    def _blank(self, leaf: Any, path: Path) -> Any:
+        if (axes := self.layout.get(indexing(path))) is None:
             return leaf if isinstance(leaf, SCALARS) and not isinstance(leaf, float) else None
-        sizes = zip(leaf.shape[1:], self._layout[path], strict=True)
-        return leaf.new_zeros(len(self._rows), *(n if a < 0 else self._widths[a] for n, a in sizes))
+        batch, sizes = self._batch, zip(leaf.shape[1:], axes, strict=True)
+        return leaf.new_zeros(len(batch.rows), *(n if a < 0 else batch.widths[a] for n, a in sizes))
 
-    def _copy(self, path: str, part: Tensor, piece: Planned) -> None:
-        axes, common = self._layout[path], list(map(min, piece.widths, self._widths))
-        source = _windows(self._table, axes, common, piece.widths)
-        target = _windows(self._table, axes, common, self._widths)
+    def _copy(self, part: Tensor, cut: Cut, whole: Tensor, axes: Sequence[int]) -> None:
+        batch = self._batch
+        common = list(map(min, cut.widths, batch.widths))
+        source, target = _windows(cut, axes, common), _windows(batch, axes, common)
         # Row by row, since a tensor of indices would have to be moved to the device.
-        for row, values in zip(piece.rows, part, strict=True):
-            if row in self._rows:
-                self._leaves[path][row - self._rows.start][target] = values[source]
+        for row, values in zip(cut.rows, part, strict=True):
+            if row in batch.rows:
+                whole[batch.rows.index(row)][target] = values[source]
 
 
-def total_of(mean: Tensor, count: Any) -> Tensor:
-    """Return a mean times its count. A mean over nothing is NaN, and gives 0."""
-    total: Tensor = mean.float() * count
-    if isinstance(count, Tensor):
-        return total.where(count != 0, 0)
-    return total if count else torch.zeros_like(total)
+def _windows(cut: Cut, axes: Sequence[int], widths: Sequence[int]) -> tuple[slice, ...]:
+    """Return where positions of these widths lie in a row of a cut's output."""
+    own = cut.table.axes
+    return tuple(slice(None) if a < 0 else own[a].window(widths[a], cut.widths[a]) for a in axes)
 
 
-def side_by_side(
-    left: Any, right: Any, table: RowTable, layout: Layout
-) -> Iterator[tuple[Any, Any]]:
-    """Yield what two outputs for a table should agree in: scalars, and rows without padding.
-
-    The last dimension counts with its padding, since an argmax may run over it, as for a span.
-    """
-    others, widths = _by_path(right), table.widths
-    for path, leaf in _by_path(left).items():
-        if path in layout:
-            rows = [
-                (row, *_windows(table, layout[path][:-1], lengths, widths))
-                for row, lengths in enumerate(table.lengths.tolist())
-            ]
-            own, other = ([whole[row].flatten() for row in rows] for whole in (leaf, others[path]))
-            yield torch.cat(own), torch.cat(other)
-        elif isinstance(others[path], Tensor):
-            yield leaf, others[path]
-
-
-def _windows(
-    table: RowTable, axes: Sequence[int], widths: Sequence[int], whole: Sequence[int]
-) -> tuple[slice, ...]:
-    return tuple(slice(None) if a < 0 else table.axes[a].window(widths[a], whole[a]) for a in axes)
-
-
-def _by_path(output: Any) -> dict[str, Any]:
-    found = flatten_by_path(output, is_tensordict)[0]
-    return {"".join(f"[{key!r}]" for key in path): leaf for path, leaf in found.items()}
+def _by_name(output: Any) -> dict[str, Any]:
+    return {indexing(path): leaf for path, leaf in by_path(output).items()}

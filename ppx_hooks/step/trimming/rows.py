@@ -1,19 +1,43 @@
 """The rows of one or more batches, from which pieces of any rows are made."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppx_hooks.batches.splitting import CannotSplitError, columns, concatenate_column, rows_of
-from ppx_hooks.batches.structure import ARRAYS, Path, flatten, is_sequence, leaves
-from ppx_hooks.step.counting.terms import IGNORED
+from ppx_hooks.batches import splitting
+from ppx_hooks.batches.splitting import CannotSplitError
+from ppx_hooks.batches.structure import Path, is_sequence, leaves, walk
+from ppx_hooks.step.counting.terms import IGNORED, Piece
 from ppx_hooks.step.trimming.axes import Axis, find_axes
 from ppx_hooks.step.trimming.grouping import Integers
+
+# A sample keeps the padding of its rows up to about this many positions in all.
+_SAMPLE_POSITIONS = 256
+
+
+class Cut(NamedTuple):
+    """The rows of a table that one pass computes, and their width on each axis.
+
+    Attributes:
+        shift: If given, the output head runs only where it is scored. It is 1 if a label follows
+            its logits, as in a causal model, and else 0.
+        given: The loader's own piece, if this is that unchanged.
+    """
+
+    table: "RowTable"
+    rows: Sequence[int]
+    widths: Sequence[int]
+    shift: int | None = None
+    given: Piece | None = None
+
+    @property
+    def size(self) -> int:
+        """Its positions, or its samples if it has no rows of tokens."""
+        return len(self.rows) * (sum(self.widths) or 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +61,13 @@ class RowTable:
         """Join batches of these sizes. The options are those of `find_axes`.
 
         Raises:
-            CannotSplitError: They have no rows to take, or differ in more than their padding.
+            CannotSplitError: They have no rows of tokens, or differ in more than their padding.
         """
-        tables, builders = zip(*map(columns, batches, sizes), strict=True)
-        if any(table.keys() != tables[0].keys() for table in tables):
-            raise CannotSplitError("its batches have different keys")
-        parts = {path: [table[path] for table in tables] for path in tables[0]}
+        parts = splitting.columns(batches, sizes)
         sequences = {p: own for p, own in parts.items() if all(map(_is_sequences, own, sizes))}
         target = (len(batches[0]) - 1,) if is_sequence(batches[0]) and len(parts) > 1 else None
-        axes = find_axes(sequences, target, has_decoder, for_loss)
+        if not (axes := find_axes(sequences, target, has_decoder, for_loss)):
+            raise CannotSplitError("it has no tokens")
         for axis in (axis for axis in axes if axis.side != "none"):
             width = max(axis.widths)
             if axis.side == "left" and axis.labels is not None:
@@ -56,12 +78,23 @@ class RowTable:
             for path in axis.fills:
                 parts[path] = [axis.resized(path, part, width) for part in parts[path]]
         joined = {path: _joined(own, sizes) for path, own in parts.items()}
-        return cls(builders[0](itertools.repeat(None)), joined, sum(sizes), axes)
+        return cls(splitting.map_columns(batches, sizes, lambda *_: None), joined, sum(sizes), axes)
+
+    @classmethod
+    def without_axes(cls, batch: Any, size: int) -> "RowTable":
+        """Return the table of any one batch. It is `take` that raises if that has no rows."""
+        columns = {path: part for path, (part,) in splitting.columns([batch], [size]).items()}
+        return cls(splitting.map_columns([batch], [size], lambda *_: None), columns, size, [])
 
     @property
     def batch(self) -> Any:
         """The rows as a batch like the loader's."""
-        return flatten(self.skeleton)[1](self.columns.values())
+        return walk(self.skeleton, lambda _, path: self.columns[path])
+
+    @property
+    def whole(self) -> Cut:
+        """All rows with their padding."""
+        return Cut(self, range(self.size), self.widths)
 
     @property
     def widths(self) -> list[int]:
@@ -88,7 +121,7 @@ class RowTable:
 
     def take(self, rows: Sequence[int], widths: Sequence[int] | None = None) -> "RowTable":
         """Return some rows, cut to a width for each axis. By default they keep their padding."""
-        taken = {path: rows_of(column, rows, self.size) for path, column in self.columns.items()}
+        taken = {at: splitting.rows_of(own, rows, self.size) for at, own in self.columns.items()}
         axes = [dataclasses.replace(axis, lengths=axis.lengths[list(rows)]) for axis in self.axes]
         for axis, width in zip(axes, widths or (), strict=False):
             taken |= {path: axis.resized(path, taken[path], width) for path in axis.fills}
@@ -107,11 +140,10 @@ class RowTable:
                 masks.append(mask.flip(1) if axis.side == "left" else mask)
         return masks
 
-    def sample(self, count: int, usual: int, most: int) -> "RowTable":
+    def sample(self, count: int, most: int) -> "RowTable":
         """Return `count` short rows with their padding, shortest first, to try the model on.
 
-        Padding beyond `usual` positions in all is left out. Tokens are left out only to stay within
-        `most` positions.
+        Tokens are left out only to stay within `most` positions.
         """
         order = np.argsort(self.lengths.sum(1), kind="stable")
         if self.labels is not None:
@@ -123,7 +155,9 @@ class RowTable:
         sample, share = self.take(order[places].tolist()), count * len(self.axes)
         for number, whole in enumerate(self.widths):
             longest = int(sample.axes[number].lengths.max())
-            width = min(whole, max(usual // share, longest * 5 // 4), max(most // share, 4))
+            width = min(
+                whole, max(_SAMPLE_POSITIONS // share, longest * 5 // 4), max(most // share, 4)
+            )
             sample = sample._narrowed(number, width)
         return sample
 
@@ -156,14 +190,10 @@ def _is_sequences(column: Any, size: int) -> bool:
 
 def _joined(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
     """Concatenate a column. One that has no rows must be the same in all batches."""
-    rows_of(parts[0], range(1), sizes[0])  # It raises if rows cannot be taken.
+    splitting.rows_of(parts[0], range(1), sizes[0])  # It raises if rows cannot be taken.
     if len(parts) == 1:
         return parts[0]
-    whole = concatenate_column(parts, sizes)
-    if whole is parts[0] and not all(_are_equal(whole, part) for part in parts):
+    whole = splitting.concatenate_column(parts, sizes)
+    if whole is parts[0] and not splitting.are_equal([whole] * len(parts), parts):
         raise CannotSplitError("its batches differ in a value that all their rows share")
     return whole
-
-
-def _are_equal(left: Any, right: Any) -> bool:
-    return bool((left == right).all() if isinstance(left, ARRAYS) else left == right)

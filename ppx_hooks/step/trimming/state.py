@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppx_hooks.batches.structure import flatten_by_path
+from ppx_hooks.batches.structure import by_path
 from ppx_hooks.step.stepper import Precision
 from ppx_hooks.step.trimming.checks import TrimVerdict
 from ppx_hooks.step.trimming.head import HeadHook
@@ -63,7 +63,7 @@ class PaddingHint:
 
     def after(self, batches: Sequence[Any]) -> str | None:
         """Count the masks of these batches. Return a line once a third is padding."""
-        for path, mask in flatten_by_path(list(batches))[0].items():
+        for path, mask in by_path(list(batches)).items():
             is_mask = "attention_mask" in str(path[-1]) and isinstance(mask, Tensor)
             if is_mask and mask.is_cpu and mask.ndim == 2:
                 self._tokens += int(mask.count_nonzero())
