@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import pytest
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 # The suite runs in parallel on few cores. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# pytest gives a handler to each logger that does not propagate. On this one, that makes torch
+# write out every graph that it compiles.
+logging.getLogger("torch.__trace").propagate = True
 
 # The trackers' clients must send nothing anywhere, whatever the developer's own settings are.
 for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:

@@ -1,5 +1,6 @@
 """After a signal, or an error outside the update, the last whole update is saved."""
 
+import functools
 import os
 import signal
 import tempfile
@@ -22,6 +23,12 @@ def ctrl_c_is_heard():
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A runner may ignore it.
     yield
     signal.signal(signal.SIGINT, earlier)
+
+
+@functools.cache
+def straight_run(**options):
+    with tempfile.TemporaryDirectory() as folder:
+        return RichRun(folder, **options).run()
 
 
 @settings(max_examples=60)
@@ -49,7 +56,7 @@ def test_an_interrupted_run_ends_as_the_straight_one(place, nth, how, same_proce
         assert saved in [f"iter_{fault.at + more}.pt" for more in range(1 + late)]
         torch.rand(3)
         resumed = (first if same_process else RichRun(f"{folder}/faulty", **options)).run()
-        assert_same(resumed, RichRun(f"{folder}/straight", **options).run())
+        assert_same(resumed, straight_run(**options))
 
 
 @pytest.mark.parametrize(("stream", "accumulate"), [(False, 2), (True, 1), (True, 3)])

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ppx_hooks as ppx
+from tests.ranks import forked
 from tests.step import killed_job
 from tests.step.compiling import BATCHES, assert_like_eager, small_model
 from tests.support import assert_same, run_python
@@ -17,7 +18,7 @@ def test_a_killed_run_ends_bit_for_bit_as_the_straight_one_and_agrees_with_eager
     """It is killed after its sizes began to vary, so the resume compiles from another batch."""
     straight = killed_job.run(True, "straight")
     assert capsys.readouterr().err.count("Compiled the update") == 1
-    assert run_python(killed_job.__file__, "killed", 9, check=False, timeout=400).returncode == -9
+    assert forked(killed_job.__file__, "killed", 9, check=False, timeout=400).returncode == -9
     logs = {"TORCH_LOGS": "torch._functorch._aot_autograd.autograd_cache"}
     resumed = run_python(killed_job.__file__, "killed", timeout=400, **logs)
     assert "cache hit" in resumed.stderr and "cache miss" not in resumed.stderr
