@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import time
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,9 @@ class Samples(Noisy):
 class Flow(Stream):
     def __init__(self, fault):
         super().__init__(14)
-        self.check = lambda: fault("loader")
+        # The fault counts its calls, which must not pass for a state of the stream.
+        out_of_sight = weakref.ref(fault)
+        self.check = lambda: out_of_sight()("loader")
 
     def __iter__(self):
         for sample in super().__iter__():
