@@ -80,7 +80,7 @@ def values_kept(kept: Iterable[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def buffers_kept(models: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
     """Yield the models' buffers. Afterwards, undo whatever the block has done to them."""
-    backup = BufferBackup(models, has_packed_weights=True)
+    backup = BufferBackup(models, is_thorough=True)
     backup.take()
     # An embedding with `max_norm` rewrites the rows that it looks up, in eval mode too.
     embeddings = (part for part in backup.parts if isinstance(part, _EMBEDDINGS))
@@ -95,15 +95,15 @@ class BufferBackup:
     """A copy of the models' buffers. Taking it again reuses the memory.
 
     Args:
-        has_packed_weights: Whether to copy large buffers of integers too. They hold quantised
-            weights, and are not worth a copy before every update.
+        is_thorough: Whether to cover what is not worth a look before every update: large buffers
+            of integers, which hold quantised weights, and modules that have no buffer yet.
 
     Attributes:
         parts, buffers: The modules, and the buffers that were copied.
     """
 
-    def __init__(self, models: Iterable[nn.Module], has_packed_weights: bool = False) -> None:
-        self._models, self._has_packed_weights = list(models), has_packed_weights
+    def __init__(self, models: Iterable[nn.Module], is_thorough: bool = False) -> None:
+        self._models, self._is_thorough = list(models), is_thorough
         self.parts: list[nn.Module] = []
         self.buffers: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -116,7 +116,8 @@ class BufferBackup:
         self._tables = [
             (part, slots, vars(part).copy())
             for part in self.parts
-            if not ((slots := buffer_slots(part)) and modules.is_lazy(part))
+            if (slots := buffer_slots(part)) or self._is_thorough
+            if not (slots and modules.is_lazy(part))
         ]
         held = {id(b): b for _, slots, _ in self._tables for b in slots.values() if b is not None}
         self._versions = {key: tensors.version(buffer) for key, buffer in held.items()}
@@ -127,7 +128,7 @@ class BufferBackup:
             self._copies = [buffer.detach().clone() for buffer in self.buffers]
 
     def _is_wanted(self, buffer: Tensor) -> bool:
-        return self._has_packed_weights or buffer.is_floating_point() or buffer.numel() < _LARGE
+        return self._is_thorough or buffer.is_floating_point() or buffer.numel() < _LARGE
 
     def restore(self) -> None:
         """Undo what has been done to them since `take`."""

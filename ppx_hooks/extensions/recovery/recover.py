@@ -161,7 +161,7 @@ class Recover(StockExtension):
     def _iterate(self, step: RunStep, batches: Sequence[Any], sizes: Sequence[Any]) -> Any:
         now, narrator, result = self._manager.iteration + 1, self._narrator, None
         self._policy = Policy(self._budgets, self._ledger, now)
-        origins = list(self._origins)[-len(batches) :]  # An epoch's last update may have fewer.
+        origins = self._origins
         narrator.batches = list(zip(batches, origins, strict=True))
         self._rewinder.begin_iteration(now)
         ranks = self._manager.ranks.data.size
