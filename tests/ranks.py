@@ -6,6 +6,7 @@
 
 import atexit
 import contextlib
+import datetime
 import faulthandler
 import functools
 import gc
@@ -22,14 +23,15 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
 import ppx_hooks
-from ppx_hooks.distributed import topology
+from ppx_hooks.distributed import topology, watcher
 from tests.support import child_environment
 
-_ALWAYS_IMPORTED = ["pytest", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
+_ALWAYS_IMPORTED = ["torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
 _IMPORTED_IF_TESTS_HAVE = {
     *("datasets", "hypothesis", "peft", "torchmetrics", "webdataset"),
     *("torchdata.stateful_dataloader", "transformers.modeling_utils"),
@@ -168,6 +170,24 @@ def results_of(size, *arguments, **options):
     print(on_ranks(size, *arguments, **options).stdout)
     results = [torch.load(f"rank{number}.pt") for number in range(size)]
     return {name: [own[name] for own in results] for name in results[0]}
+
+
+def launched(function):
+    """Make a fixture that calls `function` once for a module, in the folder under "folder"."""
+
+    @pytest.fixture(scope="module", name=function.__name__)
+    def fixture(tmp_path_factory):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(tmp_path_factory.mktemp(function.__name__))
+            return function() | {"folder": Path.cwd()}
+
+    return fixture
+
+
+def be_impatient():
+    """On a rank that is about to be stuck, shorten the seconds that it takes to give up."""
+    watcher.PERIOD = 0.05
+    topology._BETWEEN_CHECKS = topology._BEFORE_LEAVING = datetime.timedelta(seconds=0.1)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,16 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.distributed.topology import Ranks
 from tests.distributed.scenarios import whole
-from tests.ranks import error_of, on_ranks, rank, results_of, run_scenarios, size
+from tests.ranks import (
+    be_impatient,
+    error_of,
+    launched,
+    on_ranks,
+    rank,
+    results_of,
+    run_scenarios,
+    size,
+)
 from tests.support import assert_same, make_loader, make_model, seed
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -264,11 +273,9 @@ FAILING = {
 }
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("differing"))
-        return results_of(2, __file__, timeout=100)
+@launched
+def ranks():
+    return results_of(2, __file__, timeout=100)
 
 
 @pytest.mark.parametrize("name", LIKE_ONE_PROCESS)
@@ -355,5 +362,6 @@ def test_layers_may_be_dropped_once_ddp_has_been_told(ranks):
 
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1] in FAILING:
+        be_impatient()
         FAILING[sys.argv[1]]()
     run_scenarios(SCENARIOS, sys.argv[1:])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.data import parts
-from tests.ranks import error_of, results_of, run_scenarios, size
+from tests.ranks import error_of, launched, results_of, run_scenarios, size
 from tests.support import make_dataset, make_model, seed
 
 pytestmark = [pytest.mark.xdist_group("global batch"), pytest.mark.timeout(600)]
@@ -86,25 +86,16 @@ SCENARIOS = dict.fromkeys(LOADERS, train) | {"dropout": targets_with_dropout, "r
 SCENARIOS |= {"accumulated": per_rank, "smaller": per_rank}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("global")
-
-
-@pytest.fixture(scope="module")
-def stages(folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        return {4: results_of(4, __file__), 3: results_of(3, __file__, *LOADERS)}
+@launched
+def stages():
+    return {4: results_of(4, __file__), 3: results_of(3, __file__, *LOADERS)}
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_four_ranks_then_three_then_one_make_the_run_of_one_process(
-    stages, folder, name, monkeypatch
-):
+def test_four_ranks_then_three_then_one_make_the_run_of_one_process(stages, name, monkeypatch):
     plain, expected = build("plain", STAGES[1], [])
     plain.run(LOADERS[name]())
-    monkeypatch.chdir(folder)
+    monkeypatch.chdir(stages["folder"])
     weights, _, epoch = train(name)
     torch.testing.assert_close(weights, expected.state_dict(), rtol=1e-5, atol=1e-6)
     assert epoch == plain.epoch > 0
@@ -125,11 +116,9 @@ def test_a_distributed_sampler_is_refused(stages):
     assert all("Leave out any DistributedSampler" in error for error in stages[4]["refusal"])
 
 
-def test_accumulate_makes_up_for_fewer_ranks_and_another_global_batch_is_named(
-    stages, folder, monkeypatch
-):
+def test_accumulate_makes_up_for_fewer_ranks_and_another_global_batch_is_named(stages, monkeypatch):
     expected, _ = per_rank("straight", limit=5, accumulate=4)
-    monkeypatch.chdir(folder)
+    monkeypatch.chdir(stages["folder"])
     weights, said = per_rank("accumulated", limit=5, accumulate=4)
     torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-6)
     assert "global batch" not in said

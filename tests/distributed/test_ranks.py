@@ -14,22 +14,15 @@ from ppx_hooks.checkpoints import store
 from ppx_hooks.migrations.shards import OldShards
 from ppx_hooks.storage import location
 from tests.distributed import scenarios
-from tests.ranks import on_ranks, results_of
-from tests.support import ROOT, assert_same, torchrun
+from tests.ranks import forked, launched, on_ranks, results_of
+from tests.support import ROOT, assert_same
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(400)]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("ranks")
-
-
-@pytest.fixture(scope="module")
-def ranks(folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        return results_of(2, scenarios.__file__, "together", timeout=380)
+@launched
+def ranks():
+    return results_of(2, scenarios.__file__, "together", timeout=380)
 
 
 @pytest.mark.parametrize("name", scenarios.LIKE_ONE_PROCESS)
@@ -128,15 +121,16 @@ def test_errors_reach_every_rank(ranks):
         assert written == []
 
 
-def test_sharded_weights_load_into_a_plain_model(ranks, folder):
+def test_sharded_weights_load_into_a_plain_model(ranks):
     model = scenarios.Net(noisy=True)
-    ppx.load_weights(model, folder / "resume-fsdp")
+    ppx.load_weights(model, ranks["folder"] / "resume-fsdp")
     assert_same(model.state_dict(), ranks["resume-fsdp"][0][0][0]["models"]["main"])
-    assert ppx.load_weights(model, folder / "resume-fsdp/best") == {}
+    assert ppx.load_weights(model, ranks["folder"] / "resume-fsdp/best") == {}
 
 
-def test_each_file_of_a_sharded_checkpoint_is_verified(ranks, folder):
-    copy = Path(shutil.copytree(folder / "resume-fsdp/checkpoints/iter_10.pt", "iter_10.pt"))
+def test_each_file_of_a_sharded_checkpoint_is_verified(ranks):
+    saved = ranks["folder"] / "resume-fsdp/checkpoints/iter_10.pt"
+    copy = Path(shutil.copytree(saved, "iter_10.pt"))
     files = [path for path in copy.rglob("*") if path.is_file()]
     assert len(files) == 3
     for path in files:
@@ -162,9 +156,9 @@ def test_the_shards_of_format_1_are_verified_and_run_no_code():
         OldShards(location(copy), {"files": {}}, print).load([])  # No checksum stops it.
 
 
-def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):
+def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks):
     for name in scenarios.RESIZES:
-        shutil.copytree(folder / name, name)
+        shutil.copytree(ranks["folder"] / name, name)
     on_three = results_of(3, scenarios.__file__, "resized")
     for rank in on_three[
         "resume"
@@ -179,7 +173,10 @@ def test_an_epoch_goes_from_two_ranks_to_three_to_one(ranks, folder):
 
 
 def test_a_killed_rank_is_restarted_and_ends_as_the_straight_run():
-    torchrun(2, scenarios.__file__, "restarted", restarts=1)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun += ["--start-method=fork", "--run-path"]  # Its ranks need not import torch again.
+    forked(*torchrun, scenarios.__file__, "restarted", GLOO_SOCKET_IFNAME="lo")
     for rank in range(2):
         killed, straight, restarts = torch.load(f"rank{rank}.pt")["restarted"]
         assert restarts == "1"

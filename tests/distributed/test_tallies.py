@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ppx_hooks.distributed.topology import OutOfStepError, Ranks
-from tests.ranks import error_of, on_ranks, results_of, run_scenarios
+from tests.ranks import be_impatient, error_of, launched, on_ranks, results_of, run_scenarios
 
 SIZE = 3
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -33,6 +33,7 @@ def other_topics(_):
 
 def stuck():
     """Rank 0 waits for a tally, and rank 1 in a collective of another group."""
+    be_impatient()
     ranks, other = Ranks(dist.new_group()), dist.new_group()
     if ranks.rank:
         dist.all_reduce(torch.ones(1), group=other)
@@ -45,11 +46,9 @@ def stuck():
         ranks.leave()
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("tallies"))
-        return results_of(SIZE, __file__)
+@launched
+def ranks():
+    return results_of(SIZE, __file__)
 
 
 def test_all_ranks_get_the_same_bits_in_whatever_order_they_wait(ranks):

@@ -9,26 +9,19 @@ import ppx_hooks as ppx
 from ppx_hooks.checkpoints import store
 from ppx_hooks.storage import location
 from tests.mesh import scenarios, streams
-from tests.ranks import results_of
+from tests.ranks import launched, results_of
 from tests.support import assert_same
 
 RANKS = 4
 pytestmark = [pytest.mark.xdist_group("mesh"), pytest.mark.timeout(600)]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("mesh")
-
-
-@pytest.fixture(scope="module")
-def ranks(folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        first_step = scenarios.one_step_on("tour", "shard")
-        streams.write_tars(folder)
-        begun = streams.seen_in("begun alone", streams.hugging_face(), kill=4)
-        results = results_of(RANKS, "-m", scenarios.__name__, timeout=580)
+@launched
+def ranks():
+    first_step = scenarios.one_step_on("tour", "shard")
+    streams.write_tars(".")
+    begun = streams.seen_in("begun alone", streams.hugging_face(), kill=4)
+    results = results_of(RANKS, "-m", scenarios.__name__, timeout=580)
     return results | {"first": first_step, "begun": begun}
 
 
@@ -48,8 +41,8 @@ def test_a_mesh_resumes_exactly(ranks):
         assert_same(resumed, straight)
 
 
-def test_a_run_goes_from_one_process_over_every_mesh_and_back(ranks, folder):
-    last = scenarios.one_step_on(folder / "tour", "shard")
+def test_a_run_goes_from_one_process_over_every_mesh_and_back(ranks):
+    last = scenarios.one_step_on(ranks["folder"] / "tour", "shard")
     steps = [ranks["first"], *ranks["tour"][0], last]
     assert [step["start"] for step in steps] == list(range(len(steps)))
     for before, after in itertools.pairwise(steps):
@@ -63,9 +56,9 @@ def test_a_run_goes_from_one_process_over_every_mesh_and_back(ranks, folder):
     assert len({tuple(row) for row in seen}) == len(seen) == 13
 
 
-def test_weights_from_a_mesh_load_into_a_plain_model(ranks, folder):
+def test_weights_from_a_mesh_load_into_a_plain_model(ranks):
     model = scenarios.Net()
-    ppx.load_weights(model, folder / "resumed")
+    ppx.load_weights(model, ranks["folder"] / "resumed")
     assert_same(model.state_dict(), ranks["resumed"][0][0][0][0]["main"])
 
 
@@ -75,18 +68,18 @@ def test_each_rank_reads_and_verifies_its_own_part(ranks):
         assert (iteration, names) == (1, ["iter_1.pt", "iter_2.pt.damaged1"])
 
 
-def test_frozen_shards_are_stored_once(ranks, folder):
+def test_frozen_shards_are_stored_once(ranks):
     first, resumed, moved = ranks["frozen"][0]
     assert len(first[0]) == len(moved[0]) == 1
     assert first[0] == resumed[0] != moved[0]
     for _, stored, weight in (first, resumed, moved):
         assert stored < 2.1 * 1024**2 * 4  # One layer and its momentum.
         assert_same(weight, first[2])
-    loaded = ppx.load_checkpoint(folder / "frozen")["models"]["main"]["layers.0.weight"]
+    loaded = ppx.load_checkpoint(ranks["folder"] / "frozen")["models"]["main"]["layers.0.weight"]
     assert_same(loaded[::100, ::100], first[2])
-    next(folder.glob("frozen/frozen/*/shards/1.bin")).unlink()
+    next(ranks["folder"].glob("frozen/frozen/*/shards/1.bin")).unlink()
     with pytest.raises(ppx.DamagedCheckpointError):
-        store.verify(location(folder / "frozen/checkpoints/iter_4.pt"))
+        store.verify(location(ranks["folder"] / "frozen/checkpoints/iter_4.pt"))
 
 
 def test_a_llama_from_the_meta_device_equals_one_that_was_built_whole(ranks):
@@ -135,8 +128,8 @@ def test_a_rank_reads_only_its_part_of_a_stream(ranks, kind):
 
 
 @pytest.mark.parametrize("kind", streams.KINDS)
-def test_a_divided_stream_goes_on_with_other_numbers_of_ranks(ranks, folder, monkeypatch, kind):
-    monkeypatch.chdir(folder)
+def test_a_divided_stream_goes_on_with_other_numbers_of_ranks(ranks, monkeypatch, kind):
+    monkeypatch.chdir(ranks["folder"])
     four, pairs, four_again = zip(*ranks[f"resized {kind}"], strict=True)
     assert pairs[0] == pairs[1] != pairs[2] == pairs[3]
     rest = streams.seen_in(f"resized {kind}", streams.KINDS[kind]())

@@ -1,9 +1,11 @@
-"""Recovery, and steps that one rank skips, on two real ranks."""
+"""Recovery, and steps that one rank skips, on two real ranks. They run this file."""
 
+import contextlib
+import io
 import os
 import sys
 import time
-from pathlib import Path
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -14,9 +16,8 @@ from torch.utils.data import DataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks.distributed import watcher
 from ppx_hooks.extensions.recovery.history import Rise
-from tests.recovery.forks import in_processes
+from tests.ranks import be_impatient, launched, on_ranks, results_of, run_scenarios
 from tests.recovery.runs import SIZE, Model, Run, Samples, events
 from tests.recovery.test_false_alarms import harder_from
 from tests.recovery.test_skipping import HANDLERS, Stream, by_hand
@@ -37,7 +38,7 @@ SHORT_OF_MEMORY = [
 ]
 
 
-def on_ranks(out_dir, strategy="ddp", *others, **options):
+def distributed(out_dir, strategy="ddp", *others, **options):
     return Run(out_dir, extensions=[ext.Distribute(strategy), *others], **options)
 
 
@@ -56,11 +57,11 @@ def healed(strategy, handler="default"):
     name, options = f"{strategy}-{handler}", {"model": PLAIN}
     loader = only(range(1, 113), FAULTS)
     options["recover"] = ext.Recover(spikes=True)
-    run = on_ranks(name, strategy, loader=loader, handler=HANDLERS[handler](), **options).run()
+    run = distributed(name, strategy, loader=loader, handler=HANDLERS[handler](), **options).run()
     skipped = skipped_in(run.events())
     kept = only(n for n in range(1, 113) if (n + 1) // 2 not in skipped)
     options |= {"recover": False, "every": None, "handler": HANDLERS[handler]()}
-    oracle = on_ranks(f"{name}-oracle", strategy, loader=kept, **options).run()
+    oracle = distributed(f"{name}-oracle", strategy, loader=kept, **options).run()
     return run.learned(), oracle.learned(), run.events(), run.log()
 
 
@@ -69,7 +70,7 @@ def asked_in_vain(strategy):
 
     def run(recover):
         options = {"loader": harder_from(64), "recover": recover}
-        return on_ranks(f"asked-{strategy}-{recover}", strategy, **options).run().learned()
+        return distributed(f"asked-{strategy}-{recover}", strategy, **options).run().learned()
 
     with mock.patch.object(Rise, "hear", autospec=True, side_effect=Rise.hear) as hear:
         return run(True), run(False), hear.call_count
@@ -78,7 +79,7 @@ def asked_in_vain(strategy):
 def diverged_on_a_stream(strategy):
     def run(out_dir, *more):
         loader = DataLoader(Stream(Samples(90, {49: "poison"})), SIZE)
-        return on_ranks(f"stream-{strategy}-{out_dir}", strategy, *more, loader=loader).run()
+        return distributed(f"stream-{strategy}-{out_dir}", strategy, *more, loader=loader).run()
 
     with pytest.raises(Killed):
         run("killed", kill_at(35))
@@ -89,13 +90,13 @@ def diverged_on_a_stream(strategy):
 
 def killed_in_the_replay():
     faults = {**FAULTS, 21: "corrupt"}
-    straight = on_ranks("straight", loader=only(range(1, 113), faults)).run().learned()
+    straight = distributed("straight", loader=only(range(1, 113), faults)).run().learned()
     crash = kill_at(30)
     after_rollback = lambda m: "log.jsonl.old1" in os.listdir("killed") and crash(m)  # noqa: E731
     with pytest.raises(Killed):
-        on_ranks("killed", "ddp", after_rollback, loader=only(range(1, 113), faults)).run()
+        distributed("killed", "ddp", after_rollback, loader=only(range(1, 113), faults)).run()
     dist.barrier()
-    return straight, on_ranks("killed", loader=only(range(1, 113), faults)).run().learned()
+    return straight, distributed("killed", loader=only(range(1, 113), faults)).run().learned()
 
 
 def one_corrupt_batch(is_stream):
@@ -109,7 +110,7 @@ def one_corrupt_batch(is_stream):
             [samples[n * SIZE + row] for row in range(SIZE)]
         )
         loader = DataLoader(batches, None, collate_fn=collate)
-    run = on_ranks(f"corrupt-{is_stream}", loader=loader, model=PLAIN).run()
+    run = distributed(f"corrupt-{is_stream}", loader=loader, model=PLAIN).run()
     return run.learned(), run.events()
 
 
@@ -119,7 +120,7 @@ def short_of_memory(strategy, where, accumulate):
         handler = ppx.Handler(F.cross_entropy, accumulate=accumulate, count=count)
         options = {"loader": only(range(1, 8)), "model": PLAIN | model, "handler": handler}
         name = f"{name}-{strategy}-{where}-{accumulate}"
-        return on_ranks(name, strategy.split()[0], **options).evaluate().run()
+        return distributed(name, strategy.split()[0], **options).evaluate().run()
 
     # Under DDP one rank is enough. Under FSDP all must run out at the same place.
     short = run("short", fits=3 if dist.get_rank() or strategy == "fsdp" else 8, where=where)
@@ -136,8 +137,7 @@ def skips_alone(how):
             return None if how == "backward" else loss.backward()
         return None
 
-    watcher.PERIOD = 0.1
-    on_ranks("alone", handler=step, recover=how == "with Recover", model=PLAIN).run()
+    distributed("alone", handler=step, recover=how == "with Recover", model=PLAIN).run()
 
 
 def skips_together():
@@ -145,27 +145,27 @@ def skips_together():
         is_bad = dist.get_rank() and manager.iteration == 2
         return None if manager.ranks.any("skip", is_bad) else by_hand(manager, batch)
 
-    return on_ranks("together", handler=step, recover=False, batches=10).run().manager.iteration
+    return distributed("together", handler=step, recover=False, batches=10).run().manager.iteration
 
 
 def slow_rank():
     def step(manager, batch):
-        time.sleep(0.05 * dist.get_rank())
+        time.sleep(0.02 * dist.get_rank())
 
     def until_named(manager):
         if manager.ranks.on_main("the events", lambda: events("slow", "slow_rank")):
             manager.stop()
 
     trainer = make_trainer(step, max_iterations=2000, out_dir="slow", extensions=[ext.Distribute()])
-    trainer.extend(ext.Watchdog(factor=1e4, at_least=2), trigger=(8, "iteration"))
+    trainer.extend(ext.Watchdog(factor=1e4, at_least=0.5), trigger=(8, "iteration"))
     trainer.extend(until_named, trigger=(8, "iteration"))
-    trainer.run(range(100))
-    return events("slow")
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        trainer.run(range(100))
+    return events("slow"), printed.getvalue()
 
 
 def deadlock():
     """Rank 1 waits for the next batch's vote, and rank 0 for rank 1's shards."""
-    watcher.PERIOD = 0.1
     seed()
     model = Model(**PLAIN)
     sgd = torch.optim.SGD(model.parameters(), 0.1)
@@ -177,44 +177,29 @@ def deadlock():
                 F.cross_entropy(model(*inputs), target).backward()
 
 
-def main():
-    sys.stderr = Path("output").open("a", buffering=1)  # noqa: SIM115
-    results = {case: healed(*case) for case in HEALED}
-    results |= {case: short_of_memory(*case) for case in SHORT_OF_MEMORY}
-    results |= {("corrupt", kind): one_corrupt_batch(kind) for kind in (False, True)}
-    results |= {"killed": killed_in_the_replay(), "together": skips_together(), "slow": slow_rank()}
-    results |= {("asked", strategy): asked_in_vain(strategy) for strategy in STRATEGIES}
-    results |= {("stream", strategy): diverged_on_a_stream(strategy) for strategy in STRATEGIES}
-    torch.save(results, f"{dist.get_rank()}.pt")
-    dist.barrier()
-    deadlock()
-
-
 HEALED = [("ddp", "default"), ("ddp", "plain function"), ("fsdp", "clipped")]
 STRATEGIES = ["ddp", "fsdp"]
 SKIPS = ["all", "backward", "step", "with Recover"]
+SCENARIOS = {
+    **{case: partial(healed, *case) for case in HEALED},
+    **{case: partial(short_of_memory, *case) for case in SHORT_OF_MEMORY},
+    **{("corrupt", kind): partial(one_corrupt_batch, kind) for kind in (False, True)},
+    **{("asked", strategy): partial(asked_in_vain, strategy) for strategy in STRATEGIES},
+    **{("stream", strategy): partial(diverged_on_a_stream, strategy) for strategy in STRATEGIES},
+    **{"killed": killed_in_the_replay, "together": skips_together, "slow": slow_rank},
+}
 
 
-@pytest.fixture(scope="module")
-def launch(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("ranks"))
-        in_processes(main, 2, timeout=380)
-        output = Path("output").read_text()
-        assert os.path.exists("1.pt"), output
-        return [torch.load(f"{rank}.pt") for rank in range(2)], output
-
-
-@pytest.fixture
-def ranks(launch):
-    return launch[0]
+@launched
+def ranks():
+    return results_of(2, __file__, timeout=380)
 
 
 @pytest.mark.parametrize("case", HEALED, ids=str)
 def test_a_fault_on_one_rank_is_healed_on_all(ranks, case):
-    for results in ranks:
-        assert_same(*results[case][:2])
-    _, _, found, log = ranks[0][case]
+    for learned, oracle, _, _ in ranks[case]:
+        assert_same(learned, oracle)
+    _, _, found, log = ranks[case][0]
     first = [(e["kind"], e["iteration"], e["rank"]) for e in found if e["kind"] != "rollback"][:5]
     assert first == [
         ("non_finite", 2, 1),
@@ -230,39 +215,36 @@ def test_a_fault_on_one_rank_is_healed_on_all(ranks, case):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_asking_older_weights_leaves_no_trace_on_any_rank(ranks, strategy):
-    for results in ranks:
-        healed, plain, questions = results["asked", strategy]
+    for healed, plain, questions in ranks["asked", strategy]:
         assert_same(healed, plain)
         assert questions
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_ranks_on_a_stream_go_back_in_memory_also_after_a_kill(ranks, strategy):
-    for results in ranks:
-        resumed, straight, found = results["stream", strategy]
+    for resumed, straight, found in ranks["stream", strategy]:
         assert_same(resumed[0], straight[0])
         assert [event["skipped"] for event in found] == [[17, 41]]
 
 
 def test_ranks_that_are_killed_in_a_recovery_end_the_same(ranks):
-    for results in ranks:
-        assert_same(*[learned[0] for learned in results["killed"]])
-    assert_same(*ranks[0]["killed"])  # Only rank 0's average of BatchNorm's statistics is saved.
+    for straight, resumed in ranks["killed"]:
+        assert_same(straight[0], resumed[0])
+    assert_same(*ranks["killed"][0])  # Only rank 0's average of BatchNorm's statistics is saved.
 
 
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_a_corrupt_batch_costs_no_other_rank_its_own(ranks, is_stream):
     batches = [list(range(SIZE)), list(range(2 * SIZE, 4 * SIZE))]
     alone = Run(loader=DataLoader(Samples(5), batch_sampler=batches), model=PLAIN).run()
-    learned, found = ranks[0]["corrupt", is_stream]
+    learned, found = ranks["corrupt", is_stream][0]
     torch.testing.assert_close(learned, alone.learned())
     assert [(event["iteration"], event["rank"]) for event in found] == [(1, 1), (3, 0)]
 
 
 @pytest.mark.parametrize("case", SHORT_OF_MEMORY, ids=str)
 def test_all_ranks_split_when_memory_runs_out(ranks, case):
-    for results in ranks:
-        short, whole, found, log, whole_log = results[case]
+    for short, whole, found, log, whole_log in ranks[case]:
         torch.testing.assert_close(short, whole)
         assert log[-1] == pytest.approx(whole_log[-1] | {"recover/splits": 2})
         rank = None if case[0] == "fsdp" else 1
@@ -270,22 +252,34 @@ def test_all_ranks_split_when_memory_runs_out(ranks, case):
 
 
 @pytest.mark.parametrize("how", SKIPS)
-def test_a_step_that_one_rank_skips_is_an_error_at_once(how, capfd):
+def test_a_step_that_one_rank_skips_is_an_error_at_once(how):
     # A rank that waits inside the model is freed only by the exit of the one that has noticed.
-    assert in_processes(lambda: skips_alone(how), 2, timeout=30) == [1, 1]
-    printed = capfd.readouterr().err
-    assert "out of step" in printed
-    assert "If only some ranks skip a step" in printed
+    done = on_ranks(2, __file__, how, check=False, timeout=30)
+    assert done.returncode == [1, 1]
+    assert "out of step" in done.stderr
+    assert "If only some ranks skip a step" in done.stderr
 
 
 def test_ranks_can_skip_a_step_together(ranks):
-    assert [results["together"] for results in ranks] == [5, 5]
+    assert ranks["together"] == [5, 5]
 
 
-def test_ranks_that_wait_for_each_other_after_a_skip_get_an_error(launch):
-    assert "rank 0 waits inside the model, in a collective that rank 1 has not joined" in launch[1]
+def test_ranks_that_wait_for_each_other_after_a_skip_get_an_error():
+    printed = on_ranks(2, __file__, "deadlock", check=False, timeout=30).stderr
+    assert "rank 0 waits inside the model, in a collective that rank 1 has not joined" in printed
 
 
-def test_a_rank_that_is_steadily_slower_is_named(ranks, launch):
-    assert [(event["kind"], event["rank"]) for event in ranks[0]["slow"]] == [("slow_rank", 1)]
-    assert "Rank 1 is steadily slower" in launch[1]
+def test_a_rank_that_is_steadily_slower_is_named(ranks):
+    found, printed = ranks["slow"][0]
+    assert [(event["kind"], event["rank"]) for event in found] == [("slow_rank", 1)]
+    assert "Rank 1 is steadily slower" in printed
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    if sys.argv[1:]:
+        be_impatient()
+        deadlock() if sys.argv[1] == "deadlock" else skips_alone(sys.argv[1])
+    else:
+        run_scenarios({name: lambda _, own=own: own() for name, own in SCENARIOS.items()})
+        dist.destroy_process_group()

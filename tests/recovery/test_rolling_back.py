@@ -15,7 +15,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.recovery import thresholds
 from ppx_hooks.storage.local import LocalLocation
-from tests.recovery.forks import in_processes
+from tests.recovery.forks import started
 from tests.recovery.runs import Run, brief, without
 from tests.recovery.test_skipping import HANDLERS, STEADY
 from tests.support import Killed, assert_same, read_log
@@ -260,6 +260,7 @@ def test_a_process_that_dies_within_the_roll_back_itself_ends_the_same(
             run.trainer.extend(die, trigger=ppx.triggers.On("after_rollback"), phase="first")
         run.run()
 
-    assert in_processes(doomed) == [-signal.SIGKILL]
+    with started(doomed) as exit_codes:
+        assert exit_codes() == [-signal.SIGKILL]
     run = killed("result", [])
     assert_same((run.learned(), run.log()), straight[:2])

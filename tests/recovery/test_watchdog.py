@@ -1,5 +1,6 @@
 """A hang ends the process with its rank, its phase and the stacks. Slow work does not."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -18,11 +20,12 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.extensions.hangs.sentry import hang_among
 from ppx_hooks.extensions.hangs.stalls import Phase, StallTimer, Status
 from ppx_hooks.extensions.hangs.watchdog import lag_shares
-from tests.recovery.forks import in_processes
+from tests.recovery.forks import started
 from tests.recovery.runs import events
 from tests.support import assert_same, make_loader, make_trainer, weights
 
 STEP, EVALUATION = Phase("step"), Phase("evaluation", "val")
+pytestmark = pytest.mark.xdist_group("watchdog")
 
 
 def wait_for_ever():
@@ -67,10 +70,80 @@ def job(place, how=wait_for_ever, on_rank=0):
     return trainer
 
 
-@pytest.mark.parametrize("place", ["data", "step", "evaluation", "upload"])
-def test_a_hang_is_named_and_a_restart_goes_on(place, capfd):
-    assert in_processes(lambda: job(place)) == [124]
-    printed = capfd.readouterr().err
+def stuck_after_an_error():
+    class Stuck(ppx.Extension):
+        def finalize(self, manager):
+            wait_for_ever()
+
+    trainer = make_trainer(lambda *_: 1 / 0, extensions=[Stuck()])
+    trainer.extend(ext.Watchdog(at_least=0.5, at_first=0.5))
+    trainer.run(make_loader())
+
+
+def suspended():
+    def suspend():
+        group = os.getpid()
+        script = f"kill -STOP -{group}; sleep 4; kill -CONT -{group}"
+        subprocess.run(["sh", "-c", script], start_new_session=True, check=True)
+
+    os.setpgid(0, 0)
+    waits = iter([suspend])
+    job("upload", lambda: next(waits, lambda: None)())
+
+
+def patient():
+    waits = iter([1.5])
+    trainer = make_trainer(evaluate=(2, "iteration"), max_iterations=2)
+    trainer.extend(lambda _: time.sleep(next(waits, 0)), trigger=ppx.triggers.On("before_test"))
+    trainer.extend(ext.Watchdog(at_least=1))
+    trainer.run(make_loader())
+    manager = ppx.ExtensionsManager(torch.nn.Linear(1, 1), None, 1, iters_per_epoch=9)
+    manager.extend(ext.Watchdog(at_least=1))
+    for _ in range(5):
+        with manager.run_iteration():
+            pass
+    time.sleep(1.5)
+
+
+PLACES = ["data", "step", "evaluation", "upload"]
+#: By name, a job and the number of its ranks.
+JOBS = {
+    "suspended": (suspended, 1),
+    "frozen": (partial(job, "step", lambda: time.sleep(0.5) or freeze(), 1), 2),
+    "gil": (partial(job, "step", lambda: time.sleep(0.5) or hold_the_gil()), 1),
+    "patient": (patient, 1),
+    "error": (stuck_after_an_error, 1),
+    **{place: (partial(job, place), 1) for place in PLACES},
+    **{f"{place} on rank 1": (partial(job, place, on_rank=1), 2) for place in PLACES[:2]},
+}
+
+
+@pytest.fixture(scope="module")
+def all_ended(tmp_path_factory):
+    """The jobs mostly wait, so they run at the same time."""
+    folders = {name: tmp_path_factory.mktemp("hang") for name in JOBS}
+    make_trainer()  # The first optimizer imports much of torch, which the jobs then share.
+    with contextlib.ExitStack() as stack:
+        waits = {name: stack.enter_context(started(*JOBS[name], folders[name])) for name in JOBS}
+        return {name: (exit_codes(), folders[name]) for name, exit_codes in waits.items()}
+
+
+@pytest.fixture
+def ended(all_ended, monkeypatch):
+    """Go into a job's folder, and give its exit codes and its output."""
+
+    def of(name):
+        codes, folder = all_ended[name]
+        monkeypatch.chdir(folder)
+        return codes, (folder / "stderr").read_text()
+
+    return of
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_hang_is_named_and_a_restart_goes_on(ended, place, capfd):
+    codes, printed = ended(place)
+    assert codes == [124]
     assert f"rank 0 has stood still in phase '{place}'" in printed
     assert "in wait_for_ever" in printed
     resumed = job(None)
@@ -80,71 +153,41 @@ def test_a_hang_is_named_and_a_restart_goes_on(place, capfd):
     assert_same(weights(resumed), weights(job(None)))
 
 
-def test_a_hang_while_the_run_ends_does_not_hide_its_error(capfd):
-    class Stuck(ppx.Extension):
-        def finalize(self, manager):
-            wait_for_ever()
-
-    def failing():
-        trainer = make_trainer(lambda *_: 1 / 0, extensions=[Stuck()])
-        trainer.extend(ext.Watchdog(at_least=0.5, at_first=0.5))
-        trainer.run(make_loader())
-
-    assert in_processes(failing) == [124]
-    assert "ZeroDivisionError: division by zero" in capfd.readouterr().err
+def test_a_hang_while_the_run_ends_does_not_hide_its_error(ended):
+    codes, printed = ended("error")
+    assert codes == [124]
+    assert "ZeroDivisionError: division by zero" in printed
 
 
-def test_a_job_that_is_suspended_for_longer_than_its_limit_goes_on():
-    def suspend():
-        group = os.getpid()
-        script = f"kill -STOP -{group}; sleep 4; kill -CONT -{group}"
-        subprocess.run(["sh", "-c", script], start_new_session=True, check=True)
-
-    def in_own_group():
-        os.setpgid(0, 0)
-        waits = iter([suspend])
-        job("upload", lambda: next(waits, lambda: None)())
-
-    assert in_processes(in_own_group) == [0]
+def test_a_job_that_is_suspended_for_longer_than_its_limit_goes_on(ended):
+    assert ended("suspended")[0] == [0]
 
 
-def test_a_hang_that_holds_the_gil_is_ended_from_outside(capfd):
-    assert in_processes(lambda: job("step", lambda: time.sleep(0.5) or hold_the_gil())) == [-9]
-    printed = capfd.readouterr().err
+def test_a_hang_that_holds_the_gil_is_ended_from_outside(ended):
+    codes, printed = ended("gil")
+    assert codes == [-9]
     assert "rank 0 has run no Python code" in printed
     assert "in hold_the_gil" in printed
 
 
-@pytest.mark.parametrize("place", ["data", "step"])
-def test_the_rank_that_the_others_wait_for_is_named(place, capfd):
-    assert 124 in in_processes(lambda: job(place, on_rank=1), 2)
-    printed = capfd.readouterr().err
+@pytest.mark.parametrize("place", PLACES[:2])
+def test_the_rank_that_the_others_wait_for_is_named(ended, place):
+    codes, printed = ended(f"{place} on rank 1")
+    assert 124 in codes
     assert printed.count(f"rank 1 has stood still in phase '{place}'") == 1
     assert "Rank 0, in phase 'collective'" in printed
     assert f"Rank 1, in phase '{place}'" in printed
     assert [(event["rank"], event["phase"]) for event in events("result")] == [(1, place)]
 
 
-def test_a_rank_that_is_frozen_is_named_and_ended(capfd):
-    assert in_processes(lambda: job("step", lambda: time.sleep(0.5) or freeze(), 1), 2) == [124, -9]
-    assert "rank 1 has given no sign of life" in capfd.readouterr().err
+def test_a_rank_that_is_frozen_is_named_and_ended(ended):
+    codes, printed = ended("frozen")
+    assert codes == [124, -9]
+    assert "rank 1 has given no sign of life" in printed
 
 
-def test_a_first_slow_evaluation_and_a_script_that_has_left_its_loop_are_no_hang():
-    def patient():
-        waits = iter([1.5])
-        trainer = make_trainer(evaluate=(2, "iteration"), max_iterations=2)
-        trainer.extend(lambda _: time.sleep(next(waits, 0)), trigger=ppx.triggers.On("before_test"))
-        trainer.extend(ext.Watchdog(at_least=1))
-        trainer.run(make_loader())
-        manager = ppx.ExtensionsManager(torch.nn.Linear(1, 1), None, 1, iters_per_epoch=9)
-        manager.extend(ext.Watchdog(at_least=1))
-        for _ in range(5):
-            with manager.run_iteration():
-                pass
-        time.sleep(1.5)
-
-    assert in_processes(patient) == [0]
+def test_a_first_slow_evaluation_and_a_script_that_has_left_its_loop_are_no_hang(ended):
+    assert ended("patient")[0] == [0]
 
 
 def test_it_leaves_no_thread_behind():
