@@ -20,7 +20,7 @@ _ORIGINS = {
     "PRIORITY_SNAPSHOT": "ppx_hooks._support.internals.ppe_core",
     "PRIORITY_WRITER": "ppx_hooks._support.internals.ppe_core",
     "RangeTest": "ppx_hooks.range_test",
-    "StartFrom": "ppx_hooks.checkpoints.start",
+    "StartFrom": "ppx_hooks.checkpoints.resuming",
     "Sum": "ppx_hooks.reporting.summaries",
     "Trainer": "ppx_hooks.trainer",
     "engine": "ppx_hooks.engine",
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         make_extension,
     )
     from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-    from ppx_hooks.checkpoints.start import StartFrom
+    from ppx_hooks.checkpoints.resuming import StartFrom
     from ppx_hooks.checkpoints.weights import export_safetensors, load_checkpoint, load_weights
     from ppx_hooks.evaluation.evaluator import Evaluator
     from ppx_hooks.manager import ExtensionsManager

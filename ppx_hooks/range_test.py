@@ -21,12 +21,12 @@ from ppx_hooks._support.internals.optimizers import takes_load_hooks
 from ppx_hooks._support.models import buffers, modes, modules
 from ppx_hooks._support.models.optimizers import set_hyperparameter
 from ppx_hooks._support.models.sandbox import Sandbox, contents_kept
-from ppx_hooks._support.reachable import reachable
+from ppx_hooks._support.objects.variables import declares_state, is_installed, variables_below
+from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
 from ppx_hooks._support.serialization import codec, members
 from ppx_hooks._support.serialization.digests import digest
-from ppx_hooks._support.variables import declares_state, is_installed, variables_below
-from ppx_hooks.checkpoints.start import StartFrom
+from ppx_hooks.checkpoints.resuming import StartFrom
 from ppx_hooks.data.loaders import check_loader, is_map_style, is_single_pass
 from ppx_hooks.extensions import Distribute, ProgressBar
 from ppx_hooks.extensions.logs.curves import picture_in

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Worker:
     def __init__(self, name: str, daemon: bool = True, longest_pause: float = 5) -> None:
         self._name, self._daemon, self._longest_pause = name, daemon, longest_pause
         self._changed = threading.Condition()
-        self._tasks: list[Task] = []  # The running one stays here until it is done.
+        self._tasks: list[Any] = []  # The running one stays here until it is done.
         self._running: Task | None = None
         self._thread: threading.Thread | None = None
         self._hurry = threading.Event()
@@ -143,6 +143,10 @@ class Worker:
         if error is not None:
             raise error
 
+    def choose(self, due: list[Any]) -> Any:
+        """Return which of the tasks that are due is to run next."""
+        return due[0]
+
     def on_outage(self, outage: Outage) -> None:
         """Is called from the thread after each attempt that has met an outage."""
 
@@ -163,11 +167,11 @@ class Worker:
             return False
 
     def _attempt(self) -> None:
-        """Run the first task that is due. After an outage that may be another than before."""
+        """Run a task that is due. After an outage that may be another than before."""
         with self._changed:
             self._hurry.clear()
-            now = time.monotonic()
-            task = self._running = next((t for t in self._tasks if t.due <= now), None)
+            due = [task for task in self._tasks if task.due <= time.monotonic()]
+            task = self._running = self.choose(due) if due else None
         if task is None:
             return
         try:

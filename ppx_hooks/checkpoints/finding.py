@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ppx_hooks import storage
-from ppx_hooks._support import arguments
 from ppx_hooks._support.console.messages import say
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.records import files, layout
 from ppx_hooks.storage import Location, PathOrUrl
 
@@ -47,22 +47,29 @@ def best_folders(parent: Location) -> list[Location]:
 
 
 def load_first(
-    source: PathOrUrl, load: Callable[[Location], T], epoch: int | None = None, suffix: str = ""
+    source: PathOrUrl,
+    load: Callable[[Location], T],
+    epoch: int | None = None,
+    suffix: str = "",
+    ranks: Ranks | None = None,
 ) -> tuple[Location, T]:
     """Return the checkpoint that `source` stands for, and what `load` gives for it.
 
     That is the source itself, the best sound one in a folder of `KeepBest`, or the newest sound
     one in a run's folder or in its ``checkpoints``. With an `epoch`, it is the one from its end.
+    Of `ranks`, the first looks for it, and all call `load`.
     """
-    path = storage.location(source)
-    is_checkpoint = layout.is_checkpoint(path)
-    candidates = [path] if is_checkpoint else _candidates(path, suffix_name(suffix))
-    if epoch is not None:
-        candidates = [_from_end_of(arguments.whole("epoch", epoch), candidates, path)]
-    if is_checkpoint or epoch is not None:
-        return candidates[0], load(candidates[0])
-    found, loaded, damaged = store.first_sound(candidates, load)
-    if damaged:
+    path, ranks = storage.location(source), ranks or Ranks()
+
+    def find() -> list[Location]:
+        found = [path] if layout.is_checkpoint(path) else _candidates(path, suffix_name(suffix))
+        return found if epoch is None else [_from_end_of(epoch, found, path)]
+
+    paths = ranks.on_main("finding a checkpoint", find)
+    if paths == [path] or epoch is not None:
+        return paths[0], load(paths[0])
+    found, loaded, damaged = store.first_sound(paths, load)
+    if damaged and ranks.is_main:
         say(f"{damaged[0]} is damaged. Using {found}.")
     return found, loaded
 
@@ -70,14 +77,14 @@ def load_first(
 def _candidates(path: Location, suffix: str) -> list[Location]:
     if (path / BEST_RECORD).is_file():
         bests = [path]
-    elif listed := store.listed(path, suffix) or store.listed(path / "checkpoints", suffix):
+    elif listed := layout.listed(path, suffix) or layout.listed(path / "checkpoints", suffix):
         return list(listed.values())
     else:
         bests = best_folders(path)
     if len(bests) > 1:
         raise ValueError(f"Choose one of {[str(folder) for folder in bests]}.")
     if bests:
-        present = store.listed(bests[0])
+        present = layout.listed(bests[0])
         iterations = [item["iteration"] for item in read_best_record(bests[0])["kept"]]
         if kept := [present[iteration] for iteration in iterations if iteration in present]:
             return kept
@@ -95,7 +102,7 @@ def _from_end_of(epoch: int, candidates: list[Location], source: Location) -> Lo
     for path in candidates:
         # Only the one that is chosen is verified, which reads the whole file.
         with contextlib.suppress(DamagedCheckpointError, RuntimeError):
-            if (ended := store.read_part(path, epoch_ended, verified=False)) == epoch:
+            if (ended := store.read(path, verified=False, select=epoch_ended)) == epoch:
                 return path
             others.add(ended)
     raise FileNotFoundError(

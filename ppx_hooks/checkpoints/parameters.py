@@ -2,7 +2,7 @@
 
 import collections
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppx_hooks._support.models import modules
 from ppx_hooks.manager import ExtensionsManager
@@ -44,13 +44,15 @@ class ParameterKeys:
             self.trained[name] |= self.training[name]
 
 
-def live_tensors(manager: ExtensionsManager) -> dict[str, dict[str, Tensor]]:
-    """Return the parameters and buffers by model and key. A lazy model has no state_dict yet."""
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return a model's parameters and buffers by key. A lazy model has no state_dict yet."""
     return {
-        name: {
-            modules.plain_name(model, key): tensor
-            for named in (model.named_parameters, model.named_buffers)
-            for key, tensor in named(remove_duplicate=False)
-        }
-        for name, model in manager.models.items()
+        modules.plain_name(model, key): tensor
+        for named in (model.named_parameters, model.named_buffers)
+        for key, tensor in named(remove_duplicate=False)
     }
+
+
+def live_tensors(manager: ExtensionsManager) -> dict[str, dict[str, Tensor]]:
+    """Return the `named_tensors` of each of the run's models."""
+    return {name: named_tensors(model) for name, model in manager.models.items()}

@@ -31,12 +31,13 @@ def files_of(source: Location) -> list[Location]:
 
 
 def read(files: list[Location], targets: Targets) -> dict[str, torch.Tensor]:
-    """Return the tensors by name. Of one with a sharded target, only this rank's part is read."""
+    """Return the tensors by name. Of one that "main" has sharded, a rank reads its own part."""
     weights = {}
     for file in files:
         with file.on_disk() as path, _open(path) as opened:
             for key in opened.keys():  # noqa: SIM118
-                like = targets.of_whole((key,), tuple(opened.get_slice(key).get_shape()))
+                shape = tuple(opened.get_slice(key).get_shape())
+                like = targets.of_whole(("models", "main", key), shape)
                 is_whole = like is None or like.is_meta
                 weights[key] = opened.get_tensor(key) if is_whole else _own_part(path, key, like)
     return weights

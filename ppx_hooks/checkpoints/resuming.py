@@ -2,17 +2,86 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from typing import Any, Literal
 
 from ppx_hooks import storage
+from ppx_hooks._support import arguments
 from ppx_hooks._support.serialization import codec
-from ppx_hooks.checkpoints import finding, store
+from ppx_hooks.checkpoints import finding, pretrained, store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
-from ppx_hooks.checkpoints.start import StartFrom
-from ppx_hooks.checkpoints.targets import Targets
+from ppx_hooks.checkpoints.weights import load_weights
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.storage import Location, names
+from ppx_hooks.records import layout
+from ppx_hooks.storage import Location, PathOrUrl, names
+
+
+class StartFrom:
+    """Where a run begins, for ``Checkpoint(resume=...)``::
+
+        Checkpoint(resume=StartFrom("pretrained", weights_only=True))
+
+    Once the run has saved a checkpoint, running the script again continues from its own.
+
+    Args:
+        source: A checkpoint, a run's folder or a folder of `KeepBest`, as a path or a URL.
+        epoch: Takes the folder's checkpoint from the end of that epoch, in place of the newest.
+        suffix: As it was given to the `Checkpoint` that wrote the folder.
+        weights_only: Loads the weights alone. Counters and optimizers start anew.
+        strict: With `weights_only`, whether every key must fit.
+    """
+
+    def __init__(
+        self,
+        source: PathOrUrl,
+        *,
+        epoch: int | None = None,
+        suffix: str = "",
+        weights_only: bool = False,
+        strict: bool = True,
+    ) -> None:
+        self.source = storage.location(source)
+        self._epoch = None if epoch is None else arguments.whole("epoch", epoch)
+        self._suffix = suffix
+        self.weights_only = arguments.flag("weights_only", weights_only)
+        self._strict = arguments.flag("strict", strict)
+
+    def source_hashes(self) -> list[str]:
+        """Hash the source as written, which outlasts a move of the project, and as resolved."""
+        epoch = "" if self._epoch is None else f" at epoch {self._epoch}"
+        return [names.short_hash(f"{path}{epoch}") for path in (self.source, self.source.resolve())]
+
+    def find_weights(self) -> Location:
+        """Return the checkpoint, verified, for `load_weights`."""
+        if self.weights_only and pretrained.files_of(self.source):
+            return self.source
+        return finding.load_first(self.source, store.verify, self._epoch, self._suffix)[0]
+
+    def load_weights(self, manager: ExtensionsManager, path: Location) -> None:
+        """Load the weights of the checkpoint that `find` gave."""
+        models = manager.models
+        for name, model in models.items():
+            saved_as = name if len(models) > 1 else None
+            left = load_weights(model, path, name=saved_as, strict=self._strict)
+            but = f", but for {', '.join(left)}" if left else ""
+            manager.say(f"Model {name!r} starts from the weights of {path}{but}.")
+
+    def read(self, manager: ExtensionsManager, ranks: Ranks) -> tuple[Location, Any]:
+        """Return the checkpoint and its state. All `ranks` call it together."""
+        read = functools.partial(store.read_into_run, manager=manager, ranks=ranks)
+        return finding.load_first(self.source, read, self._epoch, self._suffix, ranks)
+
+    def load(self, manager: ExtensionsManager) -> None:
+        """Start a run that has no `Checkpoint` from here. Call it on every rank, at `restore`."""
+        if not self.weights_only:
+            path, state = self.read(manager, manager.ranks)
+            manager.load_state_dict(state, consume=True)
+            manager.say(f"Resuming from {path}, at iteration {manager.iteration}.")
+        elif not manager.resumed:
+            self.load_weights(manager, manager.ranks.on_main("finding weights", self.find_weights))
+
 
 Resume = bool | Literal["fresh"] | StartFrom
 
@@ -70,153 +139,128 @@ def _restarts() -> dict[str, int]:
     return {names.short_hash(job): int(count or 0) for job, count in found.items()}
 
 
+@dataclasses.dataclass
 class Chooser:
-    """Chooses for the `Checkpoint` that is registered as `name`, and writes to `folder`.
+    """Chooses where a run starts. All `ranks` call it together, and the first looks at the files.
 
     Attributes:
-        loaded_iteration: That of the state which the run had been given before, if any.
+        name, folder, suffix: Those of the `Checkpoint`.
+        loaded_iteration, loaded_lineage: Those of a state that the script has loaded, if it has.
     """
 
-    def __init__(
-        self, manager: ExtensionsManager, name: str, folder: Location, suffix: str, loaded: Lineage
-    ) -> None:
-        self._loaded = loaded
-        self._unsound: dict[Location, str] = {}  # What other ranks have found in their own parts.
-        self._name, self._folder, self._suffix = name, folder, suffix
-        self._out_dir = storage.location(manager.out_dir)
-        self.loaded_iteration = manager.iteration if manager.resumed else None
+    manager: ExtensionsManager
+    ranks: Ranks
+    name: str
+    folder: Location
+    suffix: str
+    loaded_iteration: int | None
+    loaded_lineage: Lineage
 
-    def choose(self, manager: ExtensionsManager, resume: Resume) -> Choice:
+    def choose(self, resume: Resume) -> Choice:
         """Read the checkpoint to start from, and change nothing."""
-        present = store.listed(self._folder, self._suffix)
+        present = self.ranks.on_main("listing the checkpoints", self._listed)
         if resume is False and present:
             raise FileExistsError(
-                f"{self._folder} holds another run's checkpoints, and resume is False. Choose "
+                f"{self.folder} holds another run's checkpoints, and resume is False. Choose "
                 "another out_dir, or pass resume='fresh' to set that run aside."
             )
         if resume == "fresh":
-            return self._restarted(manager, present)
-        own = self._newest(manager, present)
-        return (
-            self._started(manager, resume, own, present) if isinstance(resume, StartFrom) else own
-        )
+            return self._restarted(present)
+        own = self._newest(present)
+        return self._started(resume, own, present) if isinstance(resume, StartFrom) else own
 
-    def choose_and_clear(self, manager: ExtensionsManager, resume: Resume) -> Choice:
-        """Choose on rank 0, move what is in the way aside, and read the state on every rank."""
-        ranks, on_main = manager.ranks, Choice()
+    def _listed(self) -> dict[int, Location]:
+        return layout.listed(self.folder, self.suffix)
 
-        def decide() -> tuple[Choice, bool]:
-            nonlocal on_main
-            on_main = Choice()  # Frees the state of an earlier choice.
-            store.remove_debris(self._folder, self._suffix)
-            on_main = self.choose(manager, resume)
-            return dataclasses.replace(on_main, state=None), on_main.state is not None
-
-        def read() -> Any:
-            if ranks.is_main or choice.path is None or not has_state:
-                return on_main.state
-            return self._read(manager, choice.path, verified=False)
-
-        def clear() -> None:
-            for path in choice.damaged:
-                aside = path.set_aside("damaged")
-                manager.say(f"{path} is damaged, so it is passed over and renamed {aside.name}.")
-            if resume == "fresh" and choice.path is None:
-                self._set_run_aside(manager)
-
-        while True:
-            choice, has_state = ranks.on_main("finding a checkpoint", decide)
-            try:
-                choice.state = store.together(ranks, read)
-                break
-            except DamagedCheckpointError as error:
-                assert choice.path is not None
-                self._unsound[choice.path] = str(error)
-        ranks.on_main("setting checkpoints aside", clear)
-        return choice
-
-    def _read(self, manager: ExtensionsManager, path: Location, verified: bool = True) -> Any:
-        if path in self._unsound:
-            raise DamagedCheckpointError(self._unsound[path])
-        targets = Targets(manager.models, manager.optimizers)
-        return store.read(path, manager.models, targets, verified)
-
-    def _newest(self, manager: ExtensionsManager, present: dict[int, Location]) -> Choice:
+    def _newest(self, present: dict[int, Location]) -> Choice:
         loaded = self.loaded_iteration
         if newer := [path for n, path in present.items() if loaded is None or n > loaded]:
-            path, state, damaged = store.first_sound(newer, lambda p: self._read(manager, p))
+            read = functools.partial(store.read_into_run, manager=self.manager, ranks=self.ranks)
+            path, state, damaged = store.first_sound(newer, read)
             return Choice(path, state, True, damaged)
         return Choice()
 
     def _lineage(self, choice: Choice) -> Lineage:
-        if choice.state is None:
-            return self._loaded
-        saved = choice.state.get("extensions", {}).get(self._name)
-        return Lineage.of(codec.decode(saved)["extension"] if saved else {})
+        lineage = self.loaded_lineage
+        if choice.state is not None:
+            saved = choice.state.get("extensions", {}).get(self.name)
+            lineage = Lineage.of(codec.decode(saved)["extension"] if saved else {})
+        return self.ranks.from_main("the run's origin", lineage)
 
-    def _restarted(self, manager: ExtensionsManager, present: dict[int, Location]) -> Choice:
+    def _restarted(self, present: dict[int, Location]) -> Choice:
         """A job that its scheduler has restarted goes on with the run that it began itself."""
-        if any((now := _restarts()).values()):
+        now = self.ranks.from_main("the job's restarts", _restarts())
+        if any(now.values()):
             with contextlib.suppress(DamagedCheckpointError):
-                own = self._newest(manager, present)
+                own = self._newest(present)
                 if any(now.get(job, 0) > n for job, n in self._lineage(own).restarts.items()):
                     return own
         return Choice()
 
-    def _started(
-        self,
-        manager: ExtensionsManager,
-        start: StartFrom,
-        own: Choice,
-        present: dict[int, Location],
-    ) -> Choice:
-        origin = set(self._lineage(own).origin or ())
-        if not origin.isdisjoint(start.source_hashes()):
+    def _started(self, start: StartFrom, own: Choice, present: dict[int, Location]) -> Choice:
+        """Go on from the run's `own` checkpoint if it descends from `start`."""
+        origin, ask = set(self._lineage(own).origin or ()), self.ranks.on_main
+
+        def descends_from(source: StartFrom) -> bool:
+            return not origin.isdisjoint(source.source_hashes())
+
+        def is_to_go_on(path: Location) -> bool:
+            if own.path and (
+                own.path.resolve() == path.resolve() or descends_from(StartFrom(path))
+            ):
+                return True
+            out_dir = storage.location(self.manager.out_dir)
+            if present and not (path.is_within(out_dir) or path.is_within(self.folder)):
+                raise FileExistsError(
+                    f"{self.folder} holds checkpoints that do not descend from {start.source}. "
+                    "Choose another out_dir, or pass resume=True to continue them."
+                )
+            return False
+
+        if ask("the run's origin", lambda: descends_from(start)):
             return own
         if start.weights_only:
-            return self._fine_tuned(manager, start, own, present)
-        path, state = start.find(lambda path: self._read(manager, path))
-        if own.path is not None:
-            if own.path.resolve() == path.resolve() or origin & set(
-                StartFrom(path).source_hashes()
-            ):
-                return own
-        if present and not (path.is_within(self._out_dir) or path.is_within(self._folder)):
-            raise FileExistsError(
-                f"{self._folder} holds checkpoints that do not descend from {start.source}. "
-                "Choose another out_dir, or pass resume=True to continue them."
-            )
-        return Choice(path, state)
+            weights = ask("finding weights", lambda: self._weights_to_tune(start, own, present))
+            return Choice(weights) if weights else own
+        path, state = start.read(self.manager, self.ranks)
+        return own if ask("the run's origin", lambda: is_to_go_on(path)) else Choice(path, state)
 
-    def _fine_tuned(
-        self,
-        manager: ExtensionsManager,
-        start: StartFrom,
-        own: Choice,
-        present: dict[int, Location],
-    ) -> Choice:
+    def _weights_to_tune(
+        self, start: StartFrom, own: Choice, present: dict[int, Location]
+    ) -> Location | None:
+        """Return the weights to begin with, or None if the run has got further already."""
         try:
-            path, _ = start.find(lambda path: None)
+            path = start.find_weights()
         except FileNotFoundError:
             if own.path is None:
                 raise
-            return own
+            return None
         if path.resolve() in {other.resolve() for other in present.values()}:
             raise ValueError(
-                f"This run would save into {self._folder}, and so resume the run that it is to "
+                f"This run would save into {self.folder}, and so resume the run that it is to "
                 "fine-tune. Give it another out_dir, folder or suffix."
             )
-        return own if own.path is not None or self.loaded_iteration is not None else Choice(path)
+        return path if own.path is None and self.loaded_iteration is None else None
 
-    def _set_run_aside(self, manager: ExtensionsManager) -> None:
-        """Logs need no help: a run that has not resumed sets the old ones aside by itself."""
-        if present := store.listed(self._folder, self._suffix):
-            aside = self._folder.free_name("old")
+    def clear_the_way(self, resume: Resume, choice: Choice) -> None:
+        """On rank 0, rename the damaged checkpoints, and for a fresh start those of the old run.
+
+        Logs need no help: a run that has not resumed sets the old ones aside by itself.
+        """
+        say = self.manager.say
+        layout.remove_debris(self.folder, self.suffix)
+        for path in choice.damaged:
+            aside = path.set_aside("damaged")
+            say(f"{path} is damaged, so it is passed over and renamed {aside.name}.")
+        if resume != "fresh" or choice.path is not None:
+            return
+        if present := self._listed():
+            aside = self.folder.free_name("old")
             for path in reversed(present.values()):  # A crash must not leave an older one on top.
                 path.move(aside / path.name)
-            manager.say(
-                f"Starting anew: the checkpoints of {self._folder} are kept in {aside.name}. "
+            say(
+                f"Starting anew: the checkpoints of {self.folder} are kept in {aside.name}. "
                 "To continue this run later, leave out resume='fresh'."
             )
-        for folder in finding.best_folders(self._out_dir / "best"):
-            manager.say(f"{folder} is from an earlier run: renamed {folder.set_aside().name}.")
+        for folder in finding.best_folders(storage.location("best", self.manager.out_dir)):
+            say(f"{folder} is from an earlier run: renamed {folder.set_aside().name}.")

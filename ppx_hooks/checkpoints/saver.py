@@ -22,7 +22,7 @@ from ppx_hooks._support.models import modules, states
 from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import archive, evaluated, sharded
 from ppx_hooks.checkpoints.finite import FiniteCheck
-from ppx_hooks.checkpoints.packing import Packer
+from ppx_hooks.checkpoints.frozen import Packer
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
 from ppx_hooks.checkpoints.staging import Stage
 from ppx_hooks.distributed.launch import host_group
@@ -77,7 +77,8 @@ class Saver:
         self._requests: list[SaveRequest] = []
         self._folders: set[Location] = set()
         self._shared_locks: list[Lock] = []
-        self._stage, self._packer = Stage(), Packer(manager.ranks if self.is_sharded else None)
+        self._packers: dict[Location | None, Packer] = {}
+        self._stage = Stage()
         self._keys = ParameterKeys()
         self._keys.update(manager)
         models = manager.raw_models.values()
@@ -91,8 +92,9 @@ class Saver:
                 self._shared_locks.append(shared)
 
         def find_packs() -> None:
-            if packs is not None:
-                self._packer.add_folder(packs, live_tensors(manager), self._keys.training)
+            if packs is not None and packs not in self._packers:
+                ranks, weights = manager.ranks if self.is_sharded else None, live_tensors(manager)
+                self._packers[packs] = Packer(packs, ranks, weights, self._keys.training)
 
         if self.is_sharded:
             find_packs()
@@ -122,8 +124,7 @@ class Saver:
         for entry in manager.entries:
             entry.optional("check_before_save", manager)
         in_background = all(request.background for request in requests)
-        with self._packer.forgetting_on_failure():
-            files = self._capture(manager, requests, copies=in_background or self.is_sharded)
+        files = self._capture(manager, requests, copies=in_background or self.is_sharded)
         extensions = (entry.extension for entry in manager.entries)
         syncs = [each.sync_files for each in extensions if hasattr(each, "sync_files")]
         out_dir = storage.location(manager.out_dir)
@@ -146,6 +147,7 @@ class Saver:
     def _capture(
         self, manager: ExtensionsManager, requests: list[SaveRequest], copies: bool
     ) -> list[tuple[SaveRequest, State]]:
+        """Return each request with the state for its file, on the ranks that write."""
         state = manager.state_dict(all_ranks=True)
         weights, bests = state["models"], [n for n, r in enumerate(requests) if r.as_evaluated]
         differs = bool(bests) and evaluated.differs(manager)
@@ -156,24 +158,24 @@ class Saver:
                 return []  # The contexts may need every rank.
         self._keys.update(manager)
         state["trained"] = {name: sorted(keys) for name, keys in self._keys.trained.items()}
-        self._packer.look(weights, self._keys.training)
         for folder in dict.fromkeys(r.packs for r in requests if r.packs is not None):
-            self._packer.store(folder, weights, self._write_file)
-        files = [state | {"models": self._packer.marked(r.packs, weights)} for r in requests]
+            self._packers[folder].store(weights, self._keys.training, self._write_file)
 
-        def use_for_bests(scored: Any, seen: Any, take: Callable[[Any], Any]) -> None:
-            marked = take([self._packer.marked(requests[n].packs, scored, seen) for n in bests])
-            for n, own in zip(bests, marked, strict=True):
-                files[n] |= {"training_models": files[n]["models"], "models": own}
+        def marked(request: SaveRequest, models: Any, stored: Any) -> Any:
+            packer = self._packers.get(request.packs)
+            return packer.marked(models, stored) if packer else models
 
-        if scored is not None:
-            use_for_bests(scored, weights, lambda same: same)
+        files = [state | {"models": marked(request, weights, weights)} for request in requests]
+        shown = {} if scored is None else {n: marked(requests[n], scored, weights) for n in bests}
         self._stage.recycle()
-        files = self._stage.copy(files) if copies else files
+        if copies:
+            files, shown = self._stage.copy((files, shown))
         if must_enter:
             with manager.evaluating():
-                shown = {name: states.plain_state(model) for name, model in manager.models.items()}
-                use_for_bests(codec.encode(shown), {}, self._stage.copy)
+                scored = codec.encode({k: states.plain_state(m) for k, m in manager.models.items()})
+                shown = self._stage.copy({n: marked(requests[n], scored, {}) for n in bests})
+        for n, models in shown.items():
+            files[n] |= {"training_models": files[n]["models"], "models": models}
         return list(zip(requests, files, strict=True))
 
     def _write(
@@ -192,15 +194,18 @@ class Saver:
             if self._finite is not None:
                 self._finite.check(files[0][1], self._keys.all)
 
-        with self._packer.forgetting_on_failure():
-            self._packer.remove_unneeded()
-            self._writers.on_each("syncing the logs", sync_logs)
-            self._writers.on_each("checking the state", check)
-            for request, state in files:
-                self._write_file(request.path, state)
-                if self._is_main:
-                    request.then()
-        self._packer.remove_unneeded()
+        self._remove_unneeded_packs()  # In a bucket, the last save may have arrived only by now.
+        self._writers.on_each("syncing the logs", sync_logs)
+        self._writers.on_each("checking the state", check)
+        for request, state in files:
+            self._write_file(request.path, state)
+            if self._is_main:
+                request.then()
+        self._remove_unneeded_packs()
+
+    def _remove_unneeded_packs(self) -> None:
+        for packer in self._packers.values():
+            packer.remove_unneeded()
 
     def _write_file(self, path: Location, state: State) -> None:
         if self.is_sharded:
@@ -253,4 +258,4 @@ class Saver:
             if self._cancel.is_set():
                 stack.enter_context(contextlib.suppress(InterruptedError))
             self.wait()
-            self._packer.remove_unneeded()
+            self._remove_unneeded_packs()

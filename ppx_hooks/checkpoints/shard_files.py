@@ -1,9 +1,10 @@
-"""The file in which one rank stores its pieces of the sharded tensors.
+"""The files in which the ranks store their pieces of the sharded tensors.
 
-It holds each piece's bytes in row-major order, and then an index in JSON: by key, the piece's
+A file holds each piece's bytes in row-major order, and then an index in JSON: by key, the piece's
 offset and a CRC-32 for each block of it. So a reader verifies all that it reads, and no more.
 """
 
+import collections
 import json
 import math
 import zlib
@@ -13,12 +14,13 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ppx_hooks._support.models import layouts
-from ppx_hooks._support.models.layouts import Box
+from ppx_hooks._support.models import layouts, modules
+from ppx_hooks._support.models.layouts import Box, ShardLayout
 from ppx_hooks._support.serialization.digests import bytes_of
 from ppx_hooks.checkpoints.archive import BLOCK, require
 from ppx_hooks.storage import Location
 
+MARKER = "__shard__"
 #: What a reader must be told of a file: its size, and the offset and the CRC-32 of its index.
 Seal = list[int]
 
@@ -37,6 +39,39 @@ def write(path: Location, pieces: Mapping[str, Tensor]) -> Seal:
             offset += len(data)
         file.write(ending := json.dumps({"block": BLOCK, "pieces": index}).encode())
     return [offset + len(ending), offset, zlib.crc32(ending)]
+
+
+def layout_in(marker: dict[str, Any]) -> ShardLayout:
+    """Return how the tensor that a marker stands for was cut into pieces."""
+    return ShardLayout(tuple(marker["shape"]), marker.get("cuts", ()))
+
+
+class Shards:
+    """Reads the files of all ranks."""
+
+    def __init__(self, folder: Location, seals: dict[str, Seal]) -> None:
+        self._folder, self._seals = folder, seals
+
+    def verify(self, rank: int | None) -> None:
+        """Read every file, or that of one rank."""
+        for name, seal in self._seals.items():
+            if rank is None or name == f"{rank}.bin":
+                with (self._folder / name).open() as file:
+                    ShardFile(self._folder / name, file, seal).verify()
+
+    def load(self, wanted: list[tuple[Any, Tensor]]) -> None:
+        """Fill each marker's tensor from the pieces that overlap it, and open each file once."""
+        copies = collections.defaultdict(list)
+        for marker, tensor in wanted:
+            layout, local = layout_in(marker), modules.local_part(tensor)
+            box = layouts.own_box(tensor) if modules.is_sharded(tensor) else layout.whole
+            for number, piece in layout.pieces_in(box):
+                copies[f"{marker['ranks'][number]}.bin"].append((marker[MARKER], piece, local, box))
+        for name, own in copies.items():
+            with (self._folder / name).open() as file:
+                reader = ShardFile(self._folder / name, file, self._seals[name])
+                for copy in own:
+                    reader.copy(*copy)
 
 
 class ShardFile:

@@ -1,6 +1,7 @@
 """A consistent copy of the state, in host buffers that are kept from one save to the next."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from ppx_hooks._support.internals import sharded_tensors
 from ppx_hooks._support.models import devices, modules
 from ppx_hooks._support.serialization import codec
-from ppx_hooks.checkpoints.pinning import pinned_like
+
+_ALIGNMENT = 64
 
 
 class Stage:
@@ -39,7 +41,7 @@ class Stage:
             spare.clear()  # Free what no longer fits before making what is missing.
         far = {key for key, t in dense.items() if devices.copies_in_background(t.device)}
         lacking = [key for key in dense if key in far and key not in copies]
-        copies.update(zip(lacking, pinned_like([dense[key] for key in lacking]), strict=True))
+        copies.update(zip(lacking, _pinned_like([dense[key] for key in lacking]), strict=True))
         for key, tensor in dense.items():
             if key not in copies:  # With the same strides, on which fused optimizers rely.
                 copies[key] = torch.empty_like(tensor, device="cpu")
@@ -70,3 +72,40 @@ def identity(tensor: Tensor) -> Any:
         return id(tensor)
     # Empty shards have no address, though the tensors that they belong to differ.
     return local.data_ptr() or id(tensor), local.shape, local.stride(), local.dtype, local.device
+
+
+def _pinned_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return an empty pinned tensor for each, with its shape, its dtype and its order in memory.
+
+    torch rounds each pinned allocation up to a power of two, which can nearly double a model. So
+    the buffers are cut from a few blocks that have such sizes already.
+    """
+    sizes, places = pack([tensor.nbytes for tensor in tensors])
+    blocks = [torch.empty(n, dtype=torch.uint8, device="cpu", pin_memory=True) for n in sizes]
+    buffers = []
+    for tensor, (block, start) in zip(tensors, places, strict=True):
+        # A slice of a storage is a storage of its own, so a file gets no more than the tensor.
+        storage = blocks[block].untyped_storage()[start : start + tensor.nbytes]
+        strides = torch.empty_like(tensor, device="meta").stride()
+        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        buffers.append(empty.set_(storage, 0, tensor.shape, strides))
+    return buffers
+
+
+def pack(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """Return the sizes of some blocks, each a power of two, and each part's (block, start)."""
+    padded = [size + -size % _ALIGNMENT for size in sizes]
+    blocks: list[int] = []
+    used: list[int] = []
+    places, left = [(0, 0)] * len(sizes), sum(padded)
+    for number in sorted(range(len(sizes)), key=lambda n: -padded[n]):
+        size = padded[number]
+        block = next((n for n, whole in enumerate(blocks) if used[n] + size <= whole), len(blocks))
+        if block == len(blocks):
+            can_be_filled = 1 << left.bit_length() >> 1
+            blocks.append(max(can_be_filled, 1 << (size - 1).bit_length()))
+            used.append(0)
+        places[number] = block, used[block]
+        used[block] += size
+        left -= size
+    return blocks, places

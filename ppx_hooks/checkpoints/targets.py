@@ -1,6 +1,5 @@
 """How the tensors of a checkpoint are to be sharded, so that a rank loads only its own part."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,9 @@ from ppx_hooks._support.models import layouts, modules
 from ppx_hooks._support.models.layouts import ShardLayout
 from ppx_hooks._support.serialization import walk
 from ppx_hooks._support.serialization.walk import Place
+from ppx_hooks.checkpoints.parameters import named_tensors
+
+Models = Mapping[str, nn.Module]
 
 
 class Targets:
@@ -20,22 +22,15 @@ class Targets:
     """
 
     def __init__(
-        self,
-        models: Mapping[str, nn.Module] | None = None,
-        optimizers: Mapping[str, Any] | None = None,
+        self, models: Models | None = None, optimizers: Mapping[str, Any] | None = None
     ) -> None:
         self._by_place: dict[Place, Tensor] = {}
         self._by_key: dict[Any, Tensor] = {}
         for name, model in (models or {}).items():
             modules.reshard([model])
-            named = itertools.chain(
-                model.named_parameters(remove_duplicate=False),
-                model.named_buffers(remove_duplicate=False),
-            )
-            for wrapped, tensor in named:
+            for key, tensor in named_tensors(model).items():
                 if modules.is_sharded(tensor) or tensor.is_meta:
-                    self._by_key[key := modules.plain_name(model, wrapped)] = tensor
-                    self._by_place["models", name, key] = tensor
+                    self._by_key[key] = self._by_place["models", name, key] = tensor
                     self._by_place["training_models", name, key] = tensor
         for name, optimizer in (optimizers or {}).items():
             for number, tensor in enumerate(modules.parameters_of(optimizer)):
@@ -51,23 +46,14 @@ class Targets:
         return bool(self._by_key)
 
     def of_whole(self, place: Place, shape: tuple[int, ...]) -> Tensor | None:
-        """Return the tensor whose form a value at `place` is to take, if there is one.
-
-        A place of one key is that of a weight in a file that holds a single model.
-        """
-        found = [self._by_place.get(place[:length]) for length in range(2, 5)]
-        found += [self._by_key.get(place[0])] if len(place) == 1 else []
-        return next((t for t in found if t is not None and tuple(t.shape) == shape), None)
+        """Return the tensor whose form a value at `place` is to take, if there is one."""
+        return _of_shape([self._by_place.get(place[:length]) for length in (2, 3, 4)], shape)
 
     def of_sharded(self, place: Place, saved: ShardLayout) -> Tensor | None:
         """As `of_whole`, for what was sharded, and so may mirror a weight, as its EMA does."""
-        found = [
-            self.of_whole(place, saved.shape),
-            *(self.of_whole((key,), saved.shape) for key in reversed(place)),
-            self._by_layout.get(saved),
-            self._by_shape.get(saved.shape),
-        ]
-        return next((tensor for tensor in found if tensor is not None), None)
+        found = [self.of_whole(place, saved.shape), *map(self._by_key.get, reversed(place))]
+        found += [self._by_layout.get(saved), self._by_shape.get(saved.shape)]
+        return _of_shape(found, saved.shape)
 
     def own_parts(self, state: Any) -> Any:
         """Copy this rank's part of a state whose tensors are whole, and mapped from a file."""
@@ -85,3 +71,7 @@ class Targets:
             return copies[key]
 
         return walk.replaced(state, torch.is_tensor, copy)
+
+
+def _of_shape(tensors: list[Tensor | None], shape: tuple[int, ...]) -> Tensor | None:
+    return next((t for t in tensors if t is not None and tuple(t.shape) == shape), None)

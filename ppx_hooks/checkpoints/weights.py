@@ -10,7 +10,6 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.models import modules, states
 from ppx_hooks._support.serialization import codec, walk
 from ppx_hooks.checkpoints import finding, pretrained, store
-from ppx_hooks.checkpoints.frozen import PackReader
 from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.manager.snapshot import check_format
@@ -45,9 +44,10 @@ def read_weights(
 ) -> dict[str, Any]:
     """Return one model's weights from a checkpoint, a run's folder or a file of weights."""
     location = storage.location(source)
-    targets = Targets(None if model is None else {"main": model})
+    own = {} if model is None else {"main": model}
+    targets = Targets(own)
 
-    def select(state: Any) -> Any:
+    def weights_in(state: Any) -> Any:
         if not isinstance(state, Mapping):
             raise ValueError(f"{location} holds a {type(state).__name__}, not weights by name.")
         if trained_only and not ("format" in state and "trained" in state):
@@ -67,18 +67,18 @@ def read_weights(
             return {key: value for key, value in models[chosen].items() if key in keys}
         return models[chosen]
 
-    def own_part(path: Location) -> Any:
-        weights = store.read_part(path, select, targets=targets)
-        return PackReader(path, mapped=True).filled(weights, model)
+    def select(state: Any) -> Any:
+        return {"models": {"main": weights_in(state)}}
 
     def load(path: Location) -> Any:
         # Ranks that read different parts must not pass over different checkpoints.
         ranks = everyone() if targets.are_sharded else Ranks()
-        return store.together(ranks, lambda: own_part(path))
+        return store.together(ranks, lambda: store.read(path, own, targets, select=select))
 
     if files := pretrained.files_of(location):
-        return select(pretrained.read(files, targets))  # type: ignore[no-any-return]
-    return codec.decode(finding.load_first(location, load)[1])  # type: ignore[no-any-return]
+        return weights_in(pretrained.read(files, targets))  # type: ignore[no-any-return]
+    _, state = finding.load_first(location, load)
+    return codec.decode(state["models"]["main"])  # type: ignore[no-any-return]
 
 
 def load_weights(

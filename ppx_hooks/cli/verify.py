@@ -4,8 +4,7 @@ import argparse
 from typing import Any
 
 from ppx_hooks import storage
-from ppx_hooks.checkpoints import finding, store
-from ppx_hooks.checkpoints.frozen import PackReader
+from ppx_hooks.checkpoints import archive, finding, frozen, store
 from ppx_hooks.cli import output
 from ppx_hooks.manager.snapshot import check_format
 from ppx_hooks.records import files, layout, status
@@ -18,7 +17,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     paths, promised, faults = _checkpoints_of(source)
     if not paths and not faults:
         raise FileNotFoundError(f"There is no checkpoint at {source}.")
-    packs: dict[str, Any] = {}
+    packs: set[Location] = set()
     found: list[Any] = [{"path": str(path), "fault": fault} for path, fault in faults.items()]
     for path in paths:
         fault = _fault_of(path, packs)
@@ -47,23 +46,22 @@ def _bests_of(source: Location) -> tuple[list[Location], dict[Location, str]]:
     for folder in finding.best_folders(source / "best") + finding.best_folders(source):
         try:
             kept = finding.read_best_record(folder)["kept"]
-            paths += [folder / store.name_of(item["iteration"]) for item in kept]
+            paths += [folder / layout.name_of(item["iteration"]) for item in kept]
         except ValueError as error:
             faults[folder / finding.BEST_RECORD] = str(error)
     return paths, faults
 
 
-def _fault_of(path: Location, packs: dict[str, Any]) -> str | None:
+def _fault_of(path: Location, sound_packs: set[Location]) -> str | None:
     """Check all bytes, with those of shared frozen tensors, and hold no tensor in memory."""
     if not path.exists():
         return "It is missing."
     try:
-        if not path.is_file():
+        if path.is_file():
+            check_format(state := archive.read(path, mapped=True))
+            frozen.verify_packs(path, state, sound_packs)
+        else:
             store.verify(path)
-            return None
-        state = store.read_part(path, lambda state: state)
-        check_format(state)
-        store.with_frozen(state, PackReader(path, mapped=True, packs=packs), {})
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         return str(error)
     return None

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from ppx_hooks._support.internals.tensors import version
 from ppx_hooks._support.models import devices, layouts, modules
+from ppx_hooks._support.objects.variables import MODULE_TABLES
 from ppx_hooks._support.serialization import codec
-from ppx_hooks._support.variables import MODULE_TABLES
 from ppx_hooks.distributed import adapters, constructors
 
 # The methods by which modules set their tensors: torch's, and that of transformers and timm.

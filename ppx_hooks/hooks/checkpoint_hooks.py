@@ -4,7 +4,7 @@ import functools
 
 from ppx_hooks import storage
 from ppx_hooks._support import arguments
-from ppx_hooks.checkpoints.start import StartFrom
+from ppx_hooks.checkpoints.resuming import StartFrom
 from ppx_hooks.extensions import Checkpoint
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.hooks.base_hook import Preset

@@ -44,8 +44,8 @@ class Journal(Protocol):
 class Location(abc.ABC):
     """A file or a folder, on a disk or in an object store. Folders come with their first file.
 
-    Changes take effect in the order in which they were made, and a read sees them. An object store
-    makes them in the background, so they are safe from a crash only once `wait` has returned.
+    Writes take effect in order, a removal only after the writes before it, and a read sees both. An
+    object store makes them in the background, so they are safe from a crash only after `wait`.
     """
 
     is_remote = False

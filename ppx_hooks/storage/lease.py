@@ -4,6 +4,7 @@ It stands in for the kernel's locks where there are none: in object stores and o
 file systems. No two machines' clocks are ever compared.
 """
 
+import abc
 import contextlib
 import json
 import math
@@ -13,7 +14,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -33,22 +34,6 @@ class Versioned(NamedTuple):
 
     content: bytes
     version: Any
-
-
-class LeaseFile(Protocol):
-    """The small file that says who holds a lease."""
-
-    def read(self) -> Versioned | None:
-        """Return the file, or None if there is none."""
-
-    def swap(self, expected: Versioned | None, content: bytes) -> Versioned | None:
-        """Write the file if it is still as `expected`, and return it. Otherwise return None."""
-
-    def age(self) -> float:
-        """Return at least how many seconds ago the file was written, by the storage's clock."""
-
-    def clear(self, expected: Versioned) -> None:
-        """Mark the lease as free, if the file is still as `expected`."""
 
 
 def seconds_from(variable: str, default: float) -> float:
@@ -132,13 +117,15 @@ def confirm_leases(target: Location | str) -> None:
             lease.confirm()
 
 
-class Lease:
-    """One run's hold on a folder. Call `acquire` on rank 0, and `follow` on other ranks."""
+class Lease(abc.ABC):
+    """One run's hold on a folder, by the small file at `path`, which a subclass reads and writes.
 
-    def __init__(self, path: Location, file: LeaseFile) -> None:
-        self.folder, self._file = path.parent.resolve(), file
-        self._shown = path.parent
-        self._key = os.getpid(), str(path.resolve())
+    Call `acquire` on rank 0, and `follow` on other ranks.
+    """
+
+    def __init__(self, path: Location) -> None:
+        self.folder, self._shown = path.parent.resolve(), path.parent
+        self._entry = os.getpid(), str(path.resolve())
         self._own = describe_self(self.folder)
         self._holder: str = self._own["id"]
         self._held: Versioned | None = None
@@ -149,21 +136,37 @@ class Lease:
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="ppx_hooks lease", daemon=True)
 
+    @abc.abstractmethod
+    def _read(self) -> Versioned | None:
+        """Return the file, or None if there is none."""
+
+    @abc.abstractmethod
+    def _swap(self, expected: Versioned | None, content: bytes) -> Versioned | None:
+        """Write the file if it is still as `expected`, and return it. Otherwise return None."""
+
+    @abc.abstractmethod
+    def _clear(self, expected: Versioned) -> None:
+        """Mark the lease as free, if the file is still as `expected`."""
+
+    def _age(self) -> float:
+        """Return at least how many seconds ago the file was written, by the storage's clock."""
+        return 0.0
+
     def acquire(self) -> None:
         """Take the lease. Wait out a holder that has gone silent, and refuse one that renews."""
-        earlier = _LEASES.get(self._key)
+        earlier = _LEASES.get(self._entry)
         if earlier is not None and not earlier._released.is_set():
             raise refusal(self._shown, self._own)
         watched, deadline = None, 0.0
         while self._held is None:
-            found = self._file.read()
+            found = self._read()
             holder = holder_in(found.content) if found else {}
             if holder.get("id") == self._holder:  # The swap worked, and its answer was lost.
                 self._held = found
             elif not holder or is_running(holder) is False:
-                self._held = self._file.swap(found, self._content())
+                self._held = self._swap(found, self._content())
             elif watched is None:
-                watched, left = found, holder["seconds"] - self._file.age()
+                watched, left = found, holder["seconds"] - self._age()
                 deadline = time.monotonic() + left
                 if left > 0:
                     say(
@@ -175,16 +178,16 @@ class Lease:
             elif (left := deadline - time.monotonic()) > 0:
                 time.sleep(min(left, 0.5))
             else:
-                self._held = self._file.swap(found, self._content())
+                self._held = self._swap(found, self._content())
         self._renewed_at = time.monotonic()
-        _LEASES[self._key] = self
+        _LEASES[self._entry] = self
         self._thread.start()
 
     def follow(self) -> None:
         """Tie this process's writes to the lease that another rank has just taken."""
-        found = self._file.read()
+        found = self._read()
         self._holder = holder_in(found.content if found else b"").get("id", self._holder)
-        _LEASES[self._key] = self
+        _LEASES[self._entry] = self
 
     def is_valid(self) -> bool:
         """Ask the storage whether the lease is still this run's."""
@@ -206,7 +209,7 @@ class Lease:
         return json.dumps(self._own | {"renewal": self._renewals}).encode()
 
     def _look(self) -> Versioned | None:
-        found = None if self._is_lost else self._file.read()
+        found = None if self._is_lost else self._read()
         if found is None or holder_in(found.content).get("id") != self._holder:
             self._is_lost = True
             return None
@@ -216,7 +219,7 @@ class Lease:
         with self._turn:
             while self._held is not None and not self._is_lost:
                 started = time.monotonic()
-                if renewed := self._file.swap(self._held, self._content()):
+                if renewed := self._swap(self._held, self._content()):
                     self._held, self._renewed_at = renewed, started
                     return
                 self._held = self._look()  # An earlier renewal's answer may have been lost.
@@ -233,7 +236,7 @@ class Lease:
             self._thread.join()
             with contextlib.suppress(OSError):
                 if found := self._look():
-                    self._file.clear(found)
+                    self._clear(found)
         self._held = None
-        if not self._is_lost and _LEASES.get(self._key) is self:
-            del _LEASES[self._key]
+        if not self._is_lost and _LEASES.get(self._entry) is self:
+            del _LEASES[self._entry]

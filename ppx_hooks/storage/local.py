@@ -1,6 +1,8 @@
 """Files on a local or mounted file system."""
 
 import contextlib
+import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from ppx_hooks.storage import disk, local_lock
+from ppx_hooks.storage import local_lock
 from ppx_hooks.storage.base import Journal, Location, Lock
 from ppx_hooks.storage.lease import confirm_leases
 
@@ -68,15 +70,30 @@ class LocalLocation(Location):
         return contextlib.nullcontext(str(self.path))
 
     @contextlib.contextmanager
-    def commit(self, expected_size: int = 0) -> Iterator[BinaryIO]:
+    def commit(self, expected_size: int = 0, synced: bool = True) -> Iterator[BinaryIO]:
+        """Write under a hidden name, and rename the file once it is on the disk."""
         confirm_leases(self)
-        with disk.replacing(self.path, Path(str(self.unfinished))) as file:
-            yield file
+        self.parent.create_folder()
+        temporary = Path(str(self.unfinished))
+        try:
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                if synced:
+                    _sync(file.fileno())
             confirm_leases(self)
+            temporary.replace(self.path)
+            if synced:
+                _sync_path(self.path.parent)
+        except OSError as error:
+            if error.errno is not None:
+                error.filename = str(self)
+            raise
+        finally:
+            temporary.unlink(missing_ok=True)
 
     def write_record(self, data: bytes, synced: bool) -> None:
-        confirm_leases(self)
-        with disk.replacing(self.path, Path(str(self.unfinished)), synced) as file:
+        with self.commit(synced=synced) as file:
             file.write(data)
 
     def journal(self) -> Journal:
@@ -91,16 +108,44 @@ class LocalLocation(Location):
 
     def move(self, target: Location) -> None:
         confirm_leases(self)
-        path = Path(str(target))
-        disk.make_folder(path.parent)
-        self.path.rename(path)
-        disk.sync_path(path.parent)
+        target.parent.create_folder()
+        _sync_path(self.path.rename(str(target)).parent)
 
     def lock(self, name: str = ".lock") -> Lock:
+        self.resolve().create_folder()
         return local_lock.acquire(self / name)
 
     def create_folder(self) -> None:
-        disk.make_folder(self.path)
+        if not self.is_dir():
+            if self.parent != self:
+                self.parent.create_folder()
+            self.path.mkdir(exist_ok=True)
+            _sync_path(self.path.parent)  # So that a crash cannot take its name away.
+
+
+def _sync(descriptor: int) -> None:
+    """Wait until an open file is on the disk, where the file system can tell."""
+    try:
+        os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in {*local_lock.UNSUPPORTED, errno.ENOTTY}:
+            raise
+
+
+def _sync_path(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # Some network file systems refuse to open or to sync a folder.
+        refusals = {errno.EACCES, errno.EPERM, errno.EBADF, *local_lock.UNSUPPORTED}
+        if not (path.is_dir() and error.errno in refusals):
+            raise
 
 
 def _raise(error: OSError) -> None:
@@ -145,14 +190,14 @@ class _LocalJournal:
     def rewind(self, size: int) -> None:
         confirm_leases(self._location)
         if not self._path.exists():
-            disk.make_folder(self._path.parent)
+            self._location.parent.create_folder()
             self._path.touch()
         if self._location.size() > size:
             os.truncate(self._path, size)
         self._torn_at = None
 
     def sync(self) -> None:
-        disk.sync_path(self._path)
+        _sync_path(self._path)
 
     def close(self) -> None:
         self._mend()

@@ -10,33 +10,25 @@ import uuid
 import weakref
 from pathlib import Path
 
-from ppx_hooks.storage import disk, lease
+from ppx_hooks.storage import lease
 from ppx_hooks.storage.base import UNFINISHED, Location, Lock
 from ppx_hooks.storage.lease import Lease, Versioned
 
-_NO_LOCKS = disk.UNSUPPORTED | {errno.ENOLCK, 524}  # Linux's own ENOTSUPP, which NFS lets out.
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
+_NO_LOCKS = UNSUPPORTED | {errno.ENOLCK, 524}  # Linux's own ENOTSUPP, which NFS lets out.
 _HELD: "weakref.WeakSet[_KernelLock]" = weakref.WeakSet()
 
 
 def acquire(file: Location) -> Lock:
     """Take the lock whose file is `file`, or raise if a live run has it."""
     path = Path(str(file.resolve()))
-    disk.make_folder(path.parent)
     _check_abilities(Path(str(file.parent)))
     try:
         return _KernelLock(path, file.parent)
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
-    lease_file = _LeaseFile(path)
-    found = lease_file.read()
-    holder = lease.holder_in(found.content) if found else {}
-    # A local write cannot be fenced off, so a holder that is merely paused keeps the folder.
-    if holder.get("folder") == file.parent.resolve().hashed and lease.is_running(holder):
-        raise lease.refusal(file.parent, holder)
-    held = Lease(file, lease_file)
-    held.acquire()
-    return held
+    return _FileLease(file, path)
 
 
 def _check_abilities(folder: Path) -> None:
@@ -109,36 +101,40 @@ def _close_inherited_locks() -> None:
 os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
-class _LeaseFile:
-    """A lease's file on a file system without locks.
+class _FileLease(Lease):
+    """A lease on a file system without locks.
 
     Comparing and writing are two steps here. So a new holder looks again after a moment, and every
     commit looks once more: of two runs that start together, only one goes on.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: Location, path: Path) -> None:
+        super().__init__(file)
         self._path = path
-        self._has_written = False
+        holder = lease.holder_in(found.content) if (found := self._read()) else {}
+        # A local write cannot be fenced off, so a holder that is merely paused keeps the folder.
+        if holder.get("folder") == self.folder.hashed and lease.is_running(holder):
+            raise lease.refusal(file.parent, holder)
+        self.acquire()
 
-    def read(self) -> Versioned | None:
+    def _read(self) -> Versioned | None:
         with contextlib.suppress(FileNotFoundError):
             return Versioned(self._path.read_bytes(), None)
         return None
 
-    def swap(self, expected: Versioned | None, content: bytes) -> Versioned | None:
-        if self.read() != expected:
+    def _swap(self, expected: Versioned | None, content: bytes) -> Versioned | None:
+        if self._read() != expected:
             return None
         temporary = self._path.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
-        with disk.replacing(self._path, temporary) as file:
-            file.write(content)
-        if not self._has_written:
-            self._has_written = True
+        try:
+            temporary.write_bytes(content)
+            temporary.replace(self._path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        if self._held is None:
             time.sleep(0.1)
-        found = self.read()
+        found = self._read()
         return found if found and found.content == content else None
 
-    def age(self) -> float:
-        return 0.0
-
-    def clear(self, expected: Versioned) -> None:
+    def _clear(self, expected: Versioned) -> None:
         self._path.unlink(missing_ok=True)

@@ -26,14 +26,19 @@ class Sink(io.RawIOBase):
         return view.nbytes
 
 
-def source(size: int, read: Callable[[int, int], bytes | memoryview]) -> BinaryIO:
-    """Return a file object of `size` bytes. ``read(start, end)`` may stop before `end`."""
-    return io.BufferedReader(_Source(size, read))
+def source(size: int, fetch: Callable[[int, int], bytes]) -> BinaryIO:
+    """Return a file object of `size` bytes, whose ranges come from ``fetch(start, end)``."""
+    return io.BufferedReader(_Source(size, fetch))
 
 
 class _Source(io.RawIOBase):
-    def __init__(self, size: int, read: Callable[[int, int], bytes | memoryview]) -> None:
-        self._size, self._read, self._position = size, read, 0
+    """A fetch may be a request, so it reaches further ahead the longer the reading is in order."""
+
+    _LEAST, _MOST = 1 << 16, 1 << 25
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._size, self._fetch, self._position = size, fetch, 0
+        self._start, self._fetched = 0, memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -47,8 +52,12 @@ class _Source(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._size)
-        data = self._read(self._position, end) if end > self._position else b""
+        at, end = self._position, self._start + len(self._fetched)
+        if at < self._size and not self._start <= at < end:
+            ahead = 2 * len(self._fetched) if 0 <= at - end < self._LEAST else 0
+            count = min(max(ahead, len(buffer), self._LEAST), self._MOST, self._size - at)
+            self._start, self._fetched = at, memoryview(self._fetch(at, at + count))
+        data = self._fetched[at - self._start :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

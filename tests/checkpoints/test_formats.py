@@ -102,7 +102,7 @@ def write_fixture(folder):
         os.chdir(folder)  # So that the records hold no path of this machine.
         with anonymous():
             train("run", 8, np.arange(3))
-            with mock.patch("ppx_hooks.checkpoints.packing._LEAST_PACK", 1000):  # Small files.
+            with mock.patch("ppx_hooks.checkpoints.frozen._LEAST_PACK", 1000):  # Small files.
                 frozen_run("frozen", 1)
         on_ranks(2, "-m", "tests.checkpoints.test_formats", ".")
         return

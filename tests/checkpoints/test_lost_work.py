@@ -128,6 +128,18 @@ def test_a_loop_of_ones_own_sees_the_restored_counters_before_it_starts():
     assert names("result") == {"checkpoints", "log.jsonl", "run.json", "status.json"}
 
 
+def test_a_checkpoint_that_serves_one_loop_after_another_looks_into_each_ones_folder():
+    checkpoint, starts = ext.Checkpoint(), []
+    for out_dir in ("a", "b"):
+        manager = ppx.ExtensionsManager(make_model(), [], 2, iters_per_epoch=1, out_dir=out_dir)
+        manager.extend(checkpoint)
+        starts.append(manager.epoch)
+        while not manager.stop_trigger:
+            with manager.run_iteration():
+                pass
+    assert (starts, names("b/checkpoints")) == ([0, 0], {"iter_1.pt", "iter_2.pt"})
+
+
 def test_a_later_save_of_an_iteration_replaces_the_earlier():
     def save_twice(manager):
         if manager.iteration == 6:

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppx_hooks.checkpoints.pinning import pack
+from ppx_hooks.checkpoints.staging import pack
 
 
 @given(st.lists(st.integers(0, 5000), max_size=20))

@@ -1,5 +1,6 @@
 """Real processes, real signals."""
 
+import functools
 import signal
 import subprocess
 import sys
@@ -11,32 +12,35 @@ import torch
 
 from ppx_hooks import extensions as ext
 from tests.checkpoints import job
-from tests.ranks import on_ranks
+from tests.ranks import forked
 from tests.support import (
     ROOT,
     assert_same,
     child_environment,
     idle_trainer,
     read_log,
-    run_python,
 )
 
 
 def run_job(what, iteration):
     """Run the job in a process of its own, and return its exit status and its output."""
-    done = on_ranks(1, job.__file__, "run", what, iteration, check=False)
-    return done.returncode[0], done.stdout + done.stderr
+    done = forked(job.__file__, "run", what, iteration, check=False)
+    return done.returncode, done.stdout + done.stderr
 
 
 def saved():
     return sorted(path.name for path in Path("run/checkpoints").iterdir())
 
 
+@functools.cache
+def straight_run():
+    job.train("straight")
+    return torch.load("straight/final.pt"), read_log("straight/log.jsonl")
+
+
 def assert_ends_as_the_straight_run():
     job.train("run")
-    job.train("straight")
-    assert_same(torch.load("run/final.pt"), torch.load("straight/final.pt"))
-    assert read_log("run/log.jsonl") == read_log("straight/log.jsonl")
+    assert_same((torch.load("run/final.pt"), read_log("run/log.jsonl")), straight_run())
     assert saved() == ["iter_16.pt", "iter_20.pt", "iter_24.pt"]
 
 
@@ -115,7 +119,9 @@ def test_handlers_are_put_back_and_a_thread_needs_none():
 
 def test_a_short_kill_soak():
     options = "--faults", 18, "--per-run", 3, "--methods", "fork", "--seed", 1
-    done = run_python(ROOT / "benchmarks/kill_soak.py", *options)
+    folder = str(ROOT / "benchmarks")
+    program = f"import sys; sys.path.append({folder!r}); import kill_soak; kill_soak.main()"
+    done = forked("-c", program, *options)
     assert "bit-identical" in done.stdout
 
 

@@ -1,53 +1,26 @@
 """ppx check. Each life is a real process that is killed."""
 
-import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from ppx_hooks.cli import check
+from tests import ranks
 from tests.runs import script
 from tests.runs.parts import answer, command
-from tests.support import ROOT, child_environment
-
-pytestmark = pytest.mark.xdist_group("check")
-
-
-FORKER = """
-import json, os, sys
-import torch._dynamo
-from tests.runs import script
-
-while line := sys.stdin.readline():
-    if not (child := os.fork()):
-        fault, environment, folder, log = json.loads(line)
-        del line
-        os.chdir(folder)
-        os.environ.update(environment)
-        sys.stderr = sys.stdout = open(log, "w", buffering=1)
-        sys.exit(script.main(fault))
-    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
-"""
-
-
-@pytest.fixture(scope="module")
-def forker():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", FORKER], env=child_environment(), **pipes) as own:
-        yield own
+from tests.support import ROOT
 
 
 @pytest.fixture
-def forked(forker, monkeypatch):
+def forked(monkeypatch):
     """Fork each life from a process that has imported torch, which spares most of its time."""
 
     def run_until(done, command, environment, log):
-        life = [command[-1], environment, os.getcwd(), log.name]
-        print(json.dumps(life), file=forker.stdin, flush=True)
-        return int(forker.stdout.readline())
+        ended = ranks.forked(*command[1:], check=False, **environment)
+        log.write((ended.stdout + ended.stderr).encode())
+        return ended.returncode
 
     monkeypatch.setattr(check, "_run_until", run_until)
 
@@ -108,5 +81,6 @@ def test_a_launcher_is_rehearsed_on_all_its_ranks(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher += ["--run-path", "--start-method=fork"]  # The ranks need not import torch again.
     result = answer("check", *launcher, "--max-restarts=3", script.__file__, "ranks")
     assert (result["ranks"], result["ended_at"], os.listdir()) == (2, 10, [])

@@ -1,9 +1,17 @@
+import functools
 import os
 import uuid
+from datetime import timedelta
 
+import botocore.session
 import pytest
 
+from ppx_hooks.storage.remote import client as remote_client
 from tests.storage import servers
+
+# Each session of botocore would read its description of S3 again, which takes 0.1 s.
+ONE_LOADER = functools.cache(botocore.session.create_loader)
+SHORT_PAUSES = {"init_backoff": timedelta(seconds=0.002), "max_backoff": timedelta(seconds=0.01)}
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +65,8 @@ def s3(session_proxy, monkeypatch):
         monkeypatch.delenv(name)
     for name, value in servers.environment(proxy.port).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(botocore.session, "create_loader", ONE_LOADER)
+    monkeypatch.setattr(remote_client, "_BACKOFF", SHORT_PAUSES)
     proxy.requests.clear()
     yield Bucket(proxy, client)
     proxy.fault = lambda request: None

@@ -58,7 +58,6 @@ def test_changes_that_have_piled_up_leave_what_they_would_have_in_order(changes)
     outbox.add(Change(go.wait, "held"))
     for number, (kind, key) in enumerate(changes):
         outbox.add(Change(lambda number=number: apply(store, number), key, kind=kind))
-        outbox.drop_replaced()
         apply(expected, number)
     go.set()
     outbox.wait()

@@ -20,6 +20,7 @@ from ppx_hooks.checkpoints import store
 from ppx_hooks.storage import location
 from tests.checkpoints.parts import BASE, make_frozen_model, train_frozen
 from tests.extensions.boards import curve, read_board
+from tests.ranks import forked
 from tests.runs.parts import until
 from tests.storage import servers
 from tests.support import (
@@ -322,8 +323,21 @@ def test_other_stores_are_asked_and_name_their_credentials(s3, monkeypatch, sche
     assert os.listdir() == []
 
 
+def test_a_loop_that_an_error_ends_uploads_its_last_rows_while_python_exits(s3):
+    script = f"""
+import ppx_hooks as ppx
+manager = ppx.ExtensionsManager({{}}, [], 9, iters_per_epoch=1, out_dir={s3.run!r})
+manager.extend(ppx.extensions.LogReport())
+for divisor in (2, 1, 0):
+    with manager.run_iteration():
+        ppx.report({{"x": 1 / divisor}})
+"""
+    assert "ZeroDivisionError" in forked("-c", script, check=False).stderr
+    assert [json.loads(row)["x"] for row in s3.read("run/log.jsonl").splitlines()] == [0.5, 1]
+
+
 def test_a_long_log_is_uploaded_a_few_times_in_all(s3):
-    trainer = idle_trainer(lambda _, batch: {"x": batch}, max_iterations=20_000, out_dir=s3.run)
+    trainer = idle_trainer(lambda _, batch: {"x": batch}, max_iterations=8000, out_dir=s3.run)
     trainer.extend(log := ext.LogReport(), trigger=(1, "iteration"))
 
     def store(manager):
@@ -332,10 +346,10 @@ def test_a_long_log_is_uploaded_a_few_times_in_all(s3):
         objects.append(len(s3.names()))
 
     objects = []
-    trainer.extend(store, trigger=(250, "iteration"))
+    trainer.extend(store, trigger=(100, "iteration"))
     trainer.run(range(10**6))
     content = s3.read("run/log.jsonl")
-    assert [json.loads(line)["train/x"] for line in content.splitlines()] == list(range(20_000))
+    assert [json.loads(line)["train/x"] for line in content.splitlines()] == list(range(8000))
     assert sum(r.size for r in s3.proxy.requests if "log.jsonl" in r.key) < 5 * len(content)
     assert max(objects) < 25
 

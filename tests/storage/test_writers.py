@@ -73,7 +73,7 @@ def test_only_the_runs_own_uploads_are_aborted_also_where_a_prefix_finds_none(s3
 
 
 def test_a_live_run_is_refused_and_a_killed_one_is_cleaned_up_after(s3):
-    with held_in_its_second_upload(s3, 12) as (child, _, ended):
+    with held_in_its_second_upload(s3, 6) as (child, _, ended):
         with pytest.raises(RuntimeError, match=rf"Another live run .*process {child.pid}"):
             job.train(s3.run, 12)
         child.kill()
@@ -94,7 +94,7 @@ def test_a_run_that_was_paused_past_its_lease_changes_nothing(s3, capsys):
             go_on.wait()
 
     held = threading.Event()
-    with held_in_its_second_upload(s3, 3) as (child, go_on, ended):
+    with held_in_its_second_upload(s3, 1.5) as (child, go_on, ended):
         # A renewal that was on its way at the pause would tell the next run that this one lives.
         s3.proxy.fault = hold_a_renewal
         until(held.is_set)

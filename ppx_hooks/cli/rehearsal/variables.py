@@ -1,23 +1,16 @@
 """Values by name, as short texts that are equal in two processes exactly if the values are."""
 
 import inspect
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ppx_hooks._support.variables import (
-    MOST_ITEMS,
-    generator_state,
-    hashed,
-    is_framework,
-    text_of,
-    variables_below,
-)
+from ppx_hooks._support import rng
+from ppx_hooks._support.objects.variables import is_framework, text_of, variables_below
+from ppx_hooks._support.objects.walk import SHORT
+from ppx_hooks._support.serialization.digests import digest
 from ppx_hooks.batches.structure import fields_of
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
@@ -30,7 +23,6 @@ Values = dict[str, str]
 
 def inputs_of_update(manager: ExtensionsManager) -> dict[str, Values]:
     """Return what the coming update is given."""
-    generators = {"torch": torch.default_generator, "random": random, "numpy": np.random}
     groups = {
         f"{name}.param_groups[{number}]": {k: v for k, v in group.items() if k != "params"}
         for name, optimizer in manager.optimizers.items()
@@ -38,7 +30,7 @@ def inputs_of_update(manager: ExtensionsManager) -> dict[str, Values]:
     }
     return {
         "batch": dict(_leaves("batch", manager.batch)),
-        "random": {name: hashed(generator_state(g)) for name, g in generators.items()},
+        "random": _flat(rng.GLOBAL),
         "hyperparameters": _flat(groups),
     }
 
@@ -85,7 +77,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _leaves(f"{name}.{key}", item)
     elif isinstance(value, list | tuple):
         items = [leaf for n, item in enumerate(value) for leaf in _leaves(f"{name}[{n}]", item)]
-        yield from items if len(items) <= MOST_ITEMS else [(name, hashed(items))]
+        yield from items if len(items) <= SHORT else [(name, f"#{digest(items)}")]
 
 
 # Where a cause may lie.

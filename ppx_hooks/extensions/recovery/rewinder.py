@@ -8,12 +8,12 @@ from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
-from ppx_hooks.checkpoints.targets import Targets
 from ppx_hooks.extensions.recovery import thresholds
 from ppx_hooks.extensions.recovery.ledger import Ledger
 from ppx_hooks.extensions.recovery.narrator import Narrator
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.records import layout
 from ppx_hooks.storage import Location
 
 
@@ -50,7 +50,7 @@ class Rewinder:
             floor = self._ledger.plan.floor
             found = [(floor, self._start)] if self._start.exists() else []
             for checkpoint in self._checkpoints:
-                found += store.listed(checkpoint.folder, checkpoint.suffix).items()
+                found += layout.listed(checkpoint.folder, checkpoint.suffix).items()
             return [path for n, path in sorted(found, key=lambda f: -f[0]) if floor <= n <= latest]
 
         return self._manager.ranks.on_main("the checkpoints", look)
@@ -88,8 +88,7 @@ class Rewinder:
 
     def _load(self, manager: ExtensionsManager) -> None:
         def read(path: Location) -> Any:
-            targets = Targets(manager.models, manager.optimizers)
-            return store.together(manager.ranks, lambda: store.read(path, manager.models, targets))
+            return store.read_into_run(path, manager, manager.ranks)
 
         plan = self._ledger.plan
         if plan.going_back is None or manager.stage != "training":  # A resume will go back.

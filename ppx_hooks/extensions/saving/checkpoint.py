@@ -10,14 +10,15 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_SNAPSHOT
 from ppx_hooks._support.rng import warn_of_hidden_generators
 from ppx_hooks.checkpoints import finding, frozen, store
-from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume
+from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume, StartFrom
 from ppx_hooks.checkpoints.saver import Saver, SaveRequest, saver_of
-from ppx_hooks.checkpoints.start import StartFrom
+from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.safeguards import add_record, add_safeguards
 from ppx_hooks.extensions.saving.preemption import Preemption
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.snapshot.settings import CHOICES
+from ppx_hooks.records import layout
 from ppx_hooks.storage import Location, Lock, PathOrUrl
 from ppx_hooks.triggers import TimeTrigger
 
@@ -85,7 +86,8 @@ class Checkpoint(StockExtension):
         self._saved: tuple[int, int, str | None] | None = None  # The moment of the last save.
         self._saver: Saver | None = None
         self._lock: Lock | None = None
-        self._preloaded: tuple[Chooser, tuple[Any, ...]] | None = None
+        self._loaded: tuple[int | None, Lineage]  # Of the state that the script itself has loaded.
+        self._preloaded: tuple[Any, ...] | None = None  # The run's progress after `preload`.
         self.warden: Warden | None = None
         self._preemption = Preemption(self._save_unless_saved)
 
@@ -117,11 +119,13 @@ class Checkpoint(StockExtension):
 
     # Resuming: `Chooser` picks and reads a checkpoint, and the manager loads its state.
 
-    def _chooser_for(self, manager: ExtensionsManager) -> Chooser:
+    def _chooser(self, manager: ExtensionsManager, ranks: Ranks) -> Chooser:
         # What `preload` has loaded is not to be taken for a state that the script has loaded.
-        if self._preloaded is not None and self._preloaded[1] == _progress(manager):
-            return self._preloaded[0]
-        return Chooser(manager, self.name, self._folder_in(manager), self.suffix, self._lineage)
+        if self._preloaded != _progress(manager):
+            self._loaded = manager.iteration if manager.resumed else None, self._lineage
+        self._preloaded = None
+        folder = self._folder_in(manager)
+        return Chooser(manager, ranks, self.name, folder, self.suffix, *self._loaded)
 
     def _resume_in(self, manager: ExtensionsManager) -> Resume:
         """If one Checkpoint starts anew all do, or another would bring the old run back."""
@@ -130,16 +134,17 @@ class Checkpoint(StockExtension):
 
     def preload(self, manager: ExtensionsManager) -> None:
         """Load the state for a loop that reads its counters before it starts. No file changes."""
-        chooser = self._chooser_for(manager)
-        choice = chooser.choose(manager, self._resume_in(manager))
+        choice = self._chooser(manager, Ranks()).choose(self._resume_in(manager))
         if choice.state is not None:
             self._load(manager, choice)
-        self._preloaded = chooser, _progress(manager)
+        self._preloaded = _progress(manager)
 
     def restore(self, manager: ExtensionsManager) -> None:
-        resume, chooser = self._resume_in(manager), self._chooser_for(manager)
-        manager.ranks.on_main("locking the run's folder", lambda: self._claim(manager))
-        choice = chooser.choose_and_clear(manager, resume)
+        ranks = manager.ranks
+        resume, chooser = self._resume_in(manager), self._chooser(manager, ranks)
+        ranks.on_main("locking the run's folder", lambda: self._claim(manager))
+        choice = chooser.choose(resume)
+        ranks.on_main("setting checkpoints aside", lambda: chooser.clear_the_way(resume, choice))
         if choice.state is not None:
             if chooser.loaded_iteration is not None and choice.is_own:
                 manager.say(
@@ -181,7 +186,7 @@ class Checkpoint(StockExtension):
         """
 
         def set_aside() -> bool:
-            present = store.listed(self.folder, self.suffix)
+            present = layout.listed(self.folder, self.suffix)
             later = [path for n, path in present.items() if n > iteration]
             for path in later:
                 aside = path.set_aside()
@@ -273,7 +278,7 @@ class Checkpoint(StockExtension):
             self._being_deleted = [*waiting, *stale]
 
     def _path(self, iteration: int) -> Location:
-        return self.folder / store.name_of(iteration, self.suffix)
+        return self.folder / layout.name_of(iteration, self.suffix)
 
     def on_exception(self, manager: ExtensionsManager) -> None:
         if self._saver is not None and self._preemption.impatient:

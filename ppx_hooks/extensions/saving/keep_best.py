@@ -13,6 +13,7 @@ from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
+from ppx_hooks.records import layout
 from ppx_hooks.reporting.summaries import Summary, means
 from ppx_hooks.storage import Location
 from ppx_hooks.triggers import Reported
@@ -99,7 +100,7 @@ class KeepBest(StockExtension):
             if record is None:
                 return [], [], {}
             self._basis = {"basis": record["basis"]} if "basis" in record else {}
-            store.remove_debris(self.folder)
+            layout.remove_debris(self.folder)
             for iteration in record["replaced"]:
                 store.remove(self._path(iteration))
             stays = self._survives_rollback if is_rollback else self._is_sound
@@ -213,7 +214,7 @@ class KeepBest(StockExtension):
         self.kept, self._spare = [], []
 
     def _path(self, iteration: int) -> Location:
-        return self.folder / store.name_of(iteration)
+        return self.folder / layout.name_of(iteration)
 
     def _request(self, manager: ExtensionsManager, value: float) -> None:
         saver, path = saver_of(manager), self._path(manager.iteration)

@@ -4,10 +4,11 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from ppx_hooks._support.background import Outage, OutageError, retry
 from ppx_hooks._support.console.messages import say
+from ppx_hooks.storage import streams
 from ppx_hooks.storage.lease import confirm_leases
 from ppx_hooks.storage.remote.client import Client
 from ppx_hooks.storage.remote.outbox import Outbox, outage_seconds
@@ -23,38 +24,23 @@ class Bucket:
     """
 
     def __init__(self, scheme: str, name: str) -> None:
-        self.scheme, self.name = scheme, name
+        self._address = scheme, name
         self.client = Client(scheme, name)
         self.outbox = Outbox(self.client.url)
         self.before_upload: list[Callable[[str], None]] = []
-        self._broken_off: str | None = None
 
     def __reduce__(self) -> Any:
-        return bucket_of, (self.scheme, self.name)
-
-    def persist(self, request: Callable[[], T]) -> T:
-        """Return what `request` gives, and try it again through a short outage."""
-
-        def on_failure(outage: Outage) -> None:
-            if outage.seconds > _patience():
-                raise OutageError(
-                    f"{outage.error} Gave up after {_patience():g} s. Check the network, and the "
-                    "server's address if one is set."
-                ) from None
-            if outage.failures == 1:
-                say(f"{outage.error} Trying again for up to {_patience():g} s.")
-
-        return retry(request, on_failure)
-
-    def settle(self, key: str) -> None:
-        """Wait for the changes at or under a key, so that a read sees them."""
-        if not self.outbox.is_own_thread():
-            self.outbox.settle(key, _patience())
+        return bucket_of, self._address
 
     def read(self, key: str, request: Callable[[str], T]) -> T:
-        """Return ``request(key)``, once the changes to that key have been made."""
-        self.settle(key)
-        return self.persist(lambda: request(key))
+        """Return ``request(key)``, once the changes at or under that key have been made."""
+        if not self.outbox.is_own_thread():
+            self.outbox.settle(key, _patience())
+        return persist(lambda: request(key))
+
+    def open(self, key: str, size: int) -> BinaryIO:
+        """Open an object of that size for reading."""
+        return streams.source(size, lambda *span: persist(lambda: self.client.read(key, *span)))
 
     # The outbox's tasks call the rest. Each makes one attempt.
 
@@ -64,31 +50,13 @@ class Bucket:
 
     def upload(self, key: str, parts: Iterator[bytes], size: int) -> None:
         """Write an object of about `size`, if the lease still holds after its last part."""
-        if self._broken_off is not None and self.outbox.outage is not None:
-            self._confirm(self._broken_off)  # The outage has kept it from being aborted, too.
-            self.client.abort_uploads(self._broken_off, [self._broken_off])
-        self._broken_off = None
-        first = next(parts, None)
-        if first is None:
+        if not size:  # An upload needs at least one part.
             self._confirm(key)
             self.client.put(key, b"")
             return
-
-        def confirmed(part: bytes | None) -> Iterator[bytes]:
-            while part is not None:
-                yield part
-                part = next(parts, None)
-            self._confirm(key)
-
         for note in list(self.before_upload):
             note(key)
-        stream = confirmed(first)
-        del first
-        try:
-            self.client.upload(key, stream, size)
-        except OutageError:
-            self._broken_off = key
-            raise
+        self.client.upload(key, parts, size, lambda: self._confirm(key))
 
     def delete(self, key: str) -> None:
         """Delete an object."""
@@ -102,6 +70,21 @@ class Bucket:
             self.delete_tree(folder)
         for name in [*objects, key]:
             self.delete(name)
+
+
+def persist(request: Callable[[], T]) -> T:
+    """Return what `request` gives, and try it again through a short outage."""
+
+    def on_failure(outage: Outage) -> None:
+        if outage.seconds > _patience():
+            raise OutageError(
+                f"{outage.error} Gave up after {_patience():g} s. Check the network, and the "
+                "server's address if one is set."
+            ) from None
+        if outage.failures == 1:
+            say(f"{outage.error} Trying again for up to {_patience():g} s.")
+
+    return retry(request, on_failure)
 
 
 def _patience() -> float:

@@ -1,6 +1,5 @@
 """Requests to one bucket. This is the only module that uses obstore."""
 
-import concurrent.futures
 import contextlib
 import importlib
 import os
@@ -25,8 +24,8 @@ _LIMITS = {
     "small upload": (60, 5, 240),
     "large upload": (60, 30, 240),
 }
+_BACKOFF = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=1)}
 _USED_IN: set[int] = set()  # Processes. A forked one inherits its parent's entry.
-_INSIDE = threading.local()  # obstore cannot make a request from within one on the same thread.
 
 
 def part_size(total: int) -> int:
@@ -72,9 +71,8 @@ class Client:
             self._aws = Aws(self._bucket)
         # The server's address is the user's choice, so one that starts with http:// is meant.
         client = {"allow_http": True, "timeout": timedelta(seconds=timeout)}
-        backoff = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=1)}
         retry = {"max_retries": retries, "retry_timeout": timedelta(seconds=retry_seconds)}
-        options = {"client_options": client, "retry_config": retry | {"backoff": backoff}}
+        options = {"client_options": client, "retry_config": retry | {"backoff": _BACKOFF}}
         # The error's text may quote the key that obstore could not read.
         with contextlib.suppress(self._obstore.exceptions.BaseError):
             own = self._aws.options if self._aws else {}
@@ -82,17 +80,11 @@ class Client:
         raise errors.no_credentials(self.scheme, self.url)
 
     def _request(self, key: str, send: Callable[[Any], T], kind: str = "usual") -> T:
-        if getattr(_INSIDE, "request", False):  # An upload is asking for the lease.
-            with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
-                return other_thread.submit(self._request, key, send, kind).result()
         store = self._store(kind)
         try:
-            _INSIDE.request = True
             return send(store)
         except (self._obstore.exceptions.BaseError, FileNotFoundError) as error:
             failure = errors.explain(error, self.scheme, f"{self.url}/{key}")
-        finally:
-            _INSIDE.request = False
         raise failure  # Outside the handler, so that no traceback shows the original.
 
     def head(self, key: str) -> dict[str, Any]:
@@ -117,24 +109,35 @@ class Client:
         except FileNotFoundError:  # A store answers with an empty list for an empty folder.
             raise OSError(f"{self.url}/{key} cannot be listed. Check the bucket's name.") from None
 
-    def read(self, key: str, start: int, end: int) -> list[Any]:
-        """Return a range of an object, as buffers that are fetched side by side."""
+    def read(self, key: str, start: int, end: int) -> bytes:
+        """Return a range of an object. The parts of a long one are fetched side by side."""
         starts = range(start, end, _PART_SIZE // 2)
         ranges = {"starts": list(starts), "ends": [*starts[1:], end], "coalesce": 0}
-        if len(starts) == 1:
-            return [self._request(key, lambda store: store.get_range(key, start=start, end=end))]
-        return list(self._request(key, lambda store: store.get_ranges(key, **ranges)))
+        return b"".join(self._request(key, lambda store: store.get_ranges(key, **ranges)))
 
-    def upload(self, key: str, parts: Iterator[bytes], size: int) -> None:
-        """Write an object of about `size`. The upload begins before `parts` is read."""
-        raised: list[BaseException] = []
+    def upload(
+        self, key: str, parts: Iterator[bytes], size: int, confirm: Callable[[], None]
+    ) -> None:
+        """Write an object of about `size`, unless `confirm` raises after the last part."""
+        raised: list[BaseException] = []  # obstore would wrap these in an error of its own.
+
+        def confirm_or_note() -> None:
+            try:
+                confirm()
+            except Exception as error:
+                raised.append(error)
 
         def watched() -> Iterator[bytes]:
             try:
                 yield from parts
-            except Exception as error:  # obstore would wrap it in an error of its own.
+                # obstore cannot make a request from within one on the same thread. A pool's
+                # thread would not do, since no pool takes work while Python exits.
+                (thread := threading.Thread(target=confirm_or_note)).start()
+                thread.join()
+            except Exception as error:
                 raised.append(error)
-                raise
+            if raised:
+                raise raised[0]
 
         options = {"chunk_size": part_size(size), "max_concurrency": _PARTS_AT_ONCE}
         # A small file is quickly sent again, and tells of an outage sooner if it is given up early.

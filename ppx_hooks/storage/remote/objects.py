@@ -1,6 +1,7 @@
 """Files and folders in an object store."""
 
 import contextlib
+import functools
 import posixpath
 import shutil
 import tempfile
@@ -12,13 +13,11 @@ from ppx_hooks._support.console.messages import say
 from ppx_hooks.storage import streams
 from ppx_hooks.storage.base import Journal, Location, Lock
 from ppx_hooks.storage.lease import confirm_leases
-from ppx_hooks.storage.remote.buckets import Bucket
+from ppx_hooks.storage.remote.buckets import Bucket, persist
 from ppx_hooks.storage.remote.client import part_size
-from ppx_hooks.storage.remote.download import open_object
 from ppx_hooks.storage.remote.journal import ObjectJournal
-from ppx_hooks.storage.remote.locks import BucketLock
-from ppx_hooks.storage.remote.outbox import Change
-from ppx_hooks.storage.remote.spool import Spool
+from ppx_hooks.storage.remote.locks import BucketLease
+from ppx_hooks.storage.remote.outbox import Change, Spool
 
 _REFUSED: set[str] = set()  # The records whose failure has been said.
 _LARGEST_COPY = 1 << 30  # A server must finish its copy within the timeout of one request.
@@ -42,23 +41,18 @@ class ObjectLocation(Location):
         )
 
     def __truediv__(self, name: str) -> "ObjectLocation":
-        return self._at(posixpath.normpath(f"/{self._key}/{name}").lstrip("/"))
-
-    def _at(self, key: str) -> "ObjectLocation":
+        key = posixpath.normpath(f"/{self._key}/{name}").lstrip("/")
         return ObjectLocation(self._bucket, key)
 
     @property
     def parent(self) -> "ObjectLocation":
-        return self._at(self._key.rpartition("/")[0])
+        return self / ".."
 
     def resolve(self) -> "ObjectLocation":
         return self
 
     def _head(self) -> dict[str, Any]:
         return self._bucket.read(self._key, self._bucket.client.head)
-
-    def _sizes_below(self) -> dict[str, int]:
-        return self._bucket.read(self._key, self._bucket.client.descendants)
 
     def is_file(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -70,10 +64,11 @@ class ObjectLocation(Location):
 
     def iterdir(self) -> list[Location]:
         folders, objects = self._bucket.read(self._key, self._bucket.client.children)
-        return [self._at(key) for key in sorted({*folders, *objects})]
+        return [ObjectLocation(self._bucket, key) for key in sorted({*folders, *objects})]
 
     def walk(self) -> Iterator[Location]:
-        return map(self._at, self._sizes_below())
+        keys = self._bucket.read(self._key, self._bucket.client.descendants)
+        return (ObjectLocation(self._bucket, key) for key in keys)
 
     def size(self) -> int:
         return int(self._head()["size"])
@@ -82,7 +77,7 @@ class ObjectLocation(Location):
         return float(self._head()["last_modified"].timestamp())
 
     def open(self) -> BinaryIO:
-        return open_object(self._bucket, self._key, self.size())
+        return self._bucket.open(self._key, self.size())
 
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
@@ -92,35 +87,30 @@ class ObjectLocation(Location):
             copy.flush()
             yield copy.name
 
-    def _queue(self, change: Change) -> None:
-        self._bucket.outbox.add(change)
-        self._bucket.outbox.drop_replaced()
-
     @contextlib.contextmanager
     def commit(self, expected_size: int = 0) -> Iterator[BinaryIO]:
-        spool, part = Spool(), part_size(expected_size)
+        spool, part, outbox = Spool(), part_size(expected_size), self._bucket.outbox
+        overlaps = expected_size > part  # A large file is uploaded while it is being written.
 
         def upload() -> None:
+            size = expected_size if overlaps else spool.size
             with contextlib.suppress(InterruptedError):  # The writer has raised its own error.
-                self._bucket.upload(self._key, spool.parts(part), expected_size or spool.size)
+                self._bucket.upload(self._key, spool.parts(part), size)
 
-        def take(data: memoryview) -> None:
-            before = spool.size
-            spool.append(data)
-            if before < part <= spool.size:  # A large file's upload overlaps with its writing.
-                self._queue(change)
-
-        change = Change(upload, self._key, kind="begun")
+        change = Change(upload, self._key, kind="growing")
         try:
-            yield streams.Sink(take)  # type: ignore[misc]
+            if overlaps:
+                outbox.add(change)
+            yield streams.Sink(spool.append)  # type: ignore[misc]
         except BaseException:
             spool.end(is_complete=False)
             raise
         spool.end(is_complete=True)
         change.kind = "write"
-        if spool.size < part:
-            self._bucket.outbox.add(change)
-        self._bucket.outbox.drop_replaced()
+        if overlaps:
+            outbox.drop_replaced()
+        else:
+            outbox.add(change)
 
     def write_record(self, data: bytes, synced: bool) -> None:
         def upload() -> None:
@@ -133,41 +123,41 @@ class ObjectLocation(Location):
                     say(f"The record of the run is not up to date: {error}")
                 _REFUSED.add(str(self))
 
-        self._queue(Change(upload, self._key))
+        self._bucket.outbox.add(Change(upload, self._key))
 
     def journal(self) -> Journal:
         return ObjectJournal(self._bucket, self._key)
 
     def remove(self) -> None:
-        self._queue(Change(lambda: self._bucket.delete_tree(self._key), self._key, kind="remove"))
+        remove = functools.partial(self._bucket.delete_tree, self._key)
+        self._bucket.outbox.add(Change(remove, self._key, kind="remove"))
 
     def move(self, target: Location) -> None:
         """Copy everything and only then delete, so that a crash in between loses nothing."""
         assert isinstance(target, ObjectLocation)
-        for key, size in (self._sizes_below() or {self._key: self.size()}).items():
-            self._at(key)._copy_within_store(target / key.removeprefix(self._key), size)
+        sizes = self._bucket.read(self._key, self._bucket.client.descendants)
+        for key, size in (sizes or {self._key: self.size()}).items():
+            place = target / key.removeprefix(self._key)
+            if size > _LARGEST_COPY:
+                ObjectLocation(self._bucket, key).copy(place)
+            else:
+                persist(functools.partial(self._copy_within_store, key, place._key))
         self.remove()
-        self._bucket.settle(self._key)
+        self._bucket.read(self._key, lambda _: None)  # This waits for the removal.
 
-    def _copy_within_store(self, target: "ObjectLocation", size: int) -> None:
-        def request(key: str) -> None:
-            confirm_leases(self)
-            self._bucket.client.copy(key, target._key)
-
-        if size > _LARGEST_COPY:
-            self.copy(target)
-        else:
-            self._bucket.read(self._key, request)
+    def _copy_within_store(self, key: str, target: str) -> None:
+        confirm_leases(self)
+        self._bucket.client.copy(key, target)
 
     def tidy_later(self, task: Callable[[], None]) -> None:
         """Call `task`, which deletes files from this folder, after the changes made so far."""
-        self._queue(Change(task, f"{self._key}/.tidy", kind="remove"))
+        self._bucket.outbox.add(Change(task, f"{self._key}/.tidy", kind="remove"))
 
     def lock(self, name: str = ".lock") -> Lock:
-        return BucketLock(self._bucket, self / name, (self / name)._key)
+        return BucketLease(self._bucket, self / name, (self / name)._key, follows=False)
 
     def share_lock(self, name: str = ".lock") -> Lock:
-        return BucketLock(self._bucket, self / name, (self / name)._key, follow=True)
+        return BucketLease(self._bucket, self / name, (self / name)._key, follows=True)
 
     def wait(self) -> None:
         self._bucket.outbox.wait()

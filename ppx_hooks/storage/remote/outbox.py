@@ -1,7 +1,13 @@
-"""The changes that are on their way to a bucket."""
+"""The changes that are on their way to a bucket, and the local files in which their bytes wait."""
 
 import dataclasses
+import os
+import tempfile
+import threading
 import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
 
 from ppx_hooks._support.background import Outage, OutageError, Task, Worker
 from ppx_hooks._support.console.messages import say
@@ -15,8 +21,8 @@ class Change(Task):
     """One change to the object or the folder `key`.
 
     Attributes:
-        kind: "write" replaces the object, and "remove" deletes it. A write is "begun" while its
-            content is still being produced. "append" uploads what a journal holds by then.
+        kind: "write" replaces the object, and "remove" deletes it. It is "growing" if the content
+            is not complete yet, as that of a journal is not.
     """
 
     kind: str = "write"
@@ -33,52 +39,43 @@ def outage_seconds() -> float:
 
 
 class Outbox(Worker):
-    """Makes the changes to one bucket in order, and waits out an outage while training goes on.
+    """Makes the changes to one bucket, and waits out an outage while training goes on.
 
-    A waiting write that a later change undoes is dropped, so that a long outage piles up no more
-    than the bucket would hold in the end. Removals then go last, since the deletion of an old
-    checkpoint may have counted on the dropped one. Nothing else changes the order.
+    Writes are made in order. A waiting one that a later change undoes is dropped, so that a long
+    outage piles up no more than the bucket would hold in the end. A removal waits until no write
+    does, so an old checkpoint stays until the newest has arrived.
 
     Attributes:
         runs: How many runs write through this. While there are any, a failure bars all changes:
             no run may delete an old checkpoint after the upload of the new one has failed.
     """
 
-    _tasks: list[Change]  # type: ignore[assignment]
-
     def __init__(self, url: str) -> None:
         super().__init__("upload")
         self._url, self._reported_at = url, 0.0
         self.runs = 0
 
+    def add(self, task: Task) -> None:
+        super().add(task)
+        self.drop_replaced()
+
     def drop_replaced(self) -> None:
         """Drop the waiting changes that a later write or removal of the same key undoes."""
         with self._changed:
-            last = {c.key: c for c in self._tasks if c.kind in ("write", "remove")}
-            dropped = {
+            last = {change.key: change for change in self._tasks if change.kind != "growing"}
+            self._tasks = [
                 change
                 for change in self._tasks
-                if change.kind in ("write", "remove") and change is not self._running
-                if change is not last[change.key]
-            }
-            self._tasks = [change for change in self._tasks if change not in dropped]
-            if any(change.kind == "write" for change in dropped):
-                self._put_removals_last()
+                if change.kind == "growing" or change in (self._running, last[change.key])
+            ]
 
-    def _put_removals_last(self) -> None:
-        """A removal keeps its place if a later change writes into the folder that it removes."""
-        written: set[str] = set()
-        movable = set()
-        for change in reversed(self._tasks):
-            if change.kind != "remove":
-                written.add(change.key)
-            elif not any(is_under(key, change.key) for key in written):
-                movable.add(change)
-        self._tasks = sorted(self._tasks, key=lambda change: change in movable)
+    def choose(self, due: list[Change]) -> Change:
+        """Return the first write, unless it goes into a folder that is to be removed before."""
+        write = next((change for change in due if change.kind != "remove"), due[0])
+        return next(change for change in due if is_under(write.key, change.key))
 
     def on_outage(self, outage: Outage) -> None:
         self.drop_replaced()  # The write that has failed could not be dropped while it ran.
-        self._put_removals_last()  # One that keeps failing must not hold up the writes.
         if outage.failures == 1 or time.monotonic() - self._reported_at > _REMINDER_SECONDS:
             self._reported_at = time.monotonic()
             since = "" if outage.failures == 1 else f" for {outage.seconds:.0f} s"
@@ -88,7 +85,7 @@ class Outbox(Worker):
         say(f"Uploads to {self._url} work again, after {outage.seconds:.0f} s.")
 
     def is_busy(self, key: str) -> bool:
-        """Return whether a change at or under `key` is being made, or is next in line."""
+        """Return whether a change at or under `key` is being made, or is due."""
         return any(is_under(change.key, key) and not change.due for change in self._tasks)
 
     def confirm_wanted(self) -> None:
@@ -109,15 +106,15 @@ class Outbox(Worker):
 
     def settle(self, key: str, patience: float) -> None:
         """Wait for the changes at or under `key`. Raise after `patience` seconds of an outage."""
-        started, last = time.monotonic(), self.outage
+        started = time.monotonic()
 
         def gives_up() -> bool:
-            nonlocal last
-            last = self.outage
-            return last is not None and min(last.seconds, time.monotonic() - started) > patience
+            outage = self.outage
+            if outage and min(outage.seconds, time.monotonic() - started) > patience:
+                raise OutageError(f"{outage.error} Gave up after {patience:g} s.")
+            return False
 
-        if not self.wait_for(lambda change: is_under(change.key, key), gives_up):
-            raise OutageError(f"{last and last.error} Gave up after {patience:g} s.")
+        self.wait_for(lambda change: is_under(change.key, key), gives_up)
 
     def wait(self) -> None:
         """Wait for all changes. Give them up after a long outage, or on Ctrl-C."""
@@ -134,3 +131,51 @@ class Outbox(Worker):
     def abandon(self) -> None:
         """Drop the changes that have not been made."""
         self.fail(InterruptedError(f"The uploads to {self._url} were cancelled."))
+
+
+class Spool:
+    """A temporary file that one thread fills while another uploads it.
+
+    It has no name, so a killed run leaves nothing behind. Its space is freed with the object.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close).atexit = False
+        self._grown = threading.Condition()
+        self._is_complete: bool | None = None  # None while more may come.
+        self.size = 0
+
+    def append(self, data: Any) -> None:
+        """Add all of `data` or, if this raises, none of it."""
+        view, end = memoryview(data).cast("B"), self.size
+        try:
+            while view:
+                written = os.pwrite(self._file.fileno(), view, end)
+                view, end = view[written:], end + written
+        except OSError as error:
+            error.filename = f"a file in {tempfile.gettempdir()} (TMPDIR) that awaits its upload"
+            raise
+        with self._grown:
+            self.size = end
+            self._grown.notify_all()
+
+    def end(self, is_complete: bool) -> None:
+        """Tell the uploader that nothing more will come."""
+        with self._grown:
+            self._is_complete = is_complete
+            self._grown.notify_all()
+
+    def read(self, start: int, end: int) -> bytes:
+        """Return a range of the content, once that is there or nothing more will come."""
+        with self._grown:
+            self._grown.wait_for(lambda: self.size >= end or self._is_complete is not None)
+        if self._is_complete is False:
+            raise InterruptedError("The write was cancelled.")
+        return os.pread(self._file.fileno(), min(end, self.size) - start, start)
+
+    def parts(self, size: int, start: int = 0, end: int = 1 << 62) -> Iterator[bytes]:
+        """Yield the content in parts of that size, as it arrives."""
+        while part := self.read(start, min(start + size, end)):
+            start += len(part)
+            yield part

@@ -16,22 +16,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
-import xxhash
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ppx_hooks._support import rng
 from ppx_hooks._support.models import modules
-from ppx_hooks._support.objects.walk import attributes_of
+from ppx_hooks._support.objects.walk import SCALARS, SHORT, Named, attributes_of, variables_of, walk
 from ppx_hooks._support.serialization.digests import digest
 
-Named = tuple[str, Any]
 IsForeign = Callable[[Any], bool]
 
-#: Of a longer container, only so many items are looked at one by one.
-MOST_ITEMS = 64
-_MOST_OBJECTS = 200_000
-_MOST_LEVELS = 6
+_DEPTH, _WIDTH = 16, 20_000
 _LARGEST_VARIABLE = 1 << 22  # A larger array is data, and too slow to read.
 #: The attributes in which every module keeps its parameters, buffers, children and hooks.
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
@@ -59,16 +54,28 @@ def variables_below(
     `is_foreign` says by a module's name whether to stay out of its functions and objects. A model's
     layers are entered whoever wrote them.
     """
-    for name, value in _walk(roots, skipping, is_foreign):
-        if (text := text_of(value)) is not None:
-            yield name, value, text
-        elif isinstance(value, list | dict | set | collections.deque):
-            yield f"len({name})", value, str(len(value))
-        elif isinstance(value, DataLoader):  # Asked for its state, torchdata's would start a pass.
-            continue
-        elif declares_state(value) and not _is_the_scripts(value, is_foreign):
-            with contextlib.suppress(TypeError):  # Its state may be none that can be saved.
-                yield f"{name}.state_dict()", value, f"#{digest(value.state_dict())}"
+    seen = {id(thing): thing for thing in skipping}
+
+    def is_new(named: Named) -> bool:
+        return id(named[1]) not in seen and not _is_data(named[1])
+
+    def parts_of(name: str, value: Any) -> Iterator[Named]:
+        return filter(is_new, _parts_of(name, value, is_foreign))
+
+    # Root by root, so that what two of them share is named after the first.
+    for root in filter(is_new, roots):
+        for name, value in walk([root], parts_of, _DEPTH, _WIDTH):
+            if not isinstance(value, SCALARS):
+                seen[id(value)] = value
+            if (text := text_of(value)) is not None:
+                yield name, value, text
+            elif isinstance(value, list | dict | set | collections.deque):
+                yield f"len({name})", value, str(len(value))
+            # Asked for its state, torchdata's loader would start a pass.
+            elif declares_state(value) and not isinstance(value, DataLoader):
+                if not _is_the_scripts(value, is_foreign):
+                    with contextlib.suppress(TypeError):  # Its state may be none that can be saved.
+                        yield f"{name}.state_dict()", value, f"#{digest(value.state_dict())}"
 
 
 def declares_state(value: Any) -> bool:
@@ -83,75 +90,36 @@ def text_of(value: Any) -> str | None:
     if value is None or isinstance(value, numbers.Number | np.generic):
         return str(value)
     if isinstance(value, str | bytes):
-        return repr(value) if len(value) <= 40 else hashed(value)
+        return repr(value) if len(value) <= 40 else f"#{digest(value)}"
     if isinstance(value, np.ndarray):
-        return hashed(value.tolist()) if value.dtype.hasobject else hashed(value.tobytes())
+        return f"#{digest(ascii(value.tolist()) if value.dtype.hasobject else value)}"
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # It may have no plain data.
             own = modules.local_part(value.detach())
             return str(own.item()) if own.numel() == 1 else f"#{digest(own)}"
         return type(value).__name__
-    state = generator_state(value) if not isinstance(value, types.ModuleType) else None
-    return None if state is None else hashed(state)
-
-
-def generator_state(value: Any) -> Any:
-    """Return the state of a random generator, or of the module `random` or ``np.random``."""
-    if isinstance(value, torch.Generator):
-        return value.get_state().tolist()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if value is np.random or isinstance(value, np.random.RandomState):
-        return [np.asarray(part).tolist() for part in value.get_state()]
-    if value is random or type(value) is random.Random:
-        return value.getstate()
-    return None
-
-
-def hashed(value: Any) -> str:
-    """Return a digest of bytes, or of how a value prints."""
-    data = value if isinstance(value, bytes) else ascii(value).encode()
-    return f"#{xxhash.xxh3_64_hexdigest(data)}"
-
-
-def _walk(
-    roots: Iterable[Named], skipping: Iterable[Any], is_foreign: IsForeign
-) -> Iterator[Named]:
-    """Yield each root and what it holds, the nearest first, but not through `skipping`."""
-    seen = {id(thing): thing for thing in skipping}
-    for root in (root for root in roots if not _is_data(root[1])):
-        pending = collections.deque([(*root, 0)])
-        while pending and len(seen) < _MOST_OBJECTS:
-            name, value, level = pending.popleft()
-            if id(value) in seen:
-                continue
-            if not isinstance(value, numbers.Number | str | None):  # Equal ones may be one object.
-                seen[id(value)] = value
-            yield name, value
-            is_layer = isinstance(value, nn.Module)
-            level += not is_layer  # A model's layers may lie at any depth.
-            if level <= _MOST_LEVELS:
-                parts = _parts_of(name, value, is_foreign)
-                pending.extend((*p, level) for p in parts if is_layer or not _is_data(p[1]))
+    is_generator = isinstance(value, rng.Generator) and not isinstance(value, random.SystemRandom)
+    return f"#{digest(rng.state_of(value))}" if is_generator else None
 
 
 def _parts_of(name: str, value: Any, is_foreign: IsForeign) -> list[Named]:
     kind = type(value)
     if kind is types.FunctionType:
-        return [] if is_foreign(value.__module__) else _variables_of(value)
+        kept = [(f"{value.__name__}.{key}", item) for key, item in vars(value).items()]
+        return [] if is_foreign(value.__module__) else [*variables_of(value), *kept]
     if kind is types.MethodType:
         return [(name, value.__self__)]
     if kind is functools.partial:
         return [(name, value.func), (f"{name}.args", value.args), (name, value.keywords)]
     if isinstance(value, dict | list | tuple | collections.deque):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        first = itertools.islice(items, MOST_ITEMS)
+        first = itertools.islice(items, SHORT)
         return [(f"{name}[{k!r}]", item) for k, item in first if isinstance(k, str | int)]
     if isinstance(value, type | types.ModuleType | Tensor):
         return []
     own = attributes_of(value)
     if isinstance(value, nn.Module):
-        own = {k: v for k, v in own.items() if k not in MODULE_TABLES and not _is_data(v)}
+        own = {k: v for k, v in own.items() if k not in MODULE_TABLES}
         own |= dict(value.named_parameters(recurse=False))
         own |= dict(value.named_buffers(recurse=False)) | dict(value.named_children())
     elif isinstance(value, DataLoader):
@@ -176,13 +144,3 @@ def _is_data(value: Any) -> bool:
         is_weight = isinstance(value, nn.Parameter) or nn.parameter.is_lazy(value)
         return not is_weight and value.numel() > _LARGEST_VARIABLE
     return isinstance(value, np.ndarray) and value.size > _LARGEST_VARIABLE
-
-
-def _variables_of(function: types.FunctionType) -> list[Named]:
-    code, known = function.__code__, function.__globals__
-    parts = [(name, known[name]) for name in code.co_names if name in known]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            parts.append((name, cell.cell_contents))
-    parts += [(f"{code.co_name}.{key}", item) for key, item in vars(function).items()]
-    return [*parts, (f"{code.co_name}.__defaults__", function.__defaults__)]
