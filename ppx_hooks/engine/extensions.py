@@ -52,10 +52,9 @@ class SnapshotAdapter(_Standin):
             return call
         own = self._entry
         is_later = (-entry.priority, entry.number) > (-own.priority, own.number)
-        only_requests_a_save = entry.same_on_all_ranks or isinstance(
-            entry.extension, SnapshotAdapter
-        )
-        if not is_later or entry.priority >= PRIORITY_READER or only_requests_a_save:
+        # Our own savers, which declare this, and other snapshots go to the cut by themselves.
+        goes_to_cut = entry.same_on_all_ranks or isinstance(entry.extension, SnapshotAdapter)
+        if not is_later or entry.priority >= PRIORITY_READER or goes_to_cut:
             return call
         return lambda manager: manager.at_cut(call) if self._is_pending else call(manager)
 

@@ -129,6 +129,12 @@ def test_masks_and_frozen_parameters_are_left_alone():
     assert list(ema.state_dict()["main"]["values"]) == ["weight"]
 
 
+def test_a_parameter_that_is_infinite_by_design_stays_so():
+    model = nn.Linear(1, 2)
+    model.bias.data = torch.tensor([1, -torch.inf])
+    assert constant_steps(model, ext.EMA(0.5), [0.0, 1.0])["bias"].tolist() == [1, -torch.inf]
+
+
 @pytest.mark.parametrize("by_name", [True, False])
 def test_one_of_several_models(by_name):
     models = {"g": nn.Linear(1, 1), "d": nn.Linear(1, 1)}

@@ -257,9 +257,21 @@ def two_functions(optimizer):
     return lambda manager, _: (first.step(), manager.iteration % 2 and second.step())
 
 
+def with_a_later_group(optimizer):
+    scheduler, later = s.ExponentialLR(optimizer, 0.9), optimizer.param_groups[0]["params"].pop()
+
+    def after_update(manager, _):
+        scheduler.step()
+        if manager.iteration == 2:
+            optimizer.add_param_group({"params": [later], "lr": 0.05})
+
+    return after_update
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        with_a_later_group,
         hidden,
         two_functions,
         own(warm_cosine(3, 15)),

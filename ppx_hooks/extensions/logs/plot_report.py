@@ -32,9 +32,6 @@ class PlotReport(LogReport):
         keys: The keys to draw. By default, all.
         x_key: "iteration", "epoch" or "elapsed_time".
         filename: The picture, within `out_dir`: a .png, .svg, .pdf or .jpg.
-
-    Attributes:
-        curves: By key, what is drawn.
     """
 
     _keeps_abandoned_rows = False
@@ -51,10 +48,7 @@ class PlotReport(LogReport):
         picture = storage.location(filename)
         self._picture, self._kind = str(picture), PurePosixPath(picture.name).suffix.lower()
         arguments.one_of("The filename's ending", self._kind, _KINDS)
-        self.curves: dict[str, Curve] = collections.defaultdict(Curve)
         super().__init__(keys, str(picture.parent / f".{picture.name}.jsonl"))
-        self._is_stale = False
-        self._next_drawing = 0.0
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._target = storage.output(self._picture, manager.out_dir)
@@ -64,56 +58,52 @@ class PlotReport(LogReport):
 
     def open(self, manager: ExtensionsManager) -> None:
         super().open(manager)
-        self._read_curves()
-        self._next_drawing = perf_counter() + _LEAST_SECONDS
+        self._is_stale, self._next_drawing = True, perf_counter() + _LEAST_SECONDS
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         super().after_rollback(manager)
-        if self.writes(manager):
-            self._read_curves()
-            if not self.curves:
-                self._target.remove()
+        self._is_stale = True
+        if self.writes(manager) and not self._file.size:
+            self._target.remove()
 
-    def _read_curves(self) -> None:
-        self.curves.clear()
-        self._is_stale = False
-        for row in self._file:
-            self._add(row)
+    @property
+    def curves(self) -> dict[str, Curve]:
+        """By key, what is drawn. It is read from the file of points."""
+        found: dict[str, Curve] = collections.defaultdict(Curve)
+        for row in self._file or ():
+            for key, value in row.items():
+                if (key in self.keys) if self.keys else (key not in COUNTERS):
+                    found[key].add(row[self._x_key], value)
+        return {key: found[key] for key in self.keys or found if key in found}
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
-        row = row | {"epoch": manager.epoch_detail}
-        super().write(manager, row)
-        self._add(row)
+        super().write(manager, row | {"epoch": manager.epoch_detail})
+        self._is_stale = True
         if perf_counter() >= self._next_drawing:
             # Drawing waits for the cut, since an error here would have the row written twice.
-            manager.at_cut(self._draw_or_interrupt)
+            manager.at_cut(self._draw_in_training)
 
-    def _draw_or_interrupt(self, manager: ExtensionsManager) -> None:
+    def _draw_in_training(self, manager: ExtensionsManager) -> None:
+        start = perf_counter()
         try:
-            self._draw(manager)
-        except OSError as error:  # Training is unharmed, so the run is saved before it ends.
+            self._draw()
+        except Exception as error:  # Training is unharmed, so the run is saved before it ends.
             manager.interrupt(error)
+        gc.collect()  # A figure is full of cycles, and would keep its megabytes for long.
+        self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
 
-    def _add(self, row: Row) -> None:
-        for key, value in row.items():
-            if (key in self.keys) if self.keys else (key not in COUNTERS):
-                self.curves[key].add(row[self._x_key], value)
-                self._is_stale = True
-
-    def _draw(self, manager: ExtensionsManager) -> None:
+    def _draw(self) -> None:
         if self._is_stale:
-            start, self._is_stale = perf_counter(), False
-            curves = {k: self.curves[k] for k in self.keys or self.curves if k in self.curves}
-            self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
-            if manager.stage == "training":
-                gc.collect()  # A figure is full of cycles, and would keep its megabytes for long.
-            self._next_drawing = start + max(_LEAST_SECONDS, (perf_counter() - start) / _MOST_SHARE)
+            curves, self._is_stale = self.curves, False
+            self._missing = [key for key in self.keys or () if key not in curves]
+            if curves:
+                self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
 
     def finalize(self, manager: ExtensionsManager) -> None:
-        try:
-            self._draw(manager)
-        finally:
-            super().finalize(manager)
-        if self._file is not None and manager.error is None:
-            for key in (key for key in self.keys or () if key not in self.curves):
+        if self._file is not None:
+            try:
+                self._draw()
+            finally:
+                super().finalize(manager)
+            for key in self._missing if manager.error is None else ():
                 manager.say(f"{self.name} has no curve of {key!r}, which was never reported.")

@@ -1,5 +1,6 @@
 """ProgressBar: where the run is, how fast it goes, and its current values."""
 
+import math
 import sys
 import time
 from typing import Any, TextIO
@@ -41,9 +42,9 @@ class ProgressBar(StockExtension):
         self._bar: Any = None
         self._test_bar: Any = None
         self._values: dict[str, float] = {}
-        self._copies: tuple[Any, dict[str, torch.Tensor]] | None = None
-        self._first: tuple[float, int] | None = None
-        self._last_line = (0.0, -1)
+        self._copies: tuple[Any, dict[str, torch.Tensor]] | None = None  # An event, and values.
+        self._began_at = self._began_with = 0.0  # The clock and the place at the first call.
+        self._line_at, self._line_iteration = -math.inf, -1  # Those of the last plain line.
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._out = self._given_out or sys.stderr
@@ -56,10 +57,11 @@ class ProgressBar(StockExtension):
             return
         self._read_values(manager)
         now = time.perf_counter()
-        self._first = self._first or (now, self._place(manager)[0])
+        if not self._began_at:
+            self._began_at, self._began_with = now, self._place(manager)[0]
         if self._live:
             self._draw(manager)
-        elif self._last_line[1] < 0 or now - self._last_line[0] >= self._line_every:
+        elif now - self._line_at >= self._line_every:
             self._write_line(manager)
 
     def _place(self, manager: ExtensionsManager) -> tuple[int, int | None]:
@@ -71,9 +73,7 @@ class ProgressBar(StockExtension):
 
     def _read_values(self, manager: ExtensionsManager) -> None:
         """Take the update's values. Those on a device arrive one redraw later, without a wait."""
-        own = {
-            key: manager.observation[key] for key in manager.counts if key in manager.observation
-        }
+        own = {key: value for key, value in manager.observation.items() if key in manager.counts}
         values = {key: value for key, value, _ in weigh(own, {})}
         self._values |= {key: v for key, v in values.items() if isinstance(v, float)}
         if self._copies is not None and self._copies[0].query():
@@ -116,19 +116,18 @@ class ProgressBar(StockExtension):
         return new_bar(desc=title, total=total, bar_format=line, smoothing=0.05, **options)
 
     def _write_line(self, manager: ExtensionsManager) -> None:
-        assert self._first is not None
         now, (title, values) = time.perf_counter(), self._texts(manager)
         done, total = self._place(manager)
         parts = [title, f"iteration {done}" + (f"/{total}" if total else "")]
         if self._unit:
             parts[1:] = f"iteration {manager.iteration}", f"{done}/{total} {self._unit}s"
-        if (made := done - self._first[1]) > 0:
-            rate = made / (now - self._first[0])
+        if (made := done - self._began_with) > 0:
+            rate = made / (now - self._began_at)
             parts.append(f"{rate:.0f} {self._unit}s/s" if self._unit else f"{rate:.4g} it/s")
             if total:
                 parts.append(f"{tqdm.format_interval((total - done) / rate)} left")
         print(", ".join(filter(None, [*parts, values])), file=self._out, flush=True)
-        self._last_line = now, manager.iteration
+        self._line_at, self._line_iteration = now, manager.iteration
 
     def before_test(self, manager: ExtensionsManager) -> None:
         if self._live:
@@ -154,5 +153,5 @@ class ProgressBar(StockExtension):
             self._draw(manager)
             self._bar.close()
             self._bar = None
-        elif self._first is not None and self._last_line[1] != manager.iteration:
+        elif self._began_at and self._line_iteration != manager.iteration:
             self._write_line(manager)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ppx_hooks._support.internals.modules import own_tensors
+from ppx_hooks._support.internals.tensors import norms
 from ppx_hooks._support.models import buffers, modules, states
 from ppx_hooks._support.serialization.digests import checksums
 from ppx_hooks.extensions.training.running_statistics import BufferSamples, has_unit_length
@@ -121,7 +122,7 @@ class Average:
         """List (tensor of the model, its average) for what an evaluation should see."""
         self._judge_buffers()
         tensors, doubtful = self._tensors()
-        return [
+        pairs = [
             (live, self._values[name])
             for name, live in tensors.items()
             if name in self._values
@@ -129,6 +130,8 @@ class Average:
             and not self._is_set_anew(name, live)
             and (name not in doubtful or (self._samples.fits(name) and not has_unit_length(live)))
         ]
+        _keep_infinities(pairs)
+        return pairs
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -159,6 +162,14 @@ def _structure_of(model: nn.Module) -> list[Any]:
         for tensor in own_tensors(part)
         if tensor is not None and not nn.parameter.is_lazy(tensor)
     ]
+
+
+def _keep_infinities(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Mend the NaN that torch interpolates between -inf and -inf, as in a weight that masks."""
+    averages = [modules.local_part(average) for _, average in pairs]
+    for number in norms(averages).isnan().nonzero().flatten().tolist() if pairs else ():
+        live = modules.local_part(pairs[number][0].detach()).to(averages[number])
+        averages[number].copy_(torch.where(live.isinf(), live, averages[number]))
 
 
 def _can_average(tensor: Tensor) -> bool:

@@ -13,8 +13,7 @@ from ppx_hooks.manager.snapshot.settings import object_to
 
 # These are counters, and the rates, which the manager compares.
 _NO_SETTING = (*SCHEDULER_PROGRESS, "last_epoch", "base_lrs", "verbose")
-# The lists with an item for each group, in the schedulers of torch and of timm.
-_BY_GROUP = ("base_lrs", "base_values", "lr_lambdas")
+_BASE_RATES = ("base_lrs", "base_values")  # torch's name for a list of each group's, and timm's.
 
 
 def parts_of(scheduler: Any) -> list[Any]:
@@ -76,7 +75,7 @@ class ResumableScheduler:
                     part.base_lrs[number] = part.base_lrs[number] / before * now
 
     def _load(self, state: Any) -> None:
-        self.follow_groups()  # A LambdaLR needs a function for each group of the state.
+        self._follow_with_functions()  # A LambdaLR loads a state for each of them.
         members.load(self.scheduler, state)
         self._known_groups = 0
 
@@ -110,9 +109,10 @@ class ResumableScheduler:
         """
         if len(self.groups) == self._known_groups:
             return
+        self._follow_with_functions()
         for part in self.parts:
             groups, own = part.optimizer.param_groups, vars(part)
-            for name in _BY_GROUP:
+            for name in _BASE_RATES:
                 values = own.get(name)
                 if type(values) is not list or len(values) == len(groups):
                     continue
@@ -122,11 +122,15 @@ class ResumableScheduler:
                         "run. Give the optimizer all groups at the start, and thaw with "
                         "requires_grad_()."
                     )
-                own[name] = values[: len(groups)] + [
-                    values[-1] if name == "lr_lambdas" else _join(group, groups[len(values) - 1])
-                    for group in groups[len(values) :]
-                ]
+                joined = [_join(group, groups[len(values) - 1]) for group in groups[len(values) :]]
+                own[name] = values[: len(groups)] + joined
         self._known_groups = len(self.groups)
+
+    def _follow_with_functions(self) -> None:
+        for part in self.parts:
+            if type(functions := vars(part).get("lr_lambdas")) is list:
+                count = len(part.optimizer.param_groups)
+                part.lr_lambdas = (functions + functions[-1:] * count)[:count]
 
 
 def _join(group: dict[str, Any], last: dict[str, Any]) -> Any:
