@@ -30,7 +30,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def small_heap():
     """Hide the libraries of all other tests from the collector, which every run's start asks."""
     gc.collect()

@@ -12,6 +12,7 @@ import numpy as np
 from ppx_hooks._support.console.messages import printable
 
 MOST_PANELS = 60
+_MOST_LARGE_PANELS = 12
 _UNITS = {"time": "time (seconds an iteration)", "memory": "memory (MiB)"}
 _COLOURS = ["#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#6b46c1", "#0987a0", "#b83280", "#718096"]
 
@@ -71,26 +72,48 @@ def figure_of(curves: Mapping[str, Curve], x_label: str) -> Any:
         title, label = place_of(key)
         panels[title][label] = curve
     count = min(len(panels), MOST_PANELS)
-    columns = 2 if count == 4 else min(count, 3) if count <= 12 else 5
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
+    is_crowded = count > _MOST_LARGE_PANELS
+    if is_crowded:  # Fitting the layout to the labels would take three times as long as the rest.
+        columns, rows = 5, math.ceil(count / 5)
+        figure = Figure(figsize=(15, height := 1.9 * rows + 0.7))
+        figure.subplots_adjust(0.05, 0.75 / height, 0.99, 1 - 0.35 / height, 0.3, 0.5)
+        figure.supxlabel(printable(x_label), y=0.2 / height, size=10, parse_math=False)
+    else:
+        columns = 2 if count == 4 else min(count, 3)
+        rows = math.ceil(count / columns)
+        figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
     for number, (title, lines) in enumerate(itertools.islice(panels.items(), count), 1):
         axes = figure.add_subplot(rows, columns, number)
-        axes.set_title(printable(title), loc="left", fontweight="bold", size=11, parse_math=False)
-        axes.set_xlabel(printable(x_label), parse_math=False)
-        _draw(axes, {label: curve.arrays() for label, curve in lines.items()})
+        style: Any = {"fontweight": "bold", "size": 9 if is_crowded else 11, "parse_math": False}
+        axes.set_title(printable(title), loc="left", y=1 if is_crowded else None, **style)
+        _draw(axes, lines, is_crowded)
+        if is_crowded:
+            _make_small(axes)
+        else:
+            axes.set_xlabel(printable(x_label), parse_math=False)
         if title == _UNITS["time"] and axes.dataLim.y0 > 0:
             axes.set_yscale("log")  # The parts differ by orders of magnitude.
     if len(panels) > count:
         note = f"{count} of {len(panels)} panels. Give PlotReport the keys to draw."
-        figure.suptitle(note, color=_COLOURS[3])
+        figure.text(0.99, 0.2 / height, note, ha="right", va="bottom", color=_COLOURS[3])
     return figure
 
 
-def _draw(axes: Any, arrays: dict[str, Any]) -> None:
+def _make_small(axes: Any) -> None:
+    """Leave a panel few ticks, which take most of the time to draw."""
+    axes.locator_params("x", nbins=2)
+    axes.locator_params("y", nbins=3)
+    axes.yaxis.set_major_formatter("{x:g}")  # A common factor would be drawn over the title.
+    axes.tick_params(labelsize=8, length=0)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_label_coords(0, 0)  # Otherwise each tick is measured to place an empty label.
+
+
+def _draw(axes: Any, lines: dict[str, Curve], is_crowded: bool) -> None:
     from matplotlib.collections import LineCollection
 
     # The highest first, as a legend has room for a few only. Train keeps one colour everywhere.
+    arrays = {label: curve.arrays() for label, curve in lines.items()}
     labels = list(arrays)
     if len(labels) > len(_COLOURS):
         labels.sort(key=lambda label: -np.nan_to_num(arrays[label][1]).mean())
@@ -101,7 +124,7 @@ def _draw(axes: Any, arrays: dict[str, Any]) -> None:
     for number, (label, colour) in enumerate(zip(labels, colours, strict=False)):
         x, y, low, high = arrays[label]
         style: dict[str, Any] = {"marker": "o" if len(x) <= 30 else None, "markersize": 3}
-        style |= {"zorder": 3 - number / 1e6, "linewidth": 1.6}  # The first lies on top.
+        style |= {"zorder": 3 - number / 1e6, "linewidth": 1.6}
         axes.plot(x, y, color=colour, label=printable(label), **style)
         if (low != high).any():
             axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
@@ -109,10 +132,18 @@ def _draw(axes: Any, arrays: dict[str, Any]) -> None:
     axes.set_axisbelow(True)
     axes.locator_params("x", nbins=5, integer=True, steps=[1, 2, 5, 10])
     axes.spines[["top", "right"]].set_visible(False)
-    if any(labels):
-        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handlelength": 1, "fontsize": 7}
-        place = beside if len(labels) > 3 else {"fontsize": 9}
-        for text in axes.legend(handles=list(axes.lines), edgecolor="none", **place).get_texts():
+    if is_crowded and len(labels) == 1:  # The label joins the title, which spares a legend.
+        axes.set_title(printable(labels[0]), loc="right", y=1, size=8, parse_math=False)
+    elif any(labels):
+        if is_crowded:
+            style = {"loc": "upper right", "handlelength": 1, "fontsize": 6}
+        elif len(labels) > 3:
+            style = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handlelength": 1}
+            style["fontsize"] = 7
+        else:
+            style = {"fontsize": 9}
+        legend = axes.legend(handles=list(axes.lines), edgecolor="none", **style)
+        for text in legend.get_texts():
             text.set_parse_math(False)
 
 

@@ -32,6 +32,9 @@ class PlotReport(LogReport):
         keys: The keys to draw. By default, all.
         x_key: "iteration", "epoch" or "elapsed_time".
         filename: The picture, within `out_dir`: a .png, .svg, .pdf or .jpg.
+
+    Attributes:
+        curves: By key, what is drawn.
     """
 
     _keeps_abandoned_rows = False
@@ -48,6 +51,7 @@ class PlotReport(LogReport):
         picture = storage.location(filename)
         self._picture, self._kind = str(picture), PurePosixPath(picture.name).suffix.lower()
         arguments.one_of("The filename's ending", self._kind, _KINDS)
+        self.curves: dict[str, Curve] = collections.defaultdict(Curve)
         super().__init__(keys, str(picture.parent / f".{picture.name}.jsonl"))
 
     def initialize(self, manager: ExtensionsManager) -> None:
@@ -58,27 +62,32 @@ class PlotReport(LogReport):
 
     def open(self, manager: ExtensionsManager) -> None:
         super().open(manager)
-        self._is_stale, self._next_drawing = True, perf_counter() + _LEAST_SECONDS
+        self._read_curves()
+        self._next_drawing = perf_counter() + _LEAST_SECONDS
 
     def after_rollback(self, manager: ExtensionsManager) -> None:
         super().after_rollback(manager)
-        self._is_stale = True
-        if self.writes(manager) and not self._file.size:
-            self._target.remove()
+        if self.writes(manager):
+            self._read_curves()
+            if not self.curves:
+                self._target.remove()
 
-    @property
-    def curves(self) -> dict[str, Curve]:
-        """By key, what is drawn. It is read from the file of points."""
-        found: dict[str, Curve] = collections.defaultdict(Curve)
+    def _read_curves(self) -> None:
+        self.curves.clear()
+        self._is_stale = False
         for row in self._file or ():
-            for key, value in row.items():
-                if (key in self.keys) if self.keys else (key not in COUNTERS):
-                    found[key].add(row[self._x_key], value)
-        return {key: found[key] for key in self.keys or found if key in found}
+            self._add(row)
+
+    def _add(self, row: Row) -> None:
+        for key, value in row.items():
+            if (key in self.keys) if self.keys else (key not in COUNTERS):
+                self.curves[key].add(row[self._x_key], value)
+                self._is_stale = True
 
     def write(self, manager: ExtensionsManager, row: Row) -> None:
-        super().write(manager, row | {"epoch": manager.epoch_detail})
-        self._is_stale = True
+        row = row | {"epoch": manager.epoch_detail}
+        super().write(manager, row)
+        self._add(row)
         if perf_counter() >= self._next_drawing:
             # Drawing waits for the cut, since an error here would have the row written twice.
             manager.at_cut(self._draw_in_training)
@@ -94,10 +103,9 @@ class PlotReport(LogReport):
 
     def _draw(self) -> None:
         if self._is_stale:
-            curves, self._is_stale = self.curves, False
-            self._missing = [key for key in self.keys or () if key not in curves]
-            if curves:
-                self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
+            self._is_stale, order = False, self.keys or self.curves
+            curves = {key: self.curves[key] for key in order if key in self.curves}
+            self._target.write_bytes(picture_of(curves, self._x_key, self._kind[1:]))
 
     def finalize(self, manager: ExtensionsManager) -> None:
         if self._file is not None:
@@ -105,5 +113,6 @@ class PlotReport(LogReport):
                 self._draw()
             finally:
                 super().finalize(manager)
-            for key in self._missing if manager.error is None else ():
+            missing = [key for key in self.keys or () if key not in self.curves]
+            for key in missing if manager.error is None else ():
                 manager.say(f"{self.name} has no curve of {key!r}, which was never reported.")
