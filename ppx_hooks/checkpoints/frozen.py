@@ -178,7 +178,7 @@ def _untrained(weights: Weights, trained: Trained) -> dict[Key, Tensor]:
         (name, key): value
         for name, model in weights.items()
         for key, value in model.items()
-        if isinstance(value, Tensor) and not value.is_meta and is_dense(modules.local_part(value))
+        if isinstance(value, Tensor) and is_dense(modules.local_part(value))
     }
     untrained = {
         (name, key): tensor
@@ -228,10 +228,9 @@ def filled(path: Location, state: Any, models: Models, targets: Targets, mapped:
     own = {name: states.plain_state(model) for name, model in models.items()}
     found: dict[Place, Tensor] = {}
     for place, marker in markers.items():
-        tensor = own.get(place[1], {}).get(place[2])
-        if isinstance(tensor, Tensor) and is_dense(tensor) and not tensor.is_meta:
-            if tensor_digest(tensor).text == marker[_MARKER]:
-                found[place] = tensor
+        tensor: Any = own.get(place[1], {}).get(place[2])
+        if is_dense(tensor) and tensor_digest(tensor).text == marker[_MARKER]:
+            found[place] = tensor
     for wanted in _by_pack({place: m for place, m in markers.items() if place not in found}):
         with _pack_for(path, wanted) as pack:
             found |= _read_pack(pack, wanted, targets, mapped)
@@ -267,7 +266,7 @@ def _pack_for(path: Location, markers: Markers) -> Iterator[Location]:
     try:
         yield _locate(path, marker["folder"], marker["pack"])
     except DamagedCheckpointError as error:
-        cure = ", or load it into a model that holds the same frozen weights" * path.is_file()
+        cure = ", or load it into a model with the same frozen weights" if path.is_file() else ""
         raise DamagedCheckpointError(
             f"{path} keeps {place[-1]!r} in a shared file, and {error} Copy the run's "
             f"{marker['folder']} folder along with it{cure}."
@@ -278,7 +277,8 @@ def _locate(path: Location, folder: str, pack: str) -> Location:
     """Look in each folder above a checkpoint, which may have been moved within its run."""
     if re.fullmatch(_PACK, pack) and folder.startswith(FOLDER) and "/" not in folder:
         for above in (path, path.resolve()):
-            while above != (above := above.parent):
+            while above != above.parent:
+                above = above.parent
                 with contextlib.suppress(PermissionError):
                     if (above / folder / pack).exists():
                         return above / folder / pack

@@ -53,7 +53,7 @@ class Stage:
         def staged(tensor: Any) -> Any:
             copy = copies.get(identities[id(tensor)])
             if copy is None:
-                return tensor.to("cpu", copy=True)
+                return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
             return sharded_tensors.with_shard(tensor, copy) if modules.is_sharded(tensor) else copy
 
         return codec.map_tensors(state, staged)
@@ -61,8 +61,8 @@ class Stage:
 
 def is_dense(tensor: Tensor) -> bool:
     """Return whether a tensor is no more than its type, its shape and its elements."""
-    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
-    return is_ordinary and tensor.layout == torch.strided and not tensor.is_quantized
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 def identity(tensor: Tensor) -> Any:
@@ -70,8 +70,9 @@ def identity(tensor: Tensor) -> Any:
     local = modules.local_part(tensor)
     if not is_dense(local):
         return id(tensor)
+    form = local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg()
     # Empty shards have no address, though the tensors that they belong to differ.
-    return local.data_ptr() or id(tensor), local.shape, local.stride(), local.dtype, local.device
+    return local.device, local.data_ptr() or id(tensor), form
 
 
 def _pinned_like(tensors: Sequence[Tensor]) -> list[Tensor]:

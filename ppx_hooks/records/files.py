@@ -76,11 +76,10 @@ def read(folder: Location, name: str) -> Document | None:
     raise UnreadableError(f"{folder / name} is damaged, or is another program's or release's.")
 
 
-def write(folder: Location, name: str, document: Document, synced: bool = True) -> None:
-    """Write `RUN` or `STATUS`. Unless it is `synced`, a power cut may leave it empty."""
-    indent = 1 if name != STATUS else None  # People read the one, and the other is written often.
-    content = json.dumps({"format": FORMAT} | document, indent=indent).encode() + b"\n"
-    (folder / name).write_record(content, synced)
+def write(folder: Location, name: str, document: Document) -> None:
+    """Write `RUN`, which people read, or `STATUS`, which is written too often to be synced."""
+    content = json.dumps({"format": FORMAT} | document, indent=None if name == STATUS else 1)
+    (folder / name).write_record(f"{content}\n".encode(), synced=name != STATUS)
 
 
 def without_secrets(run: Document) -> Document:

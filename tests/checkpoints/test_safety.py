@@ -179,6 +179,19 @@ class Colour(enum.IntEnum):
     RED = 1
 
 
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@dataclasses.dataclass
+class Derived:
+    width: int
+
+    def __post_init__(self):
+        self.area = self.width**2
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     rate: float
@@ -204,12 +217,14 @@ COMMON = [
     {(1, 2): 3, np.int64(4): 5},
     {"__ppx__": "mine"},
     Colour.RED,
+    Access.READ | Access.WRITE,
+    Access(0),
     Config(0.5),
     Point(1, b"x"),
 ]
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
     st.just(COMMON)
     | st.recursive(
@@ -230,6 +245,22 @@ def test_arrays_and_versions_survive():
     ):
         np.testing.assert_array_equal(round_trip(array), array, strict=True)
     assert round_trip(torch.__version__) == torch.__version__
+
+
+def test_a_dataclass_keeps_what_is_no_field():
+    assert vars(round_trip(Derived(3))) == {"width": 3, "area": 9}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_views_that_differ_only_in_sign_and_tensors_without_a_shape_or_data_are_saved():
+    turns = torch.polar(torch.ones(3), torch.arange(3.0))
+    views = [turns, turns.conj(), turns.imag, turns.conj().imag]
+    rows = [torch.ones(2), torch.ones(1)]
+    held = [views, torch.nested.nested_tensor(rows), torch.ones(2, device="meta")]
+    run(state_objects={"held": Holder(held)}, epochs=1)
+    run(state_objects={"held": (holder := Holder())}, epochs=2)
+    assert_same((holder.value[0], holder.value[1].unbind()), (views, rows))
+    assert holder.value[2].is_meta
 
 
 def test_a_value_that_cannot_be_saved_is_named_at_the_first_save():

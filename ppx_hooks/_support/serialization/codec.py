@@ -57,10 +57,7 @@ def _factory_name(value: "collections.defaultdict[Any, Any]") -> str:
 
 
 def _class_name(value: Any) -> list[str]:
-    name = [type(value).__module__, type(value).__qualname__]
-    if _find_class(name) is not type(value):
-        raise TypeError(f"a {name[1]}, whose class is not at the top level of a module")
-    return name
+    return [type(value).__module__, type(value).__qualname__]
 
 
 def _find_class(name: list[str]) -> Any:
@@ -71,34 +68,36 @@ def _find_class(name: list[str]) -> Any:
     return found
 
 
+def _pack_record(value: Any) -> list[Any]:
+    """Pack an enum member, a namedtuple or a dataclass."""
+    name, content = _class_name(value), value
+    if isinstance(value, enum.Enum):  # A union of flags has no name of its own.
+        content = value.name if value.name in type(value).__members__ else value.value
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        content = list(value)
+    elif dataclasses.is_dataclass(value):  # `__post_init__` may set more than the fields.
+        content = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        content |= getattr(value, "__dict__", {})
+    else:
+        raise TypeError(f"a {'.'.join(name)}")
+    if _find_class(name) is not type(value):
+        raise TypeError(f"a {name[1]}, whose class is not at the top level of a module")
+    return [name, content]
+
+
 def _unpack_record(parts: list[Any]) -> Any:
-    """Rebuild an enum member, a namedtuple or a dataclass."""
     kind, content = _find_class(parts[0]), parts[1]
     if isinstance(kind, enum.EnumMeta):
-        return kind[content]
+        return kind[content] if isinstance(content, str) else kind(content)
     if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return tuple.__new__(kind, content)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         record: Any = object.__new__(kind)
         for field in dataclasses.fields(kind):
-            object.__setattr__(record, field.name, content[field.name])
+            object.__setattr__(record, field.name, content.pop(field.name))
+        getattr(record, "__dict__", {}).update(content)
         return record
     raise ValueError(f"The checkpoint holds a {'.'.join(parts[0])}. Define or import it first.")
-
-
-def _pack_record(value: Any) -> list[Any]:
-    if isinstance(value, enum.Enum):
-        return [_class_name(value), value.name]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [_class_name(value), list(value)]
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return [_class_name(value), fields]
-    raise TypeError(f"a {type(value).__module__}.{type(value).__qualname__}")
-
-
-def _subclass_name(value: Any) -> list[str]:
-    return [type(value).__module__, type(value).__qualname__]
 
 
 def _find_subclass(base: Any, name: list[str]) -> Any:
@@ -121,11 +120,11 @@ def _pack_subclass(value: Any) -> list[Any]:
     attributes = getattr(value, "__dict__", {})
     content = str.__str__(value) if base is str else base(value)
     # A dict whose items are also its attributes is its own `__dict__`.
-    parts = [_subclass_name(value), name, content, None if attributes is value else attributes]
+    parts = [_class_name(value), name, content, None if attributes is value else attributes]
     try:
         _unpack_subclass(parts)
     except (TypeError, ValueError):  # A class that is written in C cannot be made like this.
-        raise TypeError(f"a {'.'.join(_subclass_name(value))}") from None
+        raise TypeError(f"a {'.'.join(_class_name(value))}") from None
     return parts
 
 
@@ -150,7 +149,7 @@ def _pack_tensor(tensor: torch.Tensor) -> list[Any]:
     attributes = {} if type(tensor) in (torch.Tensor, torch.nn.Parameter) else vars(tensor)
     data = tensor.detach()
     data = data if type(data) is torch.Tensor else data.as_subclass(torch.Tensor)
-    return [_subclass_name(tensor), data, tensor.requires_grad and tensor.is_leaf, attributes]
+    return [_class_name(tensor), data, tensor.requires_grad and tensor.is_leaf, attributes]
 
 
 def _unpack_tensor(parts: list[Any]) -> torch.Tensor:
@@ -165,7 +164,7 @@ def _pack_wrapper(tensor: Any) -> list[Any]:
     """Pack a subclass that is made of other tensors, by the protocol that torch.compile uses."""
     names, context = tensor.__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
-    return [_subclass_name(tensor), inner, context, tensor.shape, tensor.stride()]
+    return [_class_name(tensor), inner, context, tensor.shape, tensor.stride()]
 
 
 def _unpack_wrapper(parts: list[Any]) -> Any:

@@ -47,7 +47,7 @@ def restore(member: Any, saved: Any, home: torch.device) -> None:
     def place(tensor: Tensor) -> Tensor:
         device = _device(next(places, "cpu"), home)
         if id(tensor) not in copies:  # What was one tensor stays one.
-            stays = modules.is_sharded(tensor) or not has_places
+            stays = modules.is_sharded(tensor) or tensor.is_meta or not has_places
             copies[id(tensor)] = tensor.clone() if stays else tensor.to(device, copy=True)
         return copies[id(tensor)]
 

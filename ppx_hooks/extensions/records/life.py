@@ -50,7 +50,7 @@ class Life:
         self._id = uuid.uuid4().hex[:12]
         self._requests: list[Request] = []
         self._answers: dict[str, str] = {}
-        self._has_failed = self._has_lasted = False
+        self._has_failed = False
         self._writing, self._ended = threading.Lock(), threading.Event()
         self._setup = setup.describe(manager.config, manager.ranks.size)
         self._earlier, self._earlier_status = self._find_earlier(manager, can_resume)
@@ -90,9 +90,7 @@ class Life:
         with self._tolerating_failure():
             if not self._folder.is_remote:  # A read from a store would wait out an outage.
                 self._read(name)  # This sets aside a file that the script has written there.
-            # Waiting for the disk is worth it only if run.json tells of more than a few seconds.
-            has_history = self._earlier is not None or self._has_lasted
-            files.write(self._folder, name, document, synced=name == files.RUN and has_history)
+            files.write(self._folder, name, document)
 
     def _is_second_try(self, run: Document) -> bool:
         """A run that was cut short before its first checkpoint starts from 0, and is that run."""
@@ -143,7 +141,7 @@ class Life:
             with contextlib.suppress(OSError):
                 self._look_for_requests()
         if time.monotonic() >= self._due:
-            self._due, self._has_lasted = time.monotonic() + self._period, True
+            self._due = time.monotonic() + self._period
             self.update_status()
 
     def update_status(self) -> None:

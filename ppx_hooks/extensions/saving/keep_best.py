@@ -1,5 +1,6 @@
 """KeepBest: the checkpoints with the best values of a key."""
 
+import functools
 import json
 from typing import Any
 
@@ -77,6 +78,7 @@ class KeepBest(StockExtension):
 
     def before_train(self, manager: ExtensionsManager) -> None:
         self._saver, self._here = saver_of(manager), self.folder.resolve().hashed
+        self._is_sharded = self._saver.is_sharded
         in_place = manager.resumed_in_place and self._written_in is not None
         is_own = manager.resumed and (in_place or self._written_in == self._here)
         self._reload(manager, is_own, is_rollback=False)
@@ -94,20 +96,25 @@ class KeepBest(StockExtension):
         self._reload(manager, is_own=True, is_rollback=True)
 
     def _reload(self, manager: ExtensionsManager, is_own: bool, is_rollback: bool) -> None:
+        def stays(path: Location, iteration: int) -> bool:
+            if not is_rollback:
+                return _is_sound(manager, path)
+            if iteration > manager.iteration and path.exists():
+                _set_aside(manager, path, "is later than where the run goes on")
+            return iteration <= manager.iteration
+
         def read() -> tuple[Kept, Kept, Basis]:
             manager.claim_out_dir()
-            record = self._own_record(manager, is_own)
-            if record is None:
+            if (record := self._own_record(manager, is_own)) is None:
                 return [], [], {}
             self._basis = {"basis": record["basis"]} if "basis" in record else {}
             layout.remove_debris(self.folder)
             for iteration in record["replaced"]:
                 store.remove(self._path(iteration))
-            stays = self._survives_rollback if is_rollback else self._is_sound
             listed, count = [*record["kept"], *record.get("spare", [])], len(record["kept"])
-            left = [item for item in listed if stays(manager, item["iteration"])]
+            left = [i for i in listed if stays(self._path(i["iteration"]), i["iteration"])]
             if left != listed:
-                self._write_record(self._record(left[:count], left[count:], []))
+                self._write_record(left[:count], left[count:], self._basis, [])
             return left[:count], left[count:], self._basis
 
         self.kept, self._spare, self._basis = manager.ranks.on_main("reading the best so far", read)
@@ -116,52 +123,26 @@ class KeepBest(StockExtension):
         """Read ``best.json``. If it is damaged or another run's, set its folder aside."""
         try:
             record = read_best_record(self.folder)
+            if is_own and (record["key"], record["mode"]) == (self.key, self.mode):
+                return record
+            _set_aside(manager, self.folder, "is from an earlier run")
         except FileNotFoundError:
-            return None
+            pass
         except DamagedCheckpointError:
-            aside = self.folder.set_aside("damaged")
-            manager.say(
-                f"{self.folder / BEST_RECORD} is damaged: its folder is renamed {aside.name}."
-            )
-            return None
-        if is_own and (record["key"], record["mode"]) == (self.key, self.mode):
-            return record
-        manager.say(
-            f"{self.folder} is from an earlier run: renamed {self.folder.set_aside().name}."
-        )
+            _set_aside(manager, self.folder, f"is unfit, as {BEST_RECORD} is damaged", "damaged")
         return None
 
-    def _is_sound(self, manager: ExtensionsManager, iteration: int) -> bool:
-        path = self._path(iteration)
-        if not path.exists():
-            manager.say(f"{path} is missing, so it no longer counts among the best.")
-            return False
-        try:
-            store.verify(path)
-        except DamagedCheckpointError:
-            aside = path.set_aside("damaged")
-            manager.say(f"{path} is damaged: renamed {aside.name}. It no longer counts as a best.")
-            return False
-        return True
-
-    def _survives_rollback(self, manager: ExtensionsManager, iteration: int) -> bool:
-        if iteration > manager.iteration and (path := self._path(iteration)).exists():
-            manager.say(
-                f"{path} is later than where the run goes on: renamed {path.set_aside().name}."
-            )
-        return iteration <= manager.iteration
-
-    def _record(self, kept: Kept, spare: Kept, replaced: list[int]) -> dict[str, Any] | None:
+    def _write_record(self, kept: Kept, spare: Kept, basis: Basis, replaced: Kept) -> None:
+        """Write ``best.json``, and then delete the files that it lists as replaced."""
         if not kept:
-            return None
-        record = {"key": self.key, "mode": self.mode, **self._basis, **kept[0]}
-        return record | {"kept": kept, "replaced": replaced} | ({"spare": spare} if spare else {})
-
-    def _write_record(self, record: dict[str, Any] | None) -> None:
-        if record is None:
             (self.folder / BEST_RECORD).remove()
-        else:
-            (self.folder / BEST_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+            return
+        iterations = [item["iteration"] for item in replaced]
+        record = {"key": self.key, "mode": self.mode, **basis, **kept[0]}
+        record |= {"kept": kept, "replaced": iterations} | ({"spare": spare} if spare else {})
+        (self.folder / BEST_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        for iteration in iterations:
+            store.remove(self._path(iteration), self._is_sharded)
 
     def best_so_far(self) -> dict[str, Any] | None:
         """Return the best value, for ``ppx status``."""
@@ -199,19 +180,16 @@ class KeepBest(StockExtension):
             return
         basis = {"basis": manager.basis_of(self.key)}
         if self.kept and self._basis not in ({}, basis):
-            self._set_aside_for_other_data(manager)
+            self._wait(manager)
+            why = "was scored on other validation data"
+            manager.ranks.on_main("the old bests", lambda: _set_aside(manager, self.folder, why))
+            self.kept, self._spare = [], []
         self._basis = basis
         # A resumed run meets again the iterations that it recorded after its checkpoint.
         again = [item["value"] for item in self.kept if item["iteration"] == manager.iteration]
         worst = self.kept[self._keep - 1]["value"] if len(self.kept) >= self._keep else None
         if is_better(value, again[0] if again else worst, self.mode):
             manager.at_cut(lambda _: self._request(manager, value))
-
-    def _set_aside_for_other_data(self, manager: ExtensionsManager) -> None:
-        self._wait(manager)
-        aside = manager.ranks.on_main("setting the best aside", self.folder.set_aside)
-        manager.say(f"{self.folder} was scored on other validation data: renamed {aside.name}.")
-        self.kept, self._spare = [], []
 
     def _path(self, iteration: int) -> Location:
         return self.folder / layout.name_of(iteration)
@@ -231,15 +209,10 @@ class KeepBest(StockExtension):
         ranked = sorted([*others, new], key=lambda item: (sign * item["value"], item["iteration"]))
         held = self._keep + self.spares
         self.kept, self._spare = ranked[: self._keep], ranked[self._keep : held]
-        replaced = [item["iteration"] for item in ranked[held:]]
-        record = self._record(self.kept, self._spare, replaced)
-
-        def note_and_remove() -> None:
-            self._write_record(record)
-            for iteration in replaced:
-                store.remove(self._path(iteration), saver.is_sharded)
-
-        saver.request(SaveRequest(path, self._packs, note_and_remove, as_evaluated=True))
+        note = functools.partial(
+            self._write_record, self.kept, self._spare, self._basis, ranked[held:]
+        )
+        saver.request(SaveRequest(path, self._packs, note, as_evaluated=True))
         if self._saves_last:  # A Checkpoint of this cut then shares the copy of the state.
             manager.at_cut(saver.flush, phase="last")
         else:
@@ -248,11 +221,9 @@ class KeepBest(StockExtension):
     def _finish(self, manager: ExtensionsManager) -> None:
         saver_of(manager).flush(manager)
         self._wait(manager)
-        replaced, self._spare = [item["iteration"] for item in self._spare], []
-        if replaced and manager.ranks.is_main:
-            self._write_record(self._record(self.kept, [], replaced))
-            for iteration in replaced:
-                store.remove(self._path(iteration))
+        spare, self._spare = self._spare, []
+        if spare and manager.ranks.is_main:
+            self._write_record(self.kept, [], self._basis, spare)
 
     def _wait(self, manager: ExtensionsManager) -> None:
         manager.ranks.on_each("writing the best checkpoint", saver_of(manager).wait)
@@ -266,3 +237,19 @@ class KeepBest(StockExtension):
 
     def load_state_dict(self, to_load: dict[str, Any]) -> None:
         self._written_in = to_load["folder"]
+
+
+def _set_aside(manager: ExtensionsManager, path: Location, why: str, label: str = "old") -> None:
+    manager.say(f"{path} {why}: renamed {path.set_aside(label).name}.")
+
+
+def _is_sound(manager: ExtensionsManager, path: Location) -> bool:
+    if not path.exists():
+        manager.say(f"{path} is missing, so it no longer counts among the best.")
+        return False
+    try:
+        store.verify(path)
+    except DamagedCheckpointError:
+        _set_aside(manager, path, "is damaged, so it no longer counts among the best", "damaged")
+        return False
+    return True

@@ -11,6 +11,7 @@ import threading
 import time
 from typing import BinaryIO
 
+from ppx_hooks._support.background import OutageError
 from ppx_hooks.storage import streams
 from ppx_hooks.storage.remote.buckets import Bucket
 from ppx_hooks.storage.remote.client import part_size
@@ -30,14 +31,21 @@ class ObjectJournal:
         self._bucket, self._key = bucket, key
         folder, slash, name = key.rpartition("/")
         self._tail = f"{folder}{slash}.{name}.tail"
-        self._turn, self._copy = threading.Lock(), Spool()
-        stored = bucket.read(key, lambda _: self._list())
-        for offset, size in _chain(stored).items():
-            with bucket.open(self._key_of(offset), size) as file:
-                while block := file.read(_BLOCK):
-                    self._copy.append(block)
-        self._stored: Segments | None = stored  # None if a request may have been half carried out.
+        self._turn = threading.Lock()
+        self._stored: Segments | None  # None if a request may have been half carried out.
+        self._copy, self._stored = bucket.read(key, lambda _: self._download())
         self._agreed = self.size  # The store has the copy's bytes up to here.
+
+    def _download(self) -> tuple[Spool, Segments]:
+        copy, stored = Spool(), self._list()
+        try:
+            for offset, size in _chain(stored).items():
+                with self._bucket.open(self._key_of(offset), size) as file:
+                    while block := file.read(_BLOCK):
+                        copy.append(block)
+        except FileNotFoundError as error:  # A live run has merged that segment since the listing.
+            raise OutageError(str(error)) from None
+        return copy, stored
 
     def _key_of(self, offset: int) -> str:
         return f"{self._tail}/{offset:016}" if offset else self._key
