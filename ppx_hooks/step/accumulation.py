@@ -11,18 +11,17 @@ from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.buffers import buffers_kept
-from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.batches.structure import shallow_copy
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.reporting.summaries import Summary
+from ppx_hooks.reporting.summaries import Addends, Summary
 from ppx_hooks.step import gradients
 from ppx_hooks.step.counting.counter import LossCounter
-from ppx_hooks.step.counting.terms import MAIN, Count, Measured, Piece, Term, is_zero
-from ppx_hooks.step.joining import Counts, JoinedLoss, backward_of_terms, counts_of, lone_batch
+from ppx_hooks.step.counting.terms import MAIN, Count, Measured, Piece, Term, counts_of, is_zero
+from ppx_hooks.step.joining import Counts, addends_of, backward_of_terms, joined_loss
 
 
 class Passes(NamedTuple):
-    """What an update is computed with.
+    """How the forward and backward passes of an update are made.
 
     Attributes:
         forward: Computes the loss of the piece with that number.
@@ -52,63 +51,80 @@ class Passes(NamedTuple):
         return self.counter.setting.counts_given
 
 
-#: An update's loss, what that is a mean over, the weight of its other values, and by key the
-#: counts of those that have their own.
-Accumulated = tuple[Tensor, Count, Count, Mapping[str, Count]]
+class Accumulated(NamedTuple):
+    """What the passes of an update give to the logs.
+
+    Attributes:
+        count: What the loss is a mean over.
+        items, counts: As in `Measured`.
+        addends: The means that the loss is the sum of, if there are several.
+    """
+
+    loss: Tensor
+    count: Count  # type: ignore[assignment]
+    items: Count
+    counts: Mapping[str, Count]
+    addends: Addends = ()
+
+    @classmethod
+    def of(cls, only: Measured) -> "Accumulated":
+        """Return that for an update of one piece on one rank."""
+        terms = only.terms
+        return cls(
+            only.loss.detach(), terms[MAIN].count, only.items, only.counts, addends_of(terms)
+        )
 
 
 def accumulate(passes: Passes) -> Accumulated:
     """Leave the gradient of the joined batch in the optimizers' parameters."""
     for optimizer in passes.optimizers:
         optimizer.zero_grad()
-    pieces = passes.pieces
+    pieces, counter = passes.pieces, passes.counter
     if len(pieces) == passes.ranks.size == 1 and not is_zero(pieces[0].samples):
-        _, loss, terms, items, _, counts, _ = passes.forward(0)  # Every weight is 1.
-        backward_of_terms(passes.backward, loss, terms)
-        return *lone_batch(loss, terms), items, counts
-    generators = GlobalGenerators(device=passes.device)
-    drawn_from = generators.capture() if len(pieces) > 1 else {}
+        measured = passes.forward(0)  # Every weight is 1.
+        backward_of_terms(passes.backward, measured.loss, measured.terms)
+        return Accumulated.of(measured)
+    drawn_from = counter.sandbox.generators.capture() if len(pieces) > 1 else {}
     unused = [piece._replace(batch=shallow_copy(piece.batch)) for piece in pieces]
-    sweep = _Sweep(passes, None)
-    if not sweep.run():
+    attempt = _Attempt(passes, *counter.totals_ahead(pieces, passes.ranks))
+    if not attempt.run():
         for optimizer in passes.optimizers:
             optimizer.zero_grad()
-        generators.restore(drawn_from)
-        sweep, pieces[:] = _Sweep(passes, sweep.joined), unused
-        with passes.counter.sandbox.models_kept(), modules.kept_local(passes.models):
-            sweep.run()
-    if sweep.has_new_terms:
-        passes.counter.examine_new_terms(unused, passes.ranks)
-    return sweep.finish()
+        counter.sandbox.generators.restore(drawn_from)
+        attempt = _Attempt(passes, attempt.joined, is_final=True)
+        pieces[:] = [piece._replace(batch=shallow_copy(piece.batch)) for piece in unused]
+        with counter.sandbox.models_kept(), modules.kept_local(passes.models):
+            attempt.run()
+    if attempt.joined.has_new_terms:
+        counter.examine_new_terms([unused[n] for n in attempt.with_new_terms], passes.ranks)
+    return attempt.finish()
 
 
-class _Sweep:
-    """One run through the pieces.
+class _Attempt:
+    """Makes the passes of each piece once.
 
-    A piece's weight is its count over the total, which is known only after the last forward pass.
-    Until then the total is an estimate, and the gradients so far are corrected before the last
-    backward pass. If the terms of a loss need different corrections, the sweep only yields the
-    totals, and a second one repeats the passes with them.
+    A piece's weight is its count over the total, which may be known only after the last forward
+    pass. Until then the total is an estimate, and the gradients so far are corrected before the
+    last backward pass. If the terms need different corrections, the attempt has failed, and a
+    second one is made with the true totals.
+
+    Args:
+        joined: The totals over all pieces and ranks. With None, the first piece gives an estimate.
+        is_final: Whether they are the true ones.
 
     Attributes:
-        joined: The totals over all pieces and ranks, estimated or true.
-        has_new_terms: Whether a piece of any rank has had a term that the verdict does not know.
+        with_new_terms: The numbers of the pieces that have had a term which the verdict lacks.
     """
 
-    def __init__(self, passes: Passes, totals: Counts | None) -> None:
+    def __init__(self, passes: Passes, joined: Counts | None, is_final: bool) -> None:
         self._passes, self._last = passes, len(passes.pieces) - 1
-        self._own, self._loss, self._reports = Counts(), JoinedLoss(), Summary()
+        self.joined, self._is_final, self._has_estimate = joined or Counts(), is_final, bool(joined)
+        self._own, self._reports = Counts(), Summary()
+        self._terms: list[tuple[str, Term]] = []
         self._observation: dict[str, Any] = {}
         self._items: Any = 0.0
-        self._only_counting = self._has_failed = False
-        self.has_new_terms = totals is not None and totals.alert
-        self._is_final = totals is not None or passes.counts_given
-        if totals is None:
-            totals = Counts()
-            if passes.counts_given:
-                totals.add({MAIN: sum(passes.sizes)}, 1)
-                totals = totals.over(passes.ranks, passes.device)
-        self.joined = totals
+        self._has_failed = False
+        self.with_new_terms: list[int] = []
 
     def run(self) -> bool:
         """Make the passes, and return whether the gradients are right."""
@@ -116,88 +132,60 @@ class _Sweep:
         trained, unstepped = gradients.by_role(passes.models, passes.optimizers, passes.ranks)
         for index, piece in enumerate(passes.pieces):
             # The ranks exchange gradients once, in the last backward pass.
-            exchanges = index == self._last and not self._only_counting
-            with gradients.unsynchronised(unstepped if exchanges else trained + unstepped):
+            local = unstepped if index == self._last else trained + unstepped
+            with gradients.unsynchronised(local):
                 if not is_zero(piece.samples):
-                    self._pass(index)
+                    self._compute(index)
                 elif passes.ranks.size > 1:
                     self._fill_in(index)
                 else:
-                    self._update_totals(index, {})
-        if unstepped:
-            gradients.resume_buffer_broadcasts(unstepped)
+                    self._update_totals(index)
+        gradients.resume_buffer_broadcasts(unstepped)
         return not self._has_failed
 
-    def _pass(self, index: int) -> None:
+    def _compute(self, index: int) -> None:
         passes = self._passes
         with reports_apart() as observation:
-            _, loss, terms, items, _, counts, _ = passes.forward(index)
+            # The outputs are let go, since the backward pass needs their memory.
+            measured = passes.forward(index)._replace(result=None, scored=())
+        terms, samples = measured.terms, 1 if passes.counts_given else passes.pieces[index].samples
         self._observation.update(observation)
-        self._reports.observe(observation, items, counts)
-        self._items = self._items + items
-        self._loss.add(terms)
-        self._own.add(counts_of(terms), 1 if passes.counts_given else passes.pieces[index].samples)
-        self._update_totals(index, terms)
-        if not self._only_counting:
-            share = self.joined.share(loss, terms, passes.ranks.size)
-            backward_of_terms(passes.backward, share, terms)
+        self._reports.observe(observation, measured.items, measured.counts)
+        self._items = self._items + measured.items
+        self._terms += [(key, t._replace(value=t.value.detach())) for key, t in terms.items()]
+        self._own.add(counts_of(terms), samples)
+        self.with_new_terms += [index] * measured.has_new_terms
+        self._update_totals(index)
+        share = self.joined.share(measured.loss, terms, passes.ranks.size)
+        backward_of_terms(passes.backward, share, terms)
 
     def _fill_in(self, index: int) -> None:
         """Take part in the ranks' messages, and add nothing to gradients, reports or buffers."""
         with reports_apart(), buffers_kept(self._passes.models):
             loss = self._passes.forward(index).loss
-            self._update_totals(index, {})
-            if not self._only_counting:
-                backward_of_terms(self._passes.backward, loss, {})
+            self._update_totals(index)
+            backward_of_terms(self._passes.backward, loss, {})
 
-    def _update_totals(self, index: int, terms: Mapping[str, Term]) -> None:
-        passes = self._passes
-        if self._is_final or 0 < index < self._last:
-            return
-        if index < self._last:
-            self.joined = self._estimate(terms).over(passes.ranks, passes.device)
-            # The corrections would most likely differ, so the backward passes would be wasted.
-            self._only_counting = self.joined.alert
-            return
-        self._own.alert = bool(passes.counter.with_new_terms)
-        estimate, self.joined = self.joined, self._own.over(passes.ranks, passes.device)
-        self.has_new_terms = self.joined.alert
-        if index:
-            factor = None if self._only_counting else estimate.correction(self.joined)
-            if factor is None:
-                self._has_failed = True
-            else:
-                gradients.rescale(passes.optimizers, factor)
-        if self._only_counting:
-            passes.counter.say_once(
-                "Each micro-batch has a second forward pass, since the terms of the loss are means "
-                "over different things that its batch does not show. To spare that, return (mean, "
-                "count) from the loss, or give Handler(count=...)."
-            )
-
-    def _estimate(self, terms: Mapping[str, Term]) -> Counts:
-        """Return the counts that this rank's pieces are expected to have, after the first."""
-        passes, estimate = self._passes, Counts()
-        pieces = [piece for piece in passes.pieces if not is_zero(piece.samples)]
-        verdict = passes.counter.verdict
-        has_several = len(terms) > 1 or (verdict is not None and verdict.has_several_counts)
-        expected = [passes.counter.expected(piece) for piece in pieces] if has_several else [None]
-        if None not in expected:
-            for counts, piece in zip(expected, pieces, strict=True):
-                estimate.add(counts or {}, piece.samples)
-            return estimate
-        samples = sum(piece.samples for piece in pieces)
-        scale = samples / (passes.pieces[0].samples or 1)
-        estimate.add({key: term.count * scale for key, term in terms.items()}, samples)
-        estimate.alert = len(terms) > 1
-        return estimate
+    def _update_totals(self, index: int) -> None:
+        passes, own = self._passes, self._own
+        if index == self._last and not self._is_final:
+            own.has_new_terms = bool(self.with_new_terms)
+            estimate, self.joined = self.joined, own.over(passes.ranks, passes.device)
+            factor = estimate.correction(self.joined) if index else 1
+            self._has_failed = factor is None
+            gradients.rescale(passes.optimizers, 1 if factor is None else factor)
+        elif index == 0 and not self._has_estimate:
+            scale = (samples := sum(passes.sizes)) / (own.samples or 1)
+            estimate = Counts({key: n * scale for key, n in own.by_key.items()}, samples)
+            self.joined = estimate.over(passes.ranks, passes.device)
 
     def finish(self) -> Accumulated:
         """Report the means of what the pieces reported, and return the joined loss."""
         pairs = self._reports.pairs()
         if self._observation:
             reporting.report(self._observation | {key: mean for key, (mean, _) in pairs.items()})
-        loss, count = self._loss.result(self._own, self.joined)
         if self._passes.ranks.size > 1:
             self._passes.note_joined(self.joined)
-        return loss, count, self._items, {key: count for key, (_, count) in pairs.items()}
+        loss, count, addends = joined_loss(self._terms, self._own, self.joined)
+        counts = {key: own for key, (_, own) in pairs.items()}
+        return Accumulated(loss, count, self._items, counts, addends)

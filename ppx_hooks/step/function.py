@@ -71,7 +71,7 @@ class FunctionStep:
         if measured.loss is None or type(measured.result["loss"]) is tuple:
             return StepResult(reported, counts)
         counts["train/loss"] = measured.terms[MAIN].count
-        addends = {"train/loss": addends_of(measured.terms)} if len(measured.terms) > 1 else {}
+        addends = {"train/loss": own} if (own := addends_of(measured.terms)) else {}
         return StepResult(reported, counts, addends=addends)
 
     def state_dict(self) -> dict[str, Any]:

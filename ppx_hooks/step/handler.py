@@ -15,7 +15,7 @@ from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.console.messages import say
 from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals.ppe_core import report
-from ppx_hooks._support.models import devices, modules
+from ppx_hooks._support.models import modules
 from ppx_hooks._support.plugins import Adaptable
 from ppx_hooks.batches.structure import batch_size, shallow_copy
 from ppx_hooks.distributed import wrapping
@@ -24,10 +24,10 @@ from ppx_hooks.manager.update import UnderWay
 from ppx_hooks.step import forward
 from ppx_hooks.step.counting import torch_losses
 from ppx_hooks.step.counting.knowledge import Knowledge
-from ppx_hooks.step.counting.terms import Count, Piece, declare_count, on_host
+from ppx_hooks.step.counting.terms import Count, Piece, on_host
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import Step
-from ppx_hooks.step.joining import note_addends, noted_addends, weighted
+from ppx_hooks.step.joining import weighted
 from ppx_hooks.step.stepper import Precision
 from ppx_hooks.step.trimming.state import PaddingHint, Trimming
 from ppx_hooks.step.trimming.updates import Cutter
@@ -204,7 +204,7 @@ class Handler:
         if self._step_function is not None:
             return self._step_function(manager, batch)
         computation = self._computation(_main(manager.raw_models))
-        return {"loss": self._update(self._attached.optimizers, computation, None)}
+        return {"loss": self._attached.update(self._attached.optimizers, computation, None)}
 
     def backward(self, loss: Tensor, count: Any = None) -> None:
         """Run the backward pass, with the loss scaled if the precision needs it.
@@ -239,16 +239,7 @@ class Handler:
         chosen = self._attached.resolve(optimizers)
         key = *chosen, getattr(loss_of, "__code__", None)
         compute = functools.partial(self._in_precision, _checked_loss, loss_of)
-        return self._update(chosen, Computation(compute, owners=self._owners), key)
-
-    def _update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
-        loss, count = self._attached.update(optimizers, computation, key)
-        if devices.is_accelerator(self.device):  # The step may run the model again.
-            loss, count, addends = devices.lasting((loss, count, noted_addends(loss)))
-            note_addends(loss, addends)
-            devices.make_lasting(self.manager.observation)
-        declare_count(loss, count)  # It weights the loss in the logs, if the step returns that.
-        return loss
+        return self._attached.update(chosen, Computation(compute, owners=self._owners), key)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for a forward pass in this handler's precision."""

@@ -1,7 +1,9 @@
 """The weights that make the losses of pieces and ranks add up to the joined batch's loss."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,22 +13,20 @@ from torch import Tensor
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import Addends
-from ppx_hooks.step.counting.terms import MAIN, Count, Term, is_zero, on_host
-
-_ARITHMETIC = ("Add", "Div", "Mul", "Neg", "Sub", "ToCopy")
+from ppx_hooks.step.counting.terms import MAIN, Count, Term, counts_of, is_zero, on_host
+from ppx_hooks.step.counting.trace import is_short
 
 
 class Counts:
     """What each term of a loss is a mean over, in some pieces.
 
     Attributes:
-        alert: A flag that is set on all ranks if it is on any.
+        has_new_terms: Whether one of the pieces has had a term that the verdict lacks.
     """
 
-    def __init__(self) -> None:
-        self.by_key: dict[str, Any] = {MAIN: 0.0}
-        self.samples = 0.0
-        self.alert = False
+    def __init__(self, by_key: Mapping[str, Any] | None = None, samples: float = 0.0) -> None:
+        self.by_key: dict[str, Any] = {MAIN: 0.0, **(by_key or {})}
+        self.samples, self.has_new_terms = samples, False
 
     def add(self, counts: Mapping[str, Any], samples: float) -> None:
         """Add the counts of one piece."""
@@ -41,9 +41,9 @@ class Counts:
         joined = Counts()
         numbers = {key: 0.0 if isinstance(n, Tensor) else n for key, n in self.by_key.items()}
         on_device = any(isinstance(count, Tensor) for count in self.by_key.values())
-        message = [numbers[MAIN], self.samples, self.alert, len(numbers) > 1, on_device]
+        message = [numbers[MAIN], self.samples, self.has_new_terms, len(numbers) > 1, on_device]
         total, joined.samples, *flags = ranks.tally("an update", message).result()
-        joined.by_key, (joined.alert, several, on_device) = {MAIN: total}, map(bool, flags)
+        joined.by_key, (joined.has_new_terms, several, on_device) = {MAIN: total}, map(bool, flags)
         if several:
             parts = ranks.exchange("the terms of a loss", numbers)
             keys = dict.fromkeys(key for part in parts for key in part)
@@ -107,81 +107,48 @@ def weighted(manager: ExtensionsManager, loss: Tensor, count: Any) -> Tensor:
     Args:
         count: What the loss is a mean over on this rank. A filler counts as 0. All ranks call this.
     """
-    ranks, own = manager.ranks.data, Counts()
-    if ranks.size == 1:
+    if (ranks := manager.ranks.data).size == 1:
         return loss
     terms = {MAIN: Term(loss, 0.0 if manager.batch_size == 0 else on_host(count))}
-    own.add(counts_of(terms), 1)
     _keep_out_empty_means(loss, terms)
-    return own.over(ranks, loss.device).share(loss, terms, ranks.size)
+    return Counts(counts_of(terms), 1).over(ranks, loss.device).share(loss, terms, ranks.size)
 
 
-def counts_of(terms: Mapping[str, Term]) -> dict[str, Any]:
-    """Return the count of each term."""
-    return {key: term.count for key, term in terms.items()}
+def joined_loss(
+    terms: Sequence[tuple[str, Term]], own: Counts, joined: Counts
+) -> tuple[Any, Count, Addends]:
+    """Return a value, its weight and its addends, from the terms of this rank's pieces.
+
+    The weighted mean of the ranks' values is the joined loss.
+    """
+    if not terms:
+        return torch.zeros(()), 0, ()
+    is_one_mean = len(joined.by_key) == 1 and not any(term.times for _, term in terms)
+    if is_one_mean and len(terms) == 1:
+        return terms[0][1].value, own.by_key[MAIN], ()
+    totals: dict[str, Any] = {}
+    for key, (value, count, times) in terms:
+        total = total_of(value, count * joined.samples / times if times else count)
+        totals[key] = totals[key] + total if key in totals else total
+    if is_one_mean:
+        return totals[MAIN] / own.nonzero(MAIN), own.by_key[MAIN], ()
+    part = own.samples / joined.samples
+    means = {key: total / joined.nonzero(key) / part for key, total in totals.items()}
+    addends = tuple((means.get(key, 0.0), count * part) for key, count in joined.by_key.items())
+    return sum(means.values()), joined.nonzero(MAIN) * part, addends if addends[1:] else ()
 
 
-class JoinedLoss:
-    """The value of the joined loss, from the terms of this rank's pieces."""
-
-    def __init__(self) -> None:
-        self._terms: list[tuple[str, Term]] = []
-
-    def add(self, terms: Mapping[str, Term]) -> None:
-        """Add one piece."""
-        self._terms += [(key, t._replace(value=t.value.detach())) for key, t in terms.items()]
-
-    def result(self, own: Counts, joined: Counts) -> tuple[Any, Count]:
-        """Return a value and its weight. The weighted mean over the ranks is the joined loss."""
-        if not self._terms:
-            return torch.zeros(()), 0
-        if len(joined.by_key) == 1 and not any(term.times for _, term in self._terms):
-            if len(self._terms) == 1:
-                return self._terms[0][1].value, own.by_key[MAIN]
-            return self._totals(joined)[MAIN] / own.nonzero(MAIN), own.by_key[MAIN]
-        part = own.samples / joined.samples
-        means = {key: v / joined.nonzero(key) / part for key, v in self._totals(joined).items()}
-        loss = sum(means.values())
-        if len(joined.by_key) > 1:
-            counts = joined.by_key.items()
-            note_addends(loss, tuple((means.get(key, 0.0), n * part) for key, n in counts))
-        return loss, joined.nonzero(MAIN) * part
-
-    def _totals(self, joined: Counts) -> dict[str, Any]:
-        """Return each term's sum over its items. A mean over nothing is NaN, and adds nothing."""
-        totals: dict[str, Any] = {}
-        for key, (value, count, times) in self._terms:
-            weight = count * joined.samples / times if times else count
-            total = value.to(torch.promote_types(value.dtype, torch.float32)) * weight
-            if isinstance(count, Tensor):
-                total = total.where(count != 0, 0)
-            elif not count:
-                total = torch.zeros_like(total)
-            totals[key] = totals[key] + total if key in totals else total
-        return totals
-
-
-def lone_batch(loss: Tensor, terms: Mapping[str, Term]) -> tuple[Tensor, Count]:
-    """Return what `JoinedLoss.result` would for an update of one piece on one rank."""
-    loss = loss.detach()
-    if len(terms) > 1:
-        note_addends(loss, addends_of(terms))
-    return loss, terms[MAIN].count
+def total_of(mean: Tensor, count: Any) -> Tensor:
+    """Return a mean times its count, in at least 32 bits. A mean over nothing gives 0."""
+    total: Tensor = mean.to(torch.promote_types(mean.dtype, torch.float32)) * count
+    if isinstance(count, Tensor):
+        return total.where(count != 0, 0)
+    return total if count else torch.zeros_like(total)
 
 
 def addends_of(terms: Mapping[str, Term]) -> Addends:
-    """Return the terms as a log takes them."""
-    return tuple((term.value.detach(), term.count) for term in terms.values())
-
-
-def note_addends(loss: Any, addends: Addends | None) -> None:
-    """Note what a loss is the sum of. The note travels with the tensor, through a script's step."""
-    loss.addends = addends
-
-
-def noted_addends(value: Any) -> Addends | None:
-    """Return what `note_addends` noted of a value, or None."""
-    return getattr(value, "addends", None)
+    """Return several terms as a log takes them. One alone needs no such list."""
+    return tuple((t.value.detach(), t.count) for t in terms.values()) if len(terms) > 1 else ()
 
 
 def backward_of_terms(
@@ -197,41 +164,46 @@ def backward_of_terms(
 
 
 def _keep_out_empty_means(loss: Tensor, terms: Mapping[str, Term]) -> list[Any]:
-    """Add hooks that stop the gradients of means over nothing, and return their handles.
+    """Add hooks that stop the gradients of means over nothing. Return those to remove afterwards.
 
     Their weight of 0 is not enough, since their own division by 0 turns it into NaN. Leaving the
     pass out is no way either: a rank must send its gradients, and a count may be on the device.
     """
-    hooks = []
-    if all(is_zero(term.count) for term in terms.values()):
-        # A parameter's own node outlives the pass. Zeros reach it through the others.
-        nodes = (node for node in _nodes(loss, ("",)) if node.next_functions)
-        hooks += [node.register_prehook(_gate(None)) for node in nodes]
-    else:
-        for value, count, _ in terms.values():
-            if isinstance(value, Tensor) and (isinstance(count, Tensor) or count == 0):
-                gate = _gate(count if isinstance(count, Tensor) else None)
-                hooks += [node.register_prehook(gate) for node in _nodes(value, _ARITHMETIC)]
-    return hooks
+    counts = [t.count for t in terms.values() if isinstance(t.count, Tensor) or t.count == 0]
+    if sum(map(is_zero, counts)) == len(terms):
+        return [node.register_prehook(_zeros) for node in _inner_nodes(loss)]
+    if counts and loss.grad_fn is not None:
+        is_empty = functools.reduce(operator.or_, (count == 0 for count in counts))
+        _drop_nans(loss.grad_fn, is_empty, set())
+    return []
 
 
-def _nodes(value: Tensor, through: tuple[str, ...]) -> list[Any]:
-    """List the autograd nodes that lead to `value`, going on past those whose names start so."""
-    found: dict[Any, None] = {}
-    waiting: list[Any] = [value.grad_fn]
+def _inner_nodes(loss: Tensor) -> Iterator[Any]:
+    """Yield the autograd nodes of a loss, except those of parameters, which outlive the pass."""
+    seen: set[Any] = {None}
+    waiting: list[Any] = [loss.grad_fn]
     while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found:
-            found[node] = None
-            if node.name().startswith(through):
-                waiting += [earlier for earlier, _ in node.next_functions]
-    return list(found)
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield from [node] if node.next_functions else ()
 
 
-def _gate(count: Tensor | None) -> Any:
-    """Return a hook that replaces gradients by zeros, unless there is a `count` other than 0."""
+def _zeros(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
 
-    def passed(gradient: Tensor) -> Tensor:
-        return torch.zeros_like(gradient) if count is None else gradient.where(count != 0, 0)
 
-    return lambda gradients: tuple(None if each is None else passed(each) for each in gradients)
+def _drop_nans(node: Any, is_empty: Any, hooked: set[int]) -> None:
+    """If `is_empty`, have a node pass on 0 for NaN, and so the nodes below it that give scalars."""
+    earlier = [each for each, _ in node.next_functions]
+
+    def cleaned(below: Any, gradient: Any) -> Any:
+        if below is None or not is_short(gradient):
+            return gradient
+        if id(below) not in hooked and below.next_functions:
+            hooked.add(id(below))
+            _drop_nans(below, is_empty, hooked)
+        finite = gradient.nan_to_num(0, 0, 0)
+        return finite if is_empty is True else finite.where(is_empty, gradient)
+
+    node.register_hook(lambda gradients, _: tuple(map(cleaned, earlier, gradients)))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import report
-from ppx_hooks._support.models import modules
+from ppx_hooks._support.models import devices, modules
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
@@ -29,7 +29,7 @@ from ppx_hooks.step.counting.terms import (
 )
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import train_values
-from ppx_hooks.step.joining import Counts, lone_batch, noted_addends
+from ppx_hooks.step.joining import Counts
 from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
 from ppx_hooks.step.trimming.head import with_all_labels
 from ppx_hooks.step.trimming.planner import Job
@@ -45,7 +45,7 @@ class MicroBatch(NamedTuple):
     """One training batch just after its forward pass, as a Handler's `listeners` get it.
 
     Attributes:
-        number: Its place in the update. A second sweep starts with 0 again.
+        number: Its place in the update. A second attempt starts with 0 again.
         outputs: None if a step function has not set ``manager.outputs``.
         items: The weight of its values, which is 0 for a filler.
         scored: What its cross-entropies compared, if a listener has ``needs_scores``.
@@ -140,14 +140,14 @@ class Updater:
         self._pieces[:] = pieces
         self._items: Any = None
         self._counts: dict[str, Count] = {}
+        self._made: list[Accumulated] = []
         self.outputs: Outputs | None = None
         self.skipped: tuple[Optimizer, ...] = ()
 
     def run(self, computation: Computation) -> StepResult:
         """Make the iteration one update of all optimizers, and end it."""
-        loss, count = self.update(self.optimizers, computation, None)
-        self._counts["train/loss"] = count
-        return self._result({"train/loss": loss}, self._totals)
+        self._made.append(done := self._update(self.optimizers, computation, None))
+        return self._result({"train/loss": done.loss}, self._totals)
 
     def _note_joined(self, joined: Counts) -> None:
         if not self._handler.counts_given:  # The ranks then tell each other only those counts.
@@ -168,13 +168,18 @@ class Updater:
 
     def _result(self, values: dict[str, Any], totals: tuple[float, Count] | None) -> StepResult:
         self._precision.end_iteration()
+        addends = {}
+        for key, value in values.items():
+            for done in self._made:
+                if value is done.loss:
+                    self._counts[key] = done.count
+                    addends.update({key: done.addends} if done.addends else {})
         items = self._pieces[0].samples if self._items is None else self._items
         samples = None
         if self._handler.counts_given:
             self._counts.setdefault("train/loss", items)
         else:
             samples = sum([piece.samples for piece in self._pieces])
-        addends = {key: own for key, value in values.items() if (own := noted_addends(value))}
         return StepResult(
             values, self._counts, items, self.outputs, self.skipped, samples, totals, addends
         )
@@ -187,13 +192,21 @@ class Updater:
             for o in (optimizers if isinstance(optimizers, list | tuple) else [optimizers])
         ]
 
-    def update(
-        self, optimizers: list[Optimizer], computation: Computation, key: Any
-    ) -> tuple[Tensor, Count]:
-        """Make a whole update, and return its mean loss and what that is a mean over.
+    def update(self, optimizers: list[Optimizer], computation: Computation, key: Any) -> Tensor:
+        """Make a whole update for a step function. If that returns the loss, logs get its count.
 
-        `key` tells this loss from the others of a step function.
+        `key` tells this loss from the function's others.
         """
+        done = self._update(optimizers, computation, key)
+        if devices.is_accelerator(self._device):  # The step may run the model again.
+            done = Accumulated(*devices.lasting(tuple(done)))
+            devices.make_lasting(self.manager.observation)
+        self._made.append(done)
+        return done.loss
+
+    def _update(
+        self, optimizers: list[Optimizer], computation: Computation, key: Any
+    ) -> Accumulated:
         known = self._prepared.get(key) or self._prepare(optimizers, computation, key)
         passes, compiled, self.cutter = known
         self._computation, gate = computation, self._handler.gate
@@ -209,12 +222,10 @@ class Updater:
         else:
             done = self._noted(self._step_with_closure(passes))
         if gate is not None:
-            gate.review(optimizers, *done)
+            gate.review(optimizers, done.loss, done.count)
         return done
 
-    def _passes_then_step(
-        self, passes: Passes, step: Callable[[Any], None]
-    ) -> tuple[Tensor, Count]:
+    def _passes_then_step(self, passes: Passes, step: Callable[[Any], None]) -> Accumulated:
         """Make the usual update: the passes of each piece, and a step unless the gate objects."""
         if (gate := self._handler.gate) is None:
             done, is_sound = self._accumulate(passes), True
@@ -226,10 +237,10 @@ class Updater:
             self.skipped += tuple(passes.optimizers)
         return self._noted(done)
 
-    def _noted(self, done: Accumulated) -> tuple[Tensor, Count]:
-        loss, count, self._items, counts = done
-        self._counts.update(counts)
-        return loss, count
+    def _noted(self, done: Accumulated) -> Accumulated:
+        self._items = done.items
+        self._counts.update(done.counts)
+        return done
 
     def _may_be_one_graph(self, compiled: "CompiledUpdate") -> bool:
         gate, (first, *others) = self._handler.gate, self._pieces
@@ -255,7 +266,7 @@ class Updater:
             done = accumulate(passes)
         finally:
             self._pieces[:], self._computation, self._whole_batch = given, whole, None
-        self.outputs = cutter.outputs(self.outputs, done[0], whole.target_of)
+        self.outputs = cutter.outputs(self.outputs, done.loss, whole.target_of)
         return done
 
     def step(self, optimizers: list[Optimizer]) -> None:
@@ -275,7 +286,7 @@ class Updater:
 
     def _as_one_graph(
         self, compiled: "CompiledUpdate", optimizers: list[Optimizer]
-    ) -> tuple[Tensor, Count] | None:
+    ) -> Accumulated | None:
         handler = self._handler
         shown_before = self.manager.outputs if handler.listeners else None
         done = compiled.as_one_graph(self._computation, self._pieces[0], handler.clip_norm)
@@ -285,9 +296,7 @@ class Updater:
         self._show(measured, 0, shown_before)
         if norm is not None:
             self._report_norm(optimizers, norm)
-        self._items = measured.items
-        self._counts.update(measured.counts)
-        return lone_batch(measured.loss, measured.terms)
+        return self._noted(Accumulated.of(measured))
 
     def _prepare(
         self, optimizers: list[Optimizer], computation: Computation, key: Any
@@ -410,7 +419,7 @@ class Updater:
             results.append(self._accumulate(passes))
             if clip_norm is not None:
                 self._report_norm(optimizers, gradients.clip(optimizers, clip_norm))
-            loss, count, _, _ = results[-1]
+            loss, count = results[-1].loss, results[-1].count
             if self._ranks.size == 1:
                 return loss
             # A line search must see one loss on all ranks.

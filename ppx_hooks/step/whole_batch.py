@@ -1,8 +1,8 @@
 """The joined batch's gradient for a `loss_fn` that is a function of the whole batch.
 
 Such a loss, a contrastive one say, is no mean over pieces, so the pieces are joined at the model's
-outputs. A first sweep makes them without gradients, and is undone. The loss of all outputs then
-gives the gradient at each. The real passes draw the same random numbers, so they make the same
+outputs. A first forward pass makes them without gradients, and is undone. The loss of all outputs
+then gives the gradient at each. The real passes draw the same random numbers, so they make the same
 outputs again, and take that gradient on into the model.
 """
 
@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.buffers import buffers_kept
 from ppx_hooks.batches.splitting import CannotSplitError, are_equal, concatenate, shared_values
 from ppx_hooks.batches.structure import cloned, leaves, map_batch
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.step import gradients
 from ppx_hooks.step.counting.counter import LossCounter
 from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Term
+from ppx_hooks.step.counting.terms import detached as detached
 from ppx_hooks.step.forward import Computation, Outputs
 
 #: The model's output and the target for a piece, with its samples.
@@ -41,11 +40,6 @@ def check_alike(parts: Sequence[Part]) -> None:
     first, *others = (shared_values(*part) for part in parts)
     if not all(are_equal(first, other) for other in others):
         raise CannotSplitError("its pieces have values of their own, such as the name of a task")
-
-
-def detached(pair: Any, device: torch.device | None = None) -> Any:
-    """Return an output and its target without their graph, on `device` or where they are."""
-    return map_batch(pair, lambda x: x.detach().to(device) if isinstance(x, Tensor) else x)
 
 
 def apart_line(why: str) -> str:
@@ -78,17 +72,11 @@ class WholeBatch:
         if not self.is_possible:
             counter.say_once(apart_line(f"it has over {counter.verdict.most_joined:,} samples"))
         elif len(pieces) > 1:
-            self._first_sweep()
+            self._rehearse()
 
-    def _first_sweep(self) -> None:
-        models, sandbox = self._counter.setting.models, self._counter.sandbox
-        with (
-            sandbox.generators.preserved(),
-            sandbox.models_kept(),
-            modules.kept_local(models),
-            gradients.unsynchronised(models),
-            reports_apart(),
-        ):
+    def _rehearse(self) -> None:
+        models = self._counter.setting.models
+        with self._counter.rehearsal():
             with torch.no_grad():  # The model may write to its inputs.
                 batches = (cloned(piece.batch) for piece in self._pieces)
                 pairs = [detached(self._computation.predict(batch)) for batch in batches]

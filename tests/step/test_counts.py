@@ -201,7 +201,7 @@ def test_a_loss_that_gains_a_term_during_the_run_keeps_dropout_and_statistics(ac
     torch.testing.assert_close(run(False), run(True))
 
 
-def test_two_sweeps_draw_and_count_like_one():
+def test_two_forward_passes_draw_and_count_like_one():
     model = nn.Sequential(make_model(), nn.BatchNorm1d(6), nn.Dropout(0.5))
     twin, loss_fn = copy.deepcopy(model), LOSSES["two entropies"]
     torch.manual_seed(1)
@@ -221,6 +221,50 @@ def test_terms_whose_counts_the_batch_shows_take_one_forward_pass(name, form):
     handler, whole = handler_for(form, model, LOSSES[name], accumulate=4)
     train(handler, whole, BATCHES, lambda run: run.iteration == 1 and calls.clear(), epochs=3)
     assert len(calls) == 2 * 4
+
+
+@pytest.mark.parametrize("place", range(4, 12, 3))
+def test_a_formula_that_fits_by_chance_costs_one_forward_pass_of_one_piece(place):
+    """Until one label is 0, the labels other than 0 are as many as the elements of the mean."""
+    batches = [(inputs, y.where(y != 0, 1)) for inputs, y in make_batches([[6, 3]] * 12)]
+    batches[place][1][0, 0] = 0
+    model, calls = make_model(), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    handler, whole = handler_for("model", model, LOSSES["auxiliary"], accumulate=4)
+    train(handler, whole, batches, lambda run: run.iteration == 1 and calls.clear(), epochs=1)
+    assert len(calls) == 8 + 1
+    found = [p.grad for p in model.parameters()]
+    torch.testing.assert_close(found, joined(LOSSES["auxiliary"], batches[8:])[1])
+
+
+def test_a_second_forward_pass_draws_the_same_mask_from_the_models_own_generator():
+    class Masked(WithLoss):
+        def forward(self, inputs, target):
+            scores, drawn = self.model(inputs), torch.rand(inputs.shape, generator=self.own)
+            masks.append(drawn < 0.6)
+            return self.loss_fn(scores, target, masks[-1])
+
+    def loss_fn(scores, target, mask):
+        return flat(scores, target) + scores[mask].square().mean()
+
+    model, masks, batches = Masked(make_model(), loss_fn), [], make_batches([[6, 3, 2, 6]] * 2)
+    model.own = torch.Generator().manual_seed(0)
+    train(ppx.Handler(accumulate=2), model, batches, epochs=1)
+    twin = torch.Generator().manual_seed(0)
+    mask = torch.cat([torch.rand(4, 6, generator=twin) < 0.6 for _ in batches])
+    assert_same(torch.cat(masks[-2:]), mask)
+    expected = joined(lambda scores, target: loss_fn(scores, target, mask), batches)[1]
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
+def test_a_compiled_update_counts_a_penalty_beside_a_sum_once(graphs):
+    def loss_fn(scores, target):
+        return flat(scores, target, reduction="sum") + model[2].weight.square().sum()
+
+    model, batches = make_model(), make_batches([[2, 1], [6, 5], [3, 3]])
+    train(ppx.Handler(loss_fn, accumulate=3, compile=True), model, batches)
+    found = [p.grad for p in model.parameters()]
+    torch.testing.assert_close(found, joined(loss_fn, batches, model)[1])
 
 
 def test_terms_whose_counts_only_the_loss_shows_take_two_and_say_so(capsys):

@@ -98,7 +98,7 @@ class UpdateGate:
             may_overflow = self._scaler is not None and scale >= LOWEST_SCALE
             finding = self.judge(self._name, own, reading, self._older_loss, may_overflow)
         except CannotSplitError as error:
-            done = torch.tensor(math.nan), 0, 0, {}
+            done = Accumulated(torch.tensor(math.nan), 0, 0, {})
             text = f"memory has run out, and the batch cannot be split: {error}"
             finding = Finding("out_of_memory", text, self._one_of(self._short))
         if finding is None:

@@ -56,8 +56,7 @@ class CompiledCounter(LossCounter):
     @property
     def _has_weights(self) -> bool:
         """Whether the terms are weighted one by one. A graph gives only their sum's gradient."""
-        has_several = self.verdict is not None and self.verdict.has_several_counts
-        return has_several and self._is_joined and self._scope.has_backward
+        return self._has_several_counts and self._scope.has_backward
 
     def see(self, computation: Computation, piece: Piece) -> Seen:
         if self.is_eager or (self._has_weights and not self._has_one_weight):

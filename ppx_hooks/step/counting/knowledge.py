@@ -1,5 +1,6 @@
 """What a run has learned of one loss. A checkpoint holds it."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -54,8 +55,8 @@ class Knowledge:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what `state_dict` gave. An empty state forgets everything."""
+        state = copy.deepcopy(state)  # A roll-back may load the same state again.
         vars(self).update(vars(Knowledge(**state)))
         self.verdict = state.get("verdict") and Verdict.from_state(state["verdict"])
         self.layout = state.get("layout") and Layout(*state["layout"])
         self.formulas = state.get("formulas") and Learned(**state["formulas"])
-        self.said = list(self.said)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppx_hooks.batches.structure import map_batch
 from ppx_hooks.reporting.summaries import NO_COUNTS
 
 #: A count stays a tensor while it is on an accelerator, since reading it would be a wait.
@@ -136,7 +137,9 @@ class Measured(NamedTuple):
     Attributes:
         terms: They add up to the loss. `MAIN` comes first.
         items: The weight of the batch's other values: its declared count, or else its samples.
+        counts: By key, the counts of those that have their own.
         shows_count: Whether the count of the main term is the loss's own, and no stand-in.
+        has_new_terms: Whether it has a term that the verdict lacks.
     """
 
     result: Any
@@ -146,10 +149,21 @@ class Measured(NamedTuple):
     scored: Sequence[Scored] = ()
     counts: Mapping[str, Count] = NO_COUNTS
     shows_count: bool = True
+    has_new_terms: bool = False
+
+
+def counts_of(terms: Mapping[str, Term]) -> dict[str, Count]:
+    """Return the count of each term."""
+    return {key: term.count for key, term in terms.items()}
+
+
+def detached(data: Any, device: torch.device | None = None) -> Any:
+    """Return nested tensors without their graph, on `device` or where they are."""
+    return map_batch(data, lambda x: x.detach().to(device) if isinstance(x, Tensor) else x)
 
 
 def declare_count(mean: Tensor, count: Any) -> None:
-    """Note what a loss says it is a mean over. The note travels with the tensor."""
+    """Note what a loss says it is a mean over, on the tensor: `Outputs` has no such field."""
     mean.declared_count = count  # type: ignore[attr-defined]
 
 

@@ -19,7 +19,7 @@ from ppx_hooks.step.counting.torch_losses import LOSSES, denominator, ignored_cl
 #: The name of an addend that was made where no call can be seen, as in TorchScript.
 UNSEEN = "unseen code"
 #: The longest vector that is followed, and the most addends that are kept apart.
-MOST = 64
+MOST_ADDENDS = 64
 
 _SAME_VALUE = frozenset(
     {"bfloat16", "clone", "contiguous", "cpu", "detach", "double", "flatten", "float", "half"}
@@ -57,13 +57,14 @@ class Trace(TorchFunctionMode):
         ignored: The whole numbers that tensors were compared with.
     """
 
-    def __init__(self, keep_scores: bool = False, most: int = MOST) -> None:
+    def __init__(self, keep_scores: bool = False, most: int = MOST_ADDENDS) -> None:
         self.place: frozenset[str] = frozenset()
         self.scored: list[Scored] = []
         self.places_of_scores: frozenset[str] = frozenset()
         self.ignored: list[int] = []
         self._keep_scores, self._most = keep_scores, most
         self._sums: dict[int, _Sum] = {}
+        # After a sum over the batch, a mean may be one over classes, whose size is no count.
         self._has_pooled = False
         self._of_pooled: set[Hashable] = set()
 
@@ -117,7 +118,7 @@ class Trace(TorchFunctionMode):
     def _read(self, name: str, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
         if name in LOSSES:
             addends = self._loss(name, args, kwargs, result)
-        elif not _is_short(result):
+        elif not is_short(result):
             addends = None
         elif name in _ZEROS:
             addends = {}
@@ -149,7 +150,7 @@ class Trace(TorchFunctionMode):
         return addends
 
     def _is_followed(self, target: Any, source: Any) -> bool:
-        if not _is_short(target):
+        if not is_short(target):
             return False
         return not target.ndim or id(target) in self._sums or id(source) in self._sums
 
@@ -170,7 +171,7 @@ class Trace(TorchFunctionMode):
         addend, origin = Addend(result, name), object()
         if name == "mean":
             addend = Addend(result, name, (args[0].numel(),))
-            if self._has_pooled:  # It may be a mean over classes of sums over the batch.
+            if self._has_pooled:
                 self._of_pooled.add(origin)
         elif name == "nanmean":
             addend = Addend(result, name, ((~args[0].isnan()).sum(),))
@@ -309,10 +310,11 @@ def _expanded(value: Tensor, like: Tensor) -> Tensor:
     return value if value.ndim == like.ndim == 0 else value.expand_as(like)
 
 
-def _is_short(value: Any) -> bool:
+def is_short(value: Any) -> bool:
+    """Return whether a value is a scalar, or a vector that may hold the terms of a loss."""
     if not isinstance(value, Tensor) or value.ndim > 1 or value.layout != torch.strided:
         return False
-    return not value.ndim or (type(value.shape[0]) is int and value.shape[0] <= MOST)
+    return not value.ndim or (type(value.shape[0]) is int and value.shape[0] <= MOST_ADDENDS)
 
 
 def _is_scalar(value: Any) -> bool:

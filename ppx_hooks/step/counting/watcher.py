@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks.step.counting.terms import Seen, declared_count
-from ppx_hooks.step.counting.trace import MOST, Trace
+from ppx_hooks.step.counting.trace import Trace
 from ppx_hooks.step.forward import Computation, loss_in
 
 #: Stands for all that comes before a `loss_fn`, among the names of modules.
@@ -107,7 +107,7 @@ class _Explorer(Trace):
     """A trace that knows which modules are running."""
 
     def __init__(self, keep_scores: bool) -> None:
-        super().__init__(keep_scores, MOST)
+        super().__init__(keep_scores)
         self._thread = threading.get_ident()
         self._running: list[str] = []
         self._calls: dict[tuple[str, frozenset[str]], None] = {}

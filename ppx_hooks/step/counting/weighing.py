@@ -1,4 +1,4 @@
-"""Turns the addends that a trace has seen in one batch into terms with counts, by the rules."""
+"""The ways to give a forward pass its terms and counts, from what has been seen of it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,29 +6,92 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks.step.counting.formulas import SAMPLES, Countable
-from ppx_hooks.step.counting.terms import MAIN, Addend, Term, as_one, on_host
-from ppx_hooks.step.counting.torch_losses import LOSSES
+from ppx_hooks.step.counting import torch_losses
+from ppx_hooks.step.counting.formulas import SAMPLES, Countable, Learned, agreed_counts
+from ppx_hooks.step.counting.terms import (
+    MAIN,
+    Addend,
+    Count,
+    Measured,
+    Scored,
+    Seen,
+    Term,
+    as_one,
+    on_host,
+)
 from ppx_hooks.step.counting.verdict import WHOLE, Rule
+from ppx_hooks.step.forward import logits_of
 
 _AS_SEEN = Rule("confirmed", divisor="")
 _BY_SAMPLES = Rule("confirmed", formulas=[SAMPLES])
 
 
-def without_dummies(loss: Any, addends: Mapping[str, Addend], is_whole: bool) -> dict[str, Addend]:
-    """Return the addends that were not multiplied by 0, or the loss as the only one."""
-    real = {key: addend for key, addend in addends.items() if not addend.is_dummy}
-    return {WHOLE: as_one(loss, list(real.values()))} if real and is_whole else real
+def as_one_mean(seen: Seen, count: Count) -> Measured:
+    """Return a pass whose count the script has stated."""
+    return Measured(seen.result, seen.loss, {MAIN: Term(seen.loss, count)}, count, seen.scored)
 
 
-def unchecked_rules(addends: Mapping[str, Addend]) -> dict[str, Rule]:
-    """Return the rules for one of torch's losses, or for a loss that only logs join."""
+def by_options(torch_loss: Any, seen: Seen, samples: float) -> Measured:
+    """Return a pass of one of torch's own losses, whose options tell its count."""
+    # A compiled graph has counted the labels already.
+    count = next(iter(seen.addends.values())).labels if seen.addends else None
+    if count is None:
+        options: Any = torch_losses.options_of(torch_loss)
+        output, target, _ = seen.result
+        count = torch_losses.denominator(options, logits_of(output).shape, target)
+    term = Term(seen.loss, samples, samples) if count is None else Term(seen.loss, on_host(count))
+    counts, is_mean = _on_host(seen.counts), count is not None
+    return Measured(seen.result, seen.loss, {MAIN: term}, samples, seen.scored, counts, is_mean)
+
+
+def scored_by(torch_loss: Any, seen: Seen) -> list[Scored]:
+    """Return what one of torch's own losses has compared, if its target holds class numbers."""
+    output, target, _ = seen.result
+    ignored = torch_losses.ignored_class(torch_losses.options_of(torch_loss) or {}, target)
+    return [] if ignored is None else [Scored(logits_of(output), target, ignored)]
+
+
+def by_formulas(
+    seen: Seen, learned: Learned, rules: Mapping[str, Rule], batch: Countable
+) -> Measured:
+    """Return a pass that was not traced, as one term."""
+    is_sum = next(iter(rules.values()), _BY_SAMPLES).is_sum
+    count = agreed_counts(learned.of_terms, batch).get(MAIN, batch.samples)
+    terms = {MAIN: Term(seen.loss, count, batch.samples * is_sum)}
+    counts = agreed_counts(learned.of_values, batch)
+    return Measured(seen.result, seen.loss, terms, batch.samples, (), counts, not is_sum)
+
+
+def by_rules(seen: Seen, rules: Mapping[str, Rule], batch: Countable) -> Measured:
+    """Return a traced pass. There are no `rules` where only logs join the batches."""
+    loss, addends = seen.loss, {k: a for k, a in (seen.addends or {}).items() if not a.is_dummy}
+    whole = {MAIN: Term(loss, 0.0 if seen.addends else batch.samples)}
+    measured = Measured(seen.result, loss, whole, batch.samples, seen.scored, _on_host(seen.counts))
+    if not addends:
+        return measured
+    if WHOLE in rules:
+        addends = {WHOLE: as_one(loss, list(addends.values()))}
+    rules = rules or _unchecked_rules(addends)
+    key, main = next(iter(rules.items()))
+    has_count = main.is_confirmed or any(each.labels is not None for each in addends.values())
+    return measured._replace(
+        terms=_terms(loss, addends, rules, batch),
+        shows_count=has_count and not main.is_sum,
+        has_new_terms=key in addends and not addends.keys() <= rules.keys(),
+    )
+
+
+def _on_host(counts: Mapping[str, Any]) -> Mapping[str, Count]:
+    return counts and {key: on_host(count) for key, count in counts.items()}
+
+
+def _unchecked_rules(addends: Mapping[str, Addend]) -> dict[str, Rule]:
     divisors = {key: addend.divisor() for key, addend in addends.items()}
     (key, first), *others = addends.items()
     if not others:
         if divisors[key] is not None:
             return {key: _AS_SEEN}
-        is_sum = first.call in LOSSES
+        is_sum = first.call in torch_losses.LOSSES
         return {key: Rule("confirmed", None, [SAMPLES], is_sum) if is_sum else Rule("unknown")}
     # A tensor was counted in the batch. A size may be that of one sample, in a loop over them.
     counted = [key for key, divisor in divisors.items() if torch.is_tensor(divisor)]
@@ -38,7 +101,7 @@ def unchecked_rules(addends: Mapping[str, Addend]) -> dict[str, Rule]:
     return rules
 
 
-def terms_of(
+def _terms(
     loss: Any, addends: Mapping[str, Addend], rules: Mapping[str, Rule], batch: Countable
 ) -> dict[str, Term]:
     """Return the terms of a batch's loss. An addend without a count goes with the main term."""
@@ -68,7 +131,7 @@ def terms_of(
 
 def _count(rule: Rule, addend: Addend, batch: Countable) -> Any:
     if rule.formulas:
-        return batch.count(rule.formulas[0]) or 0.0
+        return batch.by(rule.formulas[0]) or 0.0
     divisor = addend.labels if rule.divisor is None else addend.divisor(rule.divisor)
     if divisor is None:  # Nothing is confirmed, so it goes by its labels or its samples.
         return batch.labels() if addend.divisor() is None else batch.samples
