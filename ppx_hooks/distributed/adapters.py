@@ -6,9 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ppx_hooks.distributed import wrapping
+
 
 def _has_adapters(model: nn.Module) -> bool:
     return hasattr(type(model), "get_base_model")
+
+
+def _is_adapted(layer: nn.Module) -> bool:
+    return hasattr(type(layer), "get_base_layer")
 
 
 def _copies_in(layer: Any) -> list[nn.Module]:
@@ -29,15 +35,13 @@ def taken_out(model: nn.Module) -> Iterator[nn.Module]:
         return
     wrapper: Any = model
     base = wrapper.get_base_model()
-    with contextlib.ExitStack() as stack:
-        for parent in list(base.modules()):
-            for name, child in list(parent.named_children()):
-                if hasattr(type(child), "get_base_layer"):
-                    stack.callback(setattr, parent, name, child)
-                    setattr(parent, name, child.get_base_layer())
-                elif _copies_in(child):
-                    stack.callback(setattr, parent, name, child)
-                    setattr(parent, name, child.original_module)
+    originals = (
+        (parent, name, child.get_base_layer() if _is_adapted(child) else child.original_module)
+        for parent in base.modules()
+        for name, child in parent.named_children()
+        if _is_adapted(child) or _copies_in(child)
+    )
+    with wrapping.swapped(originals):
         yield base
     for layer in base.modules():
         for copy in _copies_in(layer):
@@ -68,7 +72,7 @@ def parts_to_split(name: str, layer: nn.Module, by_columns: bool) -> list[nn.Mod
     adapted: Any = layer
     if copies := _copies_in(layer):
         return [adapted.original_module, *copies]
-    if not hasattr(type(layer), "get_base_layer"):
+    if not _is_adapted(layer):
         return [layer]
     factors = list(getattr(adapted, "lora_B" if by_columns else "lora_A", {}).values())
     if not factors or getattr(adapted, "lora_variant", None):

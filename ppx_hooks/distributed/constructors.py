@@ -1,19 +1,19 @@
 """Find the writes of a constructor that leave no trace on the meta device.
 
 A write through ``.data`` does not raise a tensor's version, and some of torch's initialisers return
-at once there. Only the constructor's code shows them. What is found here is never acted out: the
-tensor counts as unset, so that the run asks for its values.
+at once there. The constructor has run before the model is handed over, so only its source shows
+them. What is found here only makes a tensor count as unset, so that the run asks for its values.
 """
 
-import dis
+import ast
 import inspect
+import re
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType
 
 from torch import nn
 
 _SKIP_META = {"trunc_normal_", "orthogonal_", "dirac_", "sparse_"}
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _READS = {"shape", "size", "dtype", "device", "numel", "clone", "new", "new_zeros", "new_ones"}
 
 
@@ -28,13 +28,12 @@ def untraced_writes(model: nn.Module, repeated: Collection[str]) -> set[str]:
     for path, module in model.named_modules():
         if (kind := type(module)) not in targets_of:
             functions = _reached(kind, ["__init__"], repeated) - _reached(kind, repeated, ())
-            targets_of[kind] = {target for f in functions for target in _targets(f.__code__)}
+            targets_of[kind] = {target for f in functions for target in _targets(f)}
         for target in targets_of[kind]:
-            tensors = [
-                *module.named_parameters(path),
-                *(module.named_buffers(path) if target else ()),
-            ]
-            found.update(n for n, _ in tensors if not target or f".{n}".endswith(f".{target}"))
+            names = [name for name, _ in module.named_parameters(path)]
+            if target:
+                names += (name for name, _ in module.named_buffers(path))
+            found.update(name for name in names if not target or f".{name}".endswith(f".{target}"))
     return found
 
 
@@ -51,39 +50,34 @@ def _reached(kind: type, methods: Collection[str], stops: Collection[str]) -> se
             continue
         if (function.__module__ or "").partition(".")[0] != "torch":
             found.add(function)
-            names = {name for code in _with_inner(function.__code__) for name in code.co_names}
+            names = _names_in(function.__code__).difference(stops)
             scopes = function.__globals__, *map(vars, kind.__mro__)
-            waiting += (scope.get(name) for name in names.difference(stops) for scope in scopes)
+            waiting += (scope.get(name) for name in names for scope in scopes)
     return found
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
 
 
-def _targets(function: CodeType) -> Iterator[str]:
+def _targets(function: FunctionType) -> Iterator[str]:
     """Yield how the names of the tensors that a function writes to end. "" stands for any."""
-    given = function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]
-    no_tensors = {"self", *(given if function.co_name == "__init__" else ())}
-    for code in _with_inner(function):
-        if _SKIP_META.intersection(code.co_names):
-            yield ""
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname not in (*_ATTRIBUTE_LOADS, "STORE_ATTR") or step.argval != "data":
-                continue
-            if steps[at + 1].opname in _ATTRIBUTE_LOADS and steps[at + 1].argval in _READS:
-                continue
-            start = next(
-                n for n in range(at - 1, -1, -1) if steps[n].opname not in _ATTRIBUTE_LOADS
-            )
-            attributes = [load.argval for load in steps[start + 1 : at]]
-            owner = steps[start].argval  # From Python 3.13 on, one step may load two variables.
-            owner = owner[-1] if isinstance(owner, tuple) else owner
-            if attributes:  # Only under `self` is the path that of named_parameters.
-                yield ".".join(attributes) if owner == "self" else attributes[-1]
-            elif owner not in no_tensors:
+    if not _SKIP_META.isdisjoint(names := _names_in(function.__code__)):
+        yield ""
+    try:
+        source = inspect.getsource(function) if "data" in names else ""
+        tree = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)  # A method.
+    except (OSError, SyntaxError):  # Without its source, the function may write to anything.
+        yield ""
+        return
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    only_read = {node.value for node in attributes if node.attr in _READS}
+    given = inspect.signature(function).parameters if function.__name__ == "__init__" else ()
+    for node in attributes:
+        if node.attr == "data" and node not in only_read:
+            owner, *path = re.split(r"[^\w.]", ast.unparse(node.value))[-1].split(".")
+            if path:  # Only under `self` is the path that of named_parameters.
+                yield ".".join(path) if owner == "self" else path[-1]
+            elif owner != "self" and owner not in given:  # Those are no tensors, but a config.
                 yield ""

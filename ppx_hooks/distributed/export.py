@@ -1,13 +1,13 @@
 """Let a sharded model of Hugging Face write its usual folder."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from ppx_hooks._support.models import modules
+from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import everyone
 
 
@@ -23,32 +23,17 @@ def _save(method: Callable[..., Any], model: nn.Module, /, *args: Any, **options
     save = functools.partial(method, model, *args, **options)
     modules.reshard([model])
     is_gathered = not any(map(modules.is_sharded, model.parameters()))  # By a model around it.
-    if (
-        is_gathered
-        or options.get("state_dict") is not None
-        or options.get("distributed_checkpoint")
-    ):
+    has_own_way = options.get("state_dict") is not None or options.get("distributed_checkpoint")
+    if is_gathered or has_own_way:
         save()
         return
     ranks = everyone()
     ranks.tally("save_pretrained, which all ranks must call for a sharded model").result()
-    with _whole_on_main(model, ranks.is_main):
-        ranks.on_main("save_pretrained", save)
-
-
-@contextlib.contextmanager
-def _whole_on_main(model: nn.Module, is_main: bool) -> Iterator[None]:
-    """Give rank 0's model whole parameters for a block, on the host. All ranks enter it."""
     whole: dict[Tensor, nn.Parameter] = {}
-    for shard in model.parameters():
-        if modules.is_sharded(shard):
-            gathered = modules.joined(shard.detach())
-            if is_main:
-                whole[shard] = nn.Parameter(gathered.cpu(), shard.requires_grad)
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            for name, shard in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                if shard in whole:
-                    stack.callback(setattr, module, name, shard)
-                    setattr(module, name, whole[shard])
-        yield
+    for shard in filter(modules.is_sharded, model.parameters()):
+        gathered = modules.joined(shard.detach())
+        if ranks.is_main:
+            whole[shard] = nn.Parameter(gathered.cpu(), shard.requires_grad)
+    slots = wrapping.parameter_slots(model)
+    with wrapping.swapped((part, name, whole[p]) for part, name, p in slots if p in whole):
+        ranks.on_main("save_pretrained", save)

@@ -1,10 +1,11 @@
 """The ranks as a grid, along whose axes a model is replicated, sharded and split."""
 
-import dataclasses
+import contextlib
 import datetime
+import functools
 import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.sharded_tensors import set_timeout
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.optimizers import load_optimizer
-from ppx_hooks.distributed import export, launch, tensor_parallel, wrapping
+from ppx_hooks.distributed import export, launch, wrapping
 from ppx_hooks.distributed.topology import Ranks
 
 
@@ -69,8 +70,6 @@ def may_shard(mesh: Any, sizes: Mapping[str, int]) -> bool:
 
 def mixed_precision(dtype: Any, is_sharded: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options of ``fully_shard`` or DDP for computing in `dtype`."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy
-
     if not (is_sharded or isinstance(dtype, str | torch.dtype)):
         return {"mixed_precision": dtype}  # DDP has an option of this name.
     if str(dtype).lower().removeprefix("torch.") not in ("bf16", "bfloat16"):
@@ -79,13 +78,7 @@ def mixed_precision(dtype: Any, is_sharded: bool, options: Mapping[str, Any]) ->
         raise ValueError("mixed_precision is FSDP's. For DDP, give the Handler precision='bf16'.")
     if "mp_policy" in options:
         raise ValueError("Give mixed_precision or mp_policy, not both.")
-    return {"mp_policy": _InBfloat16(MixedPrecisionPolicy(torch.bfloat16, torch.float32))}
-
-
-class _InBfloat16(NamedTuple):
-    """A policy for the units, of which the model itself gets a copy with outputs in float32."""
-
-    policy: Any
+    return {"mp_policy": "bf16"}  # `shard` makes the policies, which differ among the units.
 
 
 def offloads(options: Mapping[str, Any]) -> bool:
@@ -143,14 +136,24 @@ def data_group_of(models: Iterable[nn.Module]) -> Ranks | None:
 _MESHES: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def _device_mesh(kind: str, axes: dict[str, int]) -> Any:
-    """Make a mesh once for all runs of a script, since its groups hold memory until the end."""
+def device_meshes(
+    sizes: Sizes, kind: str, timeout: datetime.timedelta, given: Any
+) -> tuple[Any, Any]:
+    """Return torch's meshes for FSDP and for the tensor axis, if any. All ranks call it."""
     from torch.distributed.device_mesh import init_device_mesh
 
-    made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, *axes.items())
-    if key not in made:
+    if _is_device_mesh(given) and sizes.tensor == 1 and given.ndim < 3 and sizes.shard > 1:
+        return given, None
+    # FSDP needs an axis to shard over, though one of a single rank will do.
+    axes = {axis: n for axis, n in sizes._asdict().items() if n > 1 or axis == "shard"}
+    made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, sizes)
+    if key not in made:  # Its groups hold memory until the end, so a script's runs share it.
         made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    return made[key]
+    for group in made[key].get_all_groups():
+        if group is not torch.distributed.group.WORLD:  # The script may have made that one.
+            set_timeout(group, timeout)
+    data = made[key][tuple(axis for axis in axes if axis != "tensor")]
+    return data, made[key]["tensor"] if sizes.tensor > 1 else None
 
 
 def _units_to_shard(model: nn.Module, classes: Any) -> list[nn.Module]:
@@ -160,70 +163,44 @@ def _units_to_shard(model: nn.Module, classes: Any) -> list[nn.Module]:
     return [unit for unit in wrapping.units_of(model, classes) if unit not in experts]
 
 
-class Mesh:
-    """torch's device meshes for one run. All ranks make it together.
+def shard(model: nn.Module, mesh: Any, units: Any, options: Mapping[str, Any]) -> None:
+    """Shard a model in place with FSDP.
 
-    Attributes:
-        data: The axes over which FSDP replicates and shards.
-        tensor: The axis of tensor parallelism, if it has several ranks.
+    Every parameter becomes a DTensor, also where only the tensor axis has several ranks, because
+    an optimizer's fast paths cannot mix those with other tensors.
     """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    def __init__(
-        self, sizes: Sizes, device: torch.device, timeout: datetime.timedelta, given: Any
-    ) -> None:
-        if _is_device_mesh(given) and sizes.tensor == 1 and given.ndim < 3 and sizes.shard > 1:
-            self.data, self.tensor = given, None
-            return
-        # FSDP needs an axis to shard over, though one of a single rank will do.
-        axes = {axis: n for axis, n in sizes._asdict().items() if n > 1 or axis == "shard"}
-        whole = _device_mesh(device.type, axes)
-        for group in whole.get_all_groups():
-            if group is not torch.distributed.group.WORLD:  # The script may have made that one.
-                set_timeout(group, timeout)
-        self.tensor = whole["tensor"] if sizes.tensor > 1 else None
-        self.data = whole[tuple(axis for axis in axes if axis != "tensor")]
+    inner = outer = dict(options)
+    norms: list[nn.Module] = []
+    if options.get("mp_policy") == "bf16":
+        policy = functools.partial(MixedPrecisionPolicy, torch.bfloat16, torch.float32)
+        inner = inner | {"mp_policy": policy()}
+        outer = outer | {
+            "mp_policy": policy(output_dtype=torch.float32)
+        }  # For the sake of the loss.
+        # The weights of a norm must have the type of its running statistics.
+        norms = [part for part in model.modules() if getattr(part, "track_running_stats", False)]
+    for norm in norms:
+        fully_shard(norm, mesh=mesh, **{**options, "mp_policy": MixedPrecisionPolicy()})
+    for unit in reversed(_units_to_shard(model, units)):  # The innermost first.
+        if unit not in norms:
+            fully_shard(unit, mesh=mesh, **inner)
+    fully_shard(model, mesh=mesh, **outer)
+    export.gather_for_save_pretrained(model)
 
-    def shard(
-        self,
-        model: nn.Module,
-        optimizers: Iterable[Optimizer],
-        split: tensor_parallel.Split,
-        units: Any,
-        options: Mapping[str, Any],
-    ) -> None:
-        """Shard a model in place, and point the optimizers at its new parameters.
 
-        Every parameter becomes a DTensor, also where only the tensor axis has several ranks,
-        because an optimizer's fast paths cannot mix those with other tensors.
-        """
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        model = modules.unwrap(model)
-        wrapping.copy_from_main(model)
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        states = {optimizer: optimizer.state_dict() for optimizer in optimizers}
-        if self.tensor is not None:
-            split.apply(model, self.tensor)
-        inner = outer = dict(options)
-        norms: list[nn.Module] = []
-        if isinstance(chosen := options.get("mp_policy"), _InBfloat16):
-            # A loss in bfloat16 would have three digits.
-            precise = dataclasses.replace(chosen.policy, output_dtype=torch.float32)
-            inner, outer = inner | {"mp_policy": chosen.policy}, outer | {"mp_policy": precise}
-            # The weights of a norm must have the type of its running statistics.
-            norms = [p for p in model.modules() if getattr(p, "track_running_stats", False)]
-        for norm in norms:
-            fully_shard(norm, mesh=self.data, **{**options, "mp_policy": MixedPrecisionPolicy()})
-        for unit in reversed(_units_to_shard(model, units)):  # The innermost first.
-            if unit not in norms:
-                fully_shard(unit, mesh=self.data, **inner)
-        fully_shard(model, mesh=self.data, **outer)
-        export.gather_for_save_pretrained(model)
-        for optimizer, state in states.items():
-            optimizer.state.clear()
-            for group in optimizer.param_groups:
-                group["params"][:] = [
-                    model.get_parameter(names[p]) if p in names else p for p in group["params"]
-                ]
-            if state["state"] and not any(p.is_meta for p in modules.parameters_of(optimizer)):
-                load_optimizer(optimizer, state)
+@contextlib.contextmanager
+def optimizers_following(model: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """After a block that replaces a model's parameters, point the optimizers at the new ones."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    states = {optimizer: optimizer.state_dict() for optimizer in optimizers}
+    yield
+    for optimizer, state in states.items():
+        optimizer.state.clear()
+        for group in optimizer.param_groups:
+            group["params"][:] = [
+                model.get_parameter(names[p]) if p in names else p for p in group["params"]
+            ]
+        if state["state"] and not any(p.is_meta for p in modules.parameters_of(optimizer)):
+            load_optimizer(optimizer, state)

@@ -15,7 +15,7 @@ from ppx_hooks._support.internals.tensors import version
 from ppx_hooks._support.models import devices, layouts, modules
 from ppx_hooks._support.objects.variables import MODULE_TABLES
 from ppx_hooks._support.serialization import codec
-from ppx_hooks.distributed import adapters, constructors
+from ppx_hooks.distributed import adapters, constructors, wrapping
 
 # The methods by which modules set their tensors: torch's, and that of transformers and timm.
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
@@ -60,12 +60,14 @@ class Blank:
             _allocate(tensors[name], home if modules.is_sharded(tensors[name]) else device)
         if not modules.sharded_units([model]):  # FSDP has moved what had values already.
             devices.move(model, device)
-        whole = _shown_whole(model, device)
-        with torch.no_grad(), whole, _of_classes(self._classes):
+        # FSDP gives its units other classes. transformers would take those for a user's, and leave
+        # out some steps of its initialiser.
+        classes = ((m, "__class__", own) for m, own in self._classes.items() if type(m) is not own)
+        with torch.no_grad(), _shown_whole(model, device), wrapping.swapped(classes):
             shown = {n: (t, version(t)) for n, t in _named_tensors(model).items()}
             # What the script has given values keeps them, though an initialiser may reach it.
             given = [(t, t.clone()) for n, (t, _) in shown.items() if n not in self._writes]
-            with adapters.taken_out(model) as base, _untied(base):
+            with adapters.taken_out(model) as base, wrapping.swapped(_untied(base)):
                 for module in _children_first(base, set()):
                     _initialise(module)
             adapted = adapters.initialise(model)
@@ -157,33 +159,12 @@ def _initialise(module: nn.Module) -> None:
             return
 
 
-@contextlib.contextmanager
-def _of_classes(classes: dict[nn.Module, type]) -> Iterator[None]:
-    """Give modules back their classes for a block. FSDP replaces them, and an initialiser may look.
-
-    transformers takes a class from another package for a user's, and then leaves out some steps.
-    """
-    with contextlib.ExitStack() as stack:
-        for module, own in classes.items():
-            if type(module) is not own:
-                stack.callback(setattr, module, "__class__", type(module))
-                module.__class__ = own
-        yield
-
-
-@contextlib.contextmanager
-def _untied(model: nn.Module) -> Iterator[None]:
+def _untied(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Leave a tied weight to its first module. The others had their own when they were built."""
-    seen: set[Tensor] = set()
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            own = list(module.named_parameters(recurse=False))
-            for name, parameter in own:
-                if parameter in seen:
-                    stack.callback(setattr, module, name, parameter)
-                    setattr(module, name, nn.Parameter(torch.empty_like(parameter)))
-                seen.add(parameter)
-        yield
+    owners: dict[Tensor, nn.Module] = {}
+    for module, name, parameter in wrapping.parameter_slots(model):
+        if owners.setdefault(parameter, module) is not module:
+            yield module, name, nn.Parameter(torch.empty_like(parameter))
 
 
 @contextlib.contextmanager
@@ -192,25 +173,15 @@ def _shown_whole(model: nn.Module, device: torch.device) -> Iterator[None]:
 
     So an initialiser need not know of sharding, and draws what it would in a single process.
     """
-    slots = [
-        (module, name, parameter)
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-        if modules.is_sharded(parameter)
-    ]
+    slots = [slot for slot in wrapping.parameter_slots(model) if modules.is_sharded(slot[2])]
     pager = _Pager(device)
     stand_ins = {sharded: pager.add(sharded) for sharded in dict.fromkeys(s[2] for s in slots)}
-    try:
-        for module, name, sharded in slots:
-            setattr(module, name, stand_ins[sharded])
+    with wrapping.swapped((module, name, stand_ins[sharded]) for module, name, sharded in slots):
         with pager if slots else contextlib.nullcontext():
             yield
             for module, name, sharded in slots:  # An initialiser may have put in another tensor.
                 pager.adopt(sharded, getattr(module, name))
         pager.evict()
-    finally:
-        for module, name, sharded in slots:
-            setattr(module, name, sharded)
 
 
 class _Pager(TorchFunctionMode):

@@ -42,7 +42,7 @@ def _enable(model: nn.Module, classes: Any) -> bool:
 def _forward(unit: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"use_reentrant": False}
     if any(True for _ in unit.buffers()):  # The second pass must not update running statistics.
         options["context_fn"] = lambda: (contextlib.nullcontext(), _BuffersKept(unit))
 
@@ -51,7 +51,7 @@ def _forward(unit: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwar
 
     # torch restores the generator and the autocast of a device only if it gets a tensor there.
     inputs = (*args, *kwargs.values())
-    return torch.utils.checkpoint.checkpoint(run, *inputs, use_reentrant=False, **options)
+    return torch.utils.checkpoint.checkpoint(run, *inputs, **options)
 
 
 class _BuffersKept(contextlib.ExitStack):

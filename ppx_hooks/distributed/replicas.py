@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ppx_hooks._support.internals.reducer import check_reduced
+from ppx_hooks._support.internals.process_groups import check_reduced
 from ppx_hooks._support.models import layouts, modules
 from ppx_hooks._support.serialization.digests import checksums
 from ppx_hooks.distributed.topology import Ranks

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ppx_hooks._support.internals.gloo import disconnect
+from ppx_hooks._support.internals.process_groups import disconnect
 from ppx_hooks.distributed import launch
 
 T = TypeVar("T")

@@ -1,8 +1,9 @@
 """Make a model parallel over the ranks, with DDP or FSDP2."""
 
+import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,12 +28,30 @@ def check_options(strategy: str, options: Iterable[str]) -> None:
             arguments.one_of(f"An option of {strategy}", option, known)
 
 
+@contextlib.contextmanager
+def swapped(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Give modules other attributes for a block. Each change is (module, name, value)."""
+    with contextlib.ExitStack() as stack:
+        for module, name, value in list(changes):
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        yield
+
+
+def parameter_slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Yield each place of a parameter as (module, name, parameter). A tied one has several."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            yield module, name, parameter
+
+
+def _is_replicated(part: nn.Module) -> bool:
+    return modules.is_parallel(part) or detour_of(part) is not None
+
+
 def is_parallel(model: nn.Module) -> bool:
     """Return whether any part of the model is wrapped or sharded."""
-    return bool(modules.sharded_units([model])) or any(
-        modules.is_parallel(part) or isinstance(calls.redirection(part), Detour)
-        for part in model.modules()
-    )
+    return bool(modules.sharded_units([model])) or any(map(_is_replicated, model.modules()))
 
 
 def broadcast(tensor: Tensor) -> None:
@@ -74,24 +93,21 @@ def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimize
     They are those of parameters outside the models, and of any that are frozen now and thaw later.
     """
     models = list(models)
-    covered: set[Tensor] = set()
-    for part in (part for model in models for part in model.modules()):
-        if modules.is_parallel(part) or isinstance(calls.redirection(part), Detour):
-            covered.update(p for p in part.parameters() if p.requires_grad)
+    replicated = filter(_is_replicated, modules.parts_of(models))
+    covered = {p for part in replicated for p in part.parameters() if p.requires_grad}
     trained = dict.fromkeys(p for optimizer in optimizers for p in modules.parameters_of(optimizer))
     # A frozen parameter that is in no optimizer may yet join one, with add_param_group.
     frozen = (p for model in models for p in model.parameters() if _may_thaw(p))
     hooks = []
     for parameter in trained | dict.fromkeys(frozen):
-        if parameter not in covered and not modules.is_sharded(parameter):
-            if parameter in trained:  # The others got rank 0's values with their model.
-                broadcast(parameter)
-            if parameter.is_floating_point():
-                thawed = parameter.requires_grad  # torch hooks only a tensor that wants gradients.
-                hooks.append(
-                    parameter.requires_grad_().register_post_accumulate_grad_hook(_average)
-                )
-                parameter.requires_grad_(thawed)
+        if parameter in covered or modules.is_sharded(parameter):
+            continue
+        if parameter in trained:  # The others got rank 0's values with their model.
+            broadcast(parameter)
+        if parameter.is_floating_point():
+            thawed = parameter.requires_grad  # torch hooks only a tensor that wants gradients.
+            hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_average))
+            parameter.requires_grad_(thawed)
     return hooks
 
 
@@ -138,11 +154,11 @@ def settle_buckets(wrapper: nn.parallel.DistributedDataParallel) -> None:
 def detour_of(model: nn.Module) -> nn.Module | None:
     """Return the DDP wrapper that a bare model's calls go through, if there is one."""
     call = calls.redirection(model)
-    return call._wrapper if isinstance(call, Detour) else None
+    return call.wrapper if isinstance(call, Detour) else None
 
 
-class Detour:
-    """Sends calls of the unwrapped model through its DDP wrapper, for as long as it is entered.
+class Detour(contextlib.ExitStack):
+    """Sends calls of the unwrapped model through its DDP wrapper, until it is closed.
 
     A script's step function holds the unwrapped model, and would otherwise train each rank apart.
     Calls without gradients stay on their rank.
@@ -151,29 +167,19 @@ class Detour:
     def __init__(
         self, wrapper: nn.parallel.DistributedDataParallel, optimizers: list[Optimizer]
     ) -> None:
-        self._wrapper, self._model, self._optimizers = wrapper, wrapper.module, optimizers
-        self._inside = self._used = False
-
-    def __enter__(self) -> None:
-        self._earlier, self._direct = (
-            calls.redirection(self._model),
-            calls.current_call(self._model),
-        )
+        super().__init__()
+        self.wrapper, self._model = wrapper, wrapper.module
+        self._direct, self._inside, self._used = calls.current_call(self._model), False, False
+        self.callback(calls.redirect, self._model, calls.redirection(self._model))
         calls.redirect(self._model, self)
-        self._hooks = [
-            self._wrapper.register_forward_pre_hook(self._enter_wrapper),
-            self._wrapper.register_forward_hook(self._leave_wrapper, always_call=True),
-            *(optimizer.register_step_post_hook(self._check) for optimizer in self._optimizers),
-        ]
-
-    def __exit__(self, *_: object) -> None:
-        calls.redirect(self._model, self._earlier)
-        for hook in self._hooks:
-            hook.remove()
+        self.enter_context(wrapper.register_forward_pre_hook(self._enter_wrapper))
+        self.enter_context(wrapper.register_forward_hook(self._leave_wrapper, always_call=True))
+        for optimizer in optimizers:
+            self.enter_context(optimizer.register_step_post_hook(self._check))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         direct = self._inside or not torch.is_grad_enabled()
-        return (self._direct if direct else self._wrapper)(*args, **kwargs)
+        return (self._direct if direct else self.wrapper)(*args, **kwargs)
 
     def _enter_wrapper(self, *_: object) -> None:
         self._inside = self._used = True

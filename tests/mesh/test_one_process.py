@@ -147,6 +147,14 @@ def test_a_write_that_leaves_no_trace_on_the_meta_device_is_refused(make, names)
         train(make, "meta")
 
 
+def test_a_constructor_without_a_source_is_not_trusted_with_data():
+    names = {"WritesUnseen": WritesUnseen}
+    body = "def __init__(self): super().__init__(); self.last.bias.data[0] = 1"
+    exec(f"class Typed(WritesUnseen):\n {body}", names)
+    with pytest.raises(ValueError, match=r"could not set .*last\.bias"):
+        train(names["Typed"], "meta")
+
+
 class Repeatable(WritesUnseen):
     def __init__(self, config):
         super().__init__()

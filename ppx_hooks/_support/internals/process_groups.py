@@ -1,13 +1,13 @@
-"""Private parts of torch's process groups and of DDP.
+"""Private parts of torch's process groups, of gloo and of DDP."""
 
-torch counts the collectives that a rank has started, for its flight recorder.
-Ranks run the same collectives in the same order, so one that has started fewer is the one that
-the others wait for. No public call tells that.
-"""
-
+import contextlib
+import datetime
+import itertools
+import os
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -23,7 +23,10 @@ def training_groups(models: Iterable[nn.Module]) -> list[Any]:
 
 
 def collectives_started(group: Any) -> int:
-    """Return the number of collectives that this rank has started in a group."""
+    """Return the number of collectives that this rank has started in a group.
+
+    torch counts them for its flight recorder. No public call tells who waits for whom.
+    """
     try:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:  # MPI and other vendors' backends do not count them.
@@ -36,6 +39,26 @@ def forget_forward_pass(wrapper: Any) -> None:
     After a forward pass that is given up, it would send gradients even within ``no_sync``.
     """
     wrapper.reducer._reset_state()
+
+
+def check_reduced(wrapper: Any) -> None:
+    """Raise DDP's own error if a backward pass has ended without some of its gradients."""
+    if torch._C._current_graph_task_id() == -1:  # Within a pass, they may still come.
+        wrapper._check_reducer_finalized()
+
+
+def disconnect(group: Any) -> None:
+    """Close a gloo group's connections, so that its collectives fail on every rank.
+
+    gloo's ``abort`` does nothing. But a receive that times out closes all connections of its
+    network interface, which the tag selects.
+    """
+    interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    others = set(range(group.size())) - {group.rank()}
+    never_sent = [torch.empty(1, device="cpu")]
+    for tag, other in itertools.product(range(interfaces), others):
+        with contextlib.suppress(RuntimeError):
+            group.recv(never_sent, other, tag).wait(datetime.timedelta(milliseconds=1))
 
 
 def store_of(group: Any) -> Any:

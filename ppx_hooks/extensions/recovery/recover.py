@@ -161,35 +161,33 @@ class Recover(StockExtension):
     def _iterate(self, step: RunStep, batches: Sequence[Any], sizes: Sequence[Any]) -> Any:
         now, narrator, result = self._manager.iteration + 1, self._narrator, None
         self._policy = Policy(self._budgets, self._ledger, now)
-        origins = self._origins
-        narrator.batches = list(zip(batches, origins, strict=True))
+        narrator.batches = list(zip(batches, self._origins, strict=True))
         self._rewinder.begin_iteration(now)
-        ranks = self._manager.ranks.data.size
-        loaded = [n for n, origin in enumerate(origins) if len(origin.failures) < ranks]
         if self._plan.leaves_out(now):
             self._record.count("skipped")
             narrator.left_out(now)
         else:
-            for origin in origins:
-                narrator.failed(origin, now)
-            if loaded:
-                iteration = Iteration([batches[n] for n in loaded], [sizes[n] for n in loaded])
-                result = self._update(step, iteration, now, any(o.failures for o in origins))
-            else:
-                self._record.count("skipped")
-                self._policy.count_trouble(None)
+            result = self._attempt(step, batches, sizes, now)
         narrator.batches, self._gate.iteration = (), Iteration()
         self._rewinder.act(now)
         # After going back in memory, this iteration's update is given up with the earlier ones.
-        return self._uncounted(None) if not loaded or self._plan.leaves_out(now) else result
+        return self._uncounted(None) if self._plan.leaves_out(now) else result
 
-    def _update(self, step: RunStep, iteration: Iteration, now: int, lacks_batches: bool) -> Any:
-        """Attempt the update, and have the policy decide what follows from it."""
-        record, result = self._record, self._run(step, iteration, now)
+    def _attempt(self, step: RunStep, batches: Any, sizes: Any, now: int) -> StepResult | None:
+        """Make the update from the batches that some rank has loaded, and draw the conclusions."""
+        record, origins, ranks = self._record, self._origins, self._manager.ranks.data.size
+        for origin in origins:
+            self._narrator.failed(origin, now)
+        if not (loaded := [n for n, origin in enumerate(origins) if len(origin.failures) < ranks]):
+            record.count("skipped")
+            self._policy.count_trouble(None)
+            return self._uncounted(None)
+        iteration = Iteration([batches[n] for n in loaded], [sizes[n] for n in loaded])
+        result = self._run(step, iteration, now)
         if finding := iteration.regretted or iteration.refused:
             result = self._uncounted(None if iteration.regretted else result)
             self._skip(finding, iteration.regretted is not None, now)
-        elif lacks_batches:
+        elif any(origin.failures for origin in origins):
             record.kept_at = now
             self._policy.count_trouble(None)
         else:
@@ -216,9 +214,8 @@ class Recover(StockExtension):
                     return self._own_steps.run(step, record)
                 return None if iteration.refused else step(iteration.batches, iteration.sizes)
         except Exception as error:
-            if not (
-                gate.allows_one_graph and self._manager.ranks.size == 1 and is_out_of_memory(error)
-            ):
+            can_repeat = gate.allows_one_graph and self._manager.ranks.size == 1
+            if not (can_repeat and is_out_of_memory(error)):
                 raise
             iteration.regretted = Finding("out_of_memory", "memory has run out")
             return None

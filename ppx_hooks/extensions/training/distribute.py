@@ -115,7 +115,6 @@ class Distribute(StockExtension):
         self._compares = arguments.flag("compare_replicas", compare_replicas)
         self._split, self._init = tensor_parallel.Split(plan), init
         self._shard, self._units, self._options = shard, units, options
-        self._mesh: meshes.Mesh | None = None
         self._blanks: dict[str, meta.Blank] = {}
         self._timeout = datetime.timedelta(seconds=float(arguments.exact("timeout", timeout)))
         self._filled: set[str] = set()  # find_lr fills the models first, with a copy of this.
@@ -154,7 +153,7 @@ class Distribute(StockExtension):
         manager.ranks.data.global_batch = self._global_batch
 
     def _wrap_all(self, manager: ExtensionsManager) -> None:
-        ranks, models = manager.ranks, dict(manager.raw_models)
+        ranks, models = manager.ranks, manager.raw_models
         self._split.check(models.values(), is_needed=self._sizes.get("tensor", 1) != 1)
         if self._recomputes:
             recomputation.enable(models.values(), self._units)
@@ -170,7 +169,11 @@ class Distribute(StockExtension):
             )
         if ranks.size == 1:
             self._fill(manager)
-            return
+        else:
+            self._spread(manager)
+
+    def _spread(self, manager: ExtensionsManager) -> None:
+        ranks, models = manager.ranks, dict(manager.raw_models)
         if self._blanks or ranks.peers.size > 1:
             generators = GlobalGenerators(device=manager.device)
             generators.restore(ranks.from_main("the random state", generators.capture()))
@@ -228,11 +231,7 @@ class Distribute(StockExtension):
             return model
         optimizers = [o for o in manager.optimizers.values() if modules.trains(o, model)]
         if self._is_sharded:
-            if self._mesh is None:
-                sizes = meshes.fitted(self._sizes, manager.ranks.size)
-                self._mesh = meshes.Mesh(sizes, manager.device, self._timeout, self._given_mesh)
-            self._mesh.shard(model, optimizers, self._split, self._units, self._options)
-            meshes.note_data_group(model, manager.ranks.data)
+            self._shard_model(manager, modules.unwrap(model), optimizers)
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
             wrapping.copy_from_main(model)
@@ -247,6 +246,16 @@ class Distribute(StockExtension):
                 # Dynamo goes straight to the forward of a module without hooks, past the detour.
                 self._hooks.enter_context(model.register_forward_pre_hook(_no_change))
         return wrapper
+
+    def _shard_model(self, manager: ExtensionsManager, model: nn.Module, optimizers: Any) -> None:
+        sizes, kind = meshes.fitted(self._sizes, manager.ranks.size), manager.device.type
+        data, tensor = meshes.device_meshes(sizes, kind, self._timeout, self._given_mesh)
+        wrapping.copy_from_main(model)
+        with meshes.optimizers_following(model, optimizers):
+            if tensor is not None:
+                self._split.apply(model, tensor)
+            meshes.shard(model, data, self._units, self._options)
+        meshes.note_data_group(model, manager.ranks.data)
 
     def before_test(self, manager: ExtensionsManager) -> None:
         """Evaluate with rank 0's buffers, which are those that a checkpoint's weights have."""
