@@ -85,8 +85,7 @@ class MetricSet:
 
         With `observes`, a function's mean comes with the divisor that a trace sees.
         """
-        output = output if type(output) is Tensor else _as_logits(output)
-        values = {}
+        output, values = _as_logits(output), {}
         for name, function in self.functions.items():
             if isinstance(function, TopK):
                 values[name] = function.counted(output, target, scored)

@@ -4,12 +4,12 @@ Each call of `run` or `predict` makes its own checks, so nothing of them has to 
 """
 
 import abc
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.process_groups import collectives_started
@@ -142,24 +142,17 @@ class TrimmedLoss(_Trimmed):
         counter = self._counter.apart()
         counter.setting.keep_scores = True
         measured = self._run(plan, counter)
-        return Trial(measured.loss, [measured])
+        return Trial(measured.loss, [measured], counter.verdict)
 
 
 def _joined(parts: Sequence[Measured]) -> Measured:
-    """Join each term of the pieces: as the sum of their sums, or as the mean of their means."""
-    terms = {}
-    for key in dict.fromkeys(key for part in parts for key in part.terms):
-        own = [part.terms[key] for part in parts if key in part.terms]
-        count, times = sum(term.count for term in own), sum(term.times for term in own)
-        value = sum(term.value for term in own) if times else sum(map(_total, own)) / count
-        terms[key] = Term(value, count, times)
-    loss, items = sum(term.value for term in terms.values()), sum(part.items for part in parts)
-    return Measured(None, loss, terms, items, [each for part in parts for each in part.scored])
-
-
-def _total(term: Term) -> Tensor:
-    """Return a mean times its count. A mean over nothing is NaN, and gives 0."""
-    total: Tensor = term.value.float() * term.count
-    if isinstance(term.count, Tensor):
-        return total.where(term.count != 0, 0)
-    return total if term.count else torch.zeros_like(total)
+    """Join the terms of the pieces as an evaluation joins those of its batches."""
+    means, samples = Summary(), collections.defaultdict[str, float](float)
+    for key, term in (item for part in parts for item in part.terms.items()):
+        means.add_one(key, term.value / (term.times or 1), term.count)
+        samples[key] += term.times
+    pairs = means.pairs().items()
+    terms = {key: Term(mean * (samples[key] or 1), n, samples[key]) for key, (mean, n) in pairs}
+    loss = torch.as_tensor(sum((term.value for term in terms.values()), 0.0))
+    scored = [each for part in parts for each in part.scored]
+    return Measured(None, loss, terms, sum(part.items for part in parts), scored)

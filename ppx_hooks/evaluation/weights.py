@@ -19,7 +19,7 @@ from ppx_hooks.storage import PathOrUrl
 
 @contextlib.contextmanager
 def using_weights(
-    choice: PathOrUrl | None,
+    choice: PathOrUrl,
     models: Mapping[str, nn.Module],
     manager: ExtensionsManager | None,
     ranks: Ranks,
@@ -35,7 +35,7 @@ def using_weights(
             if not evaluated.differs(manager):
                 raise ValueError("The run has no averaged weights. Extend it with EMA().")
             stack.enter_context(manager.evaluating())
-        elif choice is not None:
+        else:
             if manager is not None and manager.stage in ("training", "ending"):
                 ranks.on_each("writing a checkpoint", saver_of(manager).wait)
             source = _best_folder(manager) if manager and choice == "best" else choice

@@ -61,6 +61,27 @@ def test_a_contrastive_loss_is_that_of_the_loaders_batches():
     assert seen.positions < 0.7 * 72 * 69
 
 
+def test_a_function_of_the_whole_batch_that_reads_the_padding_keeps_it():
+    def rmse(output, labels):
+        return F.mse_loss(output.logits[..., 0], labels.clamp(min=0) / 40).sqrt()
+
+    model, batch = parts.bert(hf.BertForTokenClassification), padded(rows_of("tags"))
+    torch.nn.init.constant_(model.classifier.bias, 1)
+    found, expected, _ = both(model, lambda own: own.run([batch, batch]), rmse)
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_mean_times_the_batchs_size_is_joined_as_a_mean():
+    def compute_loss(model, batch):
+        return model(**batch).loss * len(batch["labels"])
+
+    model, batches = parts.llama(), batches_of(rows_of("causal", MANY), 12)
+    plain, trimming = (ppx.Handler(compute_loss=compute_loss, trim=trim) for trim in (False, True))
+    expected, seen = ppx.Evaluator(plain, model).run(batches), parts.Seen(model)
+    assert ppx.Evaluator(trimming, model).run(batches) == pytest.approx(expected, rel=1e-5)
+    assert seen.positions < 72 * 60
+
+
 def test_a_model_that_mixes_its_padding_in_keeps_it(capsys):
     batches = [list(batch.values()) for batch in batches_of(rows_of("class", MANY), 12)]
 

@@ -364,6 +364,19 @@ def test_in_bfloat16_even_a_slight_use_of_the_padding_keeps_it(has_mask, is_froz
     assert ("a gradient in the padding" in capsys.readouterr().err) != has_mask
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_router_loss_keeps_the_loaders_batches_however_little_it_weighs(dtype, capsys):
+    options = {"output_router_logits": True, "router_aux_loss_coef": 1e-4, "num_local_experts": 4}
+    model, plain = (parts.llama(hf.MixtralForCausalLM, **options).to(dtype) for _ in range(2))
+    seen = trained(model, CAUSAL, trim=True)
+    assert seen.positions == trained(plain, CAUSAL).positions
+    assert sum(seen.logits) == labels_in(rows_of("causal")) + 2
+    seen.clear()
+    ppx.Evaluator(ppx.Handler(trim=True), model).run(CAUSAL)
+    assert seen.shapes[-2:] == [(6, 60), (6, 52)]
+    assert capsys.readouterr().err.count("a term of the loss is a function of the whole") == 2
+
+
 def test_a_reader_gets_its_batch_when_the_rows_are_split_with_their_padding():
     shapes, batches = [], batches_of(rows_of("causal"), 6, left_padded)
 

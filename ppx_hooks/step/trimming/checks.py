@@ -16,6 +16,7 @@ from ppx_hooks._support.rng import same_state
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.distributed.topology import AlarmError, OutOfStepError, Ranks
 from ppx_hooks.step.counting.terms import Measured
+from ppx_hooks.step.counting.verdict import Verdict
 from ppx_hooks.step.trimming.restoring import Layout, Restorer
 from ppx_hooks.step.trimming.rows import Cut, RowTable
 
@@ -33,14 +34,26 @@ class Trial(NamedTuple):
 
     Attributes:
         loss: That of all of them joined.
+        verdict: What the experiment on the loss has found, if there has been one.
         gradients: A `glimpse` of each. Without them, the outputs are compared.
         reports: The values that came beside the loss.
     """
 
     loss: Any = 0.0
     measured: Sequence[Measured] = ()
+    verdict: Verdict | None = None
     gradients: Sequence[Tensor] = ()
     reports: Mapping[str, Any] = {}
+
+    @property
+    def compares_rows(self) -> bool:
+        """Whether a term is a function of the whole batch, and has been computed for each piece.
+
+        An auxiliary loss may be too small to show in the total, and in 16 bits it never does.
+        """
+        if self.verdict is None or self.verdict.most_joined:
+            return False
+        return any(rule.status == "refuted" for rule in self.verdict.rules.values())
 
     @property
     def counts(self) -> list[float]:
@@ -203,6 +216,8 @@ class TrimCheck:
     def _difference(self, trial: Trial, restorer: Restorer, pieces: int) -> str | None:
         reference = self._reference
         tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in self._types)
+        if pieces > 1 and trial.compares_rows:
+            return "a term of the loss is a function of the whole batch"
         if _distance(reference.counts, trial.counts) > 1e-5:
             return "the loss is then a mean over other items"
         gradients, scores = [reference.gradients, trial.gradients], [reference.scores, trial.scores]
@@ -302,7 +317,8 @@ class TrimCheck:
 
     def _is_telling(self) -> bool:
         """Return whether a change would show: the results are finite, and a gradient is not 0."""
-        loss, _, gradients, _ = reference = self._reference
+        reference = self._reference
+        loss, gradients = reference.loss, reference.gradients
         is_finite = all(value.isfinite().all() for value in (torch.as_tensor(loss), *gradients))
         is_flat = bool(gradients) and not any(map(Tensor.any, gradients))
         is_empty = bool(reference.counts) and not any(reference.counts)

@@ -117,7 +117,9 @@ class Cutter(Planner):
         passes = self._passes._replace(**own, backward=Tensor.backward, note_joined=lambda _: None)
         loss = accumulate(passes)[0]
         parameters = [p for each in passes.optimizers for p in modules.parameters_of(each)]
-        return Trial(loss, list(seen.values()), [glimpse(p.grad) for p in parameters])
+        return Trial(
+            loss, list(seen.values()), counter.verdict, [glimpse(p.grad) for p in parameters]
+        )
 
 
 def prepared(
