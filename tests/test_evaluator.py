@@ -98,21 +98,21 @@ def test_memory_is_flat():
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(own).traces)
 
     def batches():
-        for number in range(2500):
-            if number in (1100, 2499):  # Python 3.10 gives a function a cache at call 1,024.
+        for number in range(1801):
+            if number == 1050:  # Python 3.10 gives a function a cache at call 1,024.
+                tracemalloc.start()
+            if number in (1100, 1800):
                 sizes.append(held())
             yield torch.ones(1)
 
     # Threads that other tests have left may allocate at any time, but not in these parts.
     parts = "data", "evaluation", "reporting", "step"
     sizes, own = [], [tracemalloc.Filter(True, f"*/ppx_hooks/{part}/*") for part in parts]
-    mean_evaluator().run([torch.ones(1)])  # It imports modules, which is slow while tracing.
-    tracemalloc.start()
     try:
         mean_evaluator().run(batches())
     finally:
         tracemalloc.stop()
-    assert 0 < sizes[1] < sizes[0] + 4000
+    assert 0 < sizes[1] < sizes[0] + 2000
 
 
 def test_bad_arguments_name_their_cause():

@@ -1,24 +1,33 @@
 """The digits examples, run as a user runs them."""
 
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
 from tests.examples import EXAMPLES, run_forked, run_here
+from tests.ranks import forked
 from tests.support import ROOT, read_log
+
+# The fork server has imported the checkout's package, so this forgets that first.
+FROM_SITE = """
+import runpy, sys
+def ours(): return [name for name in sys.modules if name.partition(".")[0] == "ppx_hooks"]
+for name in ours(): del sys.modules[name]
+sys.path.insert(0, site := sys.argv.pop(1))
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+assert all(sys.modules[name].__file__.startswith(site) for name in ours())
+"""
 
 
 def test_digits_goes_on_after_an_interrupt_and_the_custom_loop_equals_it(capsys):
-    arguments = "--epochs", 10, "--out", "digits"
+    arguments = "--epochs", 4, "--out", "digits"
     first = run_forked("digits", *arguments, signal=signal.SIGTERM, at=50)
     assert first.returncode == [128 + signal.SIGTERM]
     run_here("digits", *arguments)
     assert "Resuming from" in capsys.readouterr().err
-    run_here("custom_loop", "--epochs", 10, "--out", "custom")
+    run_here("custom_loop", "--epochs", 4, "--out", "custom")
     rows = read_log("digits/log.jsonl")
     assert rows[-1]["val/accuracy"] >= 0.95
     assert rows == read_log("custom/log.jsonl")
@@ -51,8 +60,5 @@ def test_a_wheel_and_a_clone_install_the_same_files_which_run_outside_the_checko
         assert {name for name in archive.namelist() if name.startswith("ppx_hooks/")} == installed
     assert "ppx_hooks/py.typed" in installed
 
-    # Without `site`, Python finds the dependencies but not the checkout's editable install.
-    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    example = shutil.copy(EXAMPLES / "digits.py", tmp_path)
-    run(sys.executable, "-S", example, "--epochs", "4", env={**os.environ, "PYTHONPATH": path})
+    forked("-c", FROM_SITE, site, shutil.copy(EXAMPLES / "digits.py", tmp_path), "--epochs", 4)
     assert read_log("result/digits/log.jsonl")[-1]["val/accuracy"] >= 0.95

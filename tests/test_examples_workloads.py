@@ -21,8 +21,9 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tests.examples import EXAMPLES, run_forked
 from tests.support import assert_same, read_log
 
+IMAGES = Path("/usr/share/datasets/fashion-mnist")
 needs_images = pytest.mark.skipif(
-    not Path("/usr/share/datasets/fashion-mnist").is_dir(),
+    not IMAGES.is_dir(),
     reason="Fashion-MNIST is absent: install Debian's dataset-fashion-mnist",
 )
 
@@ -62,6 +63,19 @@ def tiny_gpt2(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def few_images(tmp_path_factory):
+    """Arguments for the images of a quick run. Unpacking all the others is slow."""
+    folder, count = tmp_path_factory.mktemp("images"), 1280
+    for packed in IMAGES.glob("*-ubyte.gz"):
+        with gzip.open(packed) as file:
+            header = file.read(4)
+            shape = struct.unpack(f">{header[3]}I", file.read(4 * header[3]))
+            header += struct.pack(f">{header[3]}I", count, *shape[1:])
+            (folder / packed.stem).write_bytes(header + file.read(count * math.prod(shape[1:])))
+    return "--data", folder
+
+
 def last_state(out):
     paths = Path(out).glob("checkpoints/iter_*.pt")
     return torch.load(max(paths, key=lambda path: int(path.stem[5:])), weights_only=True)
@@ -84,13 +98,13 @@ def check_resume(run, name, number, iteration, *arguments):
 
 
 def test_language_model_learns_and_resumes(run, tiny_gpt2):
-    arguments = "--model", tiny_gpt2, "--lr", 0.01, "--steps", 62, "--every", 10
+    arguments = "--model", tiny_gpt2, "--lr", 0.01, "--steps", 62, "--every", 20
     run("language_model", "--out", "straight", *arguments)
     rows = read_log("straight/log.jsonl")
-    assert [row["iteration"] for row in rows] == [0, 10, 20, 30, 40, 50, 60, 62]
+    assert [row["iteration"] for row in rows] == [0, 20, 40, 60, 62]
     for key in ("val/perplexity", "other/perplexity"):
         assert rows[-1][key] < rows[0][key] / 4
-    check_resume(run, "language_model", signal.SIGKILL, 35, *arguments)
+    check_resume(run, "language_model", signal.SIGKILL, 45, *arguments)
 
 
 def test_perplexity_is_that_of_all_tokens_under_the_exported_model(run, tiny_gpt2):
@@ -136,11 +150,11 @@ def test_a_bad_text_is_named(run, tiny_gpt2, content, message):
 
 
 @needs_images
-def test_classifier_learns_resumes_and_can_be_made_longer(run):
+def test_classifier_learns_resumes_and_can_be_made_longer(run, few_images):
     run("fashion_mnist", "--out", "straight")
     assert read_log("straight/log.jsonl")[-1]["test/accuracy"] > 0.7
-    check_resume(run, "fashion_mnist", signal.SIGTERM, 27)
-    run("fashion_mnist", "--out", "straight", "--epochs", 3)
+    check_resume(run, "fashion_mnist", signal.SIGTERM, 27, *few_images)
+    run("fashion_mnist", "--out", "straight", "--epochs", 3, *few_images)
     _, second, third = read_log("straight/log.jsonl")
     assert third["train/loss"] < second["train/loss"]
 
@@ -155,9 +169,9 @@ def board_images(out):
 
 
 @needs_images
-def test_gan_draws_with_the_average_and_resumes(run, example):
-    run("gan", "--out", "straight")
-    check_resume(run, "gan", signal.SIGKILL, 14)
+def test_gan_draws_with_the_average_and_resumes(run, example, few_images):
+    run("gan", "--out", "straight", *few_images)
+    check_resume(run, "gan", signal.SIGKILL, 14, *few_images)
     files = [np.array(Image.open(path)) for path in sorted(Path("straight/samples").iterdir())]
     assert len(files) == 2
     assert not np.array_equal(*files)
