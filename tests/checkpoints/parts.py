@@ -53,10 +53,10 @@ def round_trip(value):
 BASE = 4 * 1100 * 1100  # The bytes of the frozen layer.
 
 
-def make_frozen_model(number=0):
+def make_frozen_model(number=0, width=1100):
     seed(number)
-    base = nn.Linear(1100, 1100).requires_grad_(False)
-    return nn.Sequential(nn.Linear(4, 1100), base, nn.Linear(1100, 3))
+    base = nn.Linear(width, width).requires_grad_(False)
+    return nn.Sequential(nn.Linear(4, width), base, nn.Linear(width, 3))
 
 
 def train_frozen(*more, model=None, epochs=3, out_dir="result", **checkpoint):

@@ -40,7 +40,7 @@ def test_checkpoints_and_bests_share_one_copy_over_resumes():
 
 
 CHANGES = {
-    "data": lambda weight: weight.data[777, 5].add_(1),
+    "data": lambda weight: weight.data[77, 5].add_(1),
     "numpy": lambda weight: weight.numpy().__setitem__((1, 2), weight[1, 2].item() + 1),
     "swap": lambda weight: weight.data[:2].copy_(weight.data[:2].flip(0)),
     "replaced": lambda weight: setattr(weight, "data", weight.data * 1.01),
@@ -50,13 +50,15 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("when", [{1}, {3}, {4}, {1, 2, 3, 4, 5, 6, 7, 8}])
-def test_a_frozen_tensor_that_changes_is_never_saved_stale(change, when):
+def test_a_frozen_tensor_that_changes_is_never_saved_stale(change, when, monkeypatch):
     def meddle(manager):
         if manager.iteration in when:
             change(manager.models["main"][1].weight)
 
-    for iteration, expected in train_frozen(meddle, epochs=4, keep=None).items():
-        assert_same(saved(iteration), expected)
+    monkeypatch.setattr("ppx_hooks.checkpoints.frozen._LEAST_PACK", 10_000)
+    history = train_frozen(meddle, model=make_frozen_model(width=80), epochs=4, keep=None)
+    assert_same({iteration: saved(iteration) for iteration in history}, history)
+    assert Path("result/frozen").exists() or 1 in when
 
 
 def test_a_shared_file_goes_only_when_nothing_needs_it():

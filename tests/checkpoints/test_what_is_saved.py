@@ -114,7 +114,6 @@ def sampler_weights_that_the_run_adjusts(**options):
     return trainer, DataLoader(make_dataset(), 4, sampler=sampler)
 
 
-@pytest.mark.parametrize("kill", [4, 7, 9])
 @pytest.mark.parametrize(
     "build",
     [
@@ -128,7 +127,7 @@ def sampler_weights_that_the_run_adjusts(**options):
         sampler_weights_that_the_run_adjusts,
     ],
 )
-def test_it_resumes_exactly(build, kill):
+def test_it_resumes_exactly(build):
     def run(out_dir, *extensions):
         seed()
         trainer, loader = build(out_dir=out_dir, extensions=extensions)
@@ -136,9 +135,11 @@ def test_it_resumes_exactly(build, kill):
         trainer.run(loader)
         return weights(trainer)
 
-    with pytest.raises(Killed):
-        run("killed", kill_at(kill))
-    assert_same(run("killed"), run("straight"))
+    straight = run("straight")
+    for kill in (4, 7, 9):
+        with pytest.raises(Killed):
+            run(f"killed {kill}", kill_at(kill))
+        assert_same(run(f"killed {kill}"), straight)
 
 
 @pytest.mark.parametrize("kill", [4, 7])
