@@ -5,6 +5,7 @@ import concurrent.futures
 import fnmatch
 import json
 import math
+import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -123,9 +124,7 @@ def _is_out_dir(key: str, runs: list[Run]) -> bool:
 def _short_names(folders: Iterable[Location]) -> list[str]:
     """Return the paths without the folders that all of them start with."""
     paths = [str(folder.resolve()).split("/") for folder in folders]
-    shared = 0
-    while all(len(path) > shared + 1 and path[shared] == paths[0][shared] for path in paths):
-        shared += 1
+    shared = len(posixpath.commonprefix([path[:-1] for path in paths]))
     return ["/".join(path[shared:]) for path in paths]
 
 

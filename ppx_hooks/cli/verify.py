@@ -14,42 +14,37 @@ from ppx_hooks.storage import Location
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Return each checkpoint with its fault, if it has one. Nothing is changed."""
     source = storage.location(options.run)
-    paths, promised, faults = _checkpoints_of(source)
+    paths, faults = _checkpoints_of(source)
     if not paths and not faults:
         raise FileNotFoundError(f"There is no checkpoint at {source}.")
-    packs: set[Location] = set()
-    found: list[Any] = [{"path": str(path), "fault": fault} for path, fault in faults.items()]
+    sound_packs: set[Location] = set()
     for path in paths:
-        fault = _fault_of(path, packs)
-        # A live run may have rotated the checkpoint out meanwhile.
-        if fault is None or path.exists() or (path in promised and path in _bests_of(source)[0]):
-            found.append({"path": str(path), "fault": fault})
-    return {"ok": not any(item["fault"] for item in found), "checkpoints": found}
+        fault = _fault_of(path, sound_packs)
+        # A live run may have replaced the checkpoint meanwhile.
+        if fault is None or path.exists() or path in _checkpoints_of(source)[0]:
+            faults[path] = fault
+    found = [{"path": str(path), "fault": fault} for path, fault in faults.items()]
+    return {"ok": not any(faults.values()), "checkpoints": found}
 
 
-def _checkpoints_of(source: Location) -> tuple[list[Location], list[Location], dict[Location, str]]:
-    """Return all checkpoints, those that a record of bests names, and the damaged records."""
+def _checkpoints_of(source: Location) -> tuple[list[Location], dict[Location, str | None]]:
+    """Return the checkpoints that are there or that a record names, and the damaged records."""
     if layout.is_checkpoint(source):
-        return [source], [], {}
-    bests, faults = _bests_of(source)
+        return [source], {}
     paths = [*layout.listed(source).values(), *layout.listed(source / "checkpoints").values()]
+    faults: dict[Location, str | None] = {}
     try:
         own = status.own_checkpoints(source, files.read(source, files.STATUS))
         paths += [path for _, path in own]
     except files.UnreadableError as error:
         faults[source / files.STATUS] = str(error)
-    return list(dict.fromkeys([*paths, *bests])), bests, faults
-
-
-def _bests_of(source: Location) -> tuple[list[Location], dict[Location, str]]:
-    paths, faults = [], {}
     for folder in finding.best_folders(source / "best") + finding.best_folders(source):
         try:
             kept = finding.read_best_record(folder)["kept"]
             paths += [folder / layout.name_of(item["iteration"]) for item in kept]
         except ValueError as error:
             faults[folder / finding.BEST_RECORD] = str(error)
-    return paths, faults
+    return list(dict.fromkeys(paths)), faults
 
 
 def _fault_of(path: Location, sound_packs: set[Location]) -> str | None:
@@ -77,8 +72,7 @@ def show(result: dict[str, Any], options: argparse.Namespace) -> None:
         if item["fault"]:
             rows.append((output.text(""), item["fault"].replace(f"{item['path']} ", "It ", 1)))
     table = output.grid(rows)
-    if rows:
-        table.columns[0].no_wrap = True
+    table.columns[0].no_wrap = True
     output.emit(out, table)
     damaged = sum(bool(item["fault"]) for item in found)
     out.print(f"{output.count(len(found), 'checkpoint')}, {damaged or 'none'} damaged.")
