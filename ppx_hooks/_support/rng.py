@@ -68,6 +68,11 @@ def same_state(left: Any, right: Any) -> bool:
         return pickle.dumps(left) == pickle.dumps(right)
 
 
+def drawn_between(before: State, after: State) -> State:
+    """Return the states of `after` that `before` does not have."""
+    return {name: own for name, own in after.items() if not same_state(own, before.get(name))}
+
+
 def _seed(generator: Generator, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
@@ -105,8 +110,8 @@ class Generators:
             _seed(generator, _seed_from(entropy + own))
 
     def only(self, names: Iterable[str]) -> "Generators":
-        """Return the generators of these names."""
-        return Generators({name: self._generators[name] for name in names})
+        """Return those of the generators that have these names."""
+        return Generators({n: self._generators[n] for n in names if n in self._generators})
 
     def seeded_state(self, *entropy: int) -> State:
         """Return the state that `seed` would lead to, and leave the generators as they are."""
@@ -148,6 +153,35 @@ class GlobalGenerators(Generators):
             if name in state:
                 saved = torch.from_numpy(state[name])
                 torch.get_device_module(device).set_rng_state(saved, device)
+
+
+class HeldGenerators:
+    """The generators that a loader holds. It may make some of them only for its first batch.
+
+    Attributes:
+        all: Those that have been found, and the global ones.
+        late: The restored states of those that the loader has yet to make.
+    """
+
+    def __init__(self, loader: object) -> None:
+        self._loader = loader
+        self.late: State = {}
+        self.find()
+
+    def find(self) -> None:
+        """Look for them again."""
+        found = owned_generators(self._loader, "loader")
+        self._own, self.all = Generators(found), GlobalGenerators(found)
+        self.late = {name: state for name, state in self.late.items() if name not in found}
+
+    def capture(self) -> State:
+        """Return the state of the loader's own generators."""
+        return self.late | self._own.capture()
+
+    def restore(self, state: State) -> None:
+        """Put back the generators that `state` names, be they the loader's or global."""
+        self.all.restore(state)
+        self.late = self.late | {n: own for n, own in state.items() if n not in self.all.names}
 
 
 def _devices_around(device: torch.device) -> dict[str, torch.device]:

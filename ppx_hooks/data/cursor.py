@@ -1,10 +1,14 @@
 """What a feed needs from a kind of data, and the simplest kind: a list."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.rng import State
-from ppx_hooks.data.digests import Digest, same_items
+from ppx_hooks.data.failures import Failure, Failures
+
+#: A place in the data. Calling it, however much later, describes that place for a checkpoint.
+Place = Callable[[], State]
 
 
 class Loaded(NamedTuple):
@@ -13,11 +17,18 @@ class Loaded(NamedTuple):
     Attributes:
         size: The samples that were collated, if that is known. It is 0 for a filler.
         samples: Their indices, in a run that goes on after a batch has failed to load.
+        failures: The ranks that have failed to load theirs, once all have heard of that.
     """
 
     batch: Any
     size: int | None = None
     samples: Any = None
+    failures: Failures = {}  # noqa: RUF012
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank, or another, could not load its batch."""
+        return type(self.batch) is Failure or bool(self.failures)
 
 
 class PlaceNotFound(Exception):
@@ -28,29 +39,24 @@ class Cursor(abc.ABC):
     """Reads a loader pass after pass, and can go back to a place in one.
 
     Attributes:
-        kind: The name by which a checkpoint knows this way of finding a place.
-        is_stream: Whether the batches can only be read in their order.
         is_saved: Whether the run makes checkpoints, and so wants to hear what hinders a resume.
-        logs_draws: Whether each fetch notes the random numbers that it draws, which is slow.
+        sees_all: Whether the loader holds all of the data, and not only this rank's shard.
+        ends_alike: Whether a pass is sure to be equally long on all ranks.
+        parts: The number of parts into which the run has split its stream.
         reader: What runs the loader, unless that is a list.
     """
 
-    kind = "replayed"
-    is_stream = is_saved = False
-    logs_draws = True
+    is_saved = ends_alike = False
+    sees_all, parts = True, 1
     reader: Any = None
 
-    @abc.abstractmethod
     def length(self) -> int | None:
         """Return the number of batches in a pass, as far as it is known."""
+        return None
 
     def guaranteed(self) -> int:
         """Return how many batches the open pass is sure to have. A length may be a guess."""
         return 0
-
-    def sees_all(self) -> bool:
-        """Return whether the loader holds all of the data, and not only this rank's shard."""
-        return True
 
     @abc.abstractmethod
     def open(self, epoch: int) -> None:
@@ -61,12 +67,8 @@ class Cursor(abc.ABC):
         """Return the next batch, or None at the end of the pass."""
 
     @abc.abstractmethod
-    def place(self, will_save: bool = False) -> Any:
+    def place(self, will_save: bool) -> Place:
         """Note the present place, in a few microseconds unless it is likely to be saved."""
-
-    @abc.abstractmethod
-    def state(self, place: Any) -> State:
-        """Describe a `place` for a checkpoint."""
 
     @abc.abstractmethod
     def seek(self, state: State | None, midway: bool) -> None:
@@ -77,14 +79,6 @@ class Cursor(abc.ABC):
 
     def resume(self) -> None:  # noqa: B027
         """Get ready for the rest of the pass that `seek` found. All ranks call this together."""
-
-    def accepts(self, saved: Digest, now: Digest) -> bool:
-        """Return whether the batch after the place that `seek` found is the saved one."""
-        return same_items([saved], [now])
-
-    def distrust(self) -> bool:
-        """Have the next `seek` take a slower and surer way. Return whether there is one."""
-        return False
 
     def resized(self, state: State, ranks_before: int) -> tuple[State, int] | None:
         """Translate rank 0's place on another number of ranks, and give its new position.
@@ -107,8 +101,7 @@ class ListCursor(Cursor):
     def length(self) -> int:
         return len(self._batches)
 
-    def guaranteed(self) -> int:
-        return len(self._batches)
+    guaranteed = length
 
     def open(self, epoch: int) -> None:
         if callable(getattr(self._batches, "set_epoch", None)):
@@ -121,11 +114,8 @@ class ListCursor(Cursor):
         self._read += 1
         return Loaded(self._batches[self._read - 1])
 
-    def place(self, will_save: bool = False) -> Any:
-        return {"epoch": self._epoch, "read": self._read}
-
-    def state(self, place: Any) -> State:
-        return dict(place)
+    def place(self, will_save: bool) -> Place:
+        return {"epoch": self._epoch, "read": self._read}.copy
 
     def seek(self, state: State | None, midway: bool) -> None:
         if state is not None and midway:

@@ -1,8 +1,9 @@
 """The parts of a loader that save their own state, such as a sampler with ``state_dict``."""
 
+import contextlib
 import copy
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,24 +38,31 @@ class Declared:
         self._seconds = time.thread_time() - began
         return states
 
-    def note(self, will_save: bool) -> State | None:
-        """As `capture`, or None if that is slow and its result is unlikely to be needed."""
-        return self.capture() if will_save or self._seconds < _CHEAP else None
+    def note(self, will_save: bool) -> Callable[[], State]:
+        """Return what gives their present states. Slow ones wait until then, unless `will_save`."""
+        return self.capture().copy if will_save or self._seconds < _CHEAP else self.capture
 
-    def differ_from(self, states: State) -> list[str]:
-        """Return the names of the parts that are not in these states."""
-        shared = (name for name in self.parts if name in states)
-        return [n for n in shared if digest(self.parts[n].state_dict()) != digest(states[n])]
+    def load(self, states: State) -> None:
+        """Give the parts these states."""
+        for name, state in states.items():
+            self.parts[name].load_state_dict(copy.deepcopy(state))
 
     def restore(self, states: State) -> bool:
         """Load the parts that are not in these states already, and return whether there were any.
 
         Loading is more than a formality: many samplers skip ahead in their next pass after it.
         """
-        differing = self.differ_from(states)
-        for name in differing:
-            self.parts[name].load_state_dict(copy.deepcopy(states[name]))
+        now = {name: part.state_dict() for name, part in self.parts.items() if name in states}
+        differing = {n: states[n] for n in now if digest(now[n]) != digest(states[n])}
+        self.load(differing)
         return bool(differing)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo what the block does to their states."""
+        states = self.capture()
+        yield
+        self.restore(states)
 
 
 def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:

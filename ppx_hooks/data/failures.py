@@ -56,13 +56,6 @@ class Failure:
 Failures = Mapping[int, Failure | None]
 
 
-class FailedRound(NamedTuple):
-    """What each rank gets for a step in which some have failed: its batch or a filler, and why."""
-
-    batch: Any
-    failures: Failures
-
-
 class Origin(NamedTuple):
     """Where a batch came from.
 

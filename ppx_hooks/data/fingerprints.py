@@ -8,7 +8,6 @@ import copy
 import math
 import time
 import zlib
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
@@ -35,15 +34,14 @@ _PATIENCE = 0.1  # After this many seconds of reading slow data, four samples ar
 
 def fingerprint_data(loader: Any) -> Fingerprint:
     """Describe the data of `loader` as this process sees it. Take it before the first pass."""
-    length = loaders.length_of(loader.dataset if loaders.is_data_loader(loader) else loader)
+    length = loaders.length_of(loaders.data_of(loader))
     found: Fingerprint = {"length": length, "order": None, "subsets": None}
     found |= {"items": [], "noisy": [], "near": []}
     if isinstance(loader, list | tuple | range):
         return found | {"items": [digest(loader[n]) for n in _spread(len(loader))]}
     if loaders.is_map_style(loader):
         return found | _of_dataset(loader) | _of_sampler(loader)
-    stream = loader.dataset if loaders.is_data_loader(loader) else loader
-    return found | {"outline": outline.checksum_of_lists(stream)}
+    return found | {"outline": outline.checksum_of_lists(loaders.data_of(loader))}
 
 
 def difference(saved: Fingerprint, now: Fingerprint) -> str | None:
@@ -114,15 +112,13 @@ def _samples_in_worker(loader: DataLoader[Any]) -> Fingerprint:
 
 
 def _samples(dataset: Any) -> Fingerprint:
-    declared, reads = Declared(parts_with_state(dataset)), []
-    states = declared.capture()
+    reads = []
     for _ in range(2):
         twin = _shallow_copy(dataset)
         generators = GlobalGenerators(owned_generators(twin))
-        with generators.preserved():
+        with generators.preserved(), Declared(parts_with_state(dataset)).preserved():
             generators.seed(0)
-            reads.append(_patiently(_read(twin, _spread(loaders.length_of(twin) or 0))))
-        declared.restore(states)
+            reads.append(_read(twin, _spread(loaders.length_of(twin) or 0)))
     first, second = reads[0][: len(reads[1])], reads[1]
     noisy = sorted(digests.differing_fields(first, second))
     near = [field for field in noisy if digests.is_near(digests.distance(field, first, second))]
@@ -144,13 +140,17 @@ def _shallow_copy(dataset: Any) -> Any:
     return twin
 
 
-def _read(dataset: Any, indices: list[int]) -> Iterator[Digest]:
-    has_batches = getattr(dataset, "__getitems__", None)
+def _read(dataset: Any, indices: list[int]) -> list[Digest]:
+    found: list[Digest] = []
+    has_batches, deadline = getattr(dataset, "__getitems__", None), time.monotonic() + _PATIENCE
     for index in indices:
         try:
-            yield digest(dataset.__getitems__([index]) if has_batches else dataset[index])
+            found.append(digest(dataset.__getitems__([index]) if has_batches else dataset[index]))
         except Exception:  # A corrupt sample is raised by the fetch that needs it, if any does.
-            yield {}
+            found.append({})
+        if len(found) >= 4 and time.monotonic() > deadline:
+            break
+    return found
 
 
 def _spread(length: int) -> list[int]:
@@ -158,12 +158,3 @@ def _spread(length: int) -> list[int]:
     golden = (math.sqrt(5) - 1) / 2
     places = dict.fromkeys(int(n * golden % 1 * length) for n in range(3 * _SAMPLES))
     return list(places)[:_SAMPLES] if length else []
-
-
-def _patiently(items: Iterable[Digest]) -> list[Digest]:
-    found, deadline = [], time.monotonic() + _PATIENCE
-    for item in items:
-        found.append(item)
-        if len(found) >= 4 and time.monotonic() > deadline:
-            break
-    return found

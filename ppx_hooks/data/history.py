@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Sampler
 
-from ppx_hooks._support.rng import Generators, GlobalGenerators, State, owned_generators
+from ppx_hooks._support.rng import GlobalGenerators, HeldGenerators, State
 from ppx_hooks.data import loaders, outline
 from ppx_hooks.data.declared import Declared, sample_makers
-from ppx_hooks.data.order import Order
+from ppx_hooks.data.indexed import Order
 from ppx_hooks.data.replayed import ReplayCursor
 
 
@@ -25,27 +25,16 @@ class EvaluationHistory:
 
     Attributes:
         owner: The run.
-        order, stream: What records the passes over the sampler or the stream, if either needs it.
-        late: The saved state of generators that the loader has yet to make.
+        cursor: What records the passes over the sampler or the stream, if either needs it.
     """
 
     def __init__(self, loader: Any, owner: object, trained: Any) -> None:
         self._loader, self.owner = loader, owner
         self._dataset = sample_makers(loader) if loaders.is_map_style(loader) else Declared()
-        self.order: Order | None = None
-        self.stream: ReplayCursor | None = None
-        self.late: State = {}
-        self._mark: State | None = None  # The state before an evaluation that has not ended.
+        self.cursor = _recorder(loader, trained)
+        self.generators = self.cursor.generators if self.cursor else HeldGenerators(loader)
+        self._before: State | None = None  # The state before an evaluation that has not ended.
         self._is_within = False
-        if loaders.is_indexed(loader):
-            sampler = loaders.index_sampler(loader)
-            if not (loaders.is_predictable(sampler) or _is_read_by(trained, sampler)):
-                self.order = Order(loader)
-        elif loaders.is_map_style(loader) or not getattr(loader, "num_workers", 0):
-            self.stream = None if _is_read_by(trained, loader) else ReplayCursor(loader)
-
-    def _generators(self) -> Generators:
-        return Generators(owned_generators(self._loader, "loader"))
 
     @contextlib.contextmanager
     def evaluation(self) -> Iterator[None]:
@@ -53,56 +42,52 @@ class EvaluationHistory:
         if self._is_within:
             yield
             return
-        if self._mark is not None:  # This waits until now, so that a signal is answered at once.
+        if self._before is not None:  # This waits until now, so that a signal is answered at once.
             self.load_state_dict(self.state_dict())
-        self._mark, self._is_within = self.state_dict(), True
+        self._before, self._is_within, late = self.state_dict(), True, self.generators.late
         try:
             yield
-            self._mark = None
+            self._before = None
         finally:
             self._is_within = False
-            self._restore_generators(self.late)
-
-    def _restore_generators(self, state: State) -> None:
-        generators = self._generators()
-        generators.restore(state)
-        self.late = {name: own for name, own in state.items() if name not in generators.names}
+            self.generators.find()
+            self.generators.restore(late)  # The evaluation has put back only those that existed.
 
     def state_dict(self) -> State:
         """Return the state between two evaluations."""
-        epochs = {"epochs": loaders.epochs_of(self._loader)}
-        if self._mark is not None:
-            return self._mark | epochs
-        passes = None
-        if self.order is not None:
-            passes = self.order.state(self.order.place(will_save=True))
-        elif self.stream is not None:
-            passes = self.stream.state(self.stream.place(will_save=True))
-        generators = self.late | self._generators().capture()
-        return {
-            "passes": passes,
+        self.generators.find()
+        state = self._before or {
+            "passes": self.cursor and self.cursor.place(will_save=True)(),
             "dataset": self._dataset.capture(),
-            "generators": generators,
-        } | epochs
+            "generators": self.generators.capture(),
+        }
+        return state | {"epochs": loaders.epochs_of(self._loader)}
 
     def load_state_dict(self, state: State) -> None:
         """Go to what `state_dict` gave."""
-        self._mark = None
-        with GlobalGenerators().preserved():
-            if self.order is not None:
-                self.order.seek_end(state["passes"])
-            elif self.stream is not None:
-                self.stream.seek(state["passes"], midway=False)
-                self.stream.reader.close()
+        self._before = None
+        if self.cursor is not None:
+            with GlobalGenerators().preserved():
+                self.cursor.seek(state["passes"], midway=False)
+                self.cursor.stop()
         self._dataset.restore(state["dataset"])
         loaders.set_epochs(self._loader, state["epochs"])
-        self._restore_generators(state["generators"])
+        self.generators.find()
+        self.generators.restore(state["generators"])
+
+
+def _recorder(loader: Any, trained: Any) -> Order | ReplayCursor | None:
+    if loaders.is_indexed(loader):
+        sampler = loaders.index_sampler(loader)
+        is_needed = not (loaders.is_predictable(sampler) or _is_read_by(trained, sampler))
+        return Order(loader) if is_needed else None
+    # A stream's workers are new in each evaluation, so they leave nothing behind.
+    is_read_here = loaders.is_map_style(loader) or not getattr(loader, "num_workers", 0)
+    return ReplayCursor(loader) if is_read_here and not _is_read_by(trained, loader) else None
 
 
 def _is_read_by(loader: Any, root: Any) -> bool:
     """Return whether `loader` iterates over `root`, or over a part of it."""
     theirs = {id(part) for _, part in outline.parts_of(loader)}
-    own = (
-        part for _, part in outline.parts_of(root) if isinstance(part, IterableDataset | Sampler)
-    )
+    own = (p for _, p in outline.parts_of(root) if isinstance(p, IterableDataset | Sampler))
     return not theirs.isdisjoint(map(id, [root, loaders.unbatched(root), *own]))

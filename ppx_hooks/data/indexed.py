@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,89 @@ from torch.utils.data import DataLoader
 
 from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
-from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, set_state, state_of
-from ppx_hooks.data import dealing, loaders
-from ppx_hooks.data.cursor import Cursor, Loaded
-from ppx_hooks.data.declared import sample_makers
-from ppx_hooks.data.order import Order
+from ppx_hooks._support.rng import GLOBAL, State, set_state, state_of
+from ppx_hooks.data import loaders
+from ppx_hooks.data.cursor import Cursor, Loaded, Place, PlaceNotFound
+from ppx_hooks.data.declared import Declared, adjustable_arguments, parts_with_state, sample_makers
+from ppx_hooks.data.passes import Pass, RecordingCursor
+from ppx_hooks.data.ranks import dealing
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import WorkerConfig, WorkerStart
 from ppx_hooks.distributed.topology import Ranks
+
+_TOPIC = "the order of the data"
+
+
+class Order(RecordingCursor):
+    """The passes of a loader's sampler. Their evidence is a checksum of all their indices.
+
+    Attributes:
+        is_predictable: Whether the sampler is torch's or a list, whose length can be trusted.
+        redrawn: The last indices that `seek` has drawn again, as many as its ``maxlen``.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        sampler, skip = loaders.index_sampler(loader), [loader.dataset]
+        self.is_predictable = loaders.is_predictable(sampler)
+        own = {} if self.is_predictable else parts_with_state(sampler, skip)
+        declared = Declared(own | adjustable_arguments(loader))
+        super().__init__(loader, sampler, declared, None if self.is_predictable else skip)
+        self.redrawn: collections.deque[Any] = collections.deque(maxlen=0)
+        self.stop()
+
+    def _start(self) -> None:
+        self._iterator = map(Loaded, self.root)
+
+    def _next(self) -> Loaded | None:
+        return next(self._iterator, None)
+
+    def stop(self) -> None:
+        self._iterator = map(Loaded, ())
+
+    def fetch(self) -> Loaded | None:
+        if (loaded := self._fetch(self._next, not self.is_predictable)) is not None:
+            self.record.evidence = _with_item(self.record.evidence, loaded.batch)
+        return loaded
+
+    def rest(self) -> Iterator[Any]:
+        """Yield the indices of each batch that is left."""
+        return (loaded.batch for loaded in iter(self.fetch, None))
+
+    def was_changed_by_the_run(self) -> bool:
+        """Return whether other code has changed the sampler's attributes since its last pass."""
+        is_changed = self._watch is not None and self._watch.has_changed_since()
+        return is_changed and not loaders.epoch_takers(self.root)  # It may have called set_epoch.
+
+    def seek(self, state: State | None, midway: bool, keep: int | None = 0) -> None:
+        self.redrawn = collections.deque(maxlen=keep)
+        super().seek(state, midway)
+        if state is not None:
+            self.declared.restore(state["declared"])
+
+    def _compare(self, record: Pass, count: int | None) -> None:
+        self.redrawn.clear()
+        drawn, evidence = 0, None
+        most = record.read if count is None and not record.ended else count
+        while drawn != most and (loaded := self._fetch_again(record, drawn)) is not None:
+            drawn, evidence = drawn + 1, _with_item(evidence, loaded.batch)
+            self.redrawn.append(loaded.batch)
+        if count is None and record.evidence is None:
+            record.read, record.evidence = drawn, evidence
+        elif count is None and (drawn, evidence) != (record.read, record.evidence):
+            raise PlaceNotFound(
+                f"{type(loaders.unbatched(self.root)).__name__} gave other indices when its pass "
+                "was drawn again",
+                "Put the data back, seed what the sampler draws from, or give it state_dict and "
+                "load_state_dict for whatever changes in it.",
+            )
+
+    def _miss_end(self, error: PlaceNotFound) -> None:
+        if not self.declared:  # Otherwise its state is loaded next, and makes up for it.
+            super()._miss_end(error)
+
+
+def _with_item(evidence: int | None, item: Any) -> int:
+    return zlib.crc32(ascii(item).encode(), evidence or 0)
 
 
 class _Setup(NamedTuple):
@@ -37,18 +113,8 @@ class _Setup(NamedTuple):
     workers_epoch: int = 0
 
 
-class Indices:
-    """A sampler whose indices can be replaced, since persistent workers keep their first one."""
-
-    def __init__(self) -> None:
-        self.current: Iterator[Any] = iter(())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.current
-
-
 class IndexedCursor(Cursor):
-    """Runs a copy of the loader on indices that are recorded as they are drawn.
+    """Runs a copy of the loader on indices that an `Order` records as they are drawn.
 
     One process draws them as the loader asks. Several ranks list the whole pass at its start, and
     a rank with a shorter share fills it up with batches of size 0.
@@ -57,187 +123,162 @@ class IndexedCursor(Cursor):
         divides: Whether the sampler gives the order of all ranks together.
     """
 
-    kind = "indexed"
     reader: Reader
+    ends_alike = True
 
     def __init__(self, loader: DataLoader[Any], ranks: Ranks, divides: bool) -> None:
         self._loader, self._ranks, self._divides = loader, ranks, divides
         self._is_listed = ranks.size > 1 or ranks.global_batch
-        self.order, self.reader = Order(loader), Reader(loader)
-        self._dataset, self._indices = sample_makers(loader), Indices()
-        self._setup, self._read = _Setup(), 0
-        self._rounds: int | None = None  # The batches of a listed pass.
-        self._fillers: frozenset[int] = frozenset()
-        self._whole: list[Any] | None = None  # The order that `seek` has listed.
-        self._is_started, self._idle = False, 0
+        self._is_whole = divides or ranks.size == 1
+        self.sees_all = self._is_whole or dealing.undivided(loader) is not None
+        self._order, self.reader, self._dataset = (
+            Order(loader),
+            Reader(loader),
+            sample_makers(loader),
+        )
+        self._setup, self._read, self._idle = _Setup(), 0, 0
+        self._indices: Iterable[Any] | None = None  # Those of a pass that the reader has not begun.
+        self._share: dealing.Rounds | None = None
         self._length = loaders.length_of(loader)
         if self._is_listed and not ranks.global_batch:
             own = dealing.rounds_in(loader, ranks.size) if divides else len(loader)
             self._length = max(ranks.exchange("the length of the data", own))
 
     def length(self) -> int | None:
-        return self._length if self._rounds is None or self._setup.offset else self._rounds
+        return self._length if self._share is None or self._setup.offset else self.guaranteed()
 
     def guaranteed(self) -> int:
-        if self._rounds is not None:
-            return self._rounds
-        return (self._length or 0) if self.order.is_predictable else 0
-
-    def sees_all(self) -> bool:
-        is_whole = self._divides or self._ranks.size == 1
-        return is_whole or dealing.undivided(self._loader) is not None
+        if self._share is not None:
+            return len(self._share.indices)
+        return (self._length or 0) if self._order.is_predictable else 0
 
     # A pass.
 
     def open(self, epoch: int) -> None:
-        order, is_first = self.order, not self.order.is_used
-        self._warn_of_changed_sampler()
-        order.begin(epoch, self._private_state() if self._ranks.global_batch else None)
-        self._read, self._rounds, self._fillers = 0, None, frozenset()
+        order, ranks, is_first = self._order, self._ranks, not self._order.is_used
+        if self.is_saved and order.was_changed_by_the_run():
+            self.is_saved = False  # It is said once.
+            warn_inexact(
+                f"the run changes its {type(order.root).__name__}, which has no state_dict",
+                "Give the sampler state_dict and load_state_dict.",
+            )
+        # The model's draws depend on the number of ranks, so they must not move a global order.
+        private = ranks.from_main(_TOPIC, order.next_private()) if ranks.global_batch else None
+        order.open(epoch, private)
+        self._read, self._share = 0, None
         if self.reader.has_workers:
             self._setup = self._setup._replace(offset=0, indices=None)
         else:
             self._setup = _Setup(workers_epoch=epoch)
-            self._configure_workers({}, 0)
+            self._configure_workers({}, idle=0)
         if self._is_listed:
-            self._indices.current = self._share(self._list())
-        else:
-            # The length may have changed, but a sampler of one's own may be slow to tell it.
-            if order.is_predictable or not is_first or loaders.epoch_takers(order.root):
-                self._length = loaders.length_of(self._loader)
-            self._indices.current = self._draw_lazily()
-        self._is_started = False
+            self._indices = self._deal(self._list())
+            return
+        # The length may have changed, but a sampler of one's own may be slow to tell it.
+        if order.is_predictable or not is_first or loaders.epoch_takers(order.root):
+            self._length = loaders.length_of(self._loader)
+        self._indices = self._draw_as_the_loader_would()
 
-    def _private_state(self) -> State:
-        """The model's draws depend on the number of ranks, so they must not move the order."""
-        order = self.order
-        if order.current is not None and order.current.private:
-            return order.current.private
-        first = self._ranks.from_main("the order of the data", order.generators.capture())
-        order.owned.restore(first)
-        return {name: first[name] for name in GLOBAL}
+    def fetch(self) -> Loaded | None:
+        if is_first := self._indices is not None:
+            self._start_reader(self._indices)
+            self._indices = None
+        if (loaded := self.reader.fetch()) is None:
+            return None
+        if is_first:
+            self._order.generators.find()
+        self._read += 1
+        if self._share is not None and self._read - 1 in self._share.fillers:
+            return loaded._replace(size=0)
+        is_made_whole = self._ranks.global_batch and self._loader.batch_sampler is None
+        return dealing.own_rows(loaded, self._ranks) if is_made_whole else loaded
 
-    def _warn_of_changed_sampler(self) -> None:
-        watch, sampler = self.order.watch, self.order.root
-        if self.is_saved and watch is not None and watch.has_changed_since():
-            if not loaders.epoch_takers(sampler):  # The script may have called that itself.
-                self.is_saved = False  # It is said once.
-                warn_inexact(
-                    f"the run changes its {type(sampler).__name__}, which has no state_dict",
-                    "Give the sampler state_dict and load_state_dict.",
-                )
-
-    def _draw_lazily(self) -> Iterator[Any]:
-        """Return the order, with the draws that a DataLoader makes when it begins a pass."""
-        self.order.start()
+    def _draw_as_the_loader_would(self) -> Iterator[Any]:
+        """Return the order, after the draws that a DataLoader makes when it begins a pass."""
+        self._order.start()
         self._draw_worker_seed()
         if self.reader.num_workers and not self.reader.has_workers:
-            self.order.start()
-        return self.order.rest()
+            self._order.start()
+        return self._order.rest()
 
     def _draw_worker_seed(self) -> None:
         if not self.reader.has_workers:
-            with self.order.privately():
+            with self._order.privately():
                 seeding = state_of(self._loader.generator or torch.default_generator)
                 draw_worker_seed(self._loader)
             self._setup = self._setup._replace(seeding=seeding)
-
-    def _list(self) -> list[Any]:
-        """Draw the whole order now. If it is divided, every rank draws rank 0's."""
-        order, ranks, listed = self.order, self._ranks, list[Any]()
-        topic = "drawing the order of the data"
-        if not self._divides or ranks.global_batch:
-            ranks.on_each(topic, lambda: listed.extend(self._draw_lazily()))
-            return listed
-        self._draw_worker_seed()
-        common = ranks.from_main("the order of the data", order.generators.capture())
-
-        def draw() -> None:
-            # Rank 0 spends its random numbers as a single process would.
-            with contextlib.nullcontext() if ranks.is_main else order.generators.preserved():
-                order.generators.restore(common)
-                order.start()
-                listed.extend(order.rest())
-
-        ranks.on_each(topic, draw)
-        return listed
-
-    def _share(self, whole: list[Any]) -> Iterator[Any]:
-        """Return this rank's indices for the rest of a listed pass, with its fillers."""
-        loader, ranks, offset = self._loader, self._ranks, self._setup.offset
-        if self._divides and len(set(ranks.exchange("the order", self.order.record.evidence))) > 1:
-            whole = ranks.from_main("the order of the data", whole)
-            self._setup = self._setup._replace(indices=whole)
-        if ranks.global_batch:
-            own = dealing.slices(loader, whole[offset:], ranks.rank, ranks.size)
-        elif self._divides or offset:
-            own = dealing.deal(loader, whole[offset:], ranks.rank, ranks.size, not offset)
-        else:
-            own = dealing.without_padding(loader, whole) if ranks.size > 1 else whole
-        lengths = ranks.exchange("the length of the pass", (len(own), len(whole)))
-        self._rounds = max(length for length, _ in lengths)
-        if self._rounds and not all(drawn for _, drawn in lengths):
-            raise ValueError("The training data has too few batches to give one to every rank.")
-        own = own + [dealing.NOTHING] * (self._rounds - len(own))
-        self._fillers = frozenset(n for n, share in enumerate(own) if share is dealing.NOTHING)
-        filler = next((share for share in [*own, *whole] if share is not dealing.NOTHING), None)
-        return (filler if share is dealing.NOTHING else share for share in own[self._read :])
 
     def _configure_workers(self, random: dict[int, State], idle: int, at_pass: int = 0) -> None:
         starts = {
             number: WorkerStart(random.get(number, {}), idle=int(number < idle))
             for number in range(self._loader.num_workers)
         }
-        # These give the workers of all ranks the same seeds.
+        # Either of these gives the workers of all ranks the same seeds.
         is_alike = self._loader.generator is not None or self._ranks.global_batch
-        rank = self._ranks.rank if is_alike else 0
-        config = WorkerConfig({at_pass: starts}, rank, {0: list(GLOBAL)}, reports_random=True)
-        self.reader.configure(config)
+        config = WorkerConfig({at_pass: starts}, {0: list(GLOBAL)})
+        self.reader.configure(config, rank=self._ranks.rank if is_alike else 0)
         self.reader.worker_random = random
 
-    def _start_reader(self) -> None:
+    def _start_reader(self, indices: Iterable[Any] | None) -> None:
         """Start the loader. Its seed has been drawn already, so it draws that from a copy."""
         source = self._loader.generator or torch.default_generator
         seeds = torch.Generator(source.device)
         set_state(seeds, self._setup.seeding or state_of(source))
-        sampler = {loaders.sampler_attribute(self._loader): self._indices}
-        self.reader.start(generator=seeds, **sampler)
-        self._is_started = True
+        self.reader.start(self._order.generators, indices, generator=seeds)
 
-    def fetch(self) -> Loaded | None:
-        is_first = not self._is_started
-        if is_first:
-            self._start_reader()
-        if (loaded := self.reader.fetch()) is None:
-            return None
-        if is_first:
-            self.order.find_generators()
-        self._read += 1
-        return loaded._replace(size=0) if self._read - 1 in self._fillers else loaded
+    # A pass on several ranks.
+
+    def _list(self) -> list[Any]:
+        """Draw the whole order now. If it is divided, every rank draws rank 0's."""
+        order, ranks, listed = self._order, self._ranks, list[Any]()
+        if not self._divides:
+            ranks.on_each(_TOPIC, lambda: listed.extend(self._draw_as_the_loader_would()))
+            return listed
+        if not ranks.global_batch:  # Each rank's workers have a seed of their own.
+            self._draw_worker_seed()
+        generators = order.generators.all
+        common = ranks.from_main(_TOPIC, generators.capture())
+
+        def draw() -> None:
+            # Rank 0 spends its random numbers as a single process would.
+            with contextlib.nullcontext() if ranks.is_main else generators.preserved():
+                generators.restore(common)
+                listed.extend(
+                    self._draw_as_the_loader_would() if ranks.global_batch else order.rest()
+                )
+
+        ranks.on_each(_TOPIC, draw)
+        return listed
+
+    def _deal(self, whole: list[Any]) -> list[Any]:
+        """Return this rank's indices for the rest of a listed pass."""
+        ranks = self._ranks
+        if self._divides and len(set(ranks.exchange(_TOPIC, self._order.record.evidence))) > 1:
+            whole = ranks.from_main(_TOPIC, whole)  # The sampler has no seed.
+            self._setup = self._setup._replace(indices=whole)
+        self._share = dealing.share_of(
+            self._loader, whole, self._setup.offset, ranks, self._divides
+        )
+        return self._share.indices[self._read :]
 
     # Places.
 
-    def place(self, will_save: bool = False) -> Any:
-        reader, dataset = self.reader, self._dataset.note(will_save)
-        order = self.order.place(will_save)
-        return order, self._setup, self._read, reader.worker_random, reader.late, dataset
-
-    def state(self, place: Any) -> State:
-        order, setup, read, worker_random, late, dataset = place
-        return {
+    def place(self, will_save: bool) -> Place:
+        order, dataset = self._order.place(will_save), self._dataset.note(will_save)
+        setup, read, worker_random = self._setup, self._read, self.reader.worker_random
+        return lambda: {
             **setup._asdict(),
-            "order": self.order.state(order._replace(owned=order.owned | late)),
+            "order": order(),
             "read": read,
-            "is_whole": self._divides or self._ranks.size == 1 or setup.offset > 0,
+            "is_whole": self._is_whole or setup.offset > 0,
             "global_batch": self._ranks.global_batch,
             "worker_random": worker_random,
             "num_workers": self._loader.num_workers,
-            "dataset": self._dataset.capture() if dataset is None else dataset,
+            "dataset": dataset(),
         }
 
     def resized(self, state: State, ranks_before: int) -> tuple[State, int] | None:
-        is_whole = self._divides or self._ranks.size == 1
-        if not (state["is_whole"] and is_whole) and dealing.undivided(self._loader) is None:
+        if not (state["is_whole"] and self._is_whole) and dealing.undivided(self._loader) is None:
             return None
         state = state | {"seeding": None, "worker_random": {}}
         if state["global_batch"] and self._ranks.global_batch:
@@ -246,61 +287,53 @@ class IndexedCursor(Cursor):
         return state | {"offset": state["offset"] + taken, "read": 0}, 0
 
     def seek(self, state: State | None, midway: bool) -> None:
-        order, reader = self.order, self.reader
-        reader.close()
-        self._setup, self._read, self._rounds, self._whole = _Setup(), 0, None, None
-        self._fillers, self._is_started = frozenset(), False
+        self.reader.close()
+        self._setup, self._read, self._share = _Setup(), 0, None
         if state is None:
-            return order.seek_end(None)
+            return self._order.seek(None, midway)
         self._setup, self._read = _Setup(*(state[n] for n in _Setup._fields)), state["read"]
-        saved = state["order"]
         if midway:
-            self._seek_midway(saved)
-            order.declared.restore(saved["declared"])
+            self._indices = self._draw_again(state["order"])
         else:
-            order.seek_end(saved)
+            self._order.seek(state["order"], midway)
         self._dataset.restore(state["dataset"])
-        reader.late = {n: s for n, s in saved["owned"].items() if n not in order.owned.names}
-        is_same = state["num_workers"] == self._loader.num_workers
+        workers = self._loader.num_workers
         # Batch n must reach worker n % num_workers, and a new loader starts with worker 0.
-        self._idle = self._read % (self._loader.num_workers or 1) if midway else 0
-        self._revive_workers(state["worker_random"] if is_same else {}, self._idle)
+        self._idle = self._read % (workers or 1) if midway else 0
+        self._revive_workers(state["worker_random"] if state["num_workers"] == workers else {})
         return None
 
-    def _seek_midway(self, saved: State) -> None:
-        order, setup = self.order, self._setup
-        if setup.offset and dealing.undivided(self._loader) is not None:
-            order.seek_end(saved)
-            self._whole = list(dealing.undivided(self._loader) or ())
-        elif self._is_listed or setup.offset or setup.indices is not None:
-            listed: list[Any] = []
-            order.seek(saved, listed, verify=setup.indices is None)
-            listed.extend(order.rest())
-            self._whole = setup.indices or listed
-        else:  # Workers have been sent indices whose batches the run has not taken.
-            ahead: Any = collections.deque(maxlen=saved["current"]["read"] - self._read)
-            order.seek(saved, ahead)
-            self._indices.current = itertools.chain(ahead, order.rest())
+    def _draw_again(self, saved: State) -> Iterable[Any]:
+        """Return the rest of a saved pass, or as a list all of it if it has yet to be dealt."""
+        order, setup = self._order, self._setup
+        is_undivided = setup.offset and dealing.undivided(self._loader) is not None
+        if is_undivided or setup.indices is not None:
+            order.seek(saved, midway=False)
+            return setup.indices or list(dealing.undivided(self._loader) or ())
+        if self._is_listed or setup.offset:
+            order.seek(saved, midway=True, keep=None)
+            return [*order.redrawn, *order.rest()]
+        # Workers have been sent indices whose batches the run has not taken.
+        order.seek(saved, midway=True, keep=saved["current"]["read"] - self._read)
+        return itertools.chain(order.redrawn, order.rest())
 
-    def _revive_workers(self, random: dict[int, State], idle: int) -> None:
-        last = self.order.current
+    def _revive_workers(self, random: dict[int, State]) -> None:
+        last, dataset = self._order.current, self._loader.dataset
         if not self._loader.persistent_workers or last is None or last.epoch is None:
-            return self._configure_workers(random, idle)
+            return self._configure_workers(random, self._idle)
         # Persistent workers keep the dataset as it was when they started, on an empty pass here.
-        self._configure_workers(random, idle, at_pass=1)
-        dataset, rest, self._indices.current = self._loader.dataset, self._indices.current, iter(())
-        with GlobalGenerators().preserved(), self.order.owned.preserved():
+        self._configure_workers(random, self._idle, at_pass=1)
+        with self._order.generators.all.preserved():
             loaders.set_epoch(dataset, self._setup.workers_epoch)
-            self._start_reader()
+            self._start_reader(())
             loaders.set_epoch(dataset, last.epoch)
-        self._indices.current, self._is_started = rest, False
         return None
 
     def resume(self) -> None:
         if not self._is_listed:
             self._length = loaders.length_of(self._loader)
-        rest = self._indices.current if self._whole is None else self._share(self._whole)
-        self._indices.current, self._whole = itertools.chain([None] * self._idle, rest), None
+        rest = self._deal(self._indices) if isinstance(self._indices, list) else self._indices
+        self._indices = itertools.chain([None] * self._idle, rest or ())
 
     def close(self) -> None:
         self.reader.close()

@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 from ppx_hooks._support.internals.data_loader import is_torchdata
+from ppx_hooks._support.internals.hugging_face import has_shuffle_buffer
 from ppx_hooks._support.objects.walk import attributes_of, reachable
 
 _TORCH_ORDERS = {
@@ -95,15 +96,20 @@ def is_indexed(loader: Any) -> bool:
 def has_state(thing: Any) -> bool:
     """Return whether `thing` can save and load its own state."""
     methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods)) and not reads_source_again(thing)
+    # Such a step of `ppx.streams` only counts its source's rows. A run reads that pass again
+    # itself, since only it can restore what the source has drawn.
+    only_counts = getattr(thing, "reads_source_again", False) is True
+    return all(map(callable, methods)) and not only_counts
 
 
-def reads_source_again(thing: Any) -> bool:
-    """Return whether `thing` is a step of `ppx.streams` whose state only counts its source's rows.
+def has_whole_state(stream: Any) -> bool:
+    """Return whether a stream's own state leads back to its next row."""
+    return has_state(stream) and not has_shuffle_buffer(stream)
 
-    A run reads such a pass again itself, since only it can restore what the source has drawn.
-    """
-    return getattr(thing, "reads_source_again", False) is True
+
+def data_of(loader: Any) -> Any:
+    """Return the dataset of a DataLoader, and any other iterable as it is."""
+    return loader.dataset if is_data_loader(loader) else loader
 
 
 def can_be_sampled(loader: Any) -> bool:
@@ -113,8 +119,7 @@ def can_be_sampled(loader: Any) -> bool:
 
 def can_seek(loader: Any) -> bool:
     """Return whether the data can be brought back to any place in it, also within one process."""
-    stream = loader.dataset if is_data_loader(loader) else loader
-    return is_ready_made(loader) or is_map_style(loader) or has_state(stream)
+    return is_ready_made(loader) or is_map_style(loader) or has_state(data_of(loader))
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -162,8 +167,7 @@ def inner_loaders(loader: Any) -> list[DataLoader[Any]]:
     """List the DataLoaders with workers that an iterable holds, as a WebLoader holds one."""
     if is_ready_made(loader) or is_map_style(loader):
         return []
-    root = loader.dataset if is_data_loader(loader) else loader
-    return [p for _, p in reachable(root) if isinstance(p, DataLoader) and p.num_workers]
+    return [p for _, p in reachable(data_of(loader)) if isinstance(p, DataLoader) and p.num_workers]
 
 
 def epoch_takers(root: Any) -> dict[str, Any]:

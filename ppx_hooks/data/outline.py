@@ -13,7 +13,7 @@ import types
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from multiprocessing import connection, queues
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -27,7 +27,9 @@ from ppx_hooks._support.objects.walk import (
     attributes_of,
     is_foreign,
     members,
+    names_in,
     reachable,
+    variables_of,
 )
 from ppx_hooks._support.rng import Generator
 from ppx_hooks.data.loaders import has_state
@@ -39,6 +41,11 @@ _CONTAINERS = (list, tuple, range, dict, set, collections.deque)
 _QUEUES = (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue, connection.Connection)
 _READING = ("__iter__", "__next__", "__getitem__", "__call__")
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+
+def longest(first: Reread | None, second: Reread | None) -> Reread | None:
+    """Return the one that reads more of a pass again."""
+    return max(first, second, key=(None, *get_args(Reread)).index)
 
 
 def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
@@ -186,10 +193,8 @@ def named_values(root: Any) -> list[tuple[str, Any]]:
         if function in seen:
             continue
         seen.add(function)
-        names = _names(function.__code__)
-        values = [(name, function.__globals__.get(name)) for name in names]
-        values += [(name, _content(cell)) for name, cell in members(function)]
-        values += [(function.__name__, value) for value in (None, *(function.__defaults__ or ()))]
+        names = names_in(function.__code__)
+        values = [(name, None) for name in (function.__name__, *names)] + variables_of(function)
         if not function.__code__.co_filename.startswith(_INSTALLED):
             holders = [owner, *(value for _, value in values if value is not None)]
             values += [pair for holder in holders for pair in _taken_from(holder, names)]
@@ -214,22 +219,12 @@ def _taken_from(holder: Any, names: list[str]) -> list[tuple[str, Any]]:
     return [(name, inspect.getattr_static(holder, name, None)) for name in names]
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for nested in inner for name in _names(nested))]
-
-
-def _content(cell: Any) -> Any:
-    return dict(members(cell)).get("cell_contents")
-
-
 def holds_queue(root: Any) -> bool:
     """Return whether a stream may wait for what other code puts into a queue."""
-    candidates = (value for _, value in parts_of(root) + named_values(root))
-    return any(isinstance(candidate, _QUEUES) for candidate in candidates)
+    return any(isinstance(value, _QUEUES) for _, value in parts_of(root) + named_values(root))
 
 
 def holds_iterator(root: Any) -> bool:
     """Return whether reading `root` may use up something that cannot be read again."""
-    candidates = (value for _, value in parts_of(root) + named_values(root))
-    return any(isinstance(candidate, (Iterator, *_QUEUES)) for candidate in candidates)
+    kinds = Iterator, *_QUEUES
+    return any(isinstance(value, kinds) for _, value in parts_of(root) + named_values(root))

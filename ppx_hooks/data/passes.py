@@ -1,20 +1,22 @@
-"""Record the passes over a sampler or a stream, so that they can be read again.
+"""Record the passes over a sampler or a stream, and read them again.
 
 Two things decide what a pass gives, besides the epoch: the random numbers that it draws, and what
 earlier passes have left in the object. The first are logged. For the second, those earlier passes
 are kept, and a resume reads them again.
 """
 
+import abc
 import contextlib
 import dataclasses
 import pickle
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from ppx_hooks._support.console.messages import warn_inexact
-from ppx_hooks._support.rng import Generators, GlobalGenerators, State, owned_generators, same_state
+from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, HeldGenerators, State, drawn_between
 from ppx_hooks.data import loaders
+from ppx_hooks.data.cursor import Cursor, Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared
 from ppx_hooks.data.outline import MemoryWatch, Reread
 
@@ -40,9 +42,10 @@ class Pass:
         private: The state of the generators that the pass does not share with other code.
         declared: The state of each part that has a ``state_dict``, before the pass.
         reread: How much of the pass has changed the object's attributes, if any has.
-        workers: How the workers of a stream were set up.
-        made: By worker, its batches so far.
-        anchors: By worker, the latest state that a stream has given of itself.
+        workers: How the workers of a stream were set up, and whether the pass `starts_workers`
+            that persist.
+        made, worker_random, anchors: By worker, its batches so far, the generators that it has
+            drawn from, and the latest state that its stream has given of itself.
     """
 
     epoch: int | None
@@ -57,53 +60,56 @@ class Pass:
     declared: State = dataclasses.field(default_factory=dict)
     reread: Reread | None = None
     workers: State = dataclasses.field(default_factory=dict)
+    starts_workers: bool = False
     made: dict[int, int] = dataclasses.field(default_factory=dict)
+    worker_random: dict[int, State] = dataclasses.field(default_factory=dict)
     anchors: dict[int, State] = dataclasses.field(default_factory=dict)
 
-    def copy(self) -> "Pass":
-        """Return the pass as it stands now."""
-        return Pass(**vars(self))
+
+#: A pass to read again, and how many of its items. None stands for all that were read.
+Rereading = tuple[Pass, int | None]
 
 
-class Place(NamedTuple):
-    """A point in a pass, with the loader's own generators and parts as they were there."""
-
-    earlier: tuple[Pass, ...]
-    current: Pass | None
-    owned: State
-    declared: State | None
-
-
-class PassLog:
-    """The passes over `root`, which is the loader or its sampler.
+class RecordingCursor(Cursor):
+    """Reads `root`, which is the loader or its sampler, and records its passes.
 
     Args:
         declared: The parts of `root` that save their own state.
-        skip: The parts that `root` holds but does not read.
-        watches: Whether a pass may change the attributes of `root`.
+        skip: The parts whose attributes do not matter. None says that a pass changes none at all.
 
     Attributes:
         current: The latest pass.
-        earlier: The passes before it that have changed the attributes.
-        owned: The generators that the loader holds.
+        earlier: The passes before it that have left something behind.
         is_used: Whether this process has read the object. It then has what those passes left.
     """
 
     def __init__(
-        self, loader: Any, root: Any, declared: Declared, skip: Collection[Any], watches: bool
+        self, loader: Any, root: Any, declared: Declared, skip: Collection[Any] | None
     ) -> None:
-        self.loader, self.root, self.declared = loader, root, declared
-        self._skip, self._watches = [*skip, *declared.parts.values()], watches
+        self.loader, self.root, self.declared, self._skip = loader, root, declared, skip
+        self.generators = HeldGenerators(loader)
         self.current: Pass | None = None
         self.earlier: tuple[Pass, ...] = ()
         self.is_used = False
-        self.watch: MemoryWatch | None = None
-        self.find_generators()
+        self._watch: MemoryWatch | None = None
 
-    def find_generators(self) -> None:
-        """Look for the loader's generators again, since its parts may have made some."""
-        found = owned_generators(self.loader, "loader")
-        self.owned, self.generators = Generators(found), GlobalGenerators(found)
+    @abc.abstractmethod
+    def _start(self) -> None:
+        """Make the iterator of a pass."""
+
+    @abc.abstractmethod
+    def _next(self) -> Loaded | None:
+        """Return its next item."""
+
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """Let go of it, so that its ``finally`` blocks run."""
+
+    @abc.abstractmethod
+    def _compare(self, record: Pass, count: int | None) -> None:
+        """Fetch items of a recorded pass again, and raise `PlaceNotFound` if they are others."""
+
+    # Recording.
 
     @property
     def record(self) -> Pass:
@@ -111,164 +117,208 @@ class PassLog:
         assert self.current is not None
         return self.current
 
-    @property
-    def remembered(self) -> tuple[Pass, ...]:
-        """All passes so far that have changed the attributes."""
-        last = self.current
-        return self.earlier if last is None or last.reread is None else (*self.earlier, last)
-
-    # Recording.
-
-    def begin(self, epoch: int | None, private: State | None = None) -> Pass:
-        """Begin a pass, and tell the loader's parts its epoch."""
-        self.earlier = tuple(map(for_later_passes, self.remembered))
+    def open(self, epoch: int | None, private: State | None = None) -> None:
+        """Begin a pass. With None for the epoch, the script calls ``set_epoch`` itself."""
+        self.earlier = tuple(map(_for_later_passes, _remembered(self.earlier, self.current)))
         self.current = record = Pass(epoch, private=private or {})
         self._start_watch()
         if epoch is None:
             record.epochs = loaders.epochs_of(self.loader)
         else:
             self._logged(_SET_EPOCH, lambda: loaders.set_epoch(self.loader, epoch))
-        self.find_generators()
+        self.generators.find()
         # A generator may be copied, by a worker for instance, so that no draw shows.
-        record.log = {**record.log, 0: self.owned.capture()}
+        record.log = record.log | {0: self.generators.capture()}
         record.declared = self.declared.capture()
-        self._look("set_epoch")
-        return record
+        record.reread = self._look("set_epoch")
 
-    def open(self, start: Callable[[], T]) -> T:
-        """Call `start`, which makes the iterator of the pass."""
-        iterator = self._logged(self.record.opens, start)
+    def start(self) -> None:
+        """Call ``iter``. The first `fetch` does that if nobody has."""
+        self._logged(self.record.opens, self._start)
         self.record.opens += 1
-        return iterator
 
-    def fetch(self, read: Callable[[], T | None], may_draw: bool = True) -> T | None:
-        """Call `read`, which gives the next item or None. The first may always draw."""
+    def _fetch(self, read: Callable[[], Loaded | None], may_draw: bool) -> Loaded | None:
+        """Call `read` for the next item. The first may always draw from the generators."""
         record = self.record
-        if may_draw or not record.read:
-            item = self._logged(record.opens + record.read, read)
-        else:
-            item = read()
-        if item is None:
-            record.ended = True
-            self._look("whole")
+        if record.ended:
+            return None
+        if not record.opens:
+            self.start()
+        is_logged = may_draw or not record.read
+        loaded = self._logged(record.opens + record.read, read) if is_logged else read()
+        if loaded is None:
+            record.ended, record.reread = True, self._look("whole")
             return None
         record.read += 1
         if record.read == 1:
-            self.find_generators()
-            self._look("first")
-        return item
+            record.reread = self._look("first")
+            self.generators.find()
+        return loaded
 
     def leave(self) -> None:
-        """Note that the pass is left before its end."""
-        self._look("whole")
+        """End the pass here, even if it has more items."""
+        self.stop()
+        self.record.reread = self._look("whole")
+
+    def next_private(self) -> State:
+        """Return the state from which private generators go on into the next pass."""
+        private = self.current.private if self.current else {}
+        return private if GLOBAL.keys() <= private.keys() else GlobalGenerators().capture()
 
     @contextlib.contextmanager
     def privately(self) -> Iterator[None]:
         """Have the block draw from the private generators of the pass."""
         record = self.record
-        private = self.generators.only(record.private.keys() & self.generators.names)
+        private = self.generators.all.only(record.private)
         with private.preserved():
             private.restore(record.private)
             yield
             record.private = private.capture()
 
     def _logged(self, number: int, call: Callable[[], T]) -> T:
-        record = self.record
+        record, generators = self.record, self.generators.all
         with self.privately() if record.private else contextlib.nullcontext():
-            before = self.generators.capture()
+            before = generators.capture()
             result = call()
-            after = self.generators.capture()
-        drawn = [name for name in before if not same_state(before[name], after[name])]
-        shared = [name for name in drawn if not same_state(before[name], record.left_at.get(name))]
-        if drawn:
-            record.left_at = record.left_at | {name: after[name] for name in drawn}
-        if shared:
-            entry = {name: before[name] for name in shared}
-            record.log = {**record.log, number: record.log.get(number, {}) | entry}
+            after = drawn_between(before, generators.capture())
+        if shared := drawn_between(record.left_at, {name: before[name] for name in after}):
+            record.log = record.log | {number: record.log.get(number, {}) | shared}
             if len(record.log) > LONGEST_LOG:
-                public = self.generators.only(set(shared) - record.private.keys())
-                seed = zlib.crc32(pickle.dumps(before[min(shared)]))
+                public = generators.only(shared.keys() - record.private.keys())
+                seed = zlib.crc32(pickle.dumps(shared[min(shared)]))
                 record.private = record.private | public.seeded_state(seed)
+        record.left_at = record.left_at | after
         return result
 
     def _start_watch(self) -> None:
         self.is_used = True
-        self.watch = MemoryWatch(self.root, self._skip) if self._watches else None
+        if self._skip is not None:
+            self._watch = MemoryWatch(self.root, [*self._skip, *self.declared.parts.values()])
 
-    def _look(self, after: Reread) -> None:
-        if self.watch is not None:
-            self.record.reread = self.watch.look(after)
-
-    # Places.
+    def _look(self, after: Reread) -> Reread | None:
+        return None if self._watch is None else self._watch.look(after)
 
     def place(self, will_save: bool) -> Place:
-        """Note the present place."""
-        current = self.current and self.current.copy()
-        return Place(self.earlier, current, self.owned.capture(), self.declared.note(will_save))
-
-    def state(self, place: Place) -> State:
-        """Describe a place for a checkpoint."""
-        return {
-            "earlier": [vars(record) for record in place.earlier],
-            "current": place.current and vars(place.current),
-            "owned": place.owned,
-            "declared": self.declared.capture() if place.declared is None else place.declared,
+        earlier, current = self.earlier, self.current and vars(self.current).copy()
+        owned, declared = self.generators.capture(), self.declared.note(will_save)
+        return lambda: {
+            "earlier": list(map(vars, earlier)),
+            "current": current,
+            "read": current["read"] if current else 0,
+            "owned": owned,
+            "declared": declared(),
         }
 
-    def adopt(self, state: State | None) -> None:
-        """Go on recording from a saved place, at which the object stands."""
-        self.earlier, self.current = ((), None) if state is None else recorded(state)
-        self.find_generators()
-        if state is not None:
-            self.owned.restore(state["owned"])
+    # Reading again.
 
-    # Reading again. The caller puts the global generators back.
+    def seek(self, state: State | None, midway: bool) -> None:
+        self.generators.late = {}
+        if state is None:
+            self.earlier, self.current = (), None
+            return
+        earlier, record = recorded(state)
+        has_memory = self._has_memory
+        if has_memory and not midway:
+            self._warn_if_past(len(_remembered(earlier, record)))
+        if record is not None:
+            before = self._passes_before(() if has_memory else earlier)
+            if midway:
+                self._read_passes([*before, (record, None)])
+            else:  # An object that has what the pass left must not get it twice.
+                reread = None if has_memory else record.reread
+                self._read_to_end(before, dataclasses.replace(record, reread=reread))
+        self.earlier, self.current = earlier, record
+        self.generators.find()
+        self.generators.restore(state["owned"])
 
-    def tell_again(self, record: Pass) -> None:
-        """Tell the loader's parts the epoch of a recorded pass."""
-        self._start_watch()
-        self.draw_as_in(record, _SET_EPOCH)
-        if record.epoch is None:
-            loaders.set_epochs(self.loader, record.epochs)
-        else:
-            loaders.set_epoch(self.loader, record.epoch)
-        self.find_generators()
-        if self.watch is not None:
-            self.watch.look("set_epoch")
+    @property
+    def _has_memory(self) -> bool:
+        """Whether the object has what this process's passes have left in it."""
+        return self.is_used
 
-    def open_again(self, record: Pass, start: Callable[[], T]) -> T:
-        """Call `start` as a recorded pass did."""
-        # After ``load_state_dict``, an object may draw in ``iter`` what it drew for its first item.
-        self.draw_as_in(record, record.opens)
-        for number in range(max(record.opens, 1)):
-            self.draw_as_in(record, number)
-            iterator = start()
-        return iterator
-
-    def fetch_again(self, record: Pass, index: int, read: Callable[[], T]) -> T:
-        """Call `read` as a recorded pass did for its item `index`."""
-        self.draw_as_in(record, record.opens + index)
-        item = read()
-        if not index:
-            self.find_generators()
-            if self.watch is not None:
-                self.watch.look("first")
-        return item
-
-    def draw_as_in(self, record: Pass, number: int) -> None:
-        """Put the generators where other code had left them before that call."""
-        if number in record.log:
-            self.generators.restore(record.log[number])
-
-    def warn_if_past(self, state: State) -> None:
-        """Say so if the object keeps something of passes that came after a saved place."""
-        earlier, current = recorded(state)
-        known = len(earlier) + (current is not None and current.reread is not None)
-        if any(record.reread != "set_epoch" for record in self.remembered[known:]):
+    def _warn_if_past(self, known: int) -> None:
+        later = _remembered(self.earlier, self.current)[known:]
+        if any(record.reread in ("first", "whole") for record in later):
             warn_inexact(
                 "the data changes its own attributes as it is read, and cannot go back",
                 "Have it take its order from set_epoch, or give it state_dict and load_state_dict.",
             )
+
+    def _passes_before(self, earlier: Sequence[Pass]) -> list[Rereading]:
+        return [(past, _items_that_matter(past)) for past in earlier]
+
+    def _read_to_end(self, before: list[Rereading], record: Pass) -> None:
+        """Go to the end of a pass. The next one has every sample once, even if this fails."""
+        count = None if self._is_read_whole(record) else _items_that_matter(record)
+        try:
+            self._read_passes([*before, (record, count)])
+        except PlaceNotFound as error:
+            self._miss_end(error)
+
+    def _is_read_whole(self, record: Pass) -> bool:
+        """Return whether only the end of a pass leaves the object as the next one needs it."""
+        # A state that is loaded at the end of a pass could make the next one begin there.
+        reads_here = any(isinstance(part, Iterable) for part in self.declared.parts.values())
+        return record.reread == "whole" or (reads_here and not record.workers.get("count"))
+
+    def _miss_end(self, error: PlaceNotFound) -> None:
+        warn_inexact(*error.args)
+
+    def _read_passes(self, passes: list[Rereading]) -> None:
+        for number, (record, count) in enumerate(passes):
+            self._prepare(passes[number:])
+            self._read_again(record, count, loads=number == len(passes) - 1)
+
+    def _prepare(self, passes: list[Rereading]) -> None:
+        """Get ready to read the first of these passes."""
+
+    def _read_again(self, record: Pass, count: int | None, loads: bool) -> None:
+        """Read a pass again. With `loads`, the parts first get the states that it began with."""
+        self._tell_again(record)
+        if count == 0:
+            return
+        has_loaded = loads and self._load_opening_states(record)
+        try:
+            self._start_again(record)
+            self._compare(record, count)
+        except PlaceNotFound:
+            if not has_loaded:
+                raise
+            # Those states may stand for the end of the pass before, which has now been read.
+            self._read_again(record, count, loads=False)
+
+    def _load_opening_states(self, record: Pass) -> bool:
+        return self.declared.restore(record.declared)
+
+    def _tell_again(self, record: Pass) -> None:
+        self._start_watch()
+        self._draw_as_in(record, _SET_EPOCH)
+        if record.epoch is None:
+            loaders.set_epochs(self.loader, record.epochs)
+        else:
+            loaders.set_epoch(self.loader, record.epoch)
+        self.generators.find()
+        self._look("set_epoch")
+
+    def _start_again(self, record: Pass) -> None:
+        # After ``load_state_dict``, an object may draw in ``iter`` what it drew for its first item.
+        self._draw_as_in(record, record.opens)
+        for number in range(max(record.opens, 1)):
+            self._draw_as_in(record, number)
+            self._start()
+
+    def _fetch_again(self, record: Pass, index: int) -> Loaded | None:
+        self._draw_as_in(record, record.opens + index)
+        loaded = self._next()
+        if not index:
+            self._look("first")
+            self.generators.find()
+        return loaded
+
+    def _draw_as_in(self, record: Pass, number: int) -> None:
+        """Put the generators where other code had left them before that call."""
+        if number in record.log:
+            self.generators.restore(record.log[number])
 
 
 def recorded(state: State) -> tuple[tuple[Pass, ...], Pass | None]:
@@ -277,9 +327,24 @@ def recorded(state: State) -> tuple[tuple[Pass, ...], Pass | None]:
     return tuple(Pass(**record) for record in state["earlier"]), current
 
 
-def for_later_passes(record: Pass) -> Pass:
+def _remembered(earlier: tuple[Pass, ...], last: Pass | None) -> tuple[Pass, ...]:
+    """Return those of these passes that have changed attributes, or started workers."""
+    if last is not None and last.starts_workers:  # The workers of earlier passes are gone.
+        return *(past for past in earlier if past.reread), last
+    return (*earlier, last) if last is not None and last.reread else earlier
+
+
+def _items_that_matter(record: Pass) -> int | None:
+    """Return how many items of a finished pass must be read again. None stands for all."""
+    if record.reread == "first" or (record.starts_workers and record.reread != "whole"):
+        return min(record.workers.get("count") or 1, max(record.read, 1))
+    return None if record.reread == "whole" else 0
+
+
+def _for_later_passes(record: Pass) -> Pass:
     """Drop what reading a pass again does not need, since a checkpoint may hold many."""
     log = record.log
     if record.reread != "whole":
         log = {number: entry for number, entry in log.items() if number <= record.opens}
-    return dataclasses.replace(record, log=log, left_at={}, private={}, declared={}, anchors={})
+    unused: Any = {name: {} for name in ("left_at", "private", "declared", "worker_random")}
+    return dataclasses.replace(record, log=log, anchors={}, **unused)

@@ -3,7 +3,7 @@
 import array
 import itertools
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,10 @@ from torch.utils.data import (
 
 from ppx_hooks._support.internals.data_loader import copy_with, is_torchdata
 from ppx_hooks._support.objects.walk import reachable
-from ppx_hooks.data import loaders, sharding
+from ppx_hooks.data import loaders
 from ppx_hooks.data.evaluation import evaluation_share, read_indices
 from ppx_hooks.data.fingerprints import fingerprint_data
+from ppx_hooks.data.ranks import sharding
 from ppx_hooks.distributed.topology import Ranks
 
 _REORDERING = (DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -83,18 +84,13 @@ def prediction_share(loader: Any, ranks: Ranks) -> Share:
         shards = [_shifted(batches, start) for batches, start in zip(every, starts, strict=False)]
         indices = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*shards)))
     if loader.batch_sampler is not None or not _has_whole_numbers(loader.sampler):
-        return Share(_with_sizes(loader, turns), len(turns), indices)
+        sizes = zip(read_indices(loader, turns), map(len, turns), strict=True)
+        return Share(((loaded.batch, size) for loaded, size in sizes), len(turns), indices)
     # With batch_size=None, each index stands for a batch of its own.
     if not (isinstance(every[0].indices, range) or ranks.size == 1):
         return _in_its_own_order(loader, ranks)
-    return Share(read_indices(loader, [index for (index,) in turns]), len(turns), None)
-
-
-def _with_sizes(loader: Any, turns: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
-    batches = read_indices(loader, turns)
-    if loader.batch_sampler is not None:
-        return batches
-    return ((batch, len(own)) for (batch, _), own in zip(batches, turns, strict=True))
+    batches = read_indices(loader, [index for (index,) in turns])
+    return Share(((loaded.batch, None) for loaded in batches), len(turns), None)
 
 
 class _Batches:

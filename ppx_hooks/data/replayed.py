@@ -1,20 +1,18 @@
 """Any iterable. It resumes by reading its pass again, and compares that with noted digests."""
 
-import multiprocessing
 import pickle
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.console.notebook import new_bar
 from ppx_hooks._support.internals import hugging_face
-from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, same_state
+from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, drawn_between
 from ppx_hooks.data import digests, loaders, outline
-from ppx_hooks.data.cursor import Cursor, Loaded, PlaceNotFound
+from ppx_hooks.data.cursor import Loaded, PlaceNotFound
 from ppx_hooks.data.declared import Declared, parts_with_state
-from ppx_hooks.data.failures import Failure
-from ppx_hooks.data.passes import Pass, PassLog, for_later_passes, recorded
+from ppx_hooks.data.passes import Pass, RecordingCursor, Rereading
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import Reseeds, WorkerConfig, WorkerStart
 
@@ -24,34 +22,28 @@ CURE = (
 )
 
 
-class ReplayCursor(Cursor):
+class ReplayCursor(RecordingCursor):
     """Reads a stream, and notes the digests of each worker's batches 1, 2, 4, 8 and so on.
 
     Attributes:
-        private: The state of the global generators that the next pass draws from. Without one, it
-            shares them with the model.
-        rank, reseeds: How that pass comes to draw other numbers than those of other ranks.
+        rank, reseeds: How the next pass comes to draw other numbers than those of other ranks.
     """
 
-    is_stream = True
     reader: Reader
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.reader = loader, Reader(loader)
-        self.kind = "stateful" if loaders.has_state(loader) else "replayed"
-        self.passes = self._new_passes()
-        self.private: State | None = None
+        self._is_map_style = loaders.is_map_style(loader)
+        super().__init__(loader, *self._watched(loader))
+        self.reader = Reader(loader)
         self.rank = 0
         self.reseeds: Reseeds = {}
-        self._starter: Pass | None = None  # The pass that has started the persistent workers.
-        self._late_rank: Any = None
         self._noisy: set[str] = set()  # The fields that unseeded augmentation changes.
         self._spared_seconds = self._seconds_at_open = 0.0
 
-    def _new_passes(self) -> PassLog:
-        loader = self.loader
-        skip = [loader.dataset] if loaders.is_map_style(loader) else []
-        return PassLog(loader, loader, Declared(parts_with_state(loader)), skip, watches=True)
+    def _watched(self, loader: Any) -> tuple[Any, Declared, Collection[Any]]:
+        """Return the `root`, `declared` and `skip` of a `RecordingCursor`."""
+        skip = [loader.dataset] if self._is_map_style else []
+        return loader, Declared(parts_with_state(loader)), skip
 
     def length(self) -> int | None:
         return loaders.length_of(self.loader)
@@ -59,271 +51,171 @@ class ReplayCursor(Cursor):
     def guaranteed(self) -> int:
         return len(self.loader) if isinstance(self.loader, Sequence) else 0
 
-    @property
     def replay_seconds(self) -> float:
-        """About how long a resume from here would read."""
+        """Return about how long a resume from here would read."""
         return self.reader.seconds - self._spared_seconds
 
     # A pass.
 
-    def open(self, epoch: int | None) -> None:
-        """Begin a pass. With None for the epoch, the script calls ``set_epoch`` itself."""
-        reader, last = self.reader, self.passes.current
-        if last is not None and last.workers["starts"]:
-            self._starter = for_later_passes(last)
+    def open(self, epoch: int | None, private: State | None = None) -> None:
+        reader, last = self.reader, self.current
         if last is not None and not self._is_read_whole(last):
             self._spared_seconds += reader.seconds - self._seconds_at_open
         self._seconds_at_open = reader.seconds
-        if last is not None and reader.has_workers and reader.num_workers == reader.wanted_workers:
-            setup = last.workers | {"starts": False, "random": reader.worker_random}
+        goes_on = reader.has_workers and reader.num_workers == reader.wanted_workers
+        if last is not None and goes_on:
+            workers = last.workers | {"random": last.worker_random}
         else:
-            setup = {"count": reader.wanted_workers, "rank": self.rank, "reseeds": self.reseeds}
-            self._configure_workers(setup, {})
-            setup |= {"starts": reader.is_persistent, "random": {}, "epoch": epoch}
-            self._starter = None
-        record = self.passes.begin(epoch, self.private)
-        record.workers, record.log = setup, record.log | {0: record.log[0] | reader.late}
+            workers = {"count": reader.wanted_workers, "epoch": epoch, "random": {}}
+            workers |= {"rank": self.rank, "reseeds": self.reseeds}
+            self._configure_workers(workers, [])
+        super().open(epoch, private)
+        self.record.workers, self.record.worker_random = workers, workers["random"]
+        self.record.starts_workers = reader.is_persistent and not reader.has_workers
         self._reseed(before={})
 
-    def _configure_workers(self, setup: State, starts: dict[int, dict[int, WorkerStart]]) -> None:
-        loader = self.loader
-        is_stream = loaders.is_data_loader(loader) and not loaders.is_map_style(loader)
-        self._late_rank = multiprocessing.RawValue("i") if is_stream and setup["count"] else None
+    def _configure_workers(self, workers: State, starts: list[dict[int, WorkerStart]]) -> None:
+        is_stream = workers["count"] and not self._is_map_style
         config = WorkerConfig(
-            starts,
-            setup["rank"],
-            setup["reseeds"] if is_stream or not setup["count"] else {0: list(GLOBAL)},
-            reports_random=loaders.has_state(loader) or loaders.is_map_style(loader),
-            reports_end=is_stream and loader.persistent_workers,
+            dict(enumerate(starts)),
+            {0: list(GLOBAL)} if workers["count"] and self._is_map_style else workers["reseeds"],
+            watches=is_stream and self.loader.persistent_workers,
             sends_anchors=self._workers_send_anchors,
-            late_rank=self._late_rank,
         )
-        self.reader.configure(config, setup["count"])
+        self.reader.configure(config, workers["count"], workers["rank"])
 
     @property
     def _workers_send_anchors(self) -> bool:
         return False
 
+    def _start(self) -> None:
+        self.reader.start(self.generators)
+
+    def _next(self) -> Loaded | None:
+        return self.reader.fetch()
+
+    def _next_new(self) -> Loaded | None:
+        """As `_next`, for a batch that is read for the first time."""
+        return self._next()
+
+    def stop(self) -> None:
+        self.reader.close()
+
+    def close(self) -> None:
+        # A pass without workers stays open, so that a run can go on in this process.
+        if self.reader.all_workers:
+            self.stop()
+
     def fetch(self) -> Loaded | None:
-        passes, reader, record = self.passes, self.reader, self.passes.record
+        reader, record = self.reader, self.record
         if record.ended:
             return None
-        if not record.opens:
-            passes.open(self._start)
-        before = record.private
         # Workers draw from generators of their own, but the run draws a map-style loader's order.
-        may_draw = not reader.num_workers or loaders.is_map_style(self.loader)
-        left_at, is_logged = record.left_at, self.logs_draws or bool(record.private)
-        loaded = passes.fetch(self._read, may_draw and is_logged)
-        self.logs_draws |= record.left_at is not left_at  # It has drawn, and may do so again.
+        before, may_draw = record.private, self._is_map_style or not reader.num_workers
+        loaded = self._fetch(self._next_new, may_draw)
+        record.made, record.worker_random = reader.made, reader.worker_random
         if loaded is None:
-            self.end_pass()
+            record.reread = outline.longest(record.reread, self._reread_by_workers())
             return None
-        workers = reader.num_workers or sum(inner.num_workers for inner in reader.inner_loaders)
-        round_ = (record.read - 1) // (workers or 1) + 1
-        if not round_ & (round_ - 1) and type(loaded.batch) is not Failure:
-            record.evidence = {**(record.evidence or {}), record.read: digests.digest(loaded.batch)}
+        round_ = (record.read - 1) // (reader.all_workers or 1) + 1
+        if not round_ & (round_ - 1) and not loaded.has_failed:
+            record.evidence = (record.evidence or {}) | {record.read: digests.digest(loaded.batch)}
         self._reseed(before)
         return loaded
 
-    def _start(self) -> None:
-        self.reader.start()
-
-    def _read(self) -> Loaded | None:
-        return self.reader.fetch()
-
-    def end_pass(self) -> None:
-        """Add what the workers remember of the pass to what the run itself has seen."""
-        record, found = self.passes.record, self.reader.rereads
+    def _reread_by_workers(self) -> outline.Reread | None:
         # Nothing tells what the persistent workers inside a wrapper remember.
-        if "whole" in found or any(inner.persistent_workers for inner in self.reader.inner_loaders):
-            record.reread = "whole"
-        elif "first" in found and record.reread != "whole":
-            record.reread = "first"
+        is_hidden = any(inner.persistent_workers for inner in self.reader.inner_loaders)
+        return "whole" if is_hidden else self.reader.reread
+
+    # Random numbers on several ranks.
 
     def _reseed(self, before: State) -> None:
         """Give private generators this rank's own seed, if that is due. Workers do the same."""
-        record = self.passes.record
+        record = self.record
         rank, reseeds, now = record.workers["rank"], record.workers["reseeds"], record.private
         if rank and record.read in reseeds and not record.workers["count"]:
-            if (names := reseeds[record.read]) is None:
-                names = [name for name in GLOBAL if not same_state(before[name], now[name])]
-            seed = zlib.crc32(pickle.dumps(now["torch"]))
-            record.private = now | GlobalGenerators().only(names).seeded_state(seed, rank)
+            names = reseeds[record.read]
+            due = GlobalGenerators().only(drawn_between(before, now) if names is None else names)
+            record.private = now | due.seeded_state(zlib.crc32(pickle.dumps(now["torch"])), rank)
 
     def set_rank(self, rank: int) -> None:
         """Have the open pass come to draw this rank's own numbers, as its `reseeds` say."""
-        record = self.passes.record
+        record, reader = self.record, self.reader
         # Workers read ahead, so only after the first batch is it sure that they hear of it in time.
-        if self._late_rank is not None and record.read == 1:
-            self._late_rank.value = rank
-        elif self.reader.num_workers or self.reader.inner_loaders:
+        if reader.num_workers and record.read == 1 and not self._is_map_style:
+            reader.tell_rank(rank)
+        elif reader.all_workers:
             return
         record.workers = record.workers | {"rank": rank}
 
     def make_private(self, seed: int) -> None:
         """Have the rest of a pass that shared the global generators draw from its own."""
-        record = self.passes.record
-        record.private = GlobalGenerators().seeded_state(seed) | record.private
+        self.record.private = GlobalGenerators().seeded_state(seed) | self.record.private
 
-    # Places.
+    # Finding a place.
 
-    def place(self, will_save: bool = False) -> Any:
-        place, reader = self.passes.place(will_save), self.reader
-        return place._replace(owned=place.owned | reader.late), self._starter, reader.worker_random
-
-    def state(self, place: Any) -> State:
-        passes, starter, worker_random = place[:3]
-        return self.passes.state(passes) | {
-            "read": passes.current.read if passes.current else 0,
-            "starter": starter and vars(starter),
-            "worker_random": worker_random,
-        }
+    def stands_at(self, state: State) -> bool:
+        """Return whether the open pass has given the batches that a saved one had."""
+        noted = (state.get("current") or {}).get("evidence") or {}
+        return self.reader.is_open and noted.items() <= (self.record.evidence or {}).items()
 
     def seek(self, state: State | None, midway: bool) -> None:
-        passes, reader = self.passes, self.reader
-        record = None if state is None else recorded(state)[1]
-        if passes.is_used and loaders.is_single_pass(self.loader):
+        if self.is_used and loaders.is_single_pass(self.loader):
             raise PlaceNotFound(
                 "the data is an iterator, which cannot go back",
                 "Give an object whose __iter__ starts anew.",
             )
-        reader.close()
-        reader.late, self._starter = {}, None
-        if state and passes.is_used and not (midway or self._is_read_in_new_workers):
-            passes.warn_if_past(state)
+        self.stop()
+        saved, was_used = state and state["current"], self.is_used
+        midway = bool(midway and saved and not saved["ended"])
         try:
-            if state is not None and record is not None and (record.ended or not midway):
-                self._seek_end(state, record)
-            elif state is not None and record is not None:
-                self._read_again_after(self._passes_before(state), record, state)
-            elif state is not None and passes.is_used:
-                passes.declared.restore(state["declared"])
+            super().seek(state, midway)
         finally:
             hugging_face.forget_loaded_states(part for _, part in outline.parts_of(self.loader))
-        passes.adopt(state)
-        if state is not None:
-            self._starter = state["starter"] and Pass(**state["starter"])
-            reader.worker_random = state["worker_random"]
-            self._await_generators(state["owned"])
-
-    def _await_generators(self, saved: State) -> None:
-        """Have those of these generators that do not exist yet restored at the next batch."""
-        known = self.passes.generators.names
-        self.reader.late = {name: state for name, state in saved.items() if name not in known}
+        if state is not None and saved:
+            self.reader.worker_random = saved["worker_random"]
+            # A stream has been read to its place. Other parts, such as a collator, have no place.
+            others = {n: p for n, p in self.declared.parts.items() if not isinstance(p, Iterable)}
+            Declared({} if midway else others).restore(state["declared"])
+        elif state is not None and was_used:
+            self.declared.restore(state["declared"])
 
     @property
-    def _is_read_in_new_workers(self) -> bool:
-        """Whether the passes are made by workers, which `seek` replaces with new ones."""
-        inner = loaders.inner_loaders(self.loader)
-        return self.reader.is_persistent or any(loader.persistent_workers for loader in inner)
+    def _has_memory(self) -> bool:
+        # What persistent workers remember has gone with them.
+        is_gone = any(inner.persistent_workers for inner in loaders.inner_loaders(self.loader))
+        return self.is_used and not (is_gone or self.reader.is_persistent)
 
-    def _passes_before(self, state: State) -> list[Pass]:
-        """List the passes that must be made again before the saved one."""
-        if self.passes.is_used and not self._is_read_in_new_workers:
-            return []
-        earlier, starter = list(recorded(state)[0]), state["starter"]
-        # The pass that has started persistent workers has given them their seeds and their data.
-        if starter is not None and starter["reread"] is None:
-            earlier.append(Pass(**starter))
-        return sorted(earlier, key=lambda record: record.epoch or 0)
-
-    def _is_read_whole(self, record: Pass) -> bool:
-        """Return whether only the end of a pass leaves the object as the next one needs it."""
-        parts = self.passes.declared.parts.values()
-        has_reading_parts = any(isinstance(part, Iterable) for part in parts)
-        return record.reread == "whole" or (has_reading_parts and not record.workers["count"])
-
-    def _seek_end(self, state: State, record: Pass) -> None:
-        """Go to the end of a pass. The next one has every sample once, even if this fails."""
-        passes, before = self.passes, self._passes_before(state)
-        is_moved_on = passes.is_used and not self._is_read_in_new_workers
-        if is_moved_on and record.reread is not None:
-            record = record.copy()
-            record.reread = None  # The object has what the pass left, and must not get it twice.
-        try:
-            self._read_again_after(before, record, state, is_over=True)
-        except PlaceNotFound as error:
-            self.reader.close()
-            self._go_to_first_state()
-            warn_inexact(*error.args)
-        # A part that is no stream, such as a collator, has no place that a state could mean.
-        parts = passes.declared.parts
-        others = {
-            n: s for n, s in state["declared"].items() if not isinstance(parts.get(n), Iterable)
-        }
-        passes.declared.restore(others)
-
-    def _read_again_after(
-        self, before: list[Pass], record: Pass, state: State, is_over: bool = False
-    ) -> None:
-        """Make the passes `before` again as far as they matter, and then `record`."""
-        steps = [(past, self._batches_that_matter(past, past.reread == "whole")) for past in before]
-        is_whole = not is_over or self._is_read_whole(record)
-        steps.append((record, self._batches_that_matter(record, is_whole)))
-        for number, (past, count) in enumerate(steps):
-            if count != 0 and (past.workers["starts"] or not self.reader.has_workers):
-                # Persistent workers must know now how each of their passes begins.
-                starts = [self._worker_starts(later) for later, n in steps[number:] if n != 0]
-                starts.append(_with_random(state["worker_random"] if is_over else {}))
-                self._configure_workers(past.workers, dict(enumerate(starts)))
-            if not self._read_again(past, count, loads=past is record):
-                self._read_again(past, count)
+    def _prepare(self, passes: list[Rereading]) -> None:
+        """Start new workers. Persistent ones must know now how each of their passes begins."""
+        (record, count), (last, last_count) = passes[0], passes[-1]
+        if count != 0 and (record.starts_workers or not self.reader.has_workers):
+            starts = [self._worker_starts(later) for later, n in passes if n != 0]
+            if last.ended or last_count is not None:
+                starts.append(with_random(last.worker_random))
+            self._configure_workers(record.workers, starts)
 
     def _worker_starts(self, record: Pass) -> dict[int, WorkerStart]:
-        return _with_random(record.workers["random"])
+        return with_random(record.workers["random"])
 
-    def _batches_that_matter(self, record: Pass, is_whole: bool) -> int | None:
-        """Return how many batches of a finished pass must be read again. None stands for all."""
-        if is_whole:
-            return None
-        has_any = record.reread == "first" or record.workers["starts"]
-        return min(record.workers["count"] or 1, max(record.read, 1)) if has_any else 0
+    def _miss_end(self, error: PlaceNotFound) -> None:
+        self.stop()
+        super()._miss_end(error)
 
-    def _read_again(self, record: Pass, count: int | None, loads: bool = False) -> bool:
-        """Read the first `count` batches of a pass again, or all that were read, and verify them.
-
-        With `loads`, the parts first get the states that they began the pass with. Such a state may
-        stand for the end of the pass before, and then lead astray. That returns False.
-        """
-        passes = self.passes
-        passes.tell_again(record)
-        if count == 0:
-            return True
-        has_loaded = loads and self._load_opening_states(record)
-        self._await_generators(record.log.get(0, {}))
-        try:
-            passes.open_again(record, self._start)
-            self._compare(record, record.read if count is None else count)
-            if count is None and record.ended:
-                passes.fetch_again(record, record.read, self.reader.fetch)
-        except PlaceNotFound:
-            if not has_loaded:
-                raise
-            return False
-        return True
-
-    def _load_opening_states(self, record: Pass) -> bool:
-        return self.passes.declared.restore(record.declared)
-
-    def _go_to_first_state(self) -> None:
-        """Take a stream with a state back to before its first pass."""
-
-    def _compare(self, record: Pass, count: int) -> None:
+    def _compare(self, record: Pass, count: int | None) -> None:
         old, new, evidence = [], [], record.evidence or {}
-        for index in with_bar(range(count)):
-            if (loaded := self.passes.fetch_again(record, index, self.reader.fetch)) is None:
-                raise PlaceNotFound(
-                    f"it lies after batch {record.read}, and the data now ends at batch {index}",
-                    CURE,
-                )
+        for index in with_bar(range(record.read if count is None else count)):
+            if (loaded := self._fetch_again(record, index)) is None:
+                cause = f"it lies after batch {record.read}, and the data now ends at batch {index}"
+                raise PlaceNotFound(cause, CURE)
             if index + 1 in evidence:
                 old.append(evidence[index + 1])
                 new.append(digests.digest(loaded.batch))
                 # Reading may use the data up, so it stops as soon as that is clearly other data.
-                if len(old) > 1 and not digests.may_be_noise(old[-1], new[-1]):
-                    if not digests.same_items(old, new):
-                        break
+                is_other = len(old) > 1 and not digests.may_be_noise(old[-1], new[-1])
+                if is_other and not digests.same_items(old, new):
+                    break
         name = type(getattr(self.loader, "dataset", self.loader)).__name__
         if not digests.same_items(old, new):
             raise PlaceNotFound(f"{name} gave other batches when its pass was read again", CURE)
@@ -333,26 +225,28 @@ class ReplayCursor(Cursor):
                 f"{name} gave the same samples with other values when its pass was read again",
                 "Seed its augmentation.",
             )
+        if count is None and record.ended:
+            self._fetch_again(record, record.read)
 
     def accepts(self, saved: digests.Digest, now: digests.Digest) -> bool:
-        return digests.differing_fields([saved], [now]) <= self._noisy or super().accepts(
-            saved, now
-        )
+        """Return whether the batch after the place that `seek` found is the saved one."""
+        is_noise = digests.differing_fields([saved], [now]) <= self._noisy
+        return is_noise or digests.may_be_noise(saved, now)
 
-    def close(self) -> None:
-        # A pass without workers stays open, so that a run can go on in this process.
-        if self.reader.num_workers or self.reader.inner_loaders:
-            self.reader.close()
+    def distrust(self) -> bool:
+        """Have the next `seek` take a slower and surer way. Return whether there is one."""
+        return False
 
 
-def _with_random(random: dict[int, State]) -> dict[int, WorkerStart]:
+def with_random(random: dict[int, State]) -> dict[int, WorkerStart]:
+    """Return the starts of workers whose generators have these states."""
     return {worker: WorkerStart(state) for worker, state in random.items()}
 
 
 def with_bar(indices: range) -> Iterator[int]:
     """Yield the indices, and show the progress if that takes long."""
-    options = {"unit": "batch", "delay": 1, "mininterval": 1}
-    with new_bar(desc="Reading the data again", total=len(indices), **options) as bar:  # type: ignore[arg-type]
+    options: Any = {"unit": "batch", "delay": 1, "mininterval": 1}
+    with new_bar(desc="Reading the data again", total=len(indices), **options) as bar:
         for index in indices:
             yield index
             bar.update()

@@ -17,7 +17,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ppx_hooks._support.internals import data_loader, processes
-from ppx_hooks.data.workers import WorkerConfig, set_up_worker
+from ppx_hooks.data.workers import LoaderWorker, WorkerConfig
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _DISMISSAL = signal.SIGVTALRM  # Takes the place of SIGTERM. No scheduler sends it.
@@ -84,7 +84,7 @@ class _WorkerInit:
             signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
         threading.Thread(target=self._follow_parent, args=[os.getppid()], daemon=True).start()
-        set_up_worker(self._config)
+        LoaderWorker(self._config)
         if self._init is not None:
             self._init(worker)
 

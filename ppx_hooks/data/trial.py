@@ -5,7 +5,8 @@ import itertools
 from typing import Any
 
 from ppx_hooks._support.rng import GlobalGenerators, owned_generators
-from ppx_hooks.data import digests, loaders, outline, sharding
+from ppx_hooks.data import digests, loaders, outline
+from ppx_hooks.data.ranks import sharding
 
 _BATCHES, _INDICES = 4, 32
 
@@ -19,7 +20,7 @@ def unseeded_order(loader: Any) -> str | None:
             "The sampler gives another order each time, so the run can only resume at the end of "
             "an epoch. Seed its shuffling, or give it state_dict and load_state_dict."
         )
-    stream = loader.dataset if loaders.is_data_loader(loader) else loader
+    stream = loaders.data_of(loader)
     if loaders.is_ready_made(loader) or loaders.has_state(stream) or outline.holds_iterator(stream):
         return None
     first, second = _first_batches(loader), _first_batches(loader)

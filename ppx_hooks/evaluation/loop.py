@@ -14,8 +14,8 @@ from ppx_hooks._support.internals.process_groups import collectives_started
 from ppx_hooks._support.models import modes, modules
 from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
 from ppx_hooks.batches.structure import mover
-from ppx_hooks.data import peers
 from ppx_hooks.data.loaders import is_ready_made
+from ppx_hooks.data.ranks.lockstep import same_on_peers
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
 from ppx_hooks.evaluation.sharded import Sized, in_step
@@ -68,7 +68,9 @@ def for_each_batch(
         relay: What `visit` sends its results to.
     """
     move = mover(modules.device_of(models)) or (lambda batch: batch)
-    rest = iter(peers.alike(batches, ranks.peers, ranks.peers) if ranks.peers.size > 1 else batches)
+    rest = iter(
+        same_on_peers(batches, ranks.peers, ranks.peers) if ranks.peers.size > 1 else batches
+    )
     first: list[Sized] = []
 
     def visit_each(turns: Iterable[Sized | None]) -> int:

@@ -31,7 +31,10 @@ def take_up(place: ByName, loader: Any, is_first: bool) -> ByName:
         return place
     current = passes["current"] | _told(loader, inherited["epoch"])
     if "order" not in cursor:
-        current["workers"] = current["workers"] | _workers(loader)
+        count = loader.num_workers if loaders.is_data_loader(loader) else 0
+        current["workers"] = current["workers"] | {"count": count}
+        # The seed of persistent workers is drawn once, so they must run before the next pass.
+        current["starts_workers"] = bool(count and loader.persistent_workers)
         if any(inner.persistent_workers for inner in loaders.inner_loaders(loader)):
             current["reread"] = "first"
     passes = passes | {"current": current}
@@ -46,12 +49,6 @@ def _told(loader: Any, epoch: int) -> ByName:
     takers = loaders.epoch_takers(loader)
     told = [p for p in takers if all(n in _TOLD or n.isdigit() for n in p.split(".")[1:])]
     return {} if len(told) == len(takers) else {"epoch": None, "epochs": dict.fromkeys(told, epoch)}
-
-
-def _workers(loader: Any) -> ByName:
-    count = loader.num_workers if loaders.is_data_loader(loader) else 0
-    # The seed of persistent workers is drawn once, so they must be running before the next pass.
-    return {"count": count, "starts": bool(count and loader.persistent_workers)}
 
 
 def _adjusted(loader: Any, saved: list[Any]) -> ByName:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ppx_hooks._support.serialization.frozen import freeze
 from ppx_hooks.migrations import draws
 
 ByName = dict[str, Any]
@@ -150,6 +151,7 @@ def _stream(old: ByName) -> ByName:
     current, previous = new["current"], None
     if current is not None:
         current["ended"] |= old.get("spent", False)
+        current["worker_random"] = _by_worker(old.get("worker_random", {}))
         current["private"] = draws.states(old.get("private", {}))
         if old["ended"] and old.get("end"):
             current["anchors"] = _anchor_at_end(old["end"], old["read"], old["worker_random"])
@@ -164,13 +166,7 @@ def _stream(old: ByName) -> ByName:
             }
             previous = _pass(tape, 0, True, None)
             previous["anchors"] = _anchor_at_end(before, 0, tape["workers"].get("random", {}))
-    return new | {
-        "read": old["read"],
-        "epoch": current["epoch"] if current else 0,
-        "starter": None,  # It is among the earlier passes.
-        "previous": previous,
-        "worker_random": _by_worker(old.get("worker_random", {})),
-    }
+    return new | {"epoch": current["epoch"] if current else 0, "previous": previous}
 
 
 def _anchor_at_end(end: ByName, read: int, worker_random: dict[int, ByName]) -> dict[int, ByName]:
@@ -186,13 +182,18 @@ def _anchor(old: ByName) -> dict[int, ByName]:
     # Its log begins with the state of each generator that a later fetch drew from.
     for _, state in reversed(list(draws.entries(old.get("draws", {})))):
         random |= state
-    new = {"own": own, "index": old["read"], "random": random, "declared": {}}
+    new = {"own": freeze(own), "index": old["read"], "random": random, "declared": {}}
     new["witnesses"] = [] if old["witness"] is None else [old["witness"]]
     return {0: new | {"worker_random": _by_worker(old["worker_random"]), "made": {}}}
 
 
 def _by_worker(random: dict[int, ByName]) -> dict[int, ByName]:
-    return {worker: draws.states(state) for worker, state in random.items()}
+    """A worker named its generators by their paths from a list of the dataset and the collator."""
+    roots = {".0": "loader.dataset", ".1": "loader.collate_fn"}
+    return {
+        worker: {roots.get(n[:2], n[:2]) + n[2:]: own for n, own in draws.states(state).items()}
+        for worker, state in random.items()
+    }
 
 
 def _passes(old: ByName) -> ByName:
@@ -200,6 +201,7 @@ def _passes(old: ByName) -> ByName:
     return {
         "earlier": [_pass(tape, tape["read"], True, None) for tape in old["earlier"]],
         "current": current,
+        "read": old["read"],
         "owned": draws.states(old["owned"]),
         "declared": old["declared"] or {},
     }
@@ -217,20 +219,14 @@ def _pass(tape: ByName, read: int, ended: bool, evidence: Any) -> ByName:
     if tape["carries"]:
         is_same_later = tape["tail"] in (None, tape["head"]) and not tape["hidden"]
         reread = "first" if is_same_later else "whole"
-    return {
-        "epoch": tape["epoch"],
-        "epochs": {},
-        "opens": tape["opens"],
+    return {name: tape[name] for name in ("epoch", "opens", "declared")} | {
         "read": read,
         "ended": ended,
         "evidence": evidence,
         "log": log,
-        "left_at": {},
-        "private": {},
-        "declared": tape["declared"],
         "reread": reread,
         "workers": _workers(tape["workers"]),
-        "made": {},
+        "starts_workers": tape["workers"].get("starts", False),
         "anchors": {},
     }
 
@@ -240,7 +236,6 @@ def _workers(old: ByName) -> ByName:
     reseeds = {made: [n for n in _GLOBAL if n not in names] for made, names in enumerate(alike)}
     return {
         "count": old.get("count", 0),
-        "starts": old.get("starts", False),
         "epoch": old.get("epoch"),
         "random": _by_worker(old.get("random", {})),
         "rank": rank,

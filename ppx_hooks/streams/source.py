@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ppx_hooks._support.internals.hugging_face import forget_loaded_states, has_shuffle_buffer
-from ppx_hooks.data.loaders import has_state
+from ppx_hooks._support.internals.hugging_face import forget_loaded_states
+from ppx_hooks.data.loaders import has_whole_state
 
 State = dict[str, Any]
 END: Any = object()
@@ -29,11 +29,6 @@ def is_indexed(source: Any) -> bool:
     kind = type(source)
     is_stream = isinstance(source, IterableDataset)
     return not is_stream and hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
-
-
-def has_whole_state(source: Any) -> bool:
-    """Return whether the source's own state leads back to its next row."""
-    return has_state(source) and not has_shuffle_buffer(source)
 
 
 def worker_share() -> tuple[int, int]:

@@ -9,12 +9,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ppx_hooks._support import arguments
-from ppx_hooks.data import division
+from ppx_hooks.data.loaders import has_whole_state
+from ppx_hooks.data.ranks import division
 from ppx_hooks.streams.source import (
     SourcePass,
     State,
     check_source,
-    has_whole_state,
     is_indexed,
     worker_share,
 )
@@ -88,7 +88,7 @@ class Stream(IterableDataset[Any]):
         part = copy.copy(self)
         part._rank = self._rank * size + rank
         ways = division.of(self.source)
-        if self._step == 1 and ways is not None and (ways.fits is None or ways.fits(size)):
+        if self._step == 1 and ways is not None and ways.fits(size):
             part.source = ways.part(rank, size)
         else:
             part._first, part._step = self._first + rank * self._step, self._step * size

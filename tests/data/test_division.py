@@ -4,7 +4,7 @@ import datasets
 import pytest
 from torch.utils.data import DataLoader
 
-from ppx_hooks.data import division
+from ppx_hooks.data.ranks import division
 from tests.data import parts
 
 pytestmark = [

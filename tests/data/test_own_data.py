@@ -17,8 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from ppx_hooks._support.rng import GlobalGenerators
-from ppx_hooks.data import dealing
+from ppx_hooks.data.ranks import dealing
 from tests.data import parts
 from tests.data.kinds import Run, by_hand
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
@@ -180,7 +179,7 @@ def test_a_parquet_stream_starts_without_closing_an_iterator(monkeypatch):
     with Run(lambda: DataLoader(stream, 4, collate_fn=parts.collate_rows)) as run:
         run.steps(2)
         assert sleeps == []
-        run.feed._inner.reader.close()
+        run.feed._stream.reader.close()
 
 
 class LosesItsBuffer(parts.KeepsItsPlace):
@@ -196,7 +195,7 @@ class LosesItsBuffer(parts.KeepsItsPlace):
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 def test_a_state_is_verified_for_every_worker(kind, monkeypatch):
-    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)
 
     def make():
         return kind(LosesItsBuffer(False), 2, num_workers=2)
@@ -210,7 +209,7 @@ def test_a_state_is_verified_for_every_worker(kind, monkeypatch):
 
 
 def test_shuffled_and_interleaved_streams_of_hugging_face_resume_early_in_an_epoch(monkeypatch):
-    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)
 
     def make():
         tables = [datasets.Dataset.from_dict({"index": range(n, n + 48)}) for n in (0, 100)]
@@ -240,7 +239,7 @@ class NotesItsReads(parts.KeepsItsPlace):
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stream_with_a_state_is_not_read_again_from_its_start(kind, workers, monkeypatch):
-    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)
 
     def make():
         return kind(NotesItsReads(False), num_workers=workers)
@@ -271,14 +270,13 @@ def test_a_slow_resume_is_announced_once_with_its_cure(make, cure, monkeypatch, 
     assert [cure in line for line in told] == [True] * bool(cure)
 
 
-def test_a_stream_that_nothing_saves_costs_no_random_state_for_each_batch(monkeypatch):
-    captures, capture = [], GlobalGenerators.capture
-    monkeypatch.setattr(GlobalGenerators, "capture", lambda own: captures.append(1) or capture(own))
-    idle_trainer(max_epochs=1).run(parts.Wrapper(range(200)))
-    assert len(captures) < 20
+class DrawsLater(IterableDataset):
+    def __iter__(self):
+        return (index + (index > 5 and random.random()) for index in range(24))
 
 
-def test_a_stream_that_draws_can_be_saved_by_hand_at_any_time():
+@pytest.mark.parametrize("stream", [parts.RarelyMasks, DrawsLater])
+def test_a_stream_that_draws_can_be_saved_by_hand_at_any_time(stream):
     def run(iterations, state=None):
         random.seed(0)
         seen = []
@@ -288,7 +286,7 @@ def test_a_stream_that_draws_can_be_saved_by_hand_at_any_time():
         )
         if state is not None:
             trainer.load_state_dict(state)
-        trainer.run(DataLoader(parts.RarelyMasks(), 2))
+        trainer.run(DataLoader(stream(), 2))
         return seen, trainer.state_dict()
 
     assert run(10, run(6)[1])[0] == run(10)[0][6:]

@@ -1,5 +1,7 @@
 """Every kind of loader gives a hand-written loop's batches, and goes on from any place."""
 
+import functools
+
 import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -16,6 +18,7 @@ pytestmark = [
 STEPS = 18  # Three passes.
 
 
+@functools.cache
 def straight(kind):
     states = []
     with Run(KINDS[kind]) as run:
@@ -75,10 +78,10 @@ def test_new_workers_go_on_exactly(make):
 def test_the_workers_of_torchdata_draw_the_same_numbers_after_a_resume(stream, monkeypatch):
     def on_rank_1():
         run = Run(lambda: StatefulDataLoader(stream(), 1, num_workers=1))
-        run.feed._inner.rank, run.feed._inner.reseeds = 1, {2: None}
+        run.feed._stream.rank, run.feed._stream.reseeds = 1, {2: None}
         return run
 
-    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)
     states = []
     with on_rank_1() as run:
         seen = run.steps(24, states)

@@ -76,9 +76,10 @@ def by_hand(make_loader, epochs=3):
     return model.state_dict()
 
 
-def run(make_loader, *extensions, epochs=3):
-    trainer = make_trainer(max_epochs=epochs, extensions=extensions)
-    trainer.extend(ext.Checkpoint(background=False), trigger=(1, "iteration"))
+def run(make_loader, kill=None, epochs=3):
+    """With `kill`, save the iteration before that one, and then die in it."""
+    trainer = make_trainer(max_epochs=epochs, extensions=[kill_at(kill)])
+    trainer.extend(ext.Checkpoint(background=False), trigger=lambda m: m.iteration + 1 == kill)
     trainer.run(make_loader())
     return weights(trainer)
 
@@ -86,7 +87,7 @@ def run(make_loader, *extensions, epochs=3):
 def killed_often(make_loader, kills=(2, 6, 7, 8, 12, 13), epochs=3):
     for iteration in kills:
         with pytest.raises(Killed):
-            run(make_loader, kill_at(iteration), epochs=epochs)
+            run(make_loader, iteration, epochs=epochs)
     return run(make_loader, epochs=epochs)
 
 
@@ -100,13 +101,14 @@ def test_a_plain_loader_resumes_exactly(loader, workers):
     assert_same(killed_often(make_loader, kills), by_hand(make_loader))
 
 
-def test_spawned_workers_resume_exactly():
-    def make_loader(context="spawn"):
-        return LOADERS["shuffle"](
-            num_workers=2, persistent_workers=True, multiprocessing_context=context
-        )
+def test_spawned_workers_go_on_exactly_where_forked_ones_stopped():
+    def make_loader(context="fork"):
+        options = WORKERS["two"] | {"persistent_workers": True, "multiprocessing_context": context}
+        return LOADERS["shuffle"](**options)
 
-    assert_same(killed_often(make_loader, [10]), by_hand(lambda: make_loader("fork")))
+    with pytest.raises(Killed):
+        run(make_loader, 10)
+    assert_same(run(lambda: make_loader("spawn")), by_hand(make_loader))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -115,7 +117,7 @@ def test_skipped_samples_are_never_read(workers):
         return DataLoader(Noisy(40, "reads"), 4, num_workers=workers)
 
     with pytest.raises(Killed):
-        run(make_loader, kill_at(6), epochs=1)
+        run(make_loader, 6, epochs=1)
     Path("reads").unlink()
     run(make_loader, epochs=1)
     reads = list(map(int, Path("reads").read_text().split()))
@@ -133,7 +135,7 @@ def test_a_stream_is_replayed_exactly(workers):
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_stateful_loader_uses_its_own_state(shuffle, monkeypatch):
-    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)  # A state is taken for every batch.
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)  # A state is taken for every batch.
 
     def make_loader():
         return StatefulDataLoader(Noisy(22, "reads"), 4, shuffle=shuffle)

@@ -246,7 +246,7 @@ def counting_collate(rows):
 
 
 def test_a_hugging_face_stream_reads_no_more_the_deeper_it_resumes(monkeypatch):
-    monkeypatch.setattr("ppx_hooks.data.fetcher._PAUSE", 0)  # A state is taken for every batch.
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)  # A state is taken for every batch.
     rows = BATCHES_COLLATED
 
     def make():

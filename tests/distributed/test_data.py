@@ -137,12 +137,12 @@ def epochs(make, ranks, count=3):
         return [epoch_of(run.feed) for _ in range(count)]
 
 
-def inexact_places(make, ranks):
-    """Return the places from which a new feed, or the live one, gives other batches."""
+def inexact_places(make, ranks, length):
+    """Return the places, up to an epoch's second batch, from which a feed gives other batches."""
     states, wrong = [], []
     with Run(make, ranks) as live:
-        seen = live.steps(9, states)
-        for place in range(1, 8):
+        seen = live.steps(min(length, 6) + 3, states)
+        for place in range(1, len(seen) - 1):
             with Run(make, ranks).load(states[place - 1]) as run:
                 again = run.steps(1)
                 state = run.state()
@@ -331,7 +331,7 @@ def main():
     for name, make in LOADERS.items():
         results[name] = epochs(make, ranks)
         if "unseeded" not in name and "empty" not in name:
-            results[name, "inexact"] = inexact_places(make, ranks)
+            results[name, "inexact"] = inexact_places(make, ranks, len(results[name][0]))
         shares = evaluation_share(make(), ranks, None)
         results[name, "evaluation"] = [(listed(batch)[0], size) for batch, size in shares]
     results["generator"] = epochs(once, ranks, count=1)

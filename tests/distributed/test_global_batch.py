@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import random
 import sys
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.data import parts
-from tests.ranks import error_of, launched, results_of, run_scenarios, size
+from tests.ranks import error_of, launched, rank, results_of, run_scenarios, size
 from tests.support import make_dataset, make_model, seed
 
 pytestmark = [pytest.mark.xdist_group("global batch"), pytest.mark.timeout(600)]
@@ -69,6 +70,16 @@ def targets_with_dropout(name):
     return seen
 
 
+def own_generator(name):
+    """Return what each rank's dataset draws in training, and what its seed should give."""
+    data, seen = parts.Samples(8), []
+    data.generator = random.Random(rank())
+    trainer, _ = build(name, 1, [ext.Distribute(batch="global")])
+    trainer.extend(lambda _: seen.append(data.generator.random()))
+    trainer.run(DataLoader(data, 4, shuffle=True))
+    return seen, [random.Random(rank()).random()]
+
+
 def refusal(name):
     trainer, _ = build(name, 1, [ext.Distribute(batch="global")])
     data = make_dataset()
@@ -83,7 +94,7 @@ def per_rank(name, limit=2, accumulate=1):
 
 
 SCENARIOS = dict.fromkeys(LOADERS, train) | {"dropout": targets_with_dropout, "refusal": refusal}
-SCENARIOS |= {"accumulated": per_rank, "smaller": per_rank}
+SCENARIOS |= {"accumulated": per_rank, "smaller": per_rank, "generator": own_generator}
 
 
 @launched
@@ -110,6 +121,10 @@ def test_each_rank_loads_only_its_own_samples(stages):
 def test_the_models_draws_do_not_move_the_order(stages):
     joined = [sum(rows, []) for rows in zip(*stages[4]["dropout"], strict=True)]  # noqa: RUF017
     assert joined == targets_with_dropout("dropout")
+
+
+def test_a_generator_of_the_dataset_stays_as_each_rank_has_seeded_it(stages):
+    assert all(seen == expected for seen, expected in stages[4]["generator"])
 
 
 def test_a_distributed_sampler_is_refused(stages):

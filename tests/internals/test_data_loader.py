@@ -42,10 +42,10 @@ def test_the_seed_is_drawn_as_a_loader_draws_it():
 
 
 def count_passes(worker):
-    def wrap(make_fetcher, collate):
+    def wrap(collate, make_fetcher):
         fetcher = make_fetcher()
-        passes.append(fetcher.collate_fn is collate and data_loader.is_batched(fetcher))
-        fetcher.fetch = lambda index: list(passes)
+        passes.append(fetcher.collate is collate and fetcher.is_batched)
+        fetcher.answer_with(lambda index: list(passes))
         return fetcher
 
     passes = []

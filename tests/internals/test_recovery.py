@@ -23,7 +23,7 @@ def test_tensors_of_several_types_are_copied_in_one_call():
 
 def test_a_loader_without_workers_takes_its_batches_from_its_fetcher():
     iterator = iter(DataLoader(range(4), 2))
-    data_loader.fetcher_of(iterator).fetch = lambda index: ("instead", index)
+    data_loader.fetcher_of(iterator).answer_with(lambda index: ("instead", index))
     assert list(iterator) == [("instead", [0, 1]), ("instead", [2, 3])]
 
 

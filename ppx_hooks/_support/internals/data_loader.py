@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,34 +50,51 @@ def draw_worker_seed(loader: DataLoader[Any]) -> None:
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
-def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any], Any]) -> None:
-    """In a worker, have ``wrap(make_fetcher, collate_fn)`` make each pass's fetcher.
+class TorchFetcher:
+    """What makes the batches of one pass over a DataLoader, in a worker or without workers.
 
-    A fetcher has ``fetch(index)``, which returns a batch, ``dataset`` and ``collate_fn``. torch has
-    no public hook for the start of a pass in a persistent worker, nor for the end of one.
+    torchdata reads the attributes of torch's own object, so that stays, with other methods.
+
+    Attributes:
+        fetch, collate: Its methods as torch made them. The first takes the indices of a batch.
+        is_batched: Whether it collates lists of samples.
     """
-    create = _DatasetKind.create_fetcher
+
+    def __init__(self, fetcher: Any) -> None:
+        self.own, self.dataset, self.is_batched = fetcher, fetcher.dataset, fetcher.auto_collation
+        self.fetch: Callable[[Any], Any] = fetcher.fetch
+        self.collate = fetcher.collate_fn
+
+    def answer_with(self, fetch: Callable[[Any], Any]) -> None:
+        """Have the loader call `fetch` for each batch."""
+        self.own.fetch = fetch
+
+    def collate_with(self, collate: Callable[[Any], Any]) -> None:
+        """Have `fetch` call `collate`."""
+        self.own.collate_fn = collate
+
+    def end_stream(self) -> None:
+        """Let go of the iterator of its stream now, so that its ``finally`` blocks run."""
+        vars(self.own).pop("dataset_iter", None)
+
+
+def fetcher_of(iterator: Any) -> TorchFetcher:
+    """Return the fetcher of a loader that has no workers."""
+    return TorchFetcher(iterator._dataset_fetcher)
+
+
+def wrap_fetchers(wrap: Callable[[Any, Callable[[], TorchFetcher]], TorchFetcher]) -> None:
+    """In a worker, have ``wrap(collate_fn, make_fetcher)`` make each pass's fetcher.
+
+    torch has no public hook for the start of a pass in a persistent worker, nor for its end.
+    """
+    create: Any = _DatasetKind.create_fetcher
 
     def create_wrapped(kind: Any, dataset: Any, batched: Any, collate: Any, drop_last: Any) -> Any:
-        make = functools.partial(create, kind, dataset, batched, collate, drop_last)
-        return wrap(make, collate)
+        arguments = kind, dataset, batched, collate, drop_last
+        return wrap(collate, lambda: TorchFetcher(create(*arguments))).own
 
     _DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
-
-
-def fetcher_of(iterator: Any) -> Any:
-    """Return the fetcher of a loader that has no workers, as in `wrap_fetchers`."""
-    return iterator._dataset_fetcher
-
-
-def is_batched(fetcher: Any) -> bool:
-    """Return whether a fetcher collates lists of samples."""
-    return bool(fetcher.auto_collation)
-
-
-def end_stream(fetcher: Any) -> None:
-    """Let go of the iterator of a fetcher's stream now, so that its ``finally`` blocks run."""
-    vars(fetcher).pop("dataset_iter", None)
 
 
 def is_torchdata(loader: Any) -> bool:

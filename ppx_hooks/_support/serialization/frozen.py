@@ -1,9 +1,8 @@
-"""Rows as bytes, which are small, cannot change, and cost nothing to copy into a state.
+"""Values as bytes, which are small, cannot change, and cost nothing to copy into a state.
 
 The bytes come back from checkpoints, so reading them must not be able to run code.
 """
 
-import collections
 import io
 import pickle
 from typing import Any
@@ -13,21 +12,14 @@ import torch
 from ppx_hooks._support.serialization import codec
 
 
-def to_bytes(row: Any) -> bytes:
-    """Return a row as bytes. A tokenizer's own mapping becomes a dict."""
-    file = io.BytesIO()
-    try:
-        _Writer(file, protocol=4).dump(dict(row) if isinstance(row, collections.UserDict) else row)
-    except TypeError as error:
-        raise TypeError(
-            "Shuffle saves its buffer with checkpoints, and cannot save this row. Turn its values "
-            "into tensors, arrays, numbers, text or bytes first, or decode them after the Shuffle."
-        ) from error
+def freeze(value: Any) -> bytes:
+    """Return a value as bytes. It is a TypeError if a checkpoint could not hold that value."""
+    _Writer(file := io.BytesIO(), protocol=4).dump(value)
     return file.getvalue()
 
 
-def from_bytes(data: bytes) -> Any:
-    """Undo `to_bytes`."""
+def thaw(data: bytes) -> Any:
+    """Undo `freeze`."""
     return _Reader(io.BytesIO(data)).load()
 
 

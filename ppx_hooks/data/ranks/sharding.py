@@ -3,7 +3,7 @@
 import copy
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generator
 from ppx_hooks._support.serialization.digests import digest as exact_digest
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.data import digests, loaders, outline
+from ppx_hooks.data.cursor import Loaded
 from ppx_hooks.data.fingerprints import Fingerprint, difference
 from ppx_hooks.distributed.topology import Ranks
 
@@ -39,6 +40,20 @@ def stated_need(loader: Any, ranks: Ranks) -> bool | None:
     if loaders.is_map_style(loader) and loaders.distributed_sampler(loader) is not None:
         return False
     return None if ranks.shard is None else bool(ranks.shard)
+
+
+def needs_dividing(loader: Any, ranks: Ranks, look: Callable[[], Fingerprint]) -> bool | None:
+    """Return whether every rank has all of the training data. Of a stream, `read_first` tells."""
+    stated = stated_need(loader, ranks)
+    if stated is False:
+        _refuse_shards(ranks)
+    if stated is not None or ranks.size == 1:
+        return stated is not False
+    if not loaders.can_be_sampled(loader):
+        return None
+    if not (is_whole := are_alike(loader, look(), ranks)):
+        leave_alone(ranks)
+    return is_whole
 
 
 def are_alike(loader: Any, own: Fingerprint, ranks: Ranks) -> bool:
@@ -117,12 +132,23 @@ def _build_of(stream: Any) -> tuple[Any, Any, set[str]]:
     return build, exact_digest(Generators(owned_generators(stream, depth=_DEEP)).capture()), names
 
 
-def begin_alike(loader: Any, first: Sequence[Any] | None, by_chance: bool, ranks: Ranks) -> bool:
-    """Return whether all ranks have read the same `first` batch of a stream, or raise if in doubt.
+def read_first(
+    loader: Any, fetch: Callable[[], Loaded | None], by_chance: bool, ranks: Ranks
+) -> tuple[Loaded | None, bool | None]:
+    """Fetch a stream's first batch, and return it with whether all ranks have read the same.
 
-    The stream must have drawn the same global random numbers on all of them. `by_chance` is what
-    `differ_only_by_chance` said before that batch was read.
+    That is None if one has failed to load it, and an error if it is in doubt. The stream must draw
+    the same global random numbers on all ranks. `by_chance` is from `differ_only_by_chance`.
     """
+    read: list[Loaded | None] = []
+    ranks.on_each("a first batch", lambda: read.append(fetch()))
+    first = read[0]
+    if ranks.any("a first batch", first is not None and first.has_failed):
+        return first, None
+    return first, _begin_alike(loader, [first.batch] if first else [], by_chance, ranks)
+
+
+def _begin_alike(loader: Any, first: list[Any], by_chance: bool, ranks: Ranks) -> bool:
     refuse_unequal_batches(loader, ranks)
     own = digests.digest(first[0]) if first else None
     every = ranks.exchange(_TOPIC, (own, _has_labels(first), _unseeded_generators(loader)))
@@ -178,15 +204,21 @@ def refuse_unequal_batches(loader: Any, ranks: Ranks) -> None:
 
 def leave_alone(ranks: Ranks) -> None:
     """Tell the user that the ranks' data is taken to be divided already."""
-    refuse_shards(ranks)
+    _refuse_shards(ranks)
+    say_once(
+        "The ranks read different data, so it is taken to be sharded already. If it is the same "
+        "data in another order, seed it alike on every rank and it will be divided.",
+        ranks,
+    )
+
+
+def say_once(text: str, ranks: Ranks) -> None:
+    """Say something that all ranks have found."""
     if ranks.is_main and ranks.peers.is_main:
-        say(
-            "The ranks read different data, so it is taken to be sharded already. If it is the "
-            "same data in another order, seed it alike on every rank and it will be divided."
-        )
+        say(text)
 
 
-def refuse_shards(ranks: Ranks) -> None:
+def _refuse_shards(ranks: Ranks) -> None:
     """Refuse data that the script has divided, if a batch is that of all ranks together."""
     if ranks.global_batch:
         raise ValueError(

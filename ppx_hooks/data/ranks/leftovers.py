@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ppx_hooks._support.rng import State
-from ppx_hooks.data.cursor import Cursor, Loaded
-from ppx_hooks.data.division import Division
+from ppx_hooks.data.cursor import Cursor, Loaded, Place
+from ppx_hooks.data.ranks.division import Division
+from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.replayed import ReplayCursor
 from ppx_hooks.data.stateful import stream_cursor
 from ppx_hooks.distributed.topology import Ranks
@@ -18,11 +18,15 @@ def is_state(state: State) -> bool:
     return "leftovers" in state
 
 
-def state_from(places: Sequence[State]) -> State | None:
-    """Join the places that the ranks of a run have saved, as the state of a `Leftovers`.
+def joined(own: State, places: Sequence[State], ranks_before: int, ranks: Ranks) -> State | None:
+    """Join the `places` that the ranks of a run have saved, as the state of a `Leftovers`.
 
-    Returns None if the script had divided the data itself.
+    Returns None if some are missing, or if the script had divided the data itself.
     """
+    if is_state(own) and ranks_before == ranks.size:
+        return own
+    if len(places) != ranks_before:
+        return None
     first, cursors = places[0], [place["cursor"] for place in places]
     if is_state(cursors[0]):
         parts = {n: part for cursor in cursors for n, part in cursor["leftovers"].items()}
@@ -42,19 +46,13 @@ class Leftovers(Cursor):
     turn, and deal those batches out among themselves.
 
     Args:
-        own: The cursor of the next pass.
+        reader: That of the next pass, which is divided anew.
     """
 
-    is_stream = True
-
-    def __init__(self, division: Division, own: Cursor, ranks: Ranks) -> None:
-        self._division, self._own, self._ranks = division, own, ranks
+    def __init__(self, division: Division, reader: Reader, ranks: Ranks) -> None:
+        self._division, self.reader, self._ranks = division, reader, ranks
         self._parts: dict[int, ReplayCursor] = {}
-        self._count = self._groups = 1
-        self._turn = 0
-
-    def length(self) -> int | None:
-        return self._own.length()
+        self._count, self._groups, self._turn = 1, 1, 0
 
     def open(self, epoch: int) -> None:
         raise AssertionError("The next pass is divided anew, and has a cursor of its own.")
@@ -66,7 +64,7 @@ class Leftovers(Cursor):
         for index, saved in sorted(state["leftovers"].items()):
             if (index - self._ranks.rank) % self._groups == 0:
                 part = self._parts[index] = stream_cursor(self._division.part(index, self._count))
-                part.reader.tolerance = self._own.reader.tolerance
+                part.reader.tolerance = self.reader.tolerance
                 part.seek(saved, midway=True)
                 part.make_private(index)  # The ranks that share a part must draw alike.
 
@@ -80,17 +78,15 @@ class Leftovers(Cursor):
             index = next((n for n in self._parts if n >= self._turn), next(iter(self._parts)))
             self._turn = index + 1
             if (loaded := self._parts[index].fetch()) is None:
-                self._parts.pop(index).reader.close()
+                self._parts.pop(index).stop()
             else:
                 yield loaded
 
-    def place(self, will_save: bool = False) -> Any:
-        return self._turn, [(n, part, part.place(will_save)) for n, part in self._parts.items()]
-
-    def state(self, place: Any) -> State:
-        parts = {index: part.state(own) for index, part, own in place[1]}
-        return {"leftovers": parts, "of": self._count, "turn": place[0]}
+    def place(self, will_save: bool) -> Place:
+        own = {"of": self._count, "turn": self._turn}
+        parts = {index: part.place(will_save) for index, part in self._parts.items()}
+        return lambda: own | {"leftovers": {index: place() for index, place in parts.items()}}
 
     def close(self) -> None:
         for part in self._parts.values():
-            part.reader.close()
+            part.stop()

@@ -1,14 +1,48 @@
 """Deal a map-style loader's batches of indices to the ranks, so that each sample is met once."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from ppx_hooks.batches.splitting import CannotSplitError, take_rows
+from ppx_hooks.batches.structure import known_size
+from ppx_hooks.data.cursor import Loaded
 from ppx_hooks.data.loaders import distributed_sampler, index_sampler, iterates_as, unbatched
+from ppx_hooks.distributed.topology import Ranks
 
 #: Takes the place of the indices in a round in which a rank has no sample.
 NOTHING: Any = object()
+
+
+class Rounds(NamedTuple):
+    """A rank's indices for each round of a pass, and the rounds in which those are a filler."""
+
+    indices: list[Any]
+    fillers: frozenset[int]
+
+
+def share_of(
+    loader: DataLoader[Any], whole: list[Any], offset: int, ranks: Ranks, divides: bool
+) -> Rounds:
+    """Return this rank's share of a listed pass, from `offset` on. All ranks call this together.
+
+    `divides` says that the list is that of all ranks together, as it is after an offset.
+    """
+    if ranks.global_batch:
+        own = slices(loader, whole[offset:], ranks.rank, ranks.size)
+    elif divides or offset:
+        own = deal(loader, whole[offset:], ranks.rank, ranks.size, whole_pass=not offset)
+    else:
+        own = without_padding(loader, whole) if ranks.size > 1 else whole
+    lengths = ranks.exchange("the length of the pass", (len(own), len(whole)))
+    rounds = max(length for length, _ in lengths)
+    if rounds and not all(drawn for _, drawn in lengths):
+        raise ValueError("The training data has too few batches to give one to every rank.")
+    own = own + [NOTHING] * (rounds - len(own))
+    filler = next((batch for batch in [*own, *whole] if batch is not NOTHING), None)
+    fillers = frozenset(number for number, batch in enumerate(own) if batch is NOTHING)
+    return Rounds([filler if batch is NOTHING else batch for batch in own], fillers)
 
 
 def even_batches(loader: DataLoader[Any]) -> BatchSampler | None:
@@ -90,6 +124,22 @@ def slices(loader: DataLoader[Any], batches: list[Any], rank: int, ranks: int) -
         return batches
     shares = ((list(batch), rows_for(len(batch), rank, ranks)) for batch in batches)
     return [batch[rows.start : rows.stop] or NOTHING for batch, rows in shares]
+
+
+def own_rows(loaded: Loaded, ranks: Ranks) -> Loaded:
+    """Return this rank's rows of a whole batch. If it has none, the first row is its filler."""
+    if ranks.size == 1 or loaded.has_failed:
+        return loaded
+    try:
+        if (size := loaded.size or known_size(loaded.batch)) is None:
+            raise CannotSplitError("its parts do not agree on a number of samples")
+        rows = rows_for(size, ranks.rank, ranks.size)
+        return Loaded(take_rows(loaded.batch, rows or range(1), size), len(rows), loaded.samples)
+    except CannotSplitError as error:
+        raise ValueError(
+            f"With batch='global' each rank takes some rows of a batch, but one cannot be split: "
+            f"{error}. Use a map-style dataset in a DataLoader with a batch size, or batch='rank'."
+        ) from None
 
 
 def rows_for(size: int, rank: int, ranks: int) -> range:

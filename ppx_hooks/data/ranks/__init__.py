@@ -1,0 +1,1 @@
+"""Dividing the data among ranks, and keeping those in step."""
