@@ -86,6 +86,17 @@ def sampler_start():
     return functools.partial(until_first_step, loader), by_hand
 
 
+@case("sampler-size", "The same, over a run whose sampler holds 300, with the draw by hand", 1.2)
+def sampler_size():
+    """Most of a short start is the run's own, such as the check of its loss. This cancels that."""
+    large, small = (DataLoader(Rows(n), models.ROWS, sampler=Sampler(n)) for n in (300_000, 300))
+
+    def with_the_draw(folder):
+        return until_first_step(small, folder) + timed(lambda: next(iter(large)))
+
+    return functools.partial(until_first_step, large), with_the_draw
+
+
 @case("stream-start", "The first step, with a stream that holds 5 million items, over 5,000", 1.2)
 def stream_start():
     loaders = [DataLoader(Stream(count), models.ROWS) for count in (5_000_000, 5000)]

@@ -65,7 +65,7 @@ class EvaluationHistory:
 
     def load_state_dict(self, state: State) -> None:
         """Go to what `state_dict` gave."""
-        self._before = None
+        self._before, self.generators.late = None, {}
         if self.cursor is not None:
             with GlobalGenerators().preserved():
                 self.cursor.seek(state["passes"], midway=False)

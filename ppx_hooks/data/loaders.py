@@ -93,13 +93,17 @@ def is_indexed(loader: Any) -> bool:
     return is_map_style(loader) and iterates_as(loader, DataLoader) and not has_state(loader)
 
 
+def offers_state(thing: Any) -> bool:
+    """Return whether `thing` has ``state_dict`` and ``load_state_dict``."""
+    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 def has_state(thing: Any) -> bool:
-    """Return whether `thing` can save and load its own state."""
-    methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
-    # Such a step of `ppx.streams` only counts its source's rows. A run reads that pass again
-    # itself, since only it can restore what the source has drawn.
-    only_counts = getattr(thing, "reads_source_again", False) is True
-    return all(map(callable, methods)) and not only_counts
+    """As `offers_state`, except for a step of `ppx.streams` that only counts its source's rows.
+
+    A run reads such a pass again itself, since only it can restore what the source has drawn.
+    """
+    return offers_state(thing) and getattr(thing, "reads_source_again", False) is not True
 
 
 def has_whole_state(stream: Any) -> bool:

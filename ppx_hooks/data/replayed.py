@@ -115,7 +115,7 @@ class ReplayCursor(RecordingCursor):
         loaded = self._fetch(self._next_new, may_draw)
         record.made, record.worker_random = reader.made, reader.worker_random
         if loaded is None:
-            record.reread = outline.longest(record.reread, self._reread_by_workers())
+            record.reread = outline.longest(record.reread, self._unseen_reread())
             return None
         round_ = (record.read - 1) // (reader.all_workers or 1) + 1
         if not round_ & (round_ - 1) and not loaded.has_failed:
@@ -123,7 +123,8 @@ class ReplayCursor(RecordingCursor):
         self._reseed(before)
         return loaded
 
-    def _reread_by_workers(self) -> outline.Reread | None:
+    def _unseen_reread(self) -> outline.Reread | None:
+        """Return how much of the pass has left something where this process cannot see it."""
         # Nothing tells what the persistent workers inside a wrapper remember.
         is_hidden = any(inner.persistent_workers for inner in self.reader.inner_loaders)
         return "whole" if is_hidden else self.reader.reread

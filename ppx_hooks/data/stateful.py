@@ -28,9 +28,11 @@ class _MisleadingStateError(Exception):
 def stream_cursor(loader: Any) -> ReplayCursor:
     """Return the cursor that suits an iterable."""
     stream = loaders.data_of(loader)
-    # Even torchdata's loader reads a stream from its top, unless that has a state itself.
-    holder = stream if isinstance(stream, IterableDataset) else loader
-    return StatefulCursor(loader) if loaders.has_whole_state(holder) else ReplayCursor(loader)
+    if isinstance(stream, IterableDataset) and loaders.offers_state(stream):
+        is_stateful = loaders.has_whole_state(stream)
+    else:
+        is_stateful = loaders.has_whole_state(loader)
+    return StatefulCursor(loader) if is_stateful else ReplayCursor(loader)
 
 
 class StatefulCursor(ReplayCursor):
@@ -46,6 +48,11 @@ class StatefulCursor(ReplayCursor):
         self._loaders = [part for _, part in reachable(loader) if isinstance(part, DataLoader)]
         self._datasets = [each.dataset for each in self._loaders if loaders.is_map_style(each)]
         super().__init__(loader)
+        # Unless its iterator has a state, torchdata reads a stream without one from its top.
+        self._may_read_from_top = any(
+            isinstance(source, IterableDataset) and not loaders.has_state(source)
+            for source in self.root
+        )
         self._is_trusted, self._loads_anchor = True, False
         self._first_states: State = {}  # Those of the sources, before the first pass.
         self._previous: Pass | None = None
@@ -68,7 +75,7 @@ class StatefulCursor(ReplayCursor):
     def replay_seconds(self) -> float:
         record = self.current
         is_quick = record is None or record.read < 2 or record.anchors
-        return 0 if is_quick else super().replay_seconds()
+        return 0 if is_quick and not self._may_read_from_top else super().replay_seconds()
 
     def _is_per_worker(self, record: Pass) -> bool:
         return bool(record.workers["count"]) and self._holder is not self.loader
@@ -108,11 +115,11 @@ class StatefulCursor(ReplayCursor):
         own = {"random": self.generators.all.capture(), "declared": self.declared.capture()}
         return own | {"worker_random": self.reader.worker_random, "made": self.reader.made}
 
-    def _reread_by_workers(self) -> Reread | None:
+    def _unseen_reread(self) -> Reread | None:
         # A pass that is too short for an anchor may still change what the state holds.
         record = self.record
         is_short = not record.anchors and record.read <= 2 * max(record.workers["count"], 1)
-        return "whole" if is_short and self._is_trusted else super()._reread_by_workers()
+        return "whole" if is_short and self._is_trusted else super()._unseen_reread()
 
     def place(self, will_save: bool) -> Place:
         place, previous = super().place(will_save), self._previous
@@ -200,6 +207,8 @@ class StatefulCursor(ReplayCursor):
     def _worker_starts(self, record: Pass) -> dict[int, WorkerStart]:
         starts = super()._worker_starts(record)
         if record.anchors and not self._is_per_worker(record):
+            if self._may_read_from_top:
+                return starts
             random, made = record.anchors[0]["worker_random"], record.anchors[0]["made"]
             return {n: WorkerStart(state, made.get(n, 0)) for n, state in random.items()}
         for worker in range(record.workers["count"]) if record.anchors else ():

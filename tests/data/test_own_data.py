@@ -253,6 +253,40 @@ def test_a_stream_with_a_state_is_not_read_again_from_its_start(kind, workers, m
     assert len(Path("reads").read_text()) <= 4 + 3
 
 
+def test_torchdata_resumes_by_the_state_of_a_streams_iterator(monkeypatch):
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)
+    read = []
+
+    class Numbers:
+        last = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.last += 1
+            read.append(self.last)
+            return self.last
+
+        def state_dict(self):
+            return {"last": self.last}
+
+        def load_state_dict(self, state):
+            self.last = state["last"]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return Numbers()
+
+    with Run(lambda: StatefulDataLoader(Stream())) as run:
+        run.steps(20)
+        state, expected = run.state(), run.steps(3)
+    read.clear()
+    with Run(lambda: StatefulDataLoader(Stream())).load(state) as run:
+        assert run.steps(3) == expected
+    assert min(read) == 20
+
+
 @pytest.mark.parametrize(
     ("make", "cure"),
     [

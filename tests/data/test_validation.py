@@ -295,6 +295,20 @@ def test_an_iterator_in_the_data_resumes_but_says_that_it_cannot_go_back():
         Run(HoldsAnIterator).roll_back(3, 1)
 
 
+def test_a_sampler_that_gives_other_indices_when_it_is_drawn_again_is_named():
+    class Unseeded(parts.InPlaceBatches):
+        def __iter__(self):
+            parts.unseeded().shuffle(self.indices)
+            return super().__iter__()
+
+    def make():
+        return DataLoader(Samples(), batch_sampler=Unseeded())
+
+    state = Run(make).go().states[2]
+    with pytest.warns(ppx.InexactResumeWarning, match="Unseeded gave other indices"):
+        assert list(Run(make).go(state).seen) == [3, 4]
+
+
 def test_data_that_begins_each_pass_alike_is_not_replayed(tmp_path):
     class Stream:
         def __iter__(self):

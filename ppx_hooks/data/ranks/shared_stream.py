@@ -81,7 +81,7 @@ class SharedStream(Cursor):
         read = [self._decide() if self._is_whole is None else self.inner.fetch()]
         read += [self.inner.fetch() for _ in range(self._width - 1)]
         own = read[self._ranks.rank % len(read)]
-        return own and dealing.own_rows(own, self._ranks) if self._ranks.global_batch else own
+        return dealing.own_rows(own, self._ranks) if own and self._ranks.global_batch else own
 
     def _decide(self) -> Loaded | None:
         """Compare the ranks' first batches, and return this one's, which is then trained on."""
