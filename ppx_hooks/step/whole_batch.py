@@ -73,6 +73,7 @@ class WholeBatch:
             counter.say_once(apart_line(f"it has over {counter.verdict.most_joined:,} samples"))
         elif len(pieces) > 1:
             self._rehearse()
+        counter.joins_outputs = self.is_possible
 
     def _rehearse(self) -> None:
         models = self._counter.setting.models

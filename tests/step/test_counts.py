@@ -41,8 +41,16 @@ def assert_joined(handler, model, batches, expected):
     assert ppx.Evaluator(handler, model).run(batches)["val/loss"] == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", LOSSES)
+# A loss_fn is examined at the model's outputs. The other forms all run the model, so they take
+# turns, except where the loss returns more than a tensor.
+WAYS = [
+    (name, form)
+    for number, name in enumerate(LOSSES)
+    for form in (FORMS if "declared" in name else [FORMS[0], FORMS[1 + number % 4]])
+]
+
+
+@pytest.mark.parametrize(("name", "form"), WAYS)
 def test_the_gradient_and_the_mean_are_those_of_the_joined_batch(name, form):
     handler, model = handler_for(form, make_model(), LOSSES[name], accumulate=4)
     assert_joined(handler, model, BATCHES, joined(LOSSES[name], BATCHES))

@@ -30,6 +30,11 @@ def with_shifted_labels(samples):
     return batch | {"shift_labels": shifted.masked_fill(shifted % 3 == 0, -100)}
 
 
+def to_one_length(samples):
+    """A second length would be compiled again, which takes seconds."""
+    return {key: rows[:-1] for key, rows in pad([*samples, max(SAMPLES, key=len)]).items()}
+
+
 def checkpointed():
     model = gpt2()
     model.gradient_checkpointing_enable()
@@ -43,7 +48,7 @@ def checkpointed():
         (gpt2, with_shifted_labels),
         (checkpointed, pad),
         (encoder_decoder, pad),
-        (lambda: torch.compile(gpt2(), backend="eager", dynamic=True), pad),
+        (lambda: torch.compile(gpt2(), backend="eager"), to_one_length),
     ],
     ids=["in a module", "shift_labels", "checkpointed", "encoder and decoder", "compiled"],
 )

@@ -70,6 +70,9 @@ class LossCounter:
 
     A count is the divisor that a trace sees. Compiled code hides its calls from a trace, so there
     it comes from the formulas that have agreed with the divisor in eager passes.
+
+    Attributes:
+        joins_outputs: Whether a `WholeBatch` makes the passes of this update, as one term.
     """
 
     #: Whether to trace no more passes than it takes to learn the formulas.
@@ -78,7 +81,7 @@ class LossCounter:
     def __init__(self, setting: Setting) -> None:
         self.setting, self._known = setting, setting.knowledge
         # Terms whose counts are in proportion in all pieces of an update can share one weight.
-        self._is_joined = self._has_one_weight = False
+        self._is_joined = self._has_one_weight = self.joins_outputs = False
 
     @property
     def verdict(self) -> Verdict | None:
@@ -109,7 +112,7 @@ class LossCounter:
     ) -> None:
         """Make the experiment if one is due."""
         known, self._computation, self._is_joined = self._known, computation, is_joined
-        known.wait = max(known.wait - 1, 0)
+        known.wait, self.joins_outputs = max(known.wait - 1, 0), False
         if is_joined and self.may_examine(computation) and self._is_due(pieces, ranks):
             self._examine(pieces, ranks)
         elif known.layout is None and not self.setting.counts_given and self._has_compiled_parts:
@@ -300,7 +303,8 @@ class LossCounter:
 
     @property
     def _has_several_counts(self) -> bool:
-        return self._is_joined and self.verdict is not None and self.verdict.has_several_counts
+        is_weighted = self._is_joined and not self.joins_outputs
+        return is_weighted and self.verdict is not None and self.verdict.has_several_counts
 
     @property
     def _avoids_traces(self) -> bool:

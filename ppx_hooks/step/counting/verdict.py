@@ -79,7 +79,7 @@ class Verdict:
     def has_several_counts(self) -> bool:
         """Whether the terms are weighted one by one. Nothing shares the weight of a sum."""
         main, *others = self.rules.values()
-        return not self.most_joined and any(main.is_sum or rule.is_confirmed for rule in others)
+        return any(main.is_sum or rule.is_confirmed for rule in others)
 
     @property
     def is_confirmed(self) -> bool:
