@@ -40,18 +40,8 @@ class Passes(NamedTuple):
     device: torch.device
     note_joined: Callable[[Counts], None]
 
-    @property
-    def sizes(self) -> list[Any]:
-        """The samples of each piece, or what the Handler's `count` gave for it."""
-        return [piece.samples for piece in self.pieces]
 
-    @property
-    def counts_given(self) -> bool:
-        """Whether `sizes` are known to be what the losses are means over."""
-        return self.counter.setting.counts_given
-
-
-class Accumulated(NamedTuple):
+class UpdateLoss(NamedTuple):
     """What the passes of an update give to the logs.
 
     Attributes:
@@ -67,7 +57,7 @@ class Accumulated(NamedTuple):
     addends: Addends = ()
 
     @classmethod
-    def of(cls, only: Measured) -> "Accumulated":
+    def of(cls, only: Measured) -> "UpdateLoss":
         """Return that for an update of one piece on one rank."""
         terms = only.terms
         return cls(
@@ -75,7 +65,7 @@ class Accumulated(NamedTuple):
         )
 
 
-def accumulate(passes: Passes) -> Accumulated:
+def make_passes(passes: Passes) -> UpdateLoss:
     """Leave the gradient of the joined batch in the optimizers' parameters."""
     for optimizer in passes.optimizers:
         optimizer.zero_grad()
@@ -83,7 +73,7 @@ def accumulate(passes: Passes) -> Accumulated:
     if len(pieces) == passes.ranks.size == 1 and not is_zero(pieces[0].samples):
         measured = passes.forward(0)  # Every weight is 1.
         backward_of_terms(passes.backward, measured.loss, measured.terms)
-        return Accumulated.of(measured)
+        return UpdateLoss.of(measured)
     drawn_from = counter.sandbox.generators.capture() if len(pieces) > 1 else {}
     unused = [piece._replace(batch=shallow_copy(piece.batch)) for piece in pieces]
     attempt = _Attempt(passes, *counter.totals_ahead(pieces, passes.ranks))
@@ -148,12 +138,12 @@ class _Attempt:
         with reports_apart() as observation:
             # The outputs are let go, since the backward pass needs their memory.
             measured = passes.forward(index)._replace(result=None, scored=())
-        terms, samples = measured.terms, 1 if passes.counts_given else passes.pieces[index].samples
+        terms, has_samples = measured.terms, not passes.counter.setting.counts_given
         self._observation.update(observation)
         self._reports.observe(observation, measured.items, measured.counts)
         self._items = self._items + measured.items
         self._terms += [(key, t._replace(value=t.value.detach())) for key, t in terms.items()]
-        self._own.add(counts_of(terms), samples)
+        self._own.add(counts_of(terms), passes.pieces[index].samples if has_samples else 1)
         self.with_new_terms += [index] * measured.has_new_terms
         self._update_totals(index)
         share = self.joined.share(measured.loss, terms, passes.ranks.size)
@@ -175,11 +165,11 @@ class _Attempt:
             self._has_failed = factor is None
             gradients.rescale(passes.optimizers, 1 if factor is None else factor)
         elif index == 0 and not self._has_estimate:
-            scale = (samples := sum(passes.sizes)) / (own.samples or 1)
+            scale = (samples := sum(piece.samples for piece in passes.pieces)) / (own.samples or 1)
             estimate = Counts({key: n * scale for key, n in own.by_key.items()}, samples)
             self.joined = estimate.over(passes.ranks, passes.device)
 
-    def finish(self) -> Accumulated:
+    def finish(self) -> UpdateLoss:
         """Report the means of what the pieces reported, and return the joined loss."""
         pairs = self._reports.pairs()
         if self._observation:
@@ -188,4 +178,4 @@ class _Attempt:
             self._passes.note_joined(self.joined)
         loss, count, addends = joined_loss(self._terms, self._own, self.joined)
         counts = {key: own for key, (_, own) in pairs.items()}
-        return Accumulated(loss, count, self._items, counts, addends)
+        return UpdateLoss(loss, count, self._items, counts, addends)

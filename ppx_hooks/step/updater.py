@@ -15,7 +15,7 @@ from ppx_hooks._support.internals.ppe_core import report
 from ppx_hooks._support.models import devices, modules
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step import gradients
-from ppx_hooks.step.accumulation import Accumulated, Passes, accumulate
+from ppx_hooks.step.accumulation import Passes, UpdateLoss, make_passes
 from ppx_hooks.step.counting.counter import LossCounter, Setting
 from ppx_hooks.step.counting.knowledge import Knowledge
 from ppx_hooks.step.counting.terms import (
@@ -59,7 +59,7 @@ class MicroBatch(NamedTuple):
 
 
 #: Makes an iteration's passes. With a bound, no piece is larger than that, in the `Cutter`'s unit.
-Accumulate = Callable[[Passes, int | None], Accumulated]
+MakePasses = Callable[[Passes, int | None], UpdateLoss]
 
 
 class StepGate(Protocol):
@@ -69,11 +69,11 @@ class StepGate(Protocol):
     allows_one_graph: bool
 
     def begin(
-        self, accumulate: Accumulate, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
+        self, make_passes: MakePasses, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
     ) -> None:
         """Hear that an update begins. `trial` gives eager forward passes that only yield a loss."""
 
-    def attempt(self, accumulate: Accumulate, passes: Passes) -> tuple[Accumulated, bool]:
+    def attempt(self, make_passes: MakePasses, passes: Passes) -> tuple[UpdateLoss, bool]:
         """Make the passes. Return their result, and whether to step."""
 
     def review(self, optimizers: Sequence[Optimizer], loss: Any, count: Any) -> None:
@@ -140,7 +140,7 @@ class Updater:
         self._pieces[:] = pieces
         self._items: Any = None
         self._counts: dict[str, Count] = {}
-        self._made: list[Accumulated] = []
+        self._made: list[UpdateLoss] = []
         self.outputs: Outputs | None = None
         self.skipped: tuple[Optimizer, ...] = ()
 
@@ -199,19 +199,19 @@ class Updater:
         """
         done = self._update(optimizers, computation, key)
         if devices.is_accelerator(self._device):  # The step may run the model again.
-            done = Accumulated(*devices.lasting(tuple(done)))
+            done = UpdateLoss(*devices.lasting(tuple(done)))
             devices.make_lasting(self.manager.observation)
         self._made.append(done)
         return done.loss
 
     def _update(
         self, optimizers: list[Optimizer], computation: Computation, key: Any
-    ) -> Accumulated:
+    ) -> UpdateLoss:
         known = self._prepared.get(key) or self._prepare(optimizers, computation, key)
         passes, compiled, self.cutter = known
         self._computation, gate = computation, self._handler.gate
         if gate is not None:
-            gate.begin(self._accumulate, optimizers, functools.partial(self._trial, passes))
+            gate.begin(self._make_passes, optimizers, functools.partial(self._trial, passes))
         # One graph and a closure hold their own step, so a gate hears of them only afterwards.
         if compiled is not None and self._may_be_one_graph(compiled):
             if (done := self._as_one_graph(compiled, optimizers)) is None:
@@ -225,19 +225,19 @@ class Updater:
             gate.review(optimizers, done.loss, done.count)
         return done
 
-    def _passes_then_step(self, passes: Passes, step: Callable[[Any], None]) -> Accumulated:
+    def _passes_then_step(self, passes: Passes, step: Callable[[Any], None]) -> UpdateLoss:
         """Make the usual update: the passes of each piece, and a step unless the gate objects."""
         if (gate := self._handler.gate) is None:
-            done, is_sound = self._accumulate(passes), True
+            done, is_sound = self._make_passes(passes), True
         else:
-            done, is_sound = gate.attempt(self._accumulate, passes)
+            done, is_sound = gate.attempt(self._make_passes, passes)
         if is_sound:
             step(passes.optimizers)
         else:
             self.skipped += tuple(passes.optimizers)
         return self._noted(done)
 
-    def _noted(self, done: Accumulated) -> Accumulated:
+    def _noted(self, done: UpdateLoss) -> UpdateLoss:
         self._items = done.items
         self._counts.update(done.counts)
         return done
@@ -254,7 +254,7 @@ class Updater:
         forward, backward = functools.partial(self._forward, counter), lambda loss: None
         return passes._replace(forward=forward, backward=backward, counter=counter)
 
-    def _accumulate(self, passes: Passes, most: int | None = None) -> Accumulated:
+    def _make_passes(self, passes: Passes, most: int | None = None) -> UpdateLoss:
         given, whole, cutter = list(self._pieces), self._computation, self.cutter
         try:
             self._pieces[:] = pieces = cutter.cut(given, most, whole, passes)
@@ -263,7 +263,7 @@ class Updater:
             self._whole_batch = prepared(
                 passes.counter, computation, pieces, self._ranks, is_joined
             )
-            done = accumulate(passes)
+            done = make_passes(passes)
         finally:
             self._pieces[:], self._computation, self._whole_batch = given, whole, None
         self.outputs = cutter.outputs(self.outputs, done.loss, whole.target_of)
@@ -286,7 +286,7 @@ class Updater:
 
     def _as_one_graph(
         self, compiled: "CompiledUpdate", optimizers: list[Optimizer]
-    ) -> Accumulated | None:
+    ) -> UpdateLoss | None:
         handler = self._handler
         shown_before = self.manager.outputs if handler.listeners else None
         done = compiled.as_one_graph(self._computation, self._pieces[0], handler.clip_norm)
@@ -296,7 +296,7 @@ class Updater:
         self._show(measured, 0, shown_before)
         if norm is not None:
             self._report_norm(optimizers, norm)
-        return self._noted(Accumulated.of(measured))
+        return self._noted(UpdateLoss.of(measured))
 
     def _prepare(
         self, optimizers: list[Optimizer], computation: Computation, key: Any
@@ -409,14 +409,14 @@ class Updater:
         names = self._names(optimizers)
         report({f"train/grad_norm/{names}" if names else "train/grad_norm": norm})
 
-    def _step_with_closure(self, passes: Passes) -> Accumulated:
+    def _step_with_closure(self, passes: Passes) -> UpdateLoss:
         optimizers, clip_norm = passes.optimizers, self._handler.clip_norm
         if len(optimizers) > 1:
             raise ValueError("An optimizer that needs a closure must be stepped on its own.")
-        results: list[Accumulated] = []
+        results: list[UpdateLoss] = []
 
         def closure() -> Any:
-            results.append(self._accumulate(passes))
+            results.append(self._make_passes(passes))
             if clip_norm is not None:
                 self._report_norm(optimizers, gradients.clip(optimizers, clip_norm))
             loss, count = results[-1].loss, results[-1].count

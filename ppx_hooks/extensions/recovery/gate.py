@@ -25,8 +25,8 @@ from ppx_hooks.extensions.training.guard import LOWEST_SCALE
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step import gradients
-from ppx_hooks.step.accumulation import Accumulated, Passes
-from ppx_hooks.step.updater import Accumulate
+from ppx_hooks.step.accumulation import Passes, UpdateLoss
+from ppx_hooks.step.updater import MakePasses
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ class UpdateGate:
     # What the Handler calls.
 
     def begin(
-        self, accumulate: Accumulate, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
+        self, make_passes: MakePasses, optimizers: Sequence[Optimizer], trial: Callable[[], Passes]
     ) -> None:
         """Name the update after its optimizers, and ask older weights about it if that is due."""
         name = self._name_of(optimizers)
@@ -85,20 +85,20 @@ class UpdateGate:
             passes, unsynchronised = trial(), gradients.unsynchronised(self._models)
             # If the batch cannot be split, the update itself will meet that too.
             with self.asking(optimizers), unsynchronised, contextlib.suppress(CannotSplitError):
-                self._older_loss = self._fit(accumulate, passes, ())[2].value
+                self._older_loss = self._fit(make_passes, passes, ())[2].value
             gradients.resume_buffer_broadcasts(self._models)
 
-    def attempt(self, accumulate: Accumulate, passes: Passes) -> tuple[Accumulated, bool]:
+    def attempt(self, make_passes: MakePasses, passes: Passes) -> tuple[UpdateLoss, bool]:
         """Make the passes of the update. Return their result, and whether to step."""
         iteration, scale = self.iteration, self._scaler.get_scale() if self._scaler else 1
         try:
-            done, own, reading = self._fit(accumulate, passes, passes.optimizers)
+            done, own, reading = self._fit(make_passes, passes, passes.optimizers)
             reading = reading._replace(norm=reading.norm / scale)
             # An overflow is how a gradient scaler finds its scale.
             may_overflow = self._scaler is not None and scale >= LOWEST_SCALE
             finding = self.judge(self._name, own, reading, self._older_loss, may_overflow)
         except CannotSplitError as error:
-            done = Accumulated(torch.tensor(math.nan), 0, 0, {})
+            done = UpdateLoss(torch.tensor(math.nan), 0, 0, {})
             text = f"memory has run out, and the batch cannot be split: {error}"
             finding = Finding("out_of_memory", text, self._one_of(self._short))
         if finding is None:
@@ -126,17 +126,17 @@ class UpdateGate:
     # Making passes that fit into memory.
 
     def _fit(
-        self, accumulate: Accumulate, passes: Passes, measured: Sequence[Optimizer]
-    ) -> tuple[Accumulated, Reading, Reading]:
+        self, make_passes: MakePasses, passes: Passes, measured: Sequence[Optimizer]
+    ) -> tuple[UpdateLoss, Reading, Reading]:
         """Make the passes in pieces that fit, and `read` them with the gradients of `measured`."""
         ranks, known = self._ranks, self._ledger.record.sizes.get("train")
         most = known
         self._buffers.take()
         while True:
             try:
-                done = self._accumulate(accumulate, passes, most)
+                done = self._make_passes(make_passes, passes, most)
                 # At the latest, other ranks hear of a failure in the message of this reading.
-                own, reading = self.read(done[0], done[1], gradients_of(measured))
+                own, reading = self.read(done.loss, done.count, gradients_of(measured))
                 break
             except Exception as error:
                 if most and ranks.size == 1 and "than 1 value per channel" in str(error):
@@ -153,13 +153,13 @@ class UpdateGate:
             self._narrator.split("train", most, self._short)
         return done, own, reading
 
-    def _accumulate(self, accumulate: Accumulate, passes: Passes, most: int | None) -> Accumulated:
+    def _make_passes(self, make_passes: MakePasses, passes: Passes, most: int | None) -> UpdateLoss:
         if self._ranks.size == 1:
-            return accumulate(passes, most)
+            return make_passes(passes, most)
         if (key := tuple(passes.optimizers)) not in self._wrappers:
             self._wrappers[key] = memory.regular_wrapper(passes)
-        return memory.accumulate_on_ranks(
-            accumulate, passes, most, self._ranks, self._wrappers[key]
+        return memory.make_passes_on_ranks(
+            make_passes, passes, most, self._ranks, self._wrappers[key]
         )
 
     # Asking older weights.

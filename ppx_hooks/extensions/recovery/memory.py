@@ -17,8 +17,8 @@ from ppx_hooks.distributed import wrapping
 from ppx_hooks.distributed.topology import AlarmError, Ranks
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step import gradients
-from ppx_hooks.step.accumulation import Accumulated, Passes
-from ppx_hooks.step.updater import Accumulate
+from ppx_hooks.step.accumulation import Passes, UpdateLoss
+from ppx_hooks.step.updater import MakePasses
 
 _STUCK = (
     "Only some ranks have run out of memory, or not at the same place, and the others wait for "
@@ -85,16 +85,16 @@ def regular_wrapper(passes: Passes) -> Any:
     return None
 
 
-def accumulate_on_ranks(
-    accumulate: Accumulate, passes: Passes, most: int | None, ranks: Ranks, wrapper: Any
-) -> Accumulated:
+def make_passes_on_ranks(
+    make_passes: MakePasses, passes: Passes, most: int | None, ranks: Ranks, wrapper: Any
+) -> UpdateLoss:
     """Make passes so that a rank which runs out of memory in them can still reach the others."""
     failures: list[str] = []
 
     def forward(index: int) -> Any:
         measured = passes.forward(index)
         # The others hear of a failure in a tally. Unless counts are given, joining them is one.
-        if passes.counts_given and index == len(passes.sizes) - 1:
+        if passes.counter.setting.counts_given and index == len(passes.pieces) - 1:
             ranks.tally("a forward pass").result()
         return measured
 
@@ -104,7 +104,7 @@ def accumulate_on_ranks(
         elif failure := _send_all_buckets(passes.backward, loss, list(wrapper.parameters())):
             failures.append(failure)
 
-    done = accumulate(passes._replace(forward=forward, backward=backward), most)
+    done = make_passes(passes._replace(forward=forward, backward=backward), most)
     if failures:
         raise torch.OutOfMemoryError(failures[0])
     return done

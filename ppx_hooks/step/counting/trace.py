@@ -33,15 +33,15 @@ _IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_"})
 _ZEROS = frozenset({"new_zeros", "zeros", "zeros_like"})
 _REDUCTIONS = frozenset({"dot", "einsum", "mean", "nanmean", "nansum", "sum", UNSEEN, *LOSSES})
 
-#: By the call that each began with.
-Addends = dict[Hashable, Addend]
+#: The addends of a value, by the call that each began with.
+_ByOrigin = dict[Hashable, Addend]
 
 
 class _Sum(NamedTuple):
     """A followed value, which this keeps alive so that its id stays its own."""
 
     value: Any
-    addends: Addends
+    addends: _ByOrigin
     places: frozenset[str]
 
 
@@ -70,7 +70,7 @@ class Trace(TorchFunctionMode):
 
     def addends_of(self, value: Any) -> dict[str, Addend]:
         """Return the addends of a scalar, each under its call's name and a running number."""
-        by_divisor: Addends = {}
+        by_divisor: _ByOrigin = {}
         for key, addend in self._of(value).items():  # Chunks over one count make one mean.
             is_counted = addend.is_quotient and len(addend.counted) == 1 and addend.labels is None
             shared = is_counted and isinstance(addend.counted[0], Tensor)
@@ -135,13 +135,13 @@ class Trace(TorchFunctionMode):
         if name in ("mean", "sum") and (args[1:2] or (kwargs.get("dim"),))[0] == 0:
             self._has_pooled = True
 
-    def _note(self, value: Any, addends: Addends, operands: Any) -> None:
+    def _note(self, value: Any, addends: _ByOrigin, operands: Any) -> None:
         if len(addends) > self._most or (len(addends) == 1 and isinstance(value, Tensor)):
             addends = {next(iter(addends)): as_one(value, list(addends.values()))}
         places = self.place.union(*map(self.places_of, operands))
         self._sums[id(value)] = _Sum(value, addends, places)
 
-    def _of(self, value: Any) -> Addends:
+    def _of(self, value: Any) -> _ByOrigin:
         if id(value) not in self._sums:
             return {id(value): Addend(value, UNSEEN)}
         addends = self._sums[id(value)].addends
@@ -166,7 +166,7 @@ class Trace(TorchFunctionMode):
 
     # The calls that start an addend.
 
-    def _new(self, result: Tensor, name: str, args: Any = ()) -> Addends:
+    def _new(self, result: Tensor, name: str, args: Any = ()) -> _ByOrigin:
         """Return one addend. A function of a mean, such as `nan_to_num`, keeps its divisors."""
         addend, origin = Addend(result, name), object()
         if name == "mean":
@@ -181,7 +181,7 @@ class Trace(TorchFunctionMode):
             addend = mean._replace(value=result, call=name, is_dummy=False)
         return {origin: addend}
 
-    def _loss(self, name: str, args: Any, kwargs: Any, result: Tensor) -> Addends | None:
+    def _loss(self, name: str, args: Any, kwargs: Any, result: Tensor) -> _ByOrigin | None:
         parameters = LOSSES[name]
         given = parameters | dict(zip(parameters, args, strict=False)) | kwargs
         target = given.get("target")
@@ -219,16 +219,16 @@ class Trace(TorchFunctionMode):
             return self._multiplied(torch.matmul if name in ("dot", "matmul") else torch.mul, args)
         return None
 
-    def _each(self, tensor: Any, change: Callable[[Any], Any], result: Any = None) -> Addends:
+    def _each(self, tensor: Any, change: Callable[[Any], Any], result: Any = None) -> _ByOrigin:
         addends = self._of(tensor)
         if len(addends) == 1 and result is not None:
             return dict(addends)
         return {key: each._replace(value=change(each.value)) for key, each in addends.items()}
 
-    def _added(self, args: Any, factors: tuple[Any, Any], result: Tensor) -> Addends | None:
+    def _added(self, args: Any, factors: tuple[Any, Any], result: Tensor) -> _ByOrigin | None:
         if result.ndim and not any(id(arg) in self._sums and self._of(arg) for arg in args):
             return None  # Zeros have been added to something else than terms.
-        total: Addends = {}
+        total: _ByOrigin = {}
         for arg, factor in zip(args, factors, strict=True):
             if isinstance(arg, Tensor):
                 addends = self._of(arg)
@@ -242,7 +242,7 @@ class Trace(TorchFunctionMode):
                 _merge(total, key, addend._replace(value=_expanded(value, result)))
         return total
 
-    def _multiplied(self, multiply: Any, args: Any) -> Addends:
+    def _multiplied(self, multiply: Any, args: Any) -> _ByOrigin:
         def rank(arg: Any) -> tuple[bool, ...]:
             addends = self._of(arg).values()
             has_mean = any(addend.counted or addend.numbers for addend in addends)
@@ -260,7 +260,7 @@ class Trace(TorchFunctionMode):
             return {key: each._replace(counted=(), labels=None) for key, each in addends.items()}
         return addends
 
-    def _divided(self, dividend: Any, divisor: Any, result: Tensor) -> Addends:
+    def _divided(self, dividend: Any, divisor: Any, result: Tensor) -> _ByOrigin:
         addends = self._each(dividend, lambda value: value / divisor, result)
         if isinstance(divisor, Tensor) and divisor.numel() != 1:
             return addends
@@ -272,11 +272,11 @@ class Trace(TorchFunctionMode):
             for key, each in addends.items()
         }
 
-    def _gathered(self, items: Any) -> Addends | None:
+    def _gathered(self, items: Any) -> _ByOrigin | None:
         """Return the addends of a stack, each with zeros in the places of the other items."""
         if not any(id(item) in self._sums for item in items):
             return None
-        total: Addends = {}
+        total: _ByOrigin = {}
         before, after = 0, sum(item.numel() for item in items)
         for item in items:
             after -= item.numel()
@@ -286,7 +286,7 @@ class Trace(TorchFunctionMode):
             before += item.numel()
         return total
 
-    def _assigned(self, vector: Tensor, index: Any, item: Any) -> Addends:
+    def _assigned(self, vector: Tensor, index: Any, item: Any) -> _ByOrigin:
         def written(into: Tensor, value: Any) -> Tensor:
             into[index] = value
             return into
@@ -298,7 +298,7 @@ class Trace(TorchFunctionMode):
         return total
 
 
-def _merge(total: Addends, key: Hashable, addend: Addend) -> None:
+def _merge(total: _ByOrigin, key: Hashable, addend: Addend) -> None:
     if (other := total.get(key)) is not None:
         fuller = max(other, addend, key=lambda each: len(each.counted + each.numbers))
         is_dummy = other.is_dummy and addend.is_dummy

@@ -86,6 +86,11 @@ class Verdict:
         """Whether weights give the joined batch's loss."""
         return all(rule.status in ("confirmed", "constant") for rule in self.rules.values())
 
+    @property
+    def depends_on_pieces(self) -> bool:
+        """Whether a function of the whole batch is computed for each piece on its own."""
+        return not self.most_joined and any(r.status == "refuted" for r in self.rules.values())
+
     def line(self) -> str | None:
         """Return what to tell the user, which is nothing for one plain mean."""
         (first, *others), parts = self.rules.values(), []

@@ -51,9 +51,7 @@ class Trial(NamedTuple):
 
         An auxiliary loss may be too small to show in the total, and in 16 bits it never does.
         """
-        if self.verdict is None or self.verdict.most_joined:
-            return False
-        return any(rule.status == "refuted" for rule in self.verdict.rules.values())
+        return self.verdict is not None and self.verdict.depends_on_pieces
 
     @property
     def counts(self) -> list[float]:

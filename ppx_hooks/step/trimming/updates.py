@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppx_hooks._support.models import modules
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.step.accumulation import Passes, accumulate
+from ppx_hooks.step.accumulation import Passes, make_passes
 from ppx_hooks.step.counting.counter import LossCounter
 from ppx_hooks.step.counting.terms import MAIN, Measured, Piece
 from ppx_hooks.step.forward import Computation, Outputs
@@ -115,7 +115,7 @@ class Cutter(Planner):
 
         own: Any = {"forward": forward, "pieces": pieces, "counter": counter}
         passes = self._passes._replace(**own, backward=Tensor.backward, note_joined=lambda _: None)
-        loss = accumulate(passes)[0]
+        loss = make_passes(passes).loss
         parameters = [p for each in passes.optimizers for p in modules.parameters_of(each)]
         return Trial(
             loss, list(seen.values()), counter.verdict, [glimpse(p.grad) for p in parameters]
