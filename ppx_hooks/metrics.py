@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppx_hooks._support import arguments
-from ppx_hooks.step.counting.terms import IGNORED, Scored
+from ppx_hooks.step.counting.terms import IGNORED, Scored, is_zero, on_host
 from ppx_hooks.step.forward import logits_of
 
 __all__ = ["IGNORED", "Derived", "WholeSet", "accuracy", "perplexity", "top_k"]
@@ -67,13 +67,14 @@ class TopK:
         self._k = arguments.whole("k", k)
 
     def __call__(self, output: Any, target: Tensor) -> Any:
-        return self.counted(logits_of(output), target, ())[0]
+        hits, count = self._hits(logits_of(output), target)
+        return hits / count
 
     def counted(self, scores: Any, target: Any, scored: Sequence[Scored]) -> tuple[Any, Any]:
         """Return the share with its count, over the targets that the loss has `scored`."""
         found = [self._hits(*pair) for pair in _compared(scores, target, scored)]
-        hits, count = (sum(own[1:], own[0]) for own in zip(*found, strict=True))
-        return hits / count, count
+        hits, count = (sum(map(on_host, own)) for own in zip(*found, strict=True))
+        return torch.nan if is_zero(count) else hits / count, count
 
     def _hits(self, scores: Any, target: Any) -> tuple[Tensor, Tensor]:
         scores, target, axis, validity = _aligned(scores, target)
@@ -84,7 +85,8 @@ class TopK:
             right = (best == target.unsqueeze(axis)).any(axis)
         exact = torch.float32 if right.is_mps else torch.float64
         count = (target.long() != IGNORED).count_nonzero()  # As a byte, -100 would be class 156.
-        return right.sum(dtype=exact) * validity, count
+        hits = right.sum(dtype=exact)
+        return hits * validity if isinstance(validity, Tensor) else hits, count
 
 
 #: The share of targets that have the highest score. See `TopK`.

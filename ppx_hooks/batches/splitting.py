@@ -155,11 +155,9 @@ def concatenate(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
     """
 
     def are_samples(lists: Sequence[Any], sizes: Sequence[int], outermost: bool) -> bool:
-        # A model returns its fields in a tuple, such as the embeddings of two texts.
-        is_list = isinstance(lists[0], list)
-        return (
-            _are_samples(lists, sizes, outermost) if is_list else bool(holds_samples(lists, sizes))
-        )
+        if isinstance(lists[0], list):
+            return _are_samples(lists, sizes, outermost)
+        return bool(holds_samples(lists, sizes))  # A model returns its fields in a tuple.
 
     return map_columns(batches, sizes, lambda own, _: concatenate_column(own, sizes), are_samples)
 

@@ -89,9 +89,8 @@ def for_each_batch(
 
     def one_period() -> tuple[bool, bytes]:
         period = relay.period if relay else None
-        return visit_each(
-            itertools.islice(turns, period)
-        ) == period, relay.packed() if relay else b""
+        made = visit_each(itertools.islice(turns, period))
+        return made == period, relay.packed() if relay else b""
 
     with torch.no_grad(), modules.kept_local(models if ranks.size > 1 else ()):
         if ranks.size == 1:
@@ -102,12 +101,10 @@ def for_each_batch(
         turns = in_step(rest, ranks, lambda own: fill_in(move(own)), *first) if needs_all else rest
         has_more, topic = True, "an evaluation"
         while has_more:
-            # After an error in a pass that needs all ranks, the others wait and cannot be told.
-            done = (
-                ranks.exchange(topic, one_period())
-                if needs_all
-                else ranks.on_each(topic, one_period)
-            )
+            if needs_all:  # After an error in a pass, the others wait in it and cannot be told.
+                done = ranks.exchange(topic, one_period())
+            else:
+                done = ranks.on_each(topic, one_period)
             has_more = any(was_full for was_full, _ in done)
             if relay is not None:
                 relay.deliver([message for _, message in done])

@@ -135,13 +135,11 @@ class Measurement:
         if shown:
             shown.batch, shown.count, shown.outputs = batch, piece.samples, None
             shown.emit("before_test_iter")
+            if trimmed:  # A listener may have edited the batch, but not its copy on the host.
+                piece = piece._replace(on_host=None)
         measured = trimmed(piece) if trimmed else self._counter.measure(self._computation, piece)
-        result, loss, items, counts = (
-            measured.result,
-            measured.loss,
-            measured.items,
-            measured.counts,
-        )
+        result, loss = measured.result, measured.loss
+        items, counts = measured.items, measured.counts
         if isinstance(result, Outputs):
             self._keep(result, piece.samples)
             if self._metrics.names and not (trimmed and trimmed.metrics):

@@ -49,9 +49,8 @@ def predict_all(
     items = Items(loader, run, may_try=not is_sharded) if is_unbatched(loader) else None
     trimmed = None
     if handler is not None and handler.trimming is not None and not handler.overrides("eval_step"):
-        trimmed = TrimmedForward(
-            handler.trimming, Job([*models.values()], ranks, handler.say_once), run
-        )
+        job = Job([*models.values()], ranks, handler.say_once)
+        trimmed = TrimmedForward(handler.trimming, job, run)
 
     def forward(batch: Any, on_host: Any = None, size: int | None = None) -> Any:
         is_batch = size is not None or items is None or items.are_batches or is_sharded

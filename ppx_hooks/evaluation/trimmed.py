@@ -123,16 +123,15 @@ class TrimmedLoss(_Trimmed):
         for index, piece in enumerate(plan.pieces):
             with reports_apart() as reported:
                 measured = (counter or self._counter).measure(computation, piece)
-            if piece.samples:
+            if index < len(plan.pieces) - plan.fillers:
                 reported |= self.metrics(measured) if self.metrics else {}
                 values.observe(reported, measured.items, measured.counts)
                 reports |= reported
                 if plan.restorer is not None:
                     plan.restorer.add(index, measured.result.output, measured.terms[MAIN].count)
-                # Logits that nothing will read must not pile up.
                 scored = measured.scored if self._reader or counter else ()
                 parts.append(measured._replace(result=None, scored=scored))
-            del measured
+            del measured  # Its logits would wait in memory through the next pass.
         pairs, whole = values.pairs(), parts[0] if len(parts) == 1 else _joined(parts)
         reporting.report(reports | {key: mean for key, (mean, _) in pairs.items()})
         result = Outputs(plan.restorer and plan.restorer.result(), target, whole.loss)

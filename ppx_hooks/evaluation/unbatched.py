@@ -50,9 +50,7 @@ class Items:
             self._has_batch_axis = bool(arrays) and all(a.ndim > 1 and len(a) == 1 for a in arrays)
         if self._has_batch_axis:
             return output, 1
-        return walk(
-            output, _as_one_row, inside=lambda p: None if isinstance(p, list) else children(p)
-        ), 1
+        return walk(output, _as_one_row, inside=_unless_list), 1
 
     def _is_batch(self, item: Any, output: Any, size: int) -> bool:
         """A batch gives a row of output for each of its rows, whichever others come with it."""
@@ -82,6 +80,10 @@ def _ends_with(whole: Any, last: Any) -> bool:
         return True
     tolerance = torch.finfo(whole.dtype).eps ** 0.5
     return not (whole[-1:] - last).norm() > tolerance * whole.norm() / len(whole) ** 0.5
+
+
+def _unless_list(part: Any) -> Any:
+    return None if isinstance(part, list) else children(part)
 
 
 def _as_one_row(leaf: Any, path: Path) -> Any:

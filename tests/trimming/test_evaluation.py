@@ -82,6 +82,39 @@ def test_a_mean_times_the_batchs_size_is_joined_as_a_mean():
     assert seen.positions < 72 * 60
 
 
+def test_a_listener_sees_the_whole_batch_and_its_edit_counts():
+    class Listener(ppx.Extension):
+        def before_test_iter(self, manager):
+            manager.batch["input_ids"] = manager.batch["input_ids"].clamp(max=9)
+
+        def after_test_iter(self, manager):
+            output, target, loss = manager.outputs
+            found.append((output.logits[target != -100], loss))
+
+    runs = []
+    for trim in (False, True):
+        model, handler, found = parts.llama(), ppx.Handler(trim=trim), []
+        options = {"evaluator": ppx.Evaluator(handler, model), "extensions": [Listener()]}
+        trainer = parts.trainer_of(model, handler, 1, **options)
+        trainer.run(*(batches_of(rows_of("causal")) for _ in range(2)))
+        runs.append([*found, trainer.manager.observation["val/loss"]])
+    torch.testing.assert_close(*runs, atol=1e-5, rtol=1e-4)
+
+
+def test_rows_whose_given_count_is_0_still_have_their_outputs():
+    rows = rows_of("causal", MANY)
+    for row in [*rows[:12], *rows[13::12]]:  # The first batch, and the longest row of the others.
+        row["labels"] = [-100] * len(row["labels"])
+
+    def run(trim):
+        metric = WholeSet(lambda first, _: first.sum(), keep=lambda logits, y: (logits[:, 0], y))
+        handler = ppx.Handler(count=lambda batch: (batch["labels"] != -100).sum(), trim=trim)
+        evaluator = ppx.Evaluator(handler, parts.llama(), metrics={"first": metric})
+        return evaluator.run(batches_of(rows, 12))
+
+    assert run(True) == pytest.approx(run(False), rel=1e-4)
+
+
 def test_a_model_that_mixes_its_padding_in_keeps_it(capsys):
     batches = [list(batch.values()) for batch in batches_of(rows_of("class", MANY), 12)]
 

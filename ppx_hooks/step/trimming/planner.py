@@ -54,16 +54,18 @@ class Job(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The pieces that compute some batches, on the device. Fillers come last.
+    """The pieces that compute some batches, on the device.
 
     Attributes:
         batch: The last of those batches, on the device.
         restorer: Puts its output together, if something reads that.
+        fillers: How many of the last pieces only keep this rank in step with the others.
     """
 
     pieces: list[Piece]
     batch: Any
     restorer: Restorer | None = None
+    fillers: int = 0
 
 
 class Planner(abc.ABC):
@@ -103,26 +105,27 @@ class Planner(abc.ABC):
         Args:
             most: A bound on a piece's size that holds even if smaller pieces change the loss.
         """
-        ranks, real = self._job.ranks, [piece for piece in given if not is_zero(piece.samples)]
+        # A rank that has no batch for an update gets a filler, which is planned as if it were real.
+        real = [piece for piece in given if not (self.is_training and is_zero(piece.samples))]
         self._most, parts = most or _UNBOUNDED, self._as_loaded(real or given[:1])
         if self._trimming is not None:
             if self._head is not None and not self._reader:
                 self._trimming.hook.install(self._head)
             self._check_new_forms(parts)
         cuts, last = [cut for part in parts for cut in self._cuts(part)], parts[-1][-1]
-        count = max(ranks.exchange("the pieces of an update", len(cuts) if real else 1))
+        count = max(self._job.ranks.exchange("the pieces of an update", len(cuts) if real else 1))
         if real and len(parts) == 1 and len(cuts) < count:
             cuts = self._cuts(parts[0], at_least=count)
         self._largest = max((cut.size for cut in cuts if len(cut.rows) > 1), default=0)
         self.unit = "positions" if last.widths else "samples"
-        pieces = list(map(self._piece, cuts if real else cuts[-1:]))
-        like, pieces = pieces[-1], pieces if real else []
-        while len(pieces) < count:  # Each pass of a sharded model needs every rank.
-            pieces.append(like._replace(batch=shallow_copy(like.batch), samples=0))
+        pieces = list(map(self._piece, cuts)) if real else []
+        # Each pass of a sharded model needs every rank.
+        spare = (self._piece(cuts[-1]) for _ in range(count - len(pieces)))
+        fillers = [piece._replace(batch=shallow_copy(piece.batch), samples=0) for piece in spare]
         verdict, restorer = self._verdict(last.table), None
         if self._reader and real and (verdict.split or cuts[-1] is last):
             restorer = Restorer(cuts, last, verdict.layout)
-        return Plan(pieces, (real or given)[-1].batch, restorer)
+        return Plan(pieces + fillers, (real or given)[-1].batch, restorer, len(fillers))
 
     def _as_loaded(self, given: Sequence[Piece]) -> list[list[Cut]]:
         """Return each batch as a cut, in one list for those that can share a table."""
@@ -238,17 +241,15 @@ class Planner(abc.ABC):
             elif (form := self._form(table)) not in self._verdicts:
                 due |= {form: table} if self._tries_head(table) or self._regrouped(part) else {}
 
-        def offer() -> tuple[str, RowTable, RowTable, bool]:
+        def offer() -> tuple[str, tuple[RowTable, RowTable, bool]]:
             form, table = next(iter(due.items()))
             sample = self._sample(table, _ROWS_FOR_CHECK if table.size > 1 else 1)
-            return form, sample, self._rows_for_loss(table), self._tries_head(table)
+            return form, (sample, self._rows_for_loss(table), self._tries_head(table))
 
         while ranks.any("the checks of trimming", bool(due)):
-            form, sample, for_loss, tries_head = ranks.from_first(
-                "a sample", offer if due else None
-            )
+            form, offered = ranks.from_first("a sample", offer if due else None)
             due.pop(form, None)
-            if (verdict := self._check(sample, for_loss, tries_head)) is not None:
+            if (verdict := self._check(*offered)) is not None:
                 self._verdicts[form] = verdict
 
     def _sample(self, table: RowTable, rows: int) -> RowTable:

@@ -73,9 +73,8 @@ class Restorer:
             if name in self.layout:
                 axes, lengths = self.layout[name][:-1], enumerate(batch.table.lengths.tolist())
                 rows = [(row, *_windows(batch, axes, own)) for row, own in lengths]
-                yield [
-                    torch.cat([own[row].flatten() for row in rows]) for own in (like[name], leaf)
-                ]
+                pair = ([own[row].flatten() for row in rows] for own in (like[name], leaf))
+                yield list(map(torch.cat, pair))
             elif isinstance(leaf, Tensor):
                 yield [like[name], leaf]
 
@@ -87,15 +86,13 @@ class Restorer:
         found, whole = _by_name(output), _by_name(self._like)
         if found.keys() != whole.keys():
             raise CannotSplitError("the form of its output depends on the batch")
+        samples = len(self._batch.rows), len(cut.rows)
         widths, layout = list(zip(self._batch.widths, cut.widths, strict=True)), {}
         for name, leaf in whole.items():
             if isinstance(leaf, ARRAYS) and leaf.ndim:
                 rows, *others = zip(leaf.shape, found[name].shape, strict=True)
-                has_rows = isinstance(leaf, Tensor) and rows == (
-                    len(self._batch.rows),
-                    len(cut.rows),
-                )
-                if not (has_rows and all(a == b or (a, b) in widths for a, b in others)):
+                is_known = all(a == b or (a, b) in widths for a, b in others)
+                if not (isinstance(leaf, Tensor) and rows == samples and is_known):
                     raise CannotSplitError(
                         f"its output{name} is no tensor with a row for each sample"
                     )

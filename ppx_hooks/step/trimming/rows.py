@@ -155,9 +155,8 @@ class RowTable:
         sample, share = self.take(order[places].tolist()), count * len(self.axes)
         for number, whole in enumerate(self.widths):
             longest = int(sample.axes[number].lengths.max())
-            width = min(
-                whole, max(_SAMPLE_POSITIONS // share, longest * 5 // 4), max(most // share, 4)
-            )
+            wanted = max(_SAMPLE_POSITIONS // share, longest * 5 // 4)
+            width = min(whole, wanted, max(most // share, 4))
             sample = sample._narrowed(number, width)
         return sample
 
