@@ -34,7 +34,7 @@ from ppx_hooks.step.stepper import Precision, clip_and_step, needs_closure
 from ppx_hooks.step.trimming.head import with_all_labels
 from ppx_hooks.step.trimming.planner import Job
 from ppx_hooks.step.trimming.state import Trimming
-from ppx_hooks.step.trimming.updates import Cutter, prepared
+from ppx_hooks.step.trimming.updates import Cutter
 from ppx_hooks.step.whole_batch import WholeBatch
 
 if TYPE_CHECKING:
@@ -257,12 +257,8 @@ class Updater:
     def _make_passes(self, passes: Passes, most: int | None = None) -> UpdateLoss:
         given, whole, cutter = list(self._pieces), self._computation, self.cutter
         try:
-            self._pieces[:] = pieces = cutter.cut(given, most, whole, passes)
-            self._computation = computation = cutter.computing(whole)
-            is_joined = len(pieces) > 1 or self._ranks.size > 1
-            self._whole_batch = prepared(
-                passes.counter, computation, pieces, self._ranks, is_joined
-            )
+            cut = cutter.cut(given, most, whole, passes)
+            self._pieces[:], self._computation, self._whole_batch = cut
             done = make_passes(passes)
         finally:
             self._pieces[:], self._computation, self._whole_batch = given, whole, None

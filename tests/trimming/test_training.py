@@ -109,6 +109,15 @@ def test_a_contrastive_loss_still_sees_the_whole_batch():
     )
 
 
+def test_a_contrastive_loss_that_cannot_be_joined_gets_the_loaders_batches(capsys):
+    batches = [(parts.pairs(rows_of("all", seed=n))[0], task) for n, task in enumerate("ab")]
+    model, plain = parts.Towers(), parts.Towers()
+    trained(plain, batches, loss_fn=parts.in_batch_negatives)
+    trained(model, batches, loss_fn=parts.in_batch_negatives, max_tokens=150)
+    assert_alike(model, plain)
+    assert capsys.readouterr().err.count("trim keeps the loader's batches") == 1
+
+
 class OwnLoss(nn.Module):
     def __init__(self, loss):
         super().__init__()

@@ -46,14 +46,6 @@ class Trial(NamedTuple):
     reports: Mapping[str, Any] = {}
 
     @property
-    def compares_rows(self) -> bool:
-        """Whether a term is a function of the whole batch, and has been computed for each piece.
-
-        An auxiliary loss may be too small to show in the total, and in 16 bits it never does.
-        """
-        return self.verdict is not None and self.verdict.depends_on_pieces
-
-    @property
     def counts(self) -> list[float]:
         """What each term of the joined loss is a mean over."""
         counts: dict[str, float] = collections.defaultdict(float)
@@ -214,7 +206,8 @@ class TrimCheck:
     def _difference(self, trial: Trial, restorer: Restorer, pieces: int) -> str | None:
         reference = self._reference
         tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in self._types)
-        if pieces > 1 and trial.compares_rows:
+        # An auxiliary loss may be too small to show in the total, and in 16 bits it never does.
+        if pieces > 1 and trial.verdict is not None and trial.verdict.depends_on_pieces:
             return "a term of the loss is a function of the whole batch"
         if _distance(reference.counts, trial.counts) > 1e-5:
             return "the loss is then a mean over other items"

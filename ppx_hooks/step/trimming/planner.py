@@ -99,16 +99,18 @@ class Planner(abc.ABC):
         self._most = _UNBOUNDED
         self._largest, self.unit = 0, "samples"
 
-    def plan(self, given: Sequence[Piece], most: int | None = None) -> Plan:
+    def plan(self, given: Sequence[Piece], most: int | None = None, trims: bool = True) -> Plan:
         """Return pieces for the loader's batches. All ranks call this.
 
         Args:
             most: A bound on a piece's size that holds even if smaller pieces change the loss.
+            trims: False keeps the batches as they are, whatever the checks have allowed.
         """
         # A rank that has no batch for an update gets a filler, which is planned as if it were real.
         real = [piece for piece in given if not (self.is_training and is_zero(piece.samples))]
         self._most, parts = most or _UNBOUNDED, self._as_loaded(real or given[:1])
-        if self._trimming is not None:
+        self._allowed = self._verdicts if trims else {}
+        if self._trimming is not None and trims:
             if self._head is not None and not self._reader:
                 self._trimming.hook.install(self._head)
             self._check_new_forms(parts)
@@ -227,7 +229,7 @@ class Planner(abc.ABC):
         return repr((axes, self._tries_head(table), bool(self._reader), table.size > 1))
 
     def _verdict(self, table: RowTable) -> TrimVerdict:
-        return self._verdicts.get(self._form(table), TrimVerdict())
+        return self._allowed.get(self._form(table), TrimVerdict())
 
     def _check_new_forms(self, parts: Sequence[Sequence[Cut]]) -> None:
         """Check each form without a verdict that trimming would change on any rank."""

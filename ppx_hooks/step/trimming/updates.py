@@ -6,9 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ppx_hooks._support.models import modules
-from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.accumulation import Passes, make_passes
-from ppx_hooks.step.counting.counter import LossCounter
 from ppx_hooks.step.counting.terms import MAIN, Measured, Piece
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.trimming.checks import Trial, TrimVerdict, glimpse
@@ -49,20 +47,59 @@ class Cutter(Planner):
 
     def cut(
         self, given: Sequence[Piece], most: int | None, computation: Computation, passes: Passes
-    ) -> Sequence[Piece]:
-        """Return the pieces for an update's batches, each within the bound `most`."""
+    ) -> tuple[Sequence[Piece], Computation, WholeBatch | None]:
+        """Return the pieces for an update's batches, each within the bound `most`.
+
+        With them comes a computation that takes them, and what joins their outputs if the loss is
+        a function of the whole batch. The counter is then prepared for their passes.
+        """
         if self._trimming is None and most is None:
             self._uncut, self._plan = given, None
-            return given
+            return self._prepared(given, computation, passes)
         self._computation, self._passes, self._uncut, self._plan = computation, passes, (), None
         if self._may_be_edited:
             given = [piece._replace(on_host=None) for piece in given]
         self._plan = self.plan(given, most)
-        return self._plan.pieces
+        cut = self._prepared(self._plan.pieces, computation, passes)
+        if cut[2] is None and self._needs_whole_batches(len(cut[0])):
+            self._job.say(
+                "Where the loss cannot get the joined outputs, trim keeps the loader's batches, "
+                "even beyond any max_tokens."
+            )
+            self._plan = self.plan(given, most, trims=False)
+            cut = self._prepared(self._plan.pieces, computation, passes)
+        return cut
 
-    def computing(self, computation: Computation) -> Computation:
-        """Return a computation that takes the pieces."""
-        return computation if self._trimming is None else self._trimming.hook.around(computation)
+    def _prepared(
+        self,
+        pieces: Sequence[Piece],
+        computation: Computation,
+        passes: Passes,
+        is_trial: bool = False,
+    ) -> tuple[Sequence[Piece], Computation, WholeBatch | None]:
+        counter, ranks, plain, whole = passes.counter, passes.ranks, pieces, None
+        is_joined = is_trial or len(pieces) > 1 or ranks.size > 1
+        if self._trimming is not None:
+            computation = self._trimming.hook.around(computation)
+            plain = list(map(with_all_labels, pieces))
+        counter.prepare(computation, plain, ranks, is_joined)
+        if is_joined and counter.verdict is not None and counter.verdict.most_joined:
+            whole = WholeBatch(computation, pieces, counter, ranks)
+        return pieces, computation, whole if whole is not None and whole.is_possible else None
+
+    def _needs_whole_batches(self, pieces: int) -> bool:
+        """Return whether pieces that are not joined at their outputs would change the loss.
+
+        The check has joined a few rows, but a real update may be too large or too varied for that.
+        """
+        verdict, may_split = (
+            self._passes.counter.verdict,
+            any(v.split for v in self._verdicts.values()),
+        )
+        compares_rows = verdict is not None and (
+            verdict.most_joined > 0 or verdict.depends_on_pieces
+        )
+        return compares_rows and may_split and (pieces > 1 or self._passes.ranks.size > 1)
 
     def note(self, index: int, measured: Measured) -> None:
         """Hear of the forward pass of a piece."""
@@ -102,10 +139,8 @@ class Cutter(Planner):
         return verdict
 
     def _trial(self, plan: Plan) -> Trial:
-        computation, pieces = self.computing(self._computation), plan.pieces
         counter, self._plan = self._examined.apart(), plan
         counter.setting.knowledge.wait = 2  # No trial may start another look at the loss.
-        whole = prepared(counter, computation, pieces, self._passes.ranks, is_joined=True)
         seen: dict[int, Measured] = {}
 
         def forward(n: int) -> Measured:
@@ -113,25 +148,10 @@ class Cutter(Planner):
             self.note(n, seen[n])
             return seen[n]
 
-        own: Any = {"forward": forward, "pieces": pieces, "counter": counter}
+        own: Any = {"forward": forward, "pieces": plan.pieces, "counter": counter}
         passes = self._passes._replace(**own, backward=Tensor.backward, note_joined=lambda _: None)
+        pieces, computation, whole = self._prepared(plan.pieces, self._computation, passes, True)
         loss = make_passes(passes).loss
         parameters = [p for each in passes.optimizers for p in modules.parameters_of(each)]
-        return Trial(
-            loss, list(seen.values()), counter.verdict, [glimpse(p.grad) for p in parameters]
-        )
-
-
-def prepared(
-    counter: LossCounter,
-    computation: Computation,
-    pieces: Sequence[Piece],
-    ranks: Ranks,
-    is_joined: bool,
-) -> WholeBatch | None:
-    """Prepare for an update's passes. Return what makes them if they are joined at the outputs."""
-    counter.prepare(computation, list(map(with_all_labels, pieces)), ranks, is_joined)
-    if not is_joined or counter.verdict is None or not counter.verdict.most_joined:
-        return None
-    whole = WholeBatch(computation, pieces, counter, ranks)
-    return whole if whole.is_possible else None
+        gradients = [glimpse(parameter.grad) for parameter in parameters]
+        return Trial(loss, list(seen.values()), counter.verdict, gradients)
