@@ -101,7 +101,8 @@ class ListCursor(Cursor):
     def length(self) -> int:
         return len(self._batches)
 
-    guaranteed = length
+    def guaranteed(self) -> int:
+        return len(self._batches)
 
     def open(self, epoch: int) -> None:
         if callable(getattr(self._batches, "set_epoch", None)):

@@ -68,7 +68,7 @@ class Declared:
 def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:
     """Return, by path, the outermost parts of `root` whose state a checkpoint can hold."""
     found: dict[str, Any] = {}
-    for path, part in outline.parts_of(root, [*skip, *outline.starting_anew(root, skip)]):
+    for path, part in outline.parts_of(root, [*skip, *outline.hugging_face_streams(root, skip)]):
         if not any(path.startswith(f"{outer}.") for outer in found) and _can_be_saved(part):
             found[path] = part
     return found

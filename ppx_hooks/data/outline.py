@@ -58,14 +58,14 @@ def parts_of(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
     return [] if id(root) in skipped else list(reachable(root, enter=enter))
 
 
-def starting_anew(root: Any, skip: Collection[Any]) -> list[Any]:
+def hugging_face_streams(root: Any, skip: Collection[Any]) -> list[Any]:
     """List the streams of Hugging Face, which note their place but keep none for the next pass."""
     return [part for _, part in parts_of(root, skip) if hugging_face.is_stream(part)]
 
 
 def with_steps(root: Any, skip: Collection[Any] = ()) -> list[tuple[str, Any]]:
     """As `parts_of`, with the steps of each stream of Hugging Face in place of its caches."""
-    streams = starting_anew(root, skip)
+    streams = hugging_face_streams(root, skip)
     steps = [*map(hugging_face.steps_of, streams)]
     return parts_of(root, [*skip, *streams]) + (parts_of(steps) if steps else [])
 
@@ -158,7 +158,7 @@ class MemoryWatch:
     """Finds out how much of one pass changes the attributes of a sampler or a stream."""
 
     def __init__(self, root: Any, skip: Collection[Any] = ()) -> None:
-        self._root, self._skip = root, [*skip, *starting_anew(root, skip)]
+        self._root, self._skip = root, [*skip, *hugging_face_streams(root, skip)]
         self._iterators = self._held_iterators()
         self._at_start = self._latest = checksum(root, self._skip)
         self._after: dict[Reread, int] = {}
@@ -185,7 +185,8 @@ class MemoryWatch:
 def named_values(root: Any) -> list[tuple[str, Any]]:
     """List the names that the code of `root` and its parts uses, each with what it stands for.
 
-    The script's own code is followed into the functions that it calls.
+    The script's own code is followed into the functions that it calls. A name that is no
+    variable, such as a function's own or an attribute's, stands for None.
     """
     found, seen = [], set()
     functions = [(code, part) for _, part in with_steps(root) for code in _code_of(part)]

@@ -53,9 +53,10 @@ class StatefulCursor(ReplayCursor):
             isinstance(source, IterableDataset) and not loaders.has_state(source)
             for source in self.root
         )
-        self._is_trusted, self._loads_anchor = True, False
+        self._is_trusted = True
+        self._loads_anchor = False  # Whether the `seek` under way does.
         self._first_states: State = {}  # Those of the sources, before the first pass.
-        self._previous: Pass | None = None
+        self._previous: Pass | None = None  # The pass before the current one, with its anchors.
         self._taker: anchors.AnchorTaker | None = None
 
     def _watched(self, loader: Any) -> tuple[Any, Declared, Collection[Any]]:

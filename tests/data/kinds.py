@@ -1,6 +1,7 @@
 """Every kind of loader, and a loop around a bare Feed that is quick enough to stop anywhere."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -143,6 +144,7 @@ def listed(batch):
     return list(map(listed, batch)) if isinstance(batch, list | tuple) else batch
 
 
+@functools.cache
 def by_hand(make, epochs=3):
     seed()
     loader, seen = make(), []
