@@ -3,13 +3,14 @@
 import functools
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data import parts
 from tests.data.kinds import IN_PROCESS, KINDS, REMEMBERING, Run, by_hand
 
 pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:'set_vital'"),
     pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning"),
     pytest.mark.filterwarnings("ignore::ResourceWarning"),  # webdataset leaves its shards open.
@@ -88,6 +89,30 @@ def test_the_workers_of_torchdata_draw_the_same_numbers_after_a_resume(stream, m
     for place in (5, 8):
         with on_rank_1().load(states[place - 1]) as run:
             assert run.steps(24 - place) == seen[place:], place
+
+
+class UnequalShares(parts.KeepsItsPlace):
+    def __iter__(self):
+        share = (6, 0, 1, 4)[get_worker_info().id]
+        self.next, self.start = self.start, 0
+        while self.next < share:
+            self.next += 1
+            yield parts.augmented(10 * share + self.next)
+
+
+@pytest.mark.parametrize("pause", [0, 1e9], ids=["every batch", "one"])
+def test_workers_go_on_in_turn_from_their_anchors_when_some_have_run_out(pause, monkeypatch):
+    def make():
+        return DataLoader(UnequalShares(False), num_workers=4)
+
+    monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", pause)
+    states = []
+    with Run(make) as run:
+        seen = run.steps(10, states)
+    for place in (6, 7, 9):
+        with Run(make).load(states[place - 1]) as run:
+            assert run.steps(10 - place) == seen[place:], place
+            assert run.feed.state_dict()["cursor"]["is_trusted"]
 
 
 def test_a_pass_that_has_begun_inside_a_wrapper_loses_no_batch():
