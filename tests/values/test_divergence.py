@@ -47,6 +47,18 @@ def test_it_does_not_wait_for_the_device():
     assert (len(set(waits)), trainer.iteration) == (1, 35)
 
 
+def test_a_weight_that_the_run_makes_infinite_is_no_alarm():
+    model = make_model()
+
+    def rule_out_a_class(manager):
+        model[3].bias.data[0] = -math.inf
+
+    trainer = trainer_of(model, step=lambda *_: None, extensions=[ext.LogReport()])
+    trainer.extend(rule_out_a_class)
+    trainer.run(batches())
+    assert trainer.iteration >= 80
+
+
 def test_a_mean_over_nothing_is_no_alarm():
     inputs, target = batches()[0]
     trainer = trainer_of(make_model(), extensions=[ext.Checkpoint()], max_epochs=1)

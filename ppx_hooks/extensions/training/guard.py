@@ -181,7 +181,7 @@ class DivergenceCheck(StockExtension):
         weights = held or [p for model in manager.raw_models.values() for p in model.parameters()]
         weights = [p for p in reversed(weights) if p.requires_grad]
         chosen = weights[:: math.ceil(len(weights) / _PROBES) or 1]
-        self._probes = [weight for weight in chosen if math.isfinite(_first_of(weight, math.nan))]
+        self._probes = [weight for weight in chosen if not math.isnan(_first_of(weight, math.nan))]
 
     def glance(self, manager: ExtensionsManager) -> None:
         """Look at the next weight in turn."""
@@ -190,7 +190,7 @@ class DivergenceCheck(StockExtension):
             self._alarm.note("Dozens of updates in a row have been skipped", Reading(math.nan), now)
         if self._probes:
             weight = self._probes[now // GLANCE_PERIOD % len(self._probes)]
-            self._alarm.note("The weights have become NaN", Reading(_first_of(weight, 0)), now)
+            self._alarm.note("The weights have become NaN", Reading(_first_of(weight, 0.0)), now)
         else:
             self._choose(manager)  # Lazy layers had no weights at the start.
         self._alarm.fire_if_bad()
@@ -206,5 +206,9 @@ class DivergenceCheck(StockExtension):
 
 
 def _first_of(weight: Tensor, default: float) -> Any:
-    """Return the first number that this rank stores of a weight, if there is any."""
-    return next((part[(0,) * part.ndim] for part in floats_in(weight) if part.numel()), default)
+    """Return the first number that this rank stores of a weight, if there is any.
+
+    It is clamped, since a run may set a weight to infinity on purpose, as a mask.
+    """
+    parts = (part for part in floats_in(weight) if part.numel())
+    return next((part[(0,) * part.ndim].clamp(-1, 1) for part in parts), default)
