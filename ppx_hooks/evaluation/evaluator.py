@@ -15,22 +15,27 @@ from torch import nn
 from ppx_hooks._support import arguments
 from ppx_hooks._support.assignments import check_assignment
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, Extension, reporting
-from ppx_hooks._support.models import buffers, devices, modules
+from ppx_hooks._support.models import buffers, devices, modes, modules
 from ppx_hooks._support.plugins import Adaptable
-from ppx_hooks._support.rng import GlobalGenerators
-from ppx_hooks.data.evaluation import evaluation_share, history_of
+from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
+from ppx_hooks.data.evaluation import Sized, evaluation_share, history_of
 from ppx_hooks.data.fingerprints import Fingerprint, difference, fingerprint_data
 from ppx_hooks.data.history import EvaluationHistory
-from ppx_hooks.data.loaders import check_loader, is_single_pass, length_of, samplers_of
+from ppx_hooks.data.loaders import (
+    check_loader,
+    is_ready_made,
+    is_single_pass,
+    length_of,
+    samplers_of,
+)
 from ppx_hooks.data.prediction import check_prediction_loader, prediction_share
 from ppx_hooks.distributed import mesh, wrapping
 from ppx_hooks.distributed.topology import Ranks, everyone
 from ppx_hooks.evaluation.calls import Predict, forward_pass, own_function
-from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.measurement import Measurement
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.evaluation.prediction import Collector, Write, predict_all
-from ppx_hooks.evaluation.sharded import Sized, watched
+from ppx_hooks.evaluation.sharded import watched
 from ppx_hooks.evaluation.weights import using_weights
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.evaluation import Evaluation
@@ -252,10 +257,8 @@ class Evaluator(Extension):
             emit("before_test")
             emit("before_test_epoch")
             batches = self._share(loader, ranks, limit)
-            measurement = self._measure(
-                own.interruptible(batches) if own else batches, device, ranks
-            )
-            result = self._results(measurement, ranks)
+            batches = own.interruptible(batches) if own else batches
+            result = self._results(self._measure(batches, device, ranks), ranks)
             # A row shows its latest evaluation, since no model had the mean of several.
             numbers = {key: value for key, value in result.items() if isinstance(value, float)}
             reported: Any = result | {key: Last(value) for key, value in numbers.items()}
@@ -356,17 +359,22 @@ class Evaluator(Extension):
     def _prepared(
         self, loader: Any, ranks: Ranks, weights: PathOrUrl | None, may_draw: bool = False
     ) -> Iterator[None]:
-        """Give the models the weights and the mode to run with, for a block."""
+        """Give the models the weights and the mode to run with, and undo all that a block does.
+
+        With `may_draw`, the global random streams go on, and only the loader's own are put back.
+        """
+        owned = {} if is_ready_made(loader) else owned_generators(loader)
+        device = modules.device_of(self.modules)
+        streams = Generators(owned) if may_draw else GlobalGenerators(owned, device)
         with contextlib.ExitStack() as stack:
             if self._manager is None and isinstance(self.handler, Handler):
                 stack.callback(self.handler.release)
             if weights is not None:
                 stack.enter_context(using_weights(weights, self.models, self._own_run, ranks))
             # The run's own call has switched its models. A listener's call must undo its own work.
-            switched, self._switched = self._switched, ()
-            options: Any = {"may_draw": may_draw, "switched": switched}
-            training = self.mode == "train"
-            stack.enter_context(leaving_no_trace(self.modules, loader, training, **options))
+            rest, self._switched = [m for m in self.modules if m not in self._switched], ()
+            stack.enter_context(streams.preserved())
+            stack.enter_context(modes.evaluating(rest, (), self.mode == "train"))
             if ranks.size > 1 and self._manager is None:  # Within a run, Distribute does this.
                 stack.enter_context(watched(ranks, self.models.values()))
                 for buffer in stack.enter_context(buffers.buffers_kept(self.models.values())):

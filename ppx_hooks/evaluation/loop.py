@@ -1,8 +1,7 @@
 """The one loop over the batches of an evaluation or a prediction."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,35 +10,13 @@ from torch import nn
 
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.process_groups import collectives_started
-from ppx_hooks._support.models import modes, modules
-from ppx_hooks._support.rng import Generators, GlobalGenerators, owned_generators
+from ppx_hooks._support.models import modules
 from ppx_hooks.batches.structure import mover
-from ppx_hooks.data.loaders import is_ready_made
+from ppx_hooks.data.evaluation import Sized
 from ppx_hooks.data.ranks.lockstep import same_on_peers
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.relay import Relay
-from ppx_hooks.evaluation.sharded import Sized, in_step
-
-
-@contextlib.contextmanager
-def leaving_no_trace(
-    models: Collection[nn.Module],
-    loader: Any,
-    training: bool,
-    *,
-    may_draw: bool = False,
-    switched: Collection[nn.Module] = (),
-) -> Iterator[None]:
-    """Switch the models' mode for a block, and put modes, buffers and random streams back.
-
-    With `may_draw`, the global streams go on, and only the loader's own are put back.
-    `switched` has the models for which the caller does all that already.
-    """
-    owned = {} if is_ready_made(loader) else owned_generators(loader)
-    streams = Generators(owned) if may_draw else GlobalGenerators(owned, modules.device_of(models))
-    rest = [model for model in models if model not in switched]
-    with streams.preserved(), modes.evaluating(rest, (), training):
-        yield
+from ppx_hooks.evaluation.sharded import in_step
 
 
 def reporter_of(models: Mapping[str, nn.Module]) -> reporting.Reporter:

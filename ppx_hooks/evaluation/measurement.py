@@ -11,11 +11,11 @@ from ppx_hooks._support.console.messages import say
 from ppx_hooks.batches.outputs import host_copy
 from ppx_hooks.batches.splitting import CannotSplitError
 from ppx_hooks.batches.structure import batch_size, map_batch, shallow_copy
+from ppx_hooks.data.evaluation import Sized
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.calls import own_function
 from ppx_hooks.evaluation.loop import for_each_batch, reporter_of
 from ppx_hooks.evaluation.metric_set import MetricSet
-from ppx_hooks.evaluation.sharded import Sized
 from ppx_hooks.evaluation.trimmed import TrimmedLoss
 from ppx_hooks.manager.evaluation import Evaluation
 from ppx_hooks.reporting.summaries import Summary, means

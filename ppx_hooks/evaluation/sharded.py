@@ -18,12 +18,10 @@ from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.models import modules
 from ppx_hooks.batches.splitting import CannotSplitError, take_rows
 from ppx_hooks.batches.structure import known_size
+from ppx_hooks.data.evaluation import Sized
 from ppx_hooks.distributed import branches
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.distributed.watcher import Watcher
-
-#: A batch, and its number of samples if the loader knows that.
-Sized = tuple[Any, int | None]
 
 
 @contextlib.contextmanager

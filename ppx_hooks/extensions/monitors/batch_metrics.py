@@ -6,8 +6,9 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, reporting
+from ppx_hooks._support.models import modes
+from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.batches.structure import batch_size
-from ppx_hooks.evaluation.loop import leaving_no_trace
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
@@ -88,6 +89,10 @@ class BatchMetrics(StockExtension):
         models, training = manager.models, self._mode == "train"
         computation = manager.trainer.handler.evaluating(models)
         setting = Setting([*models.values()], manager.device, manager.say, self._known, True, True)
-        with leaving_no_trace(models.values(), None, training), reporting.report_scope({}):
+        with (
+            GlobalGenerators(device=manager.device).preserved(),
+            modes.evaluating(models.values(), (), training),
+            reporting.report_scope({}),
+        ):
             measured = LossCounter(setting).measure(computation, Piece(seen.batch, 1))
         return self._measure(seen._replace(outputs=measured.result, scored=measured.scored))

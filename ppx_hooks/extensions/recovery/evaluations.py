@@ -6,11 +6,10 @@ from typing import Any
 
 from ppx_hooks.batches.splitting import CannotSplitError, split
 from ppx_hooks.batches.structure import known_size
-from ppx_hooks.data.evaluation import evaluation_share
+from ppx_hooks.data.evaluation import Sized, evaluation_share
 from ppx_hooks.data.failures import Failure, Origin, Tolerance
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.evaluation.evaluator import Share
-from ppx_hooks.evaluation.sharded import Sized
 from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.ledger import Record
 from ppx_hooks.extensions.recovery.narrator import Narrator

@@ -96,7 +96,7 @@ class Planner(abc.ABC):
         self._has_decoder = head.has_decoder(job.models)
         self._device = modules.device_of(job.models)
         self._move = mover(self._device)
-        self._most = _UNBOUNDED
+        self._most, self._allowed = _UNBOUNDED, verdicts
         self._largest, self.unit = 0, "samples"
 
     def plan(self, given: Sequence[Piece], most: int | None = None, trims: bool = True) -> Plan:

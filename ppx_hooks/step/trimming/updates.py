@@ -1,7 +1,7 @@
 """Cuts a run's updates into pieces: to trim them, or because memory has run out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +15,18 @@ from ppx_hooks.step.trimming.planner import Job, Plan, Planner
 from ppx_hooks.step.trimming.rows import RowTable
 from ppx_hooks.step.trimming.state import Trimming
 from ppx_hooks.step.whole_batch import WholeBatch
+
+
+class Prepared(NamedTuple):
+    """The pieces of an update, with a computation that takes them.
+
+    Attributes:
+        whole: Joins their outputs, if the loss is a function of the whole batch and that can be.
+    """
+
+    pieces: Sequence[Piece]
+    computation: Computation
+    whole: WholeBatch | None
 
 
 class Cutter(Planner):
@@ -47,12 +59,8 @@ class Cutter(Planner):
 
     def cut(
         self, given: Sequence[Piece], most: int | None, computation: Computation, passes: Passes
-    ) -> tuple[Sequence[Piece], Computation, WholeBatch | None]:
-        """Return the pieces for an update's batches, each within the bound `most`.
-
-        With them comes a computation that takes them, and what joins their outputs if the loss is
-        a function of the whole batch. The counter is then prepared for their passes.
-        """
+    ) -> Prepared:
+        """Cut an update's batches into pieces within the bound `most`, and prepare the counter."""
         if self._trimming is None and most is None:
             self._uncut, self._plan = given, None
             return self._prepared(given, computation, passes)
@@ -61,7 +69,7 @@ class Cutter(Planner):
             given = [piece._replace(on_host=None) for piece in given]
         self._plan = self.plan(given, most)
         cut = self._prepared(self._plan.pieces, computation, passes)
-        if cut[2] is None and self._needs_whole_batches(len(cut[0])):
+        if cut.whole is None and self._needs_whole_batches(len(cut.pieces)):
             self._job.say(
                 "Where the loss cannot get the joined outputs, trim keeps the loader's batches, "
                 "even beyond any max_tokens."
@@ -71,35 +79,28 @@ class Cutter(Planner):
         return cut
 
     def _prepared(
-        self,
-        pieces: Sequence[Piece],
-        computation: Computation,
-        passes: Passes,
-        is_trial: bool = False,
-    ) -> tuple[Sequence[Piece], Computation, WholeBatch | None]:
+        self, pieces: Sequence[Piece], computation: Computation, passes: Passes, joins: bool = False
+    ) -> Prepared:
         counter, ranks, plain, whole = passes.counter, passes.ranks, pieces, None
-        is_joined = is_trial or len(pieces) > 1 or ranks.size > 1
+        is_joined = joins or len(pieces) > 1 or ranks.size > 1
         if self._trimming is not None:
             computation = self._trimming.hook.around(computation)
             plain = list(map(with_all_labels, pieces))
         counter.prepare(computation, plain, ranks, is_joined)
         if is_joined and counter.verdict is not None and counter.verdict.most_joined:
             whole = WholeBatch(computation, pieces, counter, ranks)
-        return pieces, computation, whole if whole is not None and whole.is_possible else None
+        return Prepared(pieces, computation, whole if whole and whole.is_possible else None)
 
     def _needs_whole_batches(self, pieces: int) -> bool:
         """Return whether pieces that are not joined at their outputs would change the loss.
 
         The check has joined a few rows, but a real update may be too large or too varied for that.
         """
-        verdict, may_split = (
-            self._passes.counter.verdict,
-            any(v.split for v in self._verdicts.values()),
-        )
-        compares_rows = verdict is not None and (
-            verdict.most_joined > 0 or verdict.depends_on_pieces
-        )
-        return compares_rows and may_split and (pieces > 1 or self._passes.ranks.size > 1)
+        loss = self._passes.counter.verdict
+        if loss is None or not (loss.most_joined or loss.depends_on_pieces):
+            return False
+        may_split = any(verdict.split for verdict in self._verdicts.values())
+        return may_split and (pieces > 1 or self._passes.ranks.size > 1)
 
     def note(self, index: int, measured: Measured) -> None:
         """Hear of the forward pass of a piece."""
@@ -150,7 +151,9 @@ class Cutter(Planner):
 
         own: Any = {"forward": forward, "pieces": plan.pieces, "counter": counter}
         passes = self._passes._replace(**own, backward=Tensor.backward, note_joined=lambda _: None)
-        pieces, computation, whole = self._prepared(plan.pieces, self._computation, passes, True)
+        pieces, computation, whole = self._prepared(
+            plan.pieces, self._computation, passes, joins=True
+        )
         loss = make_passes(passes).loss
         parameters = [p for each in passes.optimizers for p in modules.parameters_of(each)]
         gradients = [glimpse(parameter.grad) for parameter in parameters]
