@@ -22,7 +22,7 @@ from ppx_hooks.reporting.summaries import Summary, means
 from ppx_hooks.step import whole_batch
 from ppx_hooks.step.counting.counter import LossCounter, Setting
 from ppx_hooks.step.counting.knowledge import Knowledge
-from ppx_hooks.step.counting.terms import Measured, Piece, declared_count
+from ppx_hooks.step.counting.terms import Measured, Piece, declared_count, detached
 from ppx_hooks.step.counting.terms import on_host as as_count
 from ppx_hooks.step.forward import Computation, Outputs
 from ppx_hooks.step.function import StepCounter
@@ -175,7 +175,7 @@ class Measurement:
         """Keep a batch's output and target, if the loss is a function of all of them."""
         verdict = self._counter.verdict
         if verdict is not None and verdict.most_joined:
-            self._outputs.append((whole_batch.detached(result[:2], _HOST), samples))
+            self._outputs.append((detached(result[:2], _HOST), samples))
             if self._samples + samples > verdict.most_joined:
                 self._outputs.clear()
 

@@ -19,8 +19,7 @@ from ppx_hooks.batches.splitting import CannotSplitError, are_equal, concatenate
 from ppx_hooks.batches.structure import cloned, leaves, map_batch
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting.counter import LossCounter
-from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Term
-from ppx_hooks.step.counting.terms import detached as detached
+from ppx_hooks.step.counting.terms import MAIN, Measured, Piece, Term, detached
 from ppx_hooks.step.forward import Computation, Outputs
 
 #: The model's output and the target for a piece, with its samples.

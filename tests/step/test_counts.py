@@ -35,7 +35,12 @@ def train(handler, model, batches, *extensions, lr=0.0, epochs=2):
 
 def assert_joined(handler, model, batches, expected):
     loss, gradients = expected
-    assert train(handler, model, batches)["train/loss"] == pytest.approx(loss, rel=1e-5)
+    optimizer, rows = torch.optim.SGD(model.parameters(), lr=0), []
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, max_epochs=2)
+    window = trainer.manager.window("rows")  # A log would give the same rows, by way of the disk.
+    trainer.extend(lambda _: rows.append(window.take()["train/loss"]), trigger=(1, "epoch"))
+    trainer.run(batches)
+    assert rows[-1] == pytest.approx(loss, rel=1e-5)
     found = [p.grad for p in model.parameters()]
     torch.testing.assert_close(found, gradients, rtol=1e-4, atol=1e-6)
     assert ppx.Evaluator(handler, model).run(batches)["val/loss"] == pytest.approx(loss, rel=1e-5)
