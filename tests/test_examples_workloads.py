@@ -131,7 +131,7 @@ def test_a_short_text_wraps_and_reads_the_same_however_saved(run, tiny_gpt2):
     decomposed = unicodedata.normalize("NFD", text)
     Path("other.txt").write_text(decomposed, encoding="utf-8-sig", newline="\r\n")
     for name in ("unix", "other"):
-        arguments = "--text", f"{name}.txt", "--out", name, "--steps", 12
+        arguments = "--text", f"{name}.txt", "--out", name, "--steps", 12, "--every", 12
         run("language_model", "--model", tiny_gpt2, *arguments)
     assert read_log("unix/log.jsonl")[-1]["epoch"] > 0
     assert read_log("other/log.jsonl") == read_log("unix/log.jsonl")
