@@ -263,9 +263,15 @@ def test_a_state_cannot_run_code():
         (lambda: Pack([{"text": "a"}], 2), r"has \['text'\]. Tokenise first"),
         (lambda: Pack([{"input_ids": [[1], [2]]}], 2), "one document in each row"),
         (lambda: Pack([{"input_ids": [1, 2], "labels": 1}], 2), "row's 'labels'"),
-        (lambda: DataLoader(Shuffle(iter("ab"), 2), num_workers=2), "would read all"),
     ],
 )
 def test_bad_input_is_refused_with_its_cure(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         list(make())
+
+
+def test_workers_refuse_a_source_that_they_cannot_divide():
+    batches = iter(DataLoader(Shuffle(iter("ab"), 2), num_workers=2))
+    with pytest.raises(TypeError, match="would read all"):
+        next(batches)
+    batches._shutdown_workers()  # Left to the collector, each would take 5 s to end.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppx_hooks._support.rng import State
-from ppx_hooks._support.serialization.frozen import freeze
+from ppx_hooks._support.serialization.as_bytes import to_bytes
 from ppx_hooks.data import digests
 from ppx_hooks.data.cursor import Loaded
 
@@ -51,7 +51,7 @@ class AnchorTaker:
     def _take(self, index: int) -> Anchor | None:
         began = time.perf_counter()
         try:
-            own = freeze(self._holder.state_dict())
+            own = to_bytes(self._holder.state_dict())
         except Exception:
             # A wrapper, such as accelerate's, has the method even if its loader has no state. Such
             # a stream, and one whose state no checkpoint can hold, is read again.

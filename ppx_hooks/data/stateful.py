@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ppx_hooks._support.internals import data_loader, hugging_face
 from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import State
-from ppx_hooks._support.serialization.frozen import thaw
+from ppx_hooks._support.serialization.as_bytes import from_bytes
 from ppx_hooks.data import anchors, digests, loaders
 from ppx_hooks.data.cursor import Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared, parts_with_state
@@ -237,7 +237,7 @@ class StatefulCursor(ReplayCursor):
         return None
 
     def _read_on(self, record: Pass, anchor: anchors.Anchor) -> None:
-        self._holder.load_state_dict(thaw(anchor["own"]))
+        self._holder.load_state_dict(from_bytes(anchor["own"]))
         self.declared.restore(anchor["declared"])
         self.generators.find()
         # Persistent workers keep the dataset as it was in the epoch that started them.

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ppx_hooks._support.internals import hugging_face
 from ppx_hooks._support.internals.data_loader import TorchFetcher, wrap_fetchers
 from ppx_hooks._support.rng import GlobalGenerators, HeldGenerators, State, drawn_between
-from ppx_hooks._support.serialization.frozen import thaw
+from ppx_hooks._support.serialization.as_bytes import from_bytes
 from ppx_hooks.data.anchors import Anchor, AnchorTaker, read_on
 from ppx_hooks.data.cursor import Loaded
 from ppx_hooks.data.failures import Tolerance
@@ -120,7 +120,7 @@ class LoaderWorker:
         skip = [dataset] if config.sends_anchors else []
         self._watch = MemoryWatch(dataset, skip) if config.watches else None
         if start.anchor is not None and "own" in start.anchor:
-            dataset.load_state_dict(thaw(start.anchor["own"]))
+            dataset.load_state_dict(from_bytes(start.anchor["own"]))
         inner = make_fetcher()
         self._fetcher = Fetcher(inner, config.tolerance, self._generators)
         inner.answer_with(self._answer)

@@ -67,7 +67,6 @@ class Evaluator(Extension):
 
     Attributes:
         length: The batches that this rank expects in the evaluation under way, if known.
-        basis: Names what the run's scores are measured on, so that only like ones are compared.
         supervisor: If set, it makes each evaluation of a run, by calling the function that it is
             given with one that gives the batches. `extensions.Recover` sets it.
     """
@@ -94,7 +93,6 @@ class Evaluator(Extension):
         self._knowledge, self._known_loss = Knowledge(), self._loss_parts
         self._given: tuple[Any, int | None] = None, None
         self.length: int | None = None
-        self.basis: str | None = None
         self._manager: ExtensionsManager | None = None
         self._evaluation: Evaluation | None = None
         self.supervisor: Callable[[Callable[[Share], None]], None] | None = None
@@ -173,7 +171,7 @@ class Evaluator(Extension):
         assert self._run is not None
         self._data, text = fingerprint, json.dumps(fingerprint, sort_keys=True, default=repr)
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self.basis = self._run.bases[self.prefix] = f"{digest}/{self._given[1] or 'all'}"
+        self._run.bases[self.prefix] = f"{digest}/{self._given[1] or 'all'}"
 
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""

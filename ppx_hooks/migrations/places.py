@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppx_hooks._support.serialization.frozen import freeze
+from ppx_hooks._support.serialization.as_bytes import to_bytes
 from ppx_hooks.migrations import draws
 
 ByName = dict[str, Any]
@@ -182,7 +182,7 @@ def _anchor(old: ByName) -> dict[int, ByName]:
     # Its log begins with the state of each generator that a later fetch drew from.
     for _, state in reversed(list(draws.entries(old.get("draws", {})))):
         random |= state
-    new = {"own": freeze(own), "index": old["read"], "random": random, "declared": {}}
+    new = {"own": to_bytes(own), "index": old["read"], "random": random, "declared": {}}
     new["witnesses"] = [] if old["witness"] is None else [old["witness"]]
     return {0: new | {"worker_random": _by_worker(old["worker_random"]), "made": {}}}
 

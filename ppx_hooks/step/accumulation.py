@@ -71,7 +71,7 @@ def make_passes(passes: Passes) -> UpdateLoss:
         optimizer.zero_grad()
     pieces, counter = passes.pieces, passes.counter
     if len(pieces) == passes.ranks.size == 1 and not is_zero(pieces[0].samples):
-        measured = passes.forward(0)  # Every weight is 1.
+        measured = _without_outputs(passes.forward(0))  # Every weight is 1.
         backward_of_terms(passes.backward, measured.loss, measured.terms)
         return UpdateLoss.of(measured)
     drawn_from = counter.sandbox.generators.capture() if len(pieces) > 1 else {}
@@ -88,6 +88,11 @@ def make_passes(passes: Passes) -> UpdateLoss:
     if attempt.joined.has_new_terms:
         counter.examine_new_terms([unused[n] for n in attempt.with_new_terms], passes.ranks)
     return attempt.finish()
+
+
+def _without_outputs(measured: Measured) -> Measured:
+    """Let go of a model's outputs, since the backward pass needs their memory."""
+    return measured._replace(result=None, scored=())
 
 
 class _Attempt:
@@ -136,8 +141,7 @@ class _Attempt:
     def _compute(self, index: int) -> None:
         passes = self._passes
         with reports_apart() as observation:
-            # The outputs are let go, since the backward pass needs their memory.
-            measured = passes.forward(index)._replace(result=None, scored=())
+            measured = _without_outputs(passes.forward(index))
         terms, has_samples = measured.terms, not passes.counter.setting.counts_given
         self._observation.update(observation)
         self._reports.observe(observation, measured.items, measured.counts)

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.serialization.frozen import freeze, thaw
+from ppx_hooks._support.serialization.as_bytes import from_bytes, to_bytes
 from ppx_hooks.streams.source import END, SourcePass, worker_share
 from ppx_hooks.streams.stream import Stream
 
@@ -36,14 +36,14 @@ class Shuffle(Stream):
         key = f"{self.seed} {self.epoch} {self._rank} {worker_share()[0]}"
         while True:
             while len(held) < self.buffer_size and (row := source.next()) is not END:
-                held.append(_frozen(row))
+                held.append(_saved(row))
             if not held:
                 return
             # A hash of the place in the pass is a random number that needs no saved generator.
             given = source.read - len(held)
             slot = xxhash.xxh3_64_intdigest(f"{key} {given}".encode()) % len(held)
             held[slot], held[-1] = held[-1], held[slot]
-            yield thaw(held.pop())
+            yield from_bytes(held.pop())
 
     def _save_held(self, held: list[bytes]) -> dict[int, tuple[bytes, ...]]:
         return {start: tuple(held[start : start + _PAGE]) for start in range(0, len(held), _PAGE)}
@@ -52,9 +52,11 @@ class Shuffle(Stream):
         return [row for start in sorted(saved) for row in saved[start]]
 
 
-def _frozen(row: Any) -> bytes:
+def _saved(row: Any) -> bytes:
     try:
-        return freeze(dict(row) if isinstance(row, UserDict) else row)  # A tokenizer's own mapping.
+        return to_bytes(
+            dict(row) if isinstance(row, UserDict) else row
+        )  # A tokenizer's own mapping.
     except TypeError as error:
         raise TypeError(
             "Shuffle saves its buffer with checkpoints, and cannot save this row. Turn its values "

@@ -1,4 +1,4 @@
-"""A job under an elastic torchrun loses machines, and ends as one process.
+"""A job under an elastic torchrun gains and loses machines, and ends as one process.
 
 The launcher and the ranks run this file. Both are forked, which spares each its import of torch.
 """
@@ -41,6 +41,7 @@ def job():
     size = int(os.environ["WORLD_SIZE"])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The fork has the handler of its agent.
     # While the machines are joining, torchrun starts the job on fewer. Those starts stay idle.
+    Path(f"started{size}").touch()
     while size != int(Path("wanted").read_text()):
         time.sleep(0.05)
 
@@ -71,10 +72,14 @@ def machine(ranks, port, is_host):
         agent.join()
 
 
-def take_away(agent, ranks_before, ranks_after, host):
-    while not Path(f"reached{ranks_before}").exists():
+def wait_for(name, host):
+    while not Path(name).exists():
         assert host.is_alive()
         time.sleep(0.05)
+
+
+def take_away(agent, ranks_before, ranks_after, host):
+    wait_for(f"reached{ranks_before}", host)
     Path("next").write_text(str(ranks_after))
     Path("next").replace("wanted")
     agent.terminate()
@@ -84,20 +89,22 @@ def lose_two_machines():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     Path("wanted").write_text("4")
-    with (
-        machine(1, port, is_host=True) as host,
-        machine(2, port, is_host=False) as second,
-        machine(1, port, is_host=False) as third,
-    ):
-        take_away(third, 4, 3, host)
-        take_away(second, 3, 1, host)
-        host.join()
-        assert host.exitcode == 0
+    with machine(1, port, is_host=True) as host, machine(2, port, is_host=False) as second:
+        wait_for("started3", host)
+        with machine(1, port, is_host=False) as third:
+            take_away(third, 4, 3, host)
+            take_away(second, 3, 1, host)
+            host.join()
+    assert host.exitcode == 0
 
 
 @pytest.mark.timeout(600)
-def test_a_job_that_goes_from_four_ranks_to_three_to_one_is_the_run_of_one_process():
-    forked(__file__, "machines", GLOO_SOCKET_IFNAME="lo", timeout=120)
+def test_a_job_that_gains_a_machine_and_loses_two_is_the_run_of_one_process():
+    settings = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    forked(__file__, "machines", timeout=200, **settings)
     torch.testing.assert_close(torch.load("weights.pt"), train(), rtol=1e-5, atol=1e-6)
 
 

@@ -187,7 +187,7 @@ def test_only_the_storage_touches_files():
                 r"torch\.(save|load|\w+_file)$", ast.unparse(node.func)
             )
             # These give torch and safetensors only memory, or what the storage has opened.
-            is_allowed = path.name in ("archive.py", "pretrained.py") or "streams" in path.parts
+            is_allowed = path.name in ("archive.py", "pretrained.py", "as_bytes.py")
             if touches_files(node) or (is_torch_io and not is_allowed):
                 found.append(f"{path.relative_to(package)}: {ast.unparse(node)}")
     assert found == []

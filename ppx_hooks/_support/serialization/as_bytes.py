@@ -12,14 +12,14 @@ import torch
 from ppx_hooks._support.serialization import codec
 
 
-def freeze(value: Any) -> bytes:
+def to_bytes(value: Any) -> bytes:
     """Return a value as bytes. It is a TypeError if a checkpoint could not hold that value."""
     _Writer(file := io.BytesIO(), protocol=4).dump(value)
     return file.getvalue()
 
 
-def thaw(data: bytes) -> Any:
-    """Undo `freeze`."""
+def from_bytes(data: bytes) -> Any:
+    """Undo `to_bytes`."""
     return _Reader(io.BytesIO(data)).load()
 
 
