@@ -428,7 +428,10 @@ class Updater:
 
 
 def _name_of(code: Any) -> str:
-    """Return a name for a function that a resumed run gives it too, wherever it stands."""
+    """Return a name for a function that a resumed run gives it too, wherever it stands.
+
+    Two lambdas differ only in their code. An edited loss gets a new name, and so a new experiment.
+    """
     if code is None:
         return ""
     return f"{code.co_name} {zlib.crc32(code.co_code + repr(code.co_names).encode()):08x}"
