@@ -32,6 +32,7 @@ class WatchingSandbox(Sandbox):
 
     Attributes:
         has_sent: Whether a watched block has sent a message to other ranks.
+        has_moved: Whether a block has assigned to a parameter's ``data``.
         epsilon: That of the coarsest floating-point type that a watched block has computed in.
     """
 
@@ -45,7 +46,7 @@ class WatchingSandbox(Sandbox):
         self._drawn_from: list[tuple[torch.Generator, Tensor]] = []
         self._new_memory: set[int] = set()
         self._noise: Tensor | None = None
-        self.epsilon, self.has_sent = 0.0, False
+        self.epsilon, self.has_sent, self.has_moved = 0.0, False, False
         # A faulty graph may step a parameter that the eager update leaves alone.
         states = (state for optimizer in optimizers for state in optimizer.state.values())
         trained = [parameter for parameter in self._stepped if parameter.requires_grad]
@@ -111,6 +112,7 @@ class WatchingSandbox(Sandbox):
         for generator, state in reversed(self._drawn_from):
             generator.set_state(state)
         moved = super()._put_in_place(places)
+        self.has_moved |= bool(moved)
         for place in moved:  # Compiled code may write in place where eager code assigns to `data`.
             self._keep(place)
         return moved

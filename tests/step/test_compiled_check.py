@@ -46,7 +46,19 @@ class Drawing(nn.Linear):
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_layer_that_assigns_to_its_weight_is_trained(accumulate, notes):
     assert_like_eager(make_model=partial(Renormalised, 4, 3), accumulate=accumulate)
-    assert "of weight was not the same in compiled and in eager code" in "".join(notes())
+    assert "is compiled in parts, not as one graph" in notes()[-1]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_assignment_to_a_weight_that_changes_nothing_at_first_is_kept(accumulate):
+    def make_model():
+        model = Renormalised(4, 3)
+        nn.init.zeros_(model.weight)
+        return model
+
+    rising = [(torch.ones(4, 4), torch.zeros(4, dtype=torch.long))] * 32 * accumulate
+    found = assert_like_eager(make_model=make_model, batches=rising, accumulate=accumulate)
+    assert found["weights"]["weight"].norm(dim=1).min() > 0.49
 
 
 def test_a_graph_that_comes_later_in_the_run_is_checked_before_it_updates(notes):
@@ -80,12 +92,26 @@ def test_layers_that_share_their_weights_data_both_train_it(monkeypatch, notes):
     assert "The step runs without the compiler: in a check, the change of" in notes()[-1]
 
 
-NOISE = random.Random(0)
+DROPS = random.Random()
+UNSEEN = [random.Random(0)]
+
+
+class RarelyDropped(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) * (0 if DROPS.random() < 0.2 else 1)
+
+
+def test_a_rare_branch_on_a_global_generator_is_still_taken():
+    def make_model():
+        DROPS.seed(0)  # Its 26th draw is the first that drops.
+        return RarelyDropped(4, 3)
+
+    assert_like_eager(make_model=make_model, epochs=5)
 
 
 def test_a_generator_that_cannot_be_put_back_is_not_taken_for_rounding(notes):
     def loss_fn(output, target):
-        return F.cross_entropy(output * NOISE.uniform(0.5, 1.5), target)
+        return F.cross_entropy(output * UNSEEN[0].uniform(0.5, 1.5), target)
 
     train(True, loss_fn=loss_fn)
     assert "runs without the compiler: in a check" in notes()[-1]

@@ -5,17 +5,20 @@ Both are undone afterwards, so a check that passes does not change a run by a si
 
 import contextlib
 import functools
+import inspect
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.internals import compiler, steps
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
+from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import Generators
 from ppx_hooks._support.serialization.digests import digest
 from ppx_hooks.batches.structure import leaves
@@ -72,12 +75,18 @@ class Check:
         optimizers: Sequence[Optimizer] = (),
         clip_norm: float | None = None,
     ) -> None:
+        owners = [*owners, *_global_generators(owners)]
         self._sandbox, self._optimizers = WatchingSandbox(owners, optimizers), optimizers
         self._clip_norm = clip_norm
         self._stepped = [p for optimizer in optimizers for p in modules.parameters_of(optimizer)]
         self._names = dict(self._named(lambda model: model.named_parameters()))
         for number, parameter in enumerate(self._stepped):
             self._names.setdefault(parameter, f"parameter {number}")
+
+    @property
+    def assigns_to_weights(self) -> bool:
+        """Whether the code that has been compared has assigned to a parameter's ``data``."""
+        return self._sandbox.has_moved
 
     def of_passes(
         self, eager: Callable[[], Any], compiled: Callable[[], Made], has_backward: bool
@@ -239,6 +248,17 @@ class Check:
         for number, model in enumerate(models):
             for name, tensor in tensors_of(model):
                 yield tensor, f"{name} of model {number + 1}" if number else name
+
+
+def _global_generators(owners: Sequence[Any]) -> list[random.Random]:
+    """Return Python's generators among the globals of the files that define the owners' code.
+
+    Compiled code repeats their first draw. With a rare branch, only their state shows that.
+    """
+    parts = (part for owner in owners for _, part in reachable(owner))
+    code = (type(part).forward if isinstance(part, nn.Module) else part for part in parts)
+    files = {id(each.__globals__): each.__globals__ for each in code if inspect.isfunction(each)}
+    return [x for names in files.values() for x in names.values() if type(x) is random.Random]
 
 
 def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:

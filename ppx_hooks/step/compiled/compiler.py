@@ -246,9 +246,16 @@ class CompiledLoss:
 
         owners = self._owners(computation)
         if scope.optimizers is None:
-            return Check(owners).of_passes(eager, compiled, scope.has_backward)
-        check = Check(owners, scope.optimizers.optimizers, scope.clip_norm)
-        return check.of_update(eager, compiled)
+            check = Check(owners)
+            found = check.of_passes(eager, compiled, scope.has_backward)
+        else:
+            check = Check(owners, scope.optimizers.optimizers, scope.clip_norm)
+            found = check.of_update(eager, compiled)
+        # A graph with a backward pass loses such an assignment. The values do not show that while
+        # it changes nothing, as with a bound on a norm that has not been reached yet.
+        if found is None and scope.has_backward and check.assigns_to_weights:
+            return Mismatch("it assigns to the data of a parameter", False)
+        return found
 
     def _owners(self, computation: Computation) -> list[Any]:
         return [*self.models, *computation.owners, computation.compute]
