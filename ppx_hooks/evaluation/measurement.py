@@ -83,6 +83,8 @@ class Measurement:
             self._trimmed = TrimmedLoss(
                 handler.trimming, job, self._counter, self._computation, of_piece
             )
+        elif isinstance(handler, Handler) and handler.trimming is not None:
+            handler.trimming.say_unbounded(handler.say_once, "an eval_step of your own")
         self._reporter = reporter_of(models)
         self._values, self._terms = Summary(), Summary()
         self._batches, self._samples = 0, 0.0

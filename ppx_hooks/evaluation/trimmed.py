@@ -48,6 +48,8 @@ class _Trimmed(Planner):
         if self._may_cut is None and whole.size > self._max_tokens:
             self._may_cut = True
             return self(given)
+        if self._trimming is not None and whole.size > self._max_tokens:
+            self._trimming.say_unbounded(self._job.say, "an evaluation that talks to other ranks")
         sent = collectives_started(dist.group.WORLD)
         result = self._run(Plan([given], given.batch, Restorer([whole], whole, {})))
         if self._may_cut is None:

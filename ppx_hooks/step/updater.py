@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -160,6 +161,10 @@ class Updater:
                 "With accumulate, a step function must call handler.update(optimizer, loss_of): "
                 "its own batch is only the last of the micro-batches."
             )
+        if self._items is None and (trimming := self._handler.trimming) is not None:
+            trimming.say_unbounded(
+                self._handler.say_once, "a step that does without handler.update"
+            )
         reported = {} if values is None else train_values(values)
         for key, value in reported.items():
             if (count := declared_count(value)) is not None:
@@ -170,10 +175,10 @@ class Updater:
         self._precision.end_iteration()
         addends = {}
         for key, value in values.items():
-            for done in self._made:
-                if value is done.loss:
-                    self._counts[key] = done.count
-                    addends.update({key: done.addends} if done.addends else {})
+            found = [done for done in self._made if value is done.loss]
+            for done in found or [d for d in self._made if _is_copy(key, value, d.loss)]:
+                self._counts[key] = done.count
+                addends.update({key: done.addends} if done.addends else {})
         items = self._pieces[0].samples if self._items is None else self._items
         samples = None
         if self._handler.counts_given:
@@ -425,6 +430,25 @@ class Updater:
 
         optimizers[0].step(closure)
         return results[0]
+
+
+def _is_copy(key: str, value: Any, loss: Tensor) -> bool:
+    """Return whether a step's value is an update's loss in another form, such as ``loss.item()``.
+
+    Comparing with a loss on a device is a wait. So that is done only for a number that is named
+    like a loss, for which the script has had to wait already.
+    """
+    if isinstance(value, Tensor):
+        if type(value) is not Tensor or value.numel() != 1:
+            return False
+        if not value.is_cpu:
+            return value.untyped_storage() is loss.untyped_storage()
+    elif not isinstance(value, float):
+        return False
+    if not (loss.is_cpu or "loss" in key.lower()):
+        return False
+    own, other = float(value), float(loss)
+    return own == other or (math.isnan(own) and math.isnan(other))
 
 
 def _name_of(code: Any) -> str:

@@ -82,6 +82,18 @@ def test_a_loss_may_close_over_what_the_step_made_of_its_batch(name):
     assert train(handler, model, BATCHES)["train/loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("copied", [float, torch.Tensor.detach, torch.Tensor.double])
+def test_a_step_may_return_a_copy_of_the_loss_of_its_update(copied):
+    model, loss_fn = make_model(), LOSSES["two entropies"]
+
+    def step(manager, batch):
+        return {"loss": copied(handler.update("main", lambda b: loss_fn(model(b[0]), b[1])))}
+
+    handler = ppx.Handler(step=step)
+    expected = joined(loss_fn, BATCHES)[0]
+    assert train(handler, model, BATCHES)["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
 SEVERAL_TERMS = {
     "auxiliary first": LOSSES["auxiliary first"],
     "masked mean last": lambda o, t: o.square().mean() + LOSSES["masked mean"](o, t),

@@ -193,6 +193,33 @@ def test_a_row_that_is_too_long_goes_alone(capsys):
     assert capsys.readouterr().err.count("longer than max_tokens=40") == 1
 
 
+def test_a_row_that_is_too_long_with_the_padding_that_stays_is_named(capsys):
+    trained(parts.gpt2(), batches_of(rows_of("causal"), 6, left_padded), max_tokens=55)
+    assert capsys.readouterr().err.count("longer than max_tokens=55") == 1
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_checks_of_small_batches_stay_within_max_tokens(size):
+    everything = parts.Seen(model := parts.llama())
+    trained(model, batches_of(rows_of("causal", [60, 64]), size), max_tokens=64)
+    assert max(shape.numel() for shape in everything.shapes) <= 64
+
+
+def test_steps_that_take_whole_batches_say_that_max_tokens_is_not_kept(capsys):
+    class Own(ppx.Handler):
+        def train_step(self, manager, batch):
+            self.backward(model(**batch).loss)
+            self.step("main")
+
+        def eval_step(self, models, batch):
+            return super().eval_step(models, batch)
+
+    model, batches, handler = parts.llama(), batches_of(rows_of("causal")), Own(max_tokens=64)
+    parts.trainer_of(model, handler, epochs=1).run(batches)
+    ppx.Evaluator(handler, models=model).run(batches)
+    assert capsys.readouterr().err.count("max_tokens is not kept in") == 2
+
+
 def test_rows_of_one_length_go_as_the_loader_made_them():
     batches, model, plain = batches_of(rows_of("all", [9] * 12)), parts.gpt2(0.1), parts.gpt2(0.1)
     for each, trim in ((model, True), (plain, False)):

@@ -118,6 +118,11 @@ class Planner(abc.ABC):
         count = max(self._job.ranks.exchange("the pieces of an update", len(cuts) if real else 1))
         if real and len(parts) == 1 and len(cuts) < count:
             cuts = self._cuts(parts[0], at_least=count)
+        if any(len(cut.rows) == 1 and cut.size > self._max_tokens for cut in cuts):
+            self._job.say(
+                f"A row that is longer than max_tokens={self._max_tokens}, with any padding that "
+                "trim keeps, gets a pass of its own."
+            )
         self._largest = max((cut.size for cut in cuts if len(cut.rows) > 1), default=0)
         self.unit = "positions" if last.widths else "samples"
         pieces = list(map(self._piece, cuts)) if real else []
@@ -188,8 +193,6 @@ class Planner(abc.ABC):
         lengths, pass_cost = table.lengths, self._pass_cost()
         groups = grouping.group(lengths, grouping.Budget(ample, most_rows, pass_cost), at_least)
         sizes = [len(rows) * grouping.width_of(lengths[rows]) for rows in groups]
-        if max(sizes) > bound == self._max_tokens:
-            self._job.say(f"A row that is longer than max_tokens={bound} gets a pass of its own.")
 
         def cost(passes: list[int]) -> float:
             return self._repeats(len(passes)) * (sum(passes) + pass_cost * len(passes))
@@ -255,7 +258,9 @@ class Planner(abc.ABC):
                 self._verdicts[form] = verdict
 
     def _sample(self, table: RowTable, rows: int) -> RowTable:
-        return table.sample(rows, min(self._most, self._max_tokens))
+        bound = min(self._most, self._max_tokens)
+        # The experiment on the loss doubles a lone row.
+        return table.sample(rows, bound if rows > 1 else bound // 2)
 
     def _rows_for_loss(self, table: RowTable) -> RowTable:
         """Return a few untrimmed rows, on which to find out what the loss is a mean over."""

@@ -1,7 +1,7 @@
 """What a Handler keeps for trimming, and the hint for one that does not trim."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,11 @@ class Trimming:
     def verdicts(self, loss: str) -> dict[str, TrimVerdict]:
         """Return those of a loss, by the form of a batch. Checkpoints hold what is added."""
         return self._verdicts.setdefault(loss, {})
+
+    def say_unbounded(self, say: Callable[[str], None], where: str) -> None:
+        """Say where batches go whole, if the script relies on a bound."""
+        if self.max_tokens is not None:
+            say(f"max_tokens is not kept in {where}.")
 
     def state_dict(self) -> dict[str, Any]:
         """Return the verdicts."""
