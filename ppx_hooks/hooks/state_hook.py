@@ -11,7 +11,7 @@ from ppx_hooks._support.internals.modules import buffer_slots
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger
+from ppx_hooks.triggers import IntervalTrigger, ManualScheduleTrigger, ManualTrigger
 
 
 class StateHook(nn.Module, abc.ABC):
@@ -152,13 +152,18 @@ class _InRun(StockExtension):
     def __init__(self, hook: StateHook) -> None:
         self._hook, self.name = hook, type(hook).__name__
         self.trigger = ManualScheduleTrigger([], "iteration")  # Without another, it always acts.
-        self.is_open, self._gated = True, False
+        self.is_open, self._gated, self._opened_at = True, False, -1
+        self._closing = ManualTrigger()
+        self._closing.agreed = True  # It follows this rank's own firings, and needs no vote.
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
-        trigger = manager.entry_of(self).trigger
-        always = isinstance(trigger, IntervalTrigger) and trigger.each_iteration
-        self._gated = trigger is not self.trigger and not always
+        entry = manager.entry_of(self)
+        always = isinstance(entry.trigger, IntervalTrigger) and entry.trigger.each_iteration
+        self._gated = entry.trigger is not self.trigger and not always
         self.is_open = not self._gated
+        if self._gated:
+            # Its turn comes before the firing's, so it closes what the last tick has opened.
+            manager.extend(self._close, f"{self.name}/close", self._closing, entry.priority + 1)
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._hook._run = self  # `finalize` has cleared it, if the run goes on after Ctrl-C.
@@ -167,10 +172,14 @@ class _InRun(StockExtension):
 
     def __call__(self, manager: ExtensionsManager) -> None:
         if self._gated and self._hook._at_firing():
-            self.is_open = True
+            self.is_open, self._opened_at = True, manager.iteration
+            self._closing.fire()
 
-    def after_train_iter(self, manager: ExtensionsManager) -> None:
-        self.is_open = not self._gated
+    def _close(self, manager: ExtensionsManager) -> None:
+        # An event between the update and this tick may have opened it for the next update.
+        self.is_open = manager.iteration == self._opened_at
+        if self.is_open:
+            self._closing.fire()
 
     def finalize(self, manager: ExtensionsManager) -> None:
         self._hook.deregister()

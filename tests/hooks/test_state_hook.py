@@ -155,6 +155,14 @@ def test_a_trigger_gates_it(trigger, options, updates):
     assert gated(trigger, **options) == updates
 
 
+def test_it_still_acts_in_a_forward_pass_right_after_that_update():
+    class Again:
+        def after_train_iter(self, manager):
+            manager.models["main"](manager.batch[0])
+
+    assert gated((4, "iteration"), Again()) == [5, 6, 9, 10]
+
+
 def test_the_gate_and_the_hooks_buffers_resume():
     with pytest.raises(Killed):
         gated((3, "iteration"), ext.Checkpoint(), kill_at(8))
