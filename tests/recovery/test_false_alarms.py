@@ -61,6 +61,32 @@ def test_asking_older_weights_leaves_no_trace(name, answers):
     assert events("True") == []
 
 
+class Writer(nn.Linear):
+    """Its forward pass writes in place to a frozen parameter, to an attribute and to its input."""
+
+    def __init__(self):
+        super().__init__(2, 1)
+        self.centre, self.calls = nn.Parameter(torch.zeros(2), False), torch.zeros(())
+
+    def forward(self, inputs):
+        self.centre.data.lerp_(inputs.mul_(0.9).mean(0), 0.1)
+        return super().forward(inputs - self.centre) + 1e-3 * self.calls.add_(1)
+
+
+def test_what_a_forward_pass_writes_in_place_is_put_back_after_the_question(answers):
+    def train(out_dir, *extensions):
+        seed()
+        model = Writer()
+        options = {"optimizers": torch.optim.SGD(model.parameters(), 0.05), "max_epochs": 1}
+        options |= {"models": model, "out_dir": out_dir, "extensions": extensions}
+        batches = [(x, x[:, :1] + 9 * (n > 30)) for n, x in enumerate(torch.randn(45, 16, 2))]
+        ppx.Trainer(ppx.Handler(F.mse_loss), **options).run(batches)
+        return model.state_dict()
+
+    assert_same(train("healed", ext.Recover()), train("plain"))
+    assert answers
+
+
 def test_a_step_function_that_uses_the_handler_is_called_once_an_iteration(answers):
     calls = []
     step = lambda manager, batch: calls.append(0) or with_update(manager, batch)  # noqa: E731

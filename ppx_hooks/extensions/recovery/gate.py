@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.reporters import reports_apart
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.buffers import BufferBackup
@@ -26,6 +27,7 @@ from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.step import gradients
 from ppx_hooks.step.accumulation import Passes, UpdateLoss
+from ppx_hooks.step.sandbox import WatchingSandbox
 from ppx_hooks.step.updater import MakePasses
 
 
@@ -83,8 +85,10 @@ class UpdateGate:
         self._older_loss: float | None = None
         if self.needs_answer(name):
             passes, unsynchronised = trial(), gradients.unsynchronised(self._models)
-            # If the batch cannot be split, the update itself will meet that too.
-            with self.asking(optimizers), unsynchronised, contextlib.suppress(CannotSplitError):
+            # A forward pass may write in place to a codebook, a momentum encoder or its batch.
+            watched = WatchingSandbox(self.holders).watched()
+            too_large = contextlib.suppress(CannotSplitError)  # The update will meet that too.
+            with self.asking(optimizers), unsynchronised, watched, dynamo.eagerly(), too_large:
                 self._older_loss = self._fit(make_passes, passes, ())[2].value
             gradients.resume_buffer_broadcasts(self._models)
 
