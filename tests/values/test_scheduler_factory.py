@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.manager import test_totals
+from tests.runs.parts import at
 from tests.support import Killed, assert_same, kill_at, make_loader, make_trainer, weights
 from tests.values.parts import timm_schedulers
 
@@ -116,6 +117,23 @@ def test_a_changed_plan_is_refused_adopted_or_kept(name):
     with pytest.raises(Killed):
         run("keep", "c", kill_at(10), max_iterations=11)
     assert run("raise", "c", max_iterations=11) == [expected(0.1, 12, n) for n in (9, 10)]
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine"])
+def test_an_adopted_plan_outlasts_a_rollback_to_before_the_change(name):
+    old, _ = scheduled(FACTORIES[name], max_iterations=3)
+    old.run(make_loader())
+
+    def go_back(manager):
+        manager.load_state_dict(old.state_dict(), changed="adopt")
+
+    trainer, rates = scheduled(FACTORIES[name], max_iterations=8, lr=0.2)
+    trainer.load_state_dict(old.state_dict(), changed="adopt")
+    trainer.extend(at(6, lambda manager: manager.at_cut(go_back)))
+    trainer.run(make_loader())
+    straight, expected = scheduled(FACTORIES[name], max_iterations=8, lr=0.2)
+    straight.run(make_loader())
+    assert rates == pytest.approx(expected[3:6] + expected[3:])
 
 
 def test_a_plateau_and_a_second_optimizer():

@@ -274,6 +274,8 @@ class LRScheduler(StockExtension):
                     warnings.simplefilter("ignore")  # torch misses the optimizer's steps.
                     self._step(self._progress.steps)
 
+    after_rollback = before_train  # It may lead to a checkpoint from before the script changed.
+
 
 def _drives(known: Any, optimizer: torch.optim.Optimizer) -> bool:
     """Return whether `known` is the optimizer, or a wrapper that has its groups."""
