@@ -1,9 +1,11 @@
 """MLflow and WandB, with their real clients: a store in a folder, and W&B offline."""
 
+import enum
 import http.server
 import json
 import math
 import os
+import pickle
 import random
 import socket
 import struct
@@ -98,6 +100,12 @@ def test_a_fresh_start_a_branch_and_an_older_checkpoint_each_get_a_run(in_thread
     tracked(logs[3], saves=ext.Checkpoint(resume="fresh"))
     assert len({log.run_id for log in logs}) == len(mlflow_runs()) == 4
     assert [history(log.run_id)[0][0] for log in logs] == [2, 8, 2, 2]
+
+
+def test_a_name_of_the_scripts_own_class_reaches_the_clients_process_as_plain_text():
+    name = enum.Enum("Names", {"FIRST": "digits"}, type=str).FIRST  # It cannot be pickled.
+    for log in ext.MLflow(name), ext.WandB(name, notes=name, tags=name):
+        assert "digits" in pickle.loads(pickle.dumps(log._options)).values()
 
 
 def test_mlflow_takes_any_key_and_value(in_thread):

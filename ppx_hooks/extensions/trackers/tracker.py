@@ -190,7 +190,7 @@ class WandB(Tracker):
         self._options: dict[str, Any] = _texts(project=project, name=name, entity=entity, dir=dir)
         self._options |= _texts(group=group, job_type=job_type, notes=masked(notes), mode=mode)
         if tags is not None:
-            self._options["tags"] = masked([tags] if isinstance(tags, str) else [*map(str, tags)])
+            self._options["tags"] = masked([*map(str, [tags] if isinstance(tags, str) else tags)])
 
     def _service(self, manager: ExtensionsManager) -> Service | ServiceProcess:
         if (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
@@ -207,4 +207,6 @@ def _texts(**given: Any) -> dict[str, Any]:
     for name, value in given.items():
         if not isinstance(value, str | os.PathLike | None):
             raise TypeError(f"{name} must be text, not {value!r}. Keys go in keys=.")
-    return {name: value and os.fspath(value) for name, value in given.items()}
+    # The client's process could not unpickle a text of the script's own class, such as an enum.
+    plain: dict[str, Any] = json.loads(json.dumps(given, default=os.fspath))
+    return plain
