@@ -105,7 +105,7 @@ LIKE_ONE_PROCESS = {
 
 def experts_as_units(out):
     """The ranks agree in the first update, so each is new to its path only in the second."""
-    trainer = trainer_of(Layers(), out, strategy="fsdp", units=nn.Linear)
+    trainer = trainer_of(Layers(), out, strategy="fsdp", units=[nn.Linear])
     return error_of(lambda: trainer.run(routed([0, 0, 0, 0, 1, 1, 3, 3], 4))), trainer.iteration
 
 

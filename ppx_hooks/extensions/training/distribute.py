@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import torch
@@ -37,7 +37,7 @@ from ppx_hooks.step.handler import Handler
 from ppx_hooks.storage import PathOrUrl
 from ppx_hooks.triggers import On
 
-Classes = type[nn.Module] | tuple[type[nn.Module], ...]
+Classes = type[nn.Module] | Collection[type[nn.Module]]
 
 
 class Distribute(StockExtension):
@@ -106,6 +106,7 @@ class Distribute(StockExtension):
             raise ValueError("A plan needs a tensor axis. Give mesh={'tensor': 2}, for instance.")
         if units is not None and not (self._is_sharded or self._recomputes):
             raise ValueError("units says how FSDP shards a model. Give strategy='fsdp' too.")
+        units = tuple(units) if isinstance(units, list | set | frozenset) else units
         if mixed_precision is not None:
             options |= meshes.mixed_precision(mixed_precision, self._is_sharded, options)
         wrapping.check_options("fsdp" if self._is_sharded else "ddp", options)
