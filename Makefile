@@ -46,7 +46,8 @@ COMPILED := tests/step/test_compiled.py tests/step/test_compiled_check.py \
 RECENT := $(COMPILED) tests/manager/test_on_ranks.py
 PYTEST_WITH = $(UV) run --isolated --no-project --python $(1) --with torch==$(2) \
 	--with hypothesis,pytest,pytest-timeout,pytest-xdist \
-	--with datasets,setuptools,torchdata,torchmetrics,transformers --with-editable ".[plot]" python -m pytest -q
+	--with datasets,setuptools,torchdata,torchmetrics,transformers,webdataset \
+	--with-editable ".[plot]" python -m pytest -q
 
 versions: oldest middle newest
 
