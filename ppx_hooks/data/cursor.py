@@ -1,10 +1,11 @@
 """What a feed needs from a kind of data, and the simplest kind: a list."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ppx_hooks._support.rng import State
+from ppx_hooks.data.declared import Declared
 from ppx_hooks.data.failures import Failure, Failures
 
 #: A place in the data. Calling it, however much later, describes that place for a checkpoint.
@@ -44,11 +45,13 @@ class Cursor(abc.ABC):
         ends_alike: Whether a pass is sure to be equally long on all ranks.
         parts: The number of parts into which the run has split its stream.
         reader: What runs the loader, unless that is a list.
+        parts_with_state: Those whose state a place holds, and a resume loads.
     """
 
     is_saved = ends_alike = False
     sees_all, parts = True, 1
     reader: Any = None
+    parts_with_state: Sequence[Declared] = ()
 
     def length(self) -> int | None:
         """Return the number of batches in a pass, as far as it is known."""
@@ -79,6 +82,16 @@ class Cursor(abc.ABC):
 
     def resume(self) -> None:  # noqa: B027
         """Get ready for the rest of the pass that `seek` found. All ranks call this together."""
+
+    def present(self, will_save: bool, is_ahead: bool) -> Place:
+        """Note the states that other code may have changed, which reading again cannot bring back.
+
+        `is_ahead` says that a batch has been fetched since the place that is saved with them.
+        """
+        return dict
+
+    def catch_up(self, present: State) -> None:  # noqa: B027
+        """Load what `present` gave, once the cursor has been brought as far as it stood then."""
 
     def resized(self, state: State, ranks_before: int) -> tuple[State, int] | None:
         """Translate rank 0's place on another number of ranks, and give its new position.

@@ -25,6 +25,8 @@ class Declared:
     def __init__(self, parts: Mapping[str, Any] | None = None) -> None:
         self.parts = dict(parts or {})
         self._seconds = 0.0
+        self._copied: State = {}
+        self._is_put_off = False  # Whether the latest `note` has left the copying until later.
 
     def __len__(self) -> int:
         return len(self.parts)
@@ -34,13 +36,24 @@ class Declared:
         if not self.parts:
             return {}
         began = time.thread_time()
-        states = {name: copy.deepcopy(part.state_dict()) for name, part in self.parts.items()}
+        self._copied = {name: copy.deepcopy(part.state_dict()) for name, part in self.parts.items()}
         self._seconds = time.thread_time() - began
-        return states
+        return self._copied
 
     def note(self, will_save: bool) -> Callable[[], State]:
         """Return what gives their present states. Slow ones wait until then, unless `will_save`."""
-        return self.capture().copy if will_save or self._seconds < _CHEAP else self.capture
+        self._is_put_off = not will_save and self._seconds >= _CHEAP
+        return self.capture if self._is_put_off else self.capture().copy
+
+    def may_have_moved(self) -> bool:
+        """Return whether a fetch may have changed a state that `note` has not copied."""
+        changed = self.differing(self._copied) if self._is_put_off else ()
+        return any(not isinstance(self.parts[name], _Argument) for name in changed)
+
+    def differing(self, states: State) -> State:
+        """Return those of the states that their parts are not in."""
+        now = {name: part.state_dict() for name, part in self.parts.items() if name in states}
+        return {name: states[name] for name in now if digest(now[name]) != digest(states[name])}
 
     def load(self, states: State) -> None:
         """Give the parts these states."""
@@ -52,9 +65,7 @@ class Declared:
 
         Loading is more than a formality: many samplers skip ahead in their next pass after it.
         """
-        now = {name: part.state_dict() for name, part in self.parts.items() if name in states}
-        differing = {n: states[n] for n in now if digest(now[n]) != digest(states[n])}
-        self.load(differing)
+        self.load(differing := self.differing(states))
         return bool(differing)
 
     @contextlib.contextmanager

@@ -73,8 +73,9 @@ class Feed:
         self._cursor = self._own = own = choose_cursor(loader, ranks.data, self._look)
         inner = own.inner if isinstance(own, SharedStream) else own
         self._stream = inner if isinstance(inner, ReplayCursor) else None
-        traits = own.reader is not None, self._stream is not None and outline.holds_queue(loader)
-        self._can_fail, self._waits = map(
+        waits = self._stream is not None and outline.holds_queue(loader)
+        traits = own.reader is not None, waits, any(own.parts_with_state)
+        self._can_fail, self._waits, self._has_states = map(
             any, zip(*ranks.exchange("the data", traits), strict=True)
         )
         self._ends_epochs, self._saves_failures, self._warns_of_slow_resume = True, False, False
@@ -291,9 +292,17 @@ class Feed:
 
     def _place(self, will_save: bool) -> Place:
         ahead = self._ahead
-        return self._with_counters(ahead.place if ahead else self._cursor.place(will_save))
+        place = ahead.place if ahead else self._cursor.place(will_save)
+        if self._is_broken:
+            return self._with_counters(place)
+        return self._with_counters(place, self._innermost.present(will_save, ahead is not None))
 
-    def _with_counters(self, place: Place) -> Place:
+    @property
+    def _innermost(self) -> Cursor:
+        """The cursor in use, or that of the stream which it shares with other ranks."""
+        return (self._stream if self._cursor is self._own else None) or self._cursor
+
+    def _with_counters(self, place: Place, present: Place = dict) -> Place:
         counters, ahead = self._counters(), self._ahead
         return lambda: (
             counters
@@ -301,6 +310,7 @@ class Feed:
                 "cursor": place(),
                 "before_next": ahead and ahead.random,
                 "next": self._digest_of(ahead),
+                "present": present(),
                 "fingerprint": self._fingerprint,
                 "sees_all": self._own.sees_all,
                 "parts": self._own.parts,
@@ -310,8 +320,15 @@ class Feed:
 
     def _go_back(self, place: Place, random: State) -> None:
         """Let `state_dict` give the place before a failed fetch, until a state is loaded."""
-        self._frozen, self.is_before_failure = place, True
+        self._frozen = place
         self._globals.restore(random)
+        has_moved = any(parts.may_have_moved() for parts in self._cursor.parts_with_state)
+        self.is_before_failure = not (self._has_states and self._world.any("the data", has_moved))
+        if not self.is_before_failure and self._world.is_main:
+            say(
+                "No checkpoint is made here: the fetch may have changed a state of the data that "
+                "is too large to copy for each batch. A resume goes on from the latest checkpoint."
+            )
 
     def state_dict(self) -> State:
         """Return the place in the data."""
@@ -383,12 +400,13 @@ class Feed:
             self._frozen, self.is_before_failure = None, False
             return
         seek = functools.partial(self._seek, state, ranks_before, same_data, every)
+        exact = state if same_data and not is_resized else None
         with self._globals.preserved():
-            missed = self._find(seek, None if is_resized else state)
+            missed = self._find(seek, exact)
             if missed and self._world.any(
                 "another way", bool(self._stream and self._stream.distrust())
             ):
-                missed = self._find(seek, None if is_resized else state)
+                missed = self._find(seek, exact)
             if missed is None:
                 return
             cause, cure = missed
@@ -419,15 +437,22 @@ class Feed:
         Returns why a rank did not find its place, and the cure, or None if all did.
         """
         midway: list[bool] = []
-        if (missed := self._on_all_ranks(lambda: midway.append(seek()))) or not midway[0]:
+        if missed := self._on_all_ranks(lambda: midway.append(seek())):
             return missed
-        self._cursor.resume()
-        self._follow_cursor()
-        if state is None or state["before_next"] is None:
-            return None
-        self._globals.restore(state["before_next"])
-        self.has_ended()
-        return self._on_all_ranks(lambda: self._check_next(state["next"]))
+        state = state or {}
+        if midway[0]:
+            self._cursor.resume()
+            self._follow_cursor()
+            if state.get("before_next") is not None:
+                self._globals.restore(state["before_next"])
+                self.has_ended()
+
+        def finish() -> None:
+            self._check_next(state.get("next") if midway[0] else None)
+            if state.get("parts", self._own.parts) == self._own.parts:
+                self._innermost.catch_up(state.get("present", {}))
+
+        return self._on_all_ranks(finish)
 
     def _check_next(self, saved: digests.Digest | None) -> None:
         now = self._digest_of(self._ahead)

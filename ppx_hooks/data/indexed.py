@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader
 from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
 from ppx_hooks._support.rng import GLOBAL, State, set_state, state_of
-from ppx_hooks.data import loaders
+from ppx_hooks._support.serialization.as_bytes import from_bytes, to_bytes
+from ppx_hooks.data import loaders, outline
 from ppx_hooks.data.cursor import Cursor, Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared, adjustable_arguments, parts_with_state, sample_makers
-from ppx_hooks.data.passes import Pass, RecordingCursor
+from ppx_hooks.data.passes import Pass, RecordingCursor, Rereading
 from ppx_hooks.data.ranks import dealing
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import WorkerConfig, WorkerStart
@@ -40,6 +41,13 @@ class Order(RecordingCursor):
         declared = Declared(own | adjustable_arguments(loader))
         super().__init__(loader, sampler, declared, None if self.is_predictable else skip)
         self.redrawn: collections.deque[Any] = collections.deque(maxlen=0)
+        # The last batches, which workers may be loading. A changed state may not give them again.
+        self._latest: tuple[Any, ...] = ()
+        self._in_flight = loader.num_workers * (loader.prefetch_factor or 0) if own else 0
+        self._has_own_state, self._reading_changes_state = bool(own), False
+        self._is_midway = self._is_restarted = False  # These describe the latest `seek`.
+        self._after_first: State = {}
+        self._mismatch: PlaceNotFound | None = None
         self.stop()
 
     def _start(self) -> None:
@@ -54,6 +62,8 @@ class Order(RecordingCursor):
     def fetch(self) -> Loaded | None:
         if (loaded := self._fetch(self._next, not self.is_predictable)) is not None:
             self.record.evidence = _with_item(self.record.evidence, loaded.batch)
+            if self._in_flight:
+                self._latest = (*self._latest, loaded.batch)[-self._in_flight :]
         return loaded
 
     def rest(self) -> Iterator[Any]:
@@ -67,9 +77,66 @@ class Order(RecordingCursor):
 
     def seek(self, state: State | None, midway: bool, keep: int | None = 0) -> None:
         self.redrawn = collections.deque(maxlen=keep)
+        self._is_midway, self._is_restarted, self._mismatch = midway, False, None
         super().seek(state, midway)
-        if state is not None:
-            self.declared.restore(state["declared"])
+        if state is None:
+            return
+        self._latest = from_bytes(state["latest"]) if state.get("latest") else ()
+        if self._mismatch is not None:
+            # A sampler that follows the run's changes at once cannot give its indices again. Its
+            # state stands in for that, if `verify` finds that it leads to the right next ones.
+            is_changed = self.declared.differing(state["declared"])
+            if not is_changed or keep is None or len(self._latest) < keep:
+                raise self._mismatch
+            self.redrawn.extend(self._latest)
+        if self._has_own_state and self.current is not None and midway:
+            earlier = self.current.declared, self._after_first
+            self._reading_changes_state = any(map(self.declared.differing, earlier))
+        self.load(state["declared"])
+
+    def load(self, states: State) -> None:
+        """Give the sampler what the run has changed in its state, and keep its place."""
+        if not (differing := self.declared.differing(states)):
+            return
+        skips = self._has_own_state and self.current is not None and self._skips_after_a_load()
+        if skips and (self.record.ended or (self._is_midway and self._reading_changes_state)):
+            self._restart_from(self.declared, states)
+            self._is_restarted = True
+        else:
+            self.declared.load(differing)
+
+    def _skips_after_a_load(self) -> bool:
+        """Return whether a load leaves a note for the next ``iter``, such as where to begin."""
+        before = outline.checksum(self.root, [self.loader.dataset])
+        self.declared.load(self.declared.capture())
+        return outline.checksum(self.root, [self.loader.dataset]) != before
+
+    def verify(self, evidence: int | None) -> None:
+        """If `seek` has relied on a state, raise unless the indices since give this `evidence`."""
+        is_in_doubt = self._mismatch or (self._is_restarted and evidence is not None)
+        if is_in_doubt and evidence != self.record.evidence:
+            raise self._other_indices()
+
+    def place(self, will_save: bool) -> Place:
+        place, latest = super().place(will_save), self._latest
+
+        def described() -> State:
+            with contextlib.suppress(TypeError):  # A dataset's keys may be any objects.
+                return place() | {"latest": to_bytes(latest) if latest else None}
+            return place()
+
+        return described
+
+    def _read_passes(self, passes: list[Rereading]) -> None:
+        if not (self._is_midway and self._has_own_state):
+            return super()._read_passes(passes)
+        for record, count in passes[:-1]:
+            self._read_again(record, count, loads=False)
+        try:
+            super()._read_passes(passes[-1:])
+        except PlaceNotFound as error:
+            self._mismatch = error
+        return None
 
     def _compare(self, record: Pass, count: int | None) -> None:
         self.redrawn.clear()
@@ -78,15 +145,20 @@ class Order(RecordingCursor):
         while drawn != most and (loaded := self._fetch_again(record, drawn)) is not None:
             drawn, evidence = drawn + 1, _with_item(evidence, loaded.batch)
             self.redrawn.append(loaded.batch)
+            if drawn == 1 and self._has_own_state:
+                self._after_first = self.declared.capture()
         if count is None and record.evidence is None:
             record.read, record.evidence = drawn, evidence
         elif count is None and (drawn, evidence) != (record.read, record.evidence):
-            raise PlaceNotFound(
-                f"{type(loaders.unbatched(self.root)).__name__} gave other indices when its pass "
-                "was drawn again",
-                "Put the data back, seed what the sampler draws from, or give it state_dict and "
-                "load_state_dict for whatever changes in it.",
-            )
+            raise self._other_indices()
+
+    def _other_indices(self) -> PlaceNotFound:
+        return PlaceNotFound(
+            f"{type(loaders.unbatched(self.root)).__name__} gave other indices when its pass was "
+            "drawn again",
+            "Put the data back, seed what the sampler draws from, or give it state_dict and "
+            "load_state_dict for whatever changes in it.",
+        )
 
     def _miss_end(self, error: PlaceNotFound) -> None:
         if not self.declared:  # Otherwise its state is loaded next, and makes up for it.
@@ -136,6 +208,7 @@ class IndexedCursor(Cursor):
             Reader(loader),
             sample_makers(loader),
         )
+        self.parts_with_state = self._order.declared, self._dataset
         self._setup, self._read, self._idle = _Setup(), 0, 0
         self._indices: Iterable[Any] | None = None  # Those of a pass that the reader has not begun.
         self._share: dealing.Rounds | None = None
@@ -276,6 +349,19 @@ class IndexedCursor(Cursor):
             "num_workers": self._loader.num_workers,
             "dataset": dataset(),
         }
+
+    def present(self, will_save: bool, is_ahead: bool) -> Place:
+        if not is_ahead:  # The place has it all.
+            return dict
+        order, dataset = self._order.declared.note(will_save), self._dataset.note(will_save)
+        evidence = self._order.record.evidence
+        return lambda: {"order": order(), "dataset": dataset(), "evidence": evidence}
+
+    def catch_up(self, present: State) -> None:
+        self._order.verify(present.get("evidence"))
+        if present:
+            self._order.load(present["order"])
+            self._dataset.restore(present["dataset"])
 
     def resized(self, state: State, ranks_before: int) -> tuple[State, int] | None:
         if not (state["is_whole"] and self._is_whole) and dealing.undivided(self._loader) is None:

@@ -315,6 +315,18 @@ class RecordingCursor(Cursor):
             self.generators.find()
         return loaded
 
+    def _restart_from(self, parts: Declared, states: State) -> None:
+        """Load states that count for the next ``iter``, and call that, so no later pass does."""
+        with self.generators.all.preserved():
+            is_over = self.record.ended or self._next() is None
+            parts.load(states)
+            self._start()
+            if is_over:
+                self.record.ended = True
+                if self._next() is not None or parts.differing(states):
+                    self.stop()  # These states stand for the start of the next pass.
+                    parts.load(states)
+
     def _draw_as_in(self, record: Pass, number: int) -> None:
         """Put the generators where other code had left them before that call."""
         if number in record.log:

@@ -10,7 +10,7 @@ from ppx_hooks._support.console.notebook import new_bar
 from ppx_hooks._support.internals import hugging_face
 from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, drawn_between
 from ppx_hooks.data import digests, loaders, outline
-from ppx_hooks.data.cursor import Loaded, PlaceNotFound
+from ppx_hooks.data.cursor import Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared, parts_with_state
 from ppx_hooks.data.passes import Pass, RecordingCursor, Rereading
 from ppx_hooks.data.reader import Reader
@@ -176,11 +176,21 @@ class ReplayCursor(RecordingCursor):
             hugging_face.forget_loaded_states(part for _, part in outline.parts_of(self.loader))
         if state is not None and saved:
             self.reader.worker_random = saved["worker_random"]
-            # A stream has been read to its place. Other parts, such as a collator, have no place.
-            others = {n: p for n, p in self.declared.parts.items() if not isinstance(p, Iterable)}
-            Declared({} if midway else others).restore(state["declared"])
+            if not midway:
+                self._placeless().restore(state["declared"])
         elif state is not None and was_used:
             self.declared.restore(state["declared"])
+
+    def _placeless(self) -> Declared:
+        """Return the parts that have a state but no place in the data, such as a collator."""
+        parts = self.declared.parts
+        return Declared({n: part for n, part in parts.items() if not isinstance(part, Iterable)})
+
+    def present(self, will_save: bool, is_ahead: bool) -> Place:
+        return {"declared": self._placeless().capture()}.copy if will_save else dict
+
+    def catch_up(self, present: State) -> None:
+        self._placeless().restore(present.get("declared", {}))
 
     @property
     def _has_memory(self) -> bool:

@@ -1,5 +1,6 @@
 """A loader or a stream with a ``state_dict``. It resumes by that, and is verified."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,11 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from ppx_hooks._support.internals import data_loader, hugging_face
 from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import State
-from ppx_hooks._support.serialization.as_bytes import from_bytes
+from ppx_hooks._support.serialization.as_bytes import from_bytes, to_bytes
 from ppx_hooks.data import anchors, digests, loaders
 from ppx_hooks.data.cursor import Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared, parts_with_state
-from ppx_hooks.data.outline import Reread
+from ppx_hooks.data.outline import Reread, hugging_face_streams
 from ppx_hooks.data.passes import Pass, Rereading, recorded
 from ppx_hooks.data.replayed import ReplayCursor
 from ppx_hooks.data.workers import WorkerStart
@@ -53,8 +54,13 @@ class StatefulCursor(ReplayCursor):
             isinstance(source, IterableDataset) and not loaders.has_state(source)
             for source in self.root
         )
+        # The states of libraries' loaders and streams differ after a resume though nothing changed.
+        is_own = isinstance(self._holder, IterableDataset)
+        is_own = is_own and not hugging_face_streams(self._holder, ())
+        self._adjustable = Declared({"own": self._holder} if is_own else {})
         self._is_trusted = True
         self._loads_anchor = False  # Whether the `seek` under way does.
+        self._was_read_here = False  # Whether this process, and no worker, has read the holder.
         self._first_states: State = {}  # Those of the sources, before the first pass.
         self._previous: Pass | None = None  # The pass before the current one, with its anchors.
         self._taker: anchors.AnchorTaker | None = None
@@ -96,6 +102,7 @@ class StatefulCursor(ReplayCursor):
             record.declared = record.declared | {_SOURCES: self._sources.capture()}
             if not record.epoch:
                 self._first_states = record.declared[_SOURCES]
+        self._was_read_here |= not self.reader.num_workers
         super()._start()
 
     def _next_new(self) -> Loaded | None:
@@ -125,9 +132,37 @@ class StatefulCursor(ReplayCursor):
     def place(self, will_save: bool) -> Place:
         place, previous = super().place(will_save), self._previous
         # Until a pass has anchors, the way to it leads through the end of the one before it.
-        is_needed = previous and previous.anchors and not self._is_anchored(self.record)
+        current = self.current
+        is_needed = previous and previous.anchors and current and not self._is_anchored(current)
         own = {"previous": vars(previous) if is_needed else None, "is_trusted": self._is_trusted}
-        return lambda: place() | own
+        return lambda: place() | own | {"unread": self._state_for_new_workers()}
+
+    # What the run changes in a stream, such as the weights of a mixture, comes after any anchor.
+
+    @functools.cached_property
+    def _origin(self) -> Declared:
+        """The script's stream below the steps of `ppx.streams`, which hold nothing until read."""
+        stream = self._holder
+        while hasattr(stream, "reads_source_again"):
+            stream = stream.source
+        return Declared({"own": stream} if self._adjustable and loaders.has_state(stream) else {})
+
+    def _state_for_new_workers(self) -> bytes | None:
+        """Return the state of a stream of which only copies are read, a new one in each pass."""
+        is_copied = self.reader.num_workers and not self.reader.is_persistent
+        return _as_bytes(self._origin) if is_copied and not self._was_read_here else None
+
+    def present(self, will_save: bool, is_ahead: bool) -> Place:
+        present = super().present(will_save, is_ahead)()
+        if will_save and self.current and self.current.anchors and not self.reader.all_workers:
+            present["own"] = _as_bytes(self._adjustable)
+        return present.copy
+
+    def catch_up(self, present: State) -> None:
+        if present.get("own") and self._is_trusted and self.current is not None:
+            if self._adjustable.differing(states := from_bytes(present["own"])):
+                self._restart_from(self._adjustable, states)
+        super().catch_up(present)
 
     def _is_anchored(self, record: Pass) -> bool:
         """Return whether there is an anchor for every worker that has not run out."""
@@ -146,6 +181,8 @@ class StatefulCursor(ReplayCursor):
             return super().seek(state, midway)
         if self._loaders and not self.is_used:  # Any other loader might begin a pass if asked.
             self._first_states = self._sources.capture()
+        if state.get("unread"):
+            self._origin.restore(from_bytes(state["unread"]))
         self._is_trusted &= state.get("is_trusted", True)
         has_memory = any(past.reread in ("first", "whole") for past in (*earlier, record))
         if self._is_trusted and not has_memory:
@@ -200,7 +237,8 @@ class StatefulCursor(ReplayCursor):
         return bool(is_needed) or super()._is_read_whole(record)
 
     def _load_opening_states(self, record: Pass) -> bool:
-        opening = {} if self._is_trusted else record.declared.get(_SOURCES, {})
+        may_differ = self._adjustable or not self._is_trusted
+        opening = record.declared.get(_SOURCES, {}) if may_differ else {}
         is_astray = bool(opening) and self._sources.restore(opening)
         hugging_face.forget_loaded_states(part for _, part in reachable(self.loader))
         return super()._load_opening_states(record) or is_astray
@@ -248,6 +286,12 @@ class StatefulCursor(ReplayCursor):
             loaders.set_epoch(self.loader.dataset, record.epoch or 0)
         self.generators.restore(anchor["random"])
         anchors.read_on(anchor, record.read, functools.partial(self._fetch_again, record))
+
+
+def _as_bytes(parts: Declared) -> bytes | None:
+    with contextlib.suppress(Exception):  # As for an anchor, there may be no such state.
+        return to_bytes({name: part.state_dict() for name, part in parts.parts.items()})
+    return None
 
 
 def _source_of(loader: DataLoader[Any]) -> Any:

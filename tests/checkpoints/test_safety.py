@@ -6,6 +6,7 @@ import errno
 import fractions
 import shutil
 import threading
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -192,6 +193,11 @@ class Derived:
         self.area = self.width**2
 
 
+@dataclasses.dataclass
+class Box(typing.Generic[typing.AnyStr]):
+    content: typing.AnyStr
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     rate: float
@@ -206,6 +212,7 @@ COMMON = [
     b"",
     Path("a/b"),
     2**3000,
+    Box[str]("text"),
     1j,
     {1, 2},
     range(3),

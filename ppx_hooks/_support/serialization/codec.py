@@ -78,6 +78,7 @@ def _pack_record(value: Any) -> list[Any]:
     elif dataclasses.is_dataclass(value):  # `__post_init__` may set more than the fields.
         content = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         content |= getattr(value, "__dict__", {})
+        content.pop("__orig_class__", None)  # `typing` sets it on an instance of ``Box[int]``.
     else:
         raise TypeError(f"a {'.'.join(name)}")
     if _find_class(name) is not type(value):
