@@ -187,10 +187,21 @@ class ReplayCursor(RecordingCursor):
         return Declared({n: part for n, part in parts.items() if not isinstance(part, Iterable)})
 
     def present(self, will_save: bool, is_ahead: bool) -> Place:
-        return {"declared": self._placeless().capture()}.copy if will_save else dict
+        return {"declared": self.declared.capture()}.copy if will_save else dict
 
     def catch_up(self, present: State) -> None:
-        self._placeless().restore(present.get("declared", {}))
+        self._placeless().restore(states := present.get("declared", {}))
+        if self.current is None or self.reader.all_workers:
+            return
+        # A state that reading changes may hold a place, which would count for the next pass.
+        changed, moving = map(self.declared.differing, (states, self.current.declared))
+        self.declared.load({name: own for name, own in changed.items() if name not in moving})
+        if lost := sorted(changed.keys() & moving.keys()):
+            kind = type(self.declared.parts[lost[0]]).__name__
+            warn_inexact(
+                f"the run has changed the state of its {kind}, which is read again",
+                "Give a sampler __len__, or the outermost stream state_dict and load_state_dict.",
+            )
 
     @property
     def _has_memory(self) -> bool:

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ppx_hooks import extensions as ext
 from ppx_hooks.data import anchors, declared
 from ppx_hooks.records import layout
+from tests.data.kinds import Run
+from tests.data.parts import Wrapper
 from tests.support import idle_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning")
@@ -145,6 +147,18 @@ def test_what_an_extension_changes_in_a_stream_survives_a_resume(wraps, workers,
         for iteration in (3, 4, 6, 8) if trigger[0] == 3 else (4, 5, 6):
             path = f"{straight}/checkpoints/{layout.name_of(iteration)}"
             assert run(f"{straight} {iteration}", path) == seen[iteration:], (trigger, iteration)
+
+
+def test_a_sampler_inside_a_wrapper_gets_back_what_the_run_has_changed():
+    def make():
+        return Wrapper(DataLoader(range(20), 2, sampler=Eager()))
+
+    with Run(make) as run:
+        run.steps(3)
+        run.feed.loader.inner.sampler.priorities[:4] = 1000
+        state, expected = run.state(), run.steps(8)
+    with Run(make).load(state) as run:
+        assert run.steps(8) == expected
 
 
 def test_a_changed_sampler_whose_state_leaves_out_its_place_is_refused():
