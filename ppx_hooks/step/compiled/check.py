@@ -65,7 +65,7 @@ class Check:
     """One comparison of compiled code with eager code.
 
     Args:
-        owners: The models, and the functions that compute the loss.
+        owners: The models, the functions that compute the loss, and the generators that they use.
         optimizers: Those whose step is part of the compiled code.
     """
 
@@ -75,7 +75,6 @@ class Check:
         optimizers: Sequence[Optimizer] = (),
         clip_norm: float | None = None,
     ) -> None:
-        owners = [*owners, *_global_generators(owners)]
         self._sandbox, self._optimizers = WatchingSandbox(owners, optimizers), optimizers
         self._clip_norm = clip_norm
         self._stepped = [p for optimizer in optimizers for p in modules.parameters_of(optimizer)]
@@ -250,7 +249,7 @@ class Check:
                 yield tensor, f"{name} of model {number + 1}" if number else name
 
 
-def _global_generators(owners: Sequence[Any]) -> list[random.Random]:
+def generators_in_globals(owners: Sequence[Any]) -> list[random.Random]:
     """Return Python's generators among the globals of the files that define the owners' code.
 
     Compiled code repeats their first draw. With a rare branch, only their state shows that.

@@ -9,8 +9,9 @@ from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.internals import compiler, steps
+from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks._support.rng import GlobalGenerators
-from ppx_hooks.step.compiled.check import Check, Made, Mismatch
+from ppx_hooks.step.compiled.check import Check, Made, Mismatch, generators_in_globals
 from ppx_hooks.step.compiled.graph import LossGraph, OtherParametersError, StepGraph, digest_of
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, why_not_traceable
 from ppx_hooks.step.compiled.plan import CompilePlan, Varying
@@ -212,7 +213,9 @@ class CompiledLoss:
                         return self.latest(compute, given, may_compile=False)
                     except (compiler.NotCompiledError, OtherParametersError):
                         pass  # No graph fits, and nothing has been done.
-                self._prepare(key, compute, copy(), scope)
+                # Dynamo makes the draws of Python's generators before it calls the graph.
+                with Sandbox(self._owners(computation)).generators.preserved():
+                    self._prepare(key, compute, copy(), scope)
                 found = call.mismatch(lambda: self._check_graph(computation, copy, scope))
                 if found is None:
                     return self.latest(compute, given)
@@ -258,7 +261,8 @@ class CompiledLoss:
         return found
 
     def _owners(self, computation: Computation) -> list[Any]:
-        return [*self.models, *computation.owners, computation.compute]
+        owners = [*self.models, *computation.owners, computation.compute]
+        return [*owners, *generators_in_globals(owners)]
 
     def say_why_eager(self) -> None:
         """Say once why this loss is not compiled, if the plan rules that out."""

@@ -17,7 +17,6 @@ from ppx_hooks._support.garbage import collecting_rarely
 from ppx_hooks._support.internals import compiler
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.internals.reporters import reports_apart
-from ppx_hooks._support.rng import GlobalGenerators
 from ppx_hooks.step.compiled.accelerators import HostAndDevice
 from ppx_hooks.step.compiled.optimizers import MissingStateError, OptimizerInputs, described
 from ppx_hooks.step.compiled.progress import CompileProgress
@@ -69,11 +68,10 @@ class LossGraph:
         self.norm: Tensor | None = None
 
     def prepare(self, compute: Callable[[Any], Any], batch: Any) -> None:
-        """Compile the graph for a batch, if there is none, and run nothing."""
+        """Compile the graph for a batch, if there is none, and do not run it."""
         self._only_prepares = True
         try:
-            # Dynamo makes the draws of Python's `random` before it calls the graph.
-            with GlobalGenerators().preserved(), reports_apart(), suppress(_PreparedError):
+            with reports_apart(), suppress(_PreparedError):
                 self._guarded.compiling(compute, batch)
         finally:
             self._only_prepares = False
