@@ -11,7 +11,16 @@ from torch.optim import lr_scheduler as s
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.support import Killed, assert_same, kill_at, make_loader, make_model, seed, weights
+from tests.support import (
+    Killed,
+    assert_same,
+    kill_at,
+    make_loader,
+    make_model,
+    make_trainer,
+    seed,
+    weights,
+)
 from tests.values.parts import OPTIMIZERS, straight_and_resumed, timm_schedulers, trainer_of
 
 
@@ -383,3 +392,19 @@ def test_a_change_to_the_scripts_own_scheduler_is_named_and_can_be_adopted():
         run(18)
     state = run(18, changed="adopt")["main/CosineAnnealingLR"]["state"]
     assert (state["T_max"], state["last_epoch"]) == (18, 12)
+
+
+def test_the_heap_is_not_searched_again_at_each_save(monkeypatch):
+    trainer, searched_at, search = make_trainer(max_epochs=6), [], gc.get_referrers
+    scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizers["main"], 1)
+    trainer.extend(ext.LRScheduler(scheduler), trigger=(1, "epoch"))
+    trainer.extend(ext.Checkpoint(background=False))
+    trainer.extend(lambda _: gc.collect(), trigger=(1, "epoch"))
+
+    def noted(*objects):
+        searched_at.append(trainer.epoch)
+        return search(*objects)
+
+    monkeypatch.setattr(gc, "get_referrers", noted)
+    trainer.run(make_loader())
+    assert searched_at and max(searched_at) <= 1

@@ -18,7 +18,7 @@ from ppx_hooks._support.models import devices, modules
 from ppx_hooks.checkpoints.finite import Reading, floats_in
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
-from ppx_hooks.reporting.summaries import weigh
+from ppx_hooks.reporting.summaries import as_number, weigh
 from ppx_hooks.step.forward import Outputs
 from ppx_hooks.triggers import ManualTrigger
 from ppx_hooks.triggers.values import check_key
@@ -211,4 +211,4 @@ def _first_of(weight: Tensor, default: float) -> Any:
     It is clamped, since a run may set a weight to infinity on purpose, as a mask.
     """
     parts = (part for part in floats_in(weight) if part.numel())
-    return next((part[(0,) * part.ndim].clamp(-1, 1) for part in parts), default)
+    return next((as_number(part[(0,) * part.ndim].clamp(-1, 1)) for part in parts), default)

@@ -230,7 +230,8 @@ def _referrers(targets: list[Any]) -> list[Any]:
     # Neither a module's globals nor a table of optimizers alone is worth a second search.
     tables = [t for t in found if type(t) is dict and "__builtins__" not in t]
     if tables := [t for t in tables if not all(isinstance(v, Optimizer) for v in t.values())]:
-        found += gc.get_referrers(*tables)
+        # This finds `found` itself. Extending that would make a cycle which holds the optimizer.
+        found = found + gc.get_referrers(*tables)
     if is_frozen:
         gc.freeze()
     return list({id(referrer): referrer for referrer in found}.values())
