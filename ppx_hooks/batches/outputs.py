@@ -103,7 +103,7 @@ def _misfit(path: Path, found: str, size: int) -> ValueError:
     )
 
 
-def joined(outputs: Sequence[Any], sizes: Sequence[int], order: Sequence[int] | None = None) -> Any:
+def joined(outputs: Sequence[Any], sizes: Sequence[int], order: np.ndarray | None = None) -> Any:
     """Join the outputs of batches of these sizes, as if they had been one batch.
 
     Tensors that differ beyond their first dimension give a list with one tensor for each sample.

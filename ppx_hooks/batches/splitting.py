@@ -90,7 +90,7 @@ def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
     return map_columns([batch], [size], lambda parts, _: rows_of(parts[0], rows, size))
 
 
-def rows_of(column: Any, rows: Sequence[int], size: int) -> Any:
+def rows_of(column: Any, rows: Sequence[int] | np.ndarray, size: int) -> Any:
     """Return some rows of one column of a batch."""
     if is_sequence(column):
         return type(column)([column[row] for row in rows])
@@ -107,8 +107,9 @@ def rows_of(column: Any, rows: Sequence[int], size: int) -> Any:
             f"it holds an array of shape {tuple(column.shape)}, whose first dimension is not its "
             f"{size} samples"
         )
-    is_slice = isinstance(rows, range) and rows.step == 1
-    return column[slice(rows.start, rows.stop) if is_slice else list(rows)]  # type: ignore[attr-defined]
+    if isinstance(rows, range) and rows.step == 1:
+        return column[rows.start : rows.stop]
+    return column[rows if isinstance(rows, np.ndarray) else list(rows)]
 
 
 def _is_shared(part: Any, size: int) -> bool:

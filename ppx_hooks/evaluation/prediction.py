@@ -98,7 +98,7 @@ class Collector:
         sizes, parts = zip(*self._kept, strict=True)
         indices = np.fromiter(itertools.chain.from_iterable(self._indices or ()), np.int64)
         is_in_order = (indices[:-1] <= indices[1:]).all()
-        return outputs.joined(parts, sizes, None if is_in_order else np.argsort(indices).tolist())
+        return outputs.joined(parts, sizes, None if is_in_order else np.argsort(indices))
 
 
 def _bar(share: Share, is_shown: bool) -> Any:
