@@ -164,14 +164,14 @@ class Evaluator(Extension):
         if self._run is not manager:  # Otherwise an interrupted run goes on.
             self._run, self._measured_at = manager, None
             look = functools.partial(fingerprint_data, self._loader)
-            self._set_data(manager.ranks.on_main("the validation data", look))
+            self._data = manager.ranks.on_main("the validation data", look)
         self._history = history_of(self._loader, manager, manager.loader)
 
-    def _set_data(self, fingerprint: Fingerprint) -> None:
-        assert self._run is not None
-        self._data, text = fingerprint, json.dumps(fingerprint, sort_keys=True, default=repr)
+    def validation_basis(self) -> tuple[str, str]:
+        """Return the prefix of its keys, and a token for the data that a run measures them on."""
+        text = json.dumps(self._data, sort_keys=True, default=repr)
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self._run.bases[self.prefix] = f"{digest}/{self._given[1] or 'all'}"
+        return self.prefix, f"{digest}/{self._given[1] or 'all'}"
 
     def __call__(self, manager: Any) -> None:
         """Evaluate as part of a run, with its events."""
@@ -216,7 +216,7 @@ class Evaluator(Extension):
         if not to_load.get("data") or self._run is None:
             return
         if (how := difference(to_load["data"], self._data)) is None:
-            self._set_data(to_load["data"])  # Augmentation may give the same data another one.
+            self._data = to_load["data"]  # Augmentation may give the same data another one.
             if self._history is not None and to_load["loader"]:
                 self._history.load_state_dict(to_load["loader"])
         elif self._run.changed != "adopt":

@@ -182,6 +182,7 @@ class Lifecycle:
             if entry.call_before_training and entry.call is not None and not progress.resumed:
                 entry.call(parts.manager)
         parts.reports.note_keys()
+        self._review_stop()
         is_over = loop.why_over() is not None and not self.snapshot.has_unfinished_tick
         self.snapshot.restore_rng_and_data(seek=not is_over)
         if progress.resumed:  # The time to find the place in the data does not count as training.
@@ -199,6 +200,13 @@ class Lifecycle:
             loop.finish_iteration()
         if progress.stopped:
             self.finish()
+
+    def _review_stop(self) -> None:
+        """Let a resumed run go on, unless the extension that stopped it would still do so."""
+        if (name := self._progress.stopped_by) is not None:
+            entry = self._registry.by_name.get(name)
+            if entry is None or entry.optional("still_stops") is False:
+                self._progress.stop_reason = None
 
     def say_why_over(self) -> None:
         """Tell the user why a run that is started again makes no update."""

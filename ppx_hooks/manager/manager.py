@@ -276,7 +276,6 @@ class ExtensionsManager:
 
     reported: set[str] = view("reports.keys", "Every key that the run has reported.")
     windows: Windows = view("reports.windows", "It has the `latest` means, and the `gauges`.")
-    bases: dict[str, str] = view("reports.bases", "By prefix, a token for an evaluator's data.")
 
     def window(self, name: str, keys: Collection[str] | None = None) -> Window:
         """Return a window that collects what is reported from now on, and is saved by `name`."""
@@ -288,7 +287,9 @@ class ExtensionsManager:
 
     def basis_of(self, key: str) -> str | None:
         """Return a token for the data that `key` is measured on. Compare only values of one."""
-        return self._parts.reports.basis_of(key)
+        bases = dict(filter(None, (entry.optional("validation_basis") for entry in self.entries)))
+        fitting = [prefix for prefix in bases if not prefix or key.startswith(f"{prefix}/")]
+        return bases[max(fitting, key=len)] if fitting else None
 
     def say(self, text: str) -> None:
         """Tell the user something, once for all ranks."""
@@ -397,14 +398,10 @@ class ExtensionsManager:
         """End the run after this iteration.
 
         It stays ended until a limit is raised, or the extension that is named `by` is removed or
-        calls `withdraw_stop`. `agreed` promises that all ranks call this now, and spares a vote.
+        has a ``still_stops()`` that returns False. `agreed` promises that all ranks call this now,
+        and spares a vote.
         """
         self._progress.ask_to_stop(masked(reason), by, agreed or self.ranks.size == 1)
-
-    def withdraw_stop(self, by: str) -> None:
-        """Let a resumed run go on, if the extension that is named `by` had stopped it."""
-        if self._progress.stopped_by == by:
-            self._progress.stop_reason = None
 
     # Evaluations.
 

@@ -45,7 +45,6 @@ class Reports:
         addends: By key, a value of the update that is a sum of several means, and those means.
         kinds: The keys of the observation that were reported as `Last` or as `Sum`.
         keys: Every key that the run has reported.
-        bases: By prefix of keys, a token for the data that an evaluator measures them on.
         is_kept_open: Whether the observation waits for the next iteration.
     """
 
@@ -56,7 +55,6 @@ class Reports:
         self.addends: Mapping[str, tuple[Any, Addends]] = NO_ADDENDS
         self.kinds: dict[str, str] = {}
         self.keys: set[str] = set()
-        self.bases: dict[str, str] = {}
         self.windows = Windows(self, ranks)
         self.is_kept_open = False
 
@@ -131,11 +129,6 @@ class Reports:
                     f"A value was reported under {key!r}. Keys must be text, as in 'class/{key}'."
                 )
             self.keys.add(key)
-
-    def basis_of(self, key: str) -> str | None:
-        """Return the token of the evaluator whose prefix `key` has, if there is one."""
-        fitting = [prefix for prefix in self.bases if not prefix or key.startswith(f"{prefix}/")]
-        return self.bases[max(fitting, key=len)] if fitting else None
 
     def warn_outside(self) -> Callable[[], Any]:
         """Warn of each key that is reported where no reporter listens. Return what ends that."""

@@ -352,9 +352,9 @@ def test_a_damaged_best_is_named_at_the_resume(capsys, harm, word):
 def test_values_of_another_basis_are_never_compared(capsys):
     def train(epochs, basis, value):
         def evaluate(manager):
-            manager.bases["val"] = basis
             ppx.report({"val/loss": value})
 
+        evaluate.validation_basis = lambda: ("val", basis)
         trainer = idle_trainer(max_epochs=epochs, extensions=[ext.KeepBest("val/loss", "min")])
         trainer.extend(evaluate, priority=300)
         trainer.extend(ext.Checkpoint())

@@ -174,6 +174,25 @@ def test_a_stop_lasts_until_a_limit_is_raised(capsys):
     assert "enough" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("then", "expected"), [("is silent", 3), (True, 3), (False, 8), ("is removed", 8)]
+)
+def test_a_stop_by_an_extension_lasts_while_that_stands_by_it(then, expected):
+    def stopper(manager):
+        if manager.iteration == 3:
+            manager.stop("enough", by="stopper")
+
+    def run(*extensions):
+        trainer = idle_trainer(extensions=[ext.Checkpoint(), *extensions])
+        trainer.run(range(4))
+        return trainer.iteration
+
+    assert run(stopper) == 3
+    if isinstance(then, bool):
+        stopper.still_stops = lambda: then
+    assert (run() if then == "is removed" else run(stopper)) == expected
+
+
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt, StopIteration])
 @pytest.mark.parametrize("source", ["step", "loader", "extension"])
 def test_any_error_finalizes_once_and_is_raised_first(source, error, capsys):

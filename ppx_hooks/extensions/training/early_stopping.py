@@ -45,8 +45,10 @@ class EarlyStopping(StockExtension):
         if not manager.resumed or not same_basis(self._basis, basis):
             self.best, self._waited = None, 0
         self._basis = basis
-        if self._waited < self.patience:
-            manager.withdraw_stop(self.name)
+
+    def still_stops(self) -> bool:
+        """Return whether a run that this has stopped stays so when it is resumed."""
+        return self._waited >= self.patience
 
     def __call__(self, manager: ExtensionsManager) -> None:
         value = self._window.take().get(self.key)

@@ -330,8 +330,6 @@ class Snapshot:
             return
         parts.data.restore_accumulation(state["accumulation"])
         entries = parts.registry.by_name
-        if parts.registry.sealed and self._progress.stopped_by not in (None, *entries):
-            self._progress.stop_reason = None
         own = self._own(state) or {}
         groups: list[tuple[Mapping[str, Any], ByName]] = [
             (entries, differences.applied(state["extensions"], own.get("extensions", {}))),
