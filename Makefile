@@ -6,12 +6,8 @@ BIN := .venv/bin
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
 
-# These tests fork thousands of processes. That takes twice as long from one that has imported the
-# libraries of all other tests, so they are a pytest run of their own.
-FORKING := tests/data tests/recovery tests/manager
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup -q
 test: .venv/.dev
-	$(PYTEST) $(FORKING); first=$$?; $(PYTEST) $(addprefix --ignore=,$(FORKING)) && exit $$first
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
