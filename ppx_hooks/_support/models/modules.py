@@ -48,6 +48,8 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def plain_name(model: nn.Module, name: str) -> str:
     """Return the dotted `name` as it would be if no part of `model` were wrapped."""
+    if "module." not in f"{name}." and COMPILED not in name:
+        return name
     kept = []
     module: nn.Module | None = model
     for part in name.split("."):
