@@ -1,13 +1,13 @@
 """A consistent copy of the state, in host buffers that are kept from one save to the next."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ppx_hooks._support.internals import sharded_tensors
 from ppx_hooks._support.models import devices, modules
 from ppx_hooks._support.serialization import codec
 
@@ -49,14 +49,24 @@ class Stage:
         self._in_use += [(forms[key], copy) for key, copy in copies.items()]
         for device in {dense[key].device for key in far}:
             devices.wait_for(device)
+        host_mesh_of = functools.cache(_host_mesh_of)
 
         def staged(tensor: Any) -> Any:
             copy = copies.get(identities[id(tensor)])
             if copy is None:
                 return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
-            return sharded_tensors.with_shard(tensor, copy) if modules.is_sharded(tensor) else copy
+            if not modules.is_sharded(tensor):
+                return copy
+            mesh, form = tensor.device_mesh, {"shape": tensor.shape, "stride": tensor.stride()}
+            return tensor.from_local(copy, host_mesh_of(mesh), tensor.placements, **form)
 
         return codec.map_tensors(state, staged)
+
+
+def _host_mesh_of(mesh: Any) -> Any:
+    """Return the same mesh on the host. A DTensor would move its shard to its mesh's device."""
+    names = tuple(map(str, range(mesh.ndim)))
+    return mesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=names)
 
 
 def is_dense(tensor: Tensor) -> bool:

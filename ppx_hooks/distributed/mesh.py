@@ -13,7 +13,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support import arguments
-from ppx_hooks._support.internals.sharded_tensors import set_timeout
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.optimizers import load_optimizer
 from ppx_hooks.distributed import export, launch, wrapping
@@ -140,20 +139,29 @@ def device_meshes(
     sizes: Sizes, kind: str, timeout: datetime.timedelta, given: Any
 ) -> tuple[Any, Any]:
     """Return torch's meshes for FSDP and for the tensor axis, if any. All ranks call it."""
-    from torch.distributed.device_mesh import init_device_mesh
-
     if _is_device_mesh(given) and sizes.tensor == 1 and given.ndim < 3 and sizes.shard > 1:
         return given, None
     # FSDP needs an axis to shard over, though one of a single rank will do.
     axes = {axis: n for axis, n in sizes._asdict().items() if n > 1 or axis == "shard"}
-    made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, sizes)
+    made, key = _MESHES.setdefault(torch.distributed.group.WORLD, {}), (kind, sizes, timeout)
     if key not in made:  # Its groups hold memory until the end, so a script's runs share it.
-        made[key] = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    for group in made[key].get_all_groups():
-        if group is not torch.distributed.group.WORLD:  # The script may have made that one.
-            set_timeout(group, timeout)
+        made[key] = _new_mesh(kind, axes, timeout)
     data = made[key][tuple(axis for axis in axes if axis != "tensor")]
     return data, made[key]["tensor"] if sizes.tensor > 1 else None
+
+
+def _new_mesh(kind: str, axes: dict[str, int], timeout: datetime.timedelta) -> Any:
+    """Make a mesh whose groups have `timeout`, which ``init_device_mesh`` does not take."""
+    dist = torch.distributed
+    grid = torch.arange(math.prod(axes.values()), device="cpu").view(*axes.values())
+    groups: list[Any] = []
+    for number, size in enumerate(grid.shape):
+        rows = grid.movedim(number, -1).reshape(-1, size).tolist()
+        if len(rows) == 1:
+            groups.append(dist.group.WORLD)
+        else:
+            groups.append(dist.new_subgroups_by_enumeration(rows, timeout)[0])
+    return dist.DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=tuple(axes))
 
 
 def _units_to_shard(model: nn.Module, classes: Any) -> list[nn.Module]:
@@ -176,9 +184,8 @@ def shard(model: nn.Module, mesh: Any, units: Any, options: Mapping[str, Any]) -
     if options.get("mp_policy") == "bf16":
         policy = functools.partial(MixedPrecisionPolicy, torch.bfloat16, torch.float32)
         inner = inner | {"mp_policy": policy()}
-        outer = outer | {
-            "mp_policy": policy(output_dtype=torch.float32)
-        }  # For the sake of the loss.
+        # A loss needs its inputs in float32.
+        outer = outer | {"mp_policy": policy(output_dtype=torch.float32)}
         # The weights of a norm must have the type of its running statistics.
         norms = [part for part in model.modules() if getattr(part, "track_running_stats", False)]
     for norm in norms:

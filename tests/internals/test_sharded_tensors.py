@@ -1,4 +1,3 @@
-import datetime
 import pickletools
 from pathlib import Path
 
@@ -7,14 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.placement_types import _StridedShard
 
-from ppx_hooks._support.internals.sharded_tensors import (
-    METADATA_GLOBALS,
-    is_strided,
-    set_timeout,
-    with_shard,
-)
+from ppx_hooks._support.internals.sharded_tensors import METADATA_GLOBALS
 from ppx_hooks._support.internals.tensor_lists import multiply_all
 
 
@@ -26,13 +19,6 @@ def sharded(monkeypatch):
     dist.destroy_process_group()
 
 
-def test_a_dtensor_is_made_around_a_given_shard(sharded):
-    made = with_shard(sharded, shard := torch.ones(4))
-    assert (made.to_local().data_ptr(), made.placements) == (shard.data_ptr(), (Shard(0),)), (
-        "DTensor's constructor or its _spec has changed"
-    )
-
-
 def test_the_private_names_in_the_metadata_are_known(sharded):
     dcp.save({"x": sharded}, checkpoint_id="saved")
     texts = {arg for _, arg, _ in pickletools.genops(Path("saved/.metadata").read_bytes())}
@@ -41,15 +27,6 @@ def test_the_private_names_in_the_metadata_are_known(sharded):
     assert private == {name for _, name in METADATA_GLOBALS}, "torch's metadata holds other names"
 
 
-def test_a_strided_placement_is_recognised():
-    assert [is_strided(p) for p in (_StridedShard(0, split_factor=2), Shard(0))] == [True, False]
-
-
 def test_tensors_are_multiplied_in_place():
     multiply_all(tensors := [torch.ones(1), torch.ones(2).bfloat16()], torch.tensor(0.5))
     assert [tensor.tolist() for tensor in tensors] == [[0.5], [0.5, 0.5]]
-
-
-def test_a_groups_timeout_is_changed(sharded):
-    set_timeout(group := dist.new_group(), timeout := datetime.timedelta(seconds=77))
-    assert group._get_backend(torch.device("cpu")).options._timeout == timeout

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppx_hooks._support.internals.sharded_tensors import is_strided
-
 #: A block of a tensor, as a range for each dimension.
 Box = tuple[range, ...]
 
@@ -75,6 +73,8 @@ def slices(box: Box, within: Box | None = None) -> tuple[slice, ...]:
 
 def cutting_axes(tensor: Any) -> list[int]:
     """List the axes of a DTensor's mesh that divide it, in the order in which they do."""
+    from torch.distributed.tensor import Shard  # Slow to import, and rarely needed.
+
     placements = tensor.placements
     if any(placement.is_partial() for placement in placements):
         raise ValueError(
@@ -82,8 +82,9 @@ def cutting_axes(tensor: Any) -> list[int]:
             "no value yet. Keep its full_tensor(), or redistribute it."
         )
     axes = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
-    # FSDP comes first in the mesh, but divides what tensor parallelism has left on a rank.
-    return sorted(axes, key=lambda axis: is_strided(placements[axis]))
+    # FSDP comes first in the mesh, but divides what tensor parallelism has left on a rank. It marks
+    # that with a placement of another class.
+    return sorted(axes, key=lambda axis: type(placements[axis]) is not Shard)
 
 
 def layout_of(tensor: Any) -> ShardLayout:
