@@ -11,6 +11,7 @@ from ppx_hooks.extensions import LRScheduler
 from ppx_hooks.extensions.base import StockExtension
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.manager.entries import Entry
+from ppx_hooks.manager.snapshot import schema
 
 State = dict[str, Any]
 _WAITING = "ppe_snapshot"
@@ -29,39 +30,56 @@ def from_ppe_snapshot(manager: ExtensionsManager, state: Mapping[str, Any]) -> M
         if not rest:
             return state
         state = {part: state[part] for part in _LOADED} | rest
-    iteration, length = state["_start_iteration"], manager.iters_per_epoch
     if manager.stage == "new":
         if waiting is None:
             manager.extend(waiting := _SecondLoad(), _WAITING)
         waiting.snapshot = state
-    elif length is None:
+    elif manager.iters_per_epoch is None:
         raise ValueError(
             "A snapshot of ppe counts only iterations, and the data has no length to tell the "
             "epoch by. Give run() the train_len that the ppe script gave."
         )
+    return _converted(manager, state)
+
+
+def _converted(manager: ExtensionsManager, state: Mapping[str, Any]) -> schema.State:
+    """Whatever ppe does not save is as in a new run."""
+    iteration, length = state["_start_iteration"], manager.iters_per_epoch or 0
     epoch = iteration // length if length else 0
     objects = dict(state.get("state_objects", {}))
     scalers = [saved for saved in objects.values() if "_growth_tracker" in saved]
     return {
-        "format": 1,
+        "format": schema.FORMAT,
         "iteration": iteration,
         "epoch": epoch,
-        "epoch_starts": [max(epoch - 1, 0) * (length or 0), epoch * (length or 0)],
+        "epoch_starts": [max(epoch - 1, 0) * length, epoch * length],
+        "epoch_begun": iteration > epoch * length,
+        "totals": {"sums": {"sample": 0, "token": 0}, "before": {}, "own": [0, 0]},
         "elapsed_time": 0.0,
         "started": iteration > 0,
-        "stop": {"reason": None, "limits": None},
+        "stop": {"reason": None, "by": None, "limits": None},
         "models": {
             name: states.plain_keys(weights, manager.models.get(name))
             for name, weights in state["models"].items()
         },
         "optimizers": state["optimizers"],
+        "optimizer_kinds": {},
+        "loose_parameters": {},
+        "gradients": {},
+        "reused_gradients": {},
         "scaler": {"main": scalers[0]} if len(scalers) == 1 else {},
         "state_objects": objects,
         "extensions": _extensions(manager, state["extensions"]) if manager.stage != "new" else {},
         "reported": [],
+        "config": {},
         "settings": {},
         "switched": {},
+        "param_groups": {},
+        "restructured": False,
+        "accumulation": None,
+        "final_observation": {},
         "world_size": manager.ranks.size,
+        "data_size": manager.ranks.size,
         "process": 0,
         "ranks": {},
     }
