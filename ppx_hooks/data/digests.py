@@ -6,15 +6,15 @@ augmented. Floats are compared with a tolerance, because another CPU may round t
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppx_hooks._support.objects.walk import attributes_of
-from ppx_hooks.batches.structure import fields_of
+from ppx_hooks.batches.structure import by_path, fields_of
 
 #: By field: a checksum, or for floats [a checksum of the shape, their scale, *projections].
 Digest = dict[str, Any]
@@ -23,42 +23,54 @@ _MOST_VALUES, _MOST_ITEMS = 4096, 16
 _DIRECTIONS = np.sin(np.outer([1.7, 2.9, 4.3, 5.3], np.arange(1, _MOST_VALUES + 1) ** 1.5))
 
 
+class _Part(NamedTuple):
+    """A value of a sample, and how many levels below it are read.
+
+    Attributes:
+        is_hidden: Whether it is inside an unknown object, where a number may be an address or a
+            time. Only arrays count there.
+    """
+
+    value: Any
+    depth: int = 8
+    is_hidden: bool = False
+
+
 def digest(item: Any) -> Digest:
     """Describe a sample or a batch. Of a large array, a few thousand values are read."""
-    return {field: _describe(value) for field, value in _fields(item, "", depth=8)}
+    fields = by_path(_Part(item), _inside).items()
+    return {"".join(f"/{key}" for key in path): _describe(part.value) for path, part in fields}
 
 
-def _fields(item: Any, path: str, depth: int, hidden: bool = False) -> Iterator[tuple[str, Any]]:
-    if isinstance(item, Tensor):
-        if item.layout == torch.strided and not item.is_nested and not item.is_meta:
-            yield path, item
-    elif hasattr(type(item), "__array_interface__"):  # An array, or one of PIL's images.
-        array = np.asarray(item)
-        yield path, array if array.dtype.kind in "biufc" else ascii(array.flat[:64].tolist())
-    elif isinstance(item, int | float | str | bytes):
-        if not hidden:  # Inside an unknown object, a number may be an address or a time.
-            yield path, item
-    elif isinstance(item, list | tuple) and item and isinstance(item[0], int | str | bytes):
-        if not hidden and all(type(part) is type(item[0]) for part in item[:_MOST_VALUES]):
-            yield path, list(item[:_MOST_VALUES])
-        else:
-            yield from _nested(enumerate(item[:_MOST_ITEMS]), path, depth, hidden)
-    elif isinstance(item, list | tuple):
-        yield from _nested(enumerate(item[:_MOST_ITEMS]), path, depth, hidden)
-    elif (fields := fields_of(item)) is not None:
-        yield from _nested(fields.items(), path, depth, hidden)
-    else:  # A graph batch, say.
-        yield from _nested(attributes_of(item).items(), path, min(depth, 3), hidden=True)
+def _inside(part: _Part) -> dict[Any, _Part] | None:
+    """Return None for a field, and otherwise the parts of it that are read, which may be none."""
+    value, depth, is_hidden = part
+    if isinstance(value, Tensor):
+        return {} if value.layout != torch.strided or value.is_nested or value.is_meta else None
+    if _is_array(value):
+        return None
+    if isinstance(value, int | float | str | bytes):
+        return {} if is_hidden else None
+    if isinstance(value, list | tuple):
+        is_row = value and isinstance(value[0], int | str | bytes) and not is_hidden
+        if is_row and len(set(map(type, value[:_MOST_VALUES]))) == 1:
+            return None
+        items: Any = dict(enumerate(value[:_MOST_ITEMS]))
+    elif (items := fields_of(value)) is None:  # A graph batch, say.
+        items, depth, is_hidden = attributes_of(value), min(depth, 3), True
+    return {key: _Part(item, depth - 1, is_hidden) for key, item in items.items() if depth}
 
 
-def _nested(parts: Any, path: str, depth: int, hidden: bool) -> Iterator[tuple[str, Any]]:
-    for key, part in parts if depth else ():
-        yield from _fields(part, f"{path}/{key}", depth - 1, hidden)
+def _is_array(value: Any) -> bool:
+    """Return whether numpy can read a value, as it can one of PIL's images."""
+    return hasattr(type(value), "__array_interface__")
 
 
 def _describe(value: Any) -> Any:
-    if isinstance(value, str | bytes | int | list):
-        parts = value if isinstance(value, list) else [value]
+    if _is_array(value) and (value := np.asarray(value)).dtype.kind not in "biufc":
+        value = ascii(value.flat[:64].tolist())
+    if isinstance(value, str | bytes | int | list | tuple):
+        parts = value[:_MOST_VALUES] if isinstance(value, list | tuple) else [value]
         return zlib.crc32(b"\0".join(map(_as_bytes, parts)))
     if isinstance(value, float):
         value = np.array(value)

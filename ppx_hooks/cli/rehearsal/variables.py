@@ -11,7 +11,7 @@ from ppx_hooks._support import rng
 from ppx_hooks._support.objects.variables import is_framework, text_of, variables_below
 from ppx_hooks._support.objects.walk import SHORT
 from ppx_hooks._support.serialization.digests import digest
-from ppx_hooks.batches.structure import fields_of
+from ppx_hooks.batches.structure import Path, is_sequence, walk
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.reporting.summaries import weigh
 
@@ -29,7 +29,7 @@ def inputs_of_update(manager: ExtensionsManager) -> dict[str, Values]:
         for number, group in enumerate(getattr(optimizer, "param_groups", ()))
     }
     return {
-        "batch": dict(_leaves("batch", manager.batch)),
+        "batch": _flat({"batch": manager.batch}),
         "random": _flat(rng.GLOBAL),
         "hyperparameters": _flat(groups),
     }
@@ -66,18 +66,19 @@ def _numbers(reports: Mapping[str, Any]) -> Values:
 
 
 def _flat(named: Mapping[str, Any]) -> Values:
-    return dict(leaf for name, value in named.items() for leaf in _leaves(name, value))
+    """Return the text of each leaf, under a name such as ``batch[0].labels``."""
 
+    def of_leaf(leaf: Any, _: Path) -> Values:
+        return {} if (text := text_of(leaf)) is None else {"": text}
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    if (text := text_of(value)) is not None:
-        yield name, text
-    elif (fields := fields_of(value)) is not None:
-        for key, item in fields.items():
-            yield from _leaves(f"{name}.{key}", item)
-    elif isinstance(value, list | tuple):
-        items = [leaf for n, item in enumerate(value) for leaf in _leaves(f"{name}[{n}]", item)]
-        yield from items if len(items) <= SHORT else [(name, f"#{digest(items)}")]
+    def of_container(container: Any, parts: dict[Any, Values]) -> Values:
+        form = "[{}]" if is_sequence(container) else "{}" if container is named else ".{}"
+        texts = {form.format(k) + rest: t for k, own in parts.items() for rest, t in own.items()}
+        is_long = is_sequence(container) and len(texts) > SHORT
+        return {"": f"#{digest(texts)}"} if is_long else texts
+
+    flat: Values = walk(named, of_leaf, of_container)
+    return flat
 
 
 # Where a cause may lie.

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ppx_hooks._support.console.secrets import masked
-from ppx_hooks.batches.structure import fields_of
+from ppx_hooks.batches.structure import Path, children, is_sequence, walk
 from ppx_hooks.data.failures import Origin
 from ppx_hooks.extensions.recovery.events import Events, as_json
 from ppx_hooks.extensions.recovery.ledger import Finding, Ledger
@@ -130,15 +130,20 @@ def _place(origin: Origin, rank: int, samples: Any, **more: Any) -> dict[str, An
     return dict(as_json(place | more))
 
 
-def _preview(part: Any) -> Any:
+def _preview(batch: Any) -> Any:
     """Return the first values of each sample, by which it can be found in data without indices."""
-    if isinstance(part, Tensor) and (part.is_sparse or part.is_nested):
+    return walk(
+        batch,
+        _first_values,
+        at_container=lambda part, items: list(items.values()) if is_sequence(part) else items,
+        inside=lambda part: children(part[:_PREVIEWED_ROWS] if is_sequence(part) else part),
+    )
+
+
+def _first_values(leaf: Any, _: Path) -> Any:
+    if isinstance(leaf, Tensor) and (leaf.is_sparse or leaf.is_nested):
         return None
-    if isinstance(part, Tensor | np.ndarray):
-        rows = part.reshape(len(part), -1) if part.ndim > 1 and len(part) else part.reshape(-1, 1)
+    if isinstance(leaf, Tensor | np.ndarray):
+        rows = leaf.reshape(len(leaf), -1) if leaf.ndim > 1 and len(leaf) else leaf.reshape(-1, 1)
         return rows[:_PREVIEWED_ROWS, :_PREVIEWED_VALUES]
-    if (fields := fields_of(part)) is not None:
-        return {key: _preview(value) for key, value in fields.items()}
-    if isinstance(part, list | tuple):
-        return list(map(_preview, part[:_PREVIEWED_ROWS]))
-    return part[:200] if isinstance(part, str) else part if isinstance(part, int | float) else None
+    return leaf[:200] if isinstance(leaf, str) else leaf if isinstance(leaf, int | float) else None

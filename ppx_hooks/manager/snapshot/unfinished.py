@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppx_hooks._support.serialization import codec
-from ppx_hooks.batches.structure import map_batch
+from ppx_hooks.batches.structure import map_batch, walk, with_children
 from ppx_hooks.manager.interruption import Unfinished
 from ppx_hooks.manager.parts import Parts
 from ppx_hooks.manager.snapshot.schema import ByName
@@ -48,21 +48,18 @@ def _savable(values: Mapping[str, Any]) -> ByName:
     """Return the values that a checkpoint can hold. Another must not cost the run its save."""
     kept = {}
     for key, value in values.items():
-        for form in (value, _with_dicts(value)):
-            with contextlib.suppress(TypeError):
-                codec.encode(form)
-                kept[key] = form
-                break
+        with contextlib.suppress(TypeError):
+            try:
+                codec.encode(value)
+            except TypeError:
+                codec.encode(value := walk(value, lambda leaf, _: leaf, _as_dict))
+            kept[key] = value
     return kept
 
 
-def _with_dicts(value: Any) -> Any:
+def _as_dict(container: Any, items: dict[Any, Any]) -> Any:
     """Turn a library's own mapping, such as a tokenizer's batch, into a dict."""
-    if isinstance(value, Mapping):
-        return {key: _with_dicts(item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*map(_with_dicts, value))
-    return type(value)(map(_with_dicts, value)) if type(value) in (list, tuple) else value
+    return items if isinstance(container, Mapping) else with_children(container, items)
 
 
 def restore(parts: Parts, saved: ByName | None) -> None:
