@@ -102,8 +102,9 @@ class _DistributeParts(Distribute):
         self._wrappers: list[Any] = []
 
     def _wrap_all(self, manager: ExtensionsManager) -> None:
+        super()._wrap_all(manager)
         if manager.ranks.size > 1:
-            return super()._wrap_all(manager)
+            return
         several = manager.device.type == "cuda" and torch.cuda.device_count() > 1
         for model in self._models:
             model.distribute_models(lambda m: _over_gpus(m, manager.device) if several else m)

@@ -90,6 +90,16 @@ def test_update_gives_the_module_itself_in_one_process():
     assert model.updated is encoder
 
 
+def test_the_options_of_distribute_hold_in_one_process_too():
+    with torch.device("meta"):
+        model = Tower()
+    hook = hooks.DistributedHook(models=[model], init=lambda m: nn.init.ones_(m.encoder.bias))
+    ppx.Trainer(lambda *_: None, models=model, optimizers={}, max_epochs=1, extensions=[hook]).run(
+        [0]
+    )
+    assert model.encoder.bias.tolist() == [1, 1, 1]
+
+
 def test_update_gives_data_parallel_with_several_gpus(monkeypatch):
     model = Tower()
     encoder = model.encoder
