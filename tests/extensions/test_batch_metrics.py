@@ -65,6 +65,28 @@ def test_a_second_pass_in_either_mode_leaves_training_alone(mode):
     assert trainer.manager.observation["train/nll"] == (expected, 4)
 
 
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.generator, self.calls = torch.Generator().manual_seed(0), 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs + torch.randn(4, generator=self.generator) / self.calls)
+
+
+def test_a_second_pass_leaves_the_models_own_generator_and_counter_alone():
+    def run(*extensions):
+        seed()
+        model = Noisy()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        options = {"optimizers": optimizer, "max_epochs": 1, "extensions": extensions}
+        ppx.Trainer(ppx.Handler(F.cross_entropy), models=model, **options).run(make_loader())
+        return model.state_dict()
+
+    assert_same(run(ext.BatchMetrics({"nll": F.cross_entropy}, mode="eval")), run())
+
+
 def test_a_lucky_training_batch_selects_no_model():
     trainer = make_trainer(evaluate=True, max_epochs=3)
     trainer.extend(ext.BatchMetrics({"accuracy": lambda output, target: 1.0}))

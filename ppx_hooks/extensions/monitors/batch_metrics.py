@@ -6,8 +6,7 @@ from typing import Any
 
 from ppx_hooks._support import arguments
 from ppx_hooks._support.internals.ppe_core import PRIORITY_WRITER, reporting
-from ppx_hooks._support.models import modes
-from ppx_hooks._support.rng import GlobalGenerators
+from ppx_hooks._support.models.sandbox import Sandbox
 from ppx_hooks.batches.structure import batch_size
 from ppx_hooks.evaluation.metric_set import MetricSet
 from ppx_hooks.extensions.base import StockExtension
@@ -58,6 +57,7 @@ class BatchMetrics(StockExtension):
                 "out, and have the step set manager.outputs = Outputs(output, target, loss)."
             )
         self._counts_given = getattr(handler, "counts_given", False)
+        self._sandbox = Sandbox(manager.models.values())
         self._manager, uses_outputs = manager, self._mode is None
         self._means = UpdateMeans(
             manager,
@@ -89,10 +89,6 @@ class BatchMetrics(StockExtension):
         models, training = manager.models, self._mode == "train"
         computation = manager.trainer.handler.evaluating(models)
         setting = Setting([*models.values()], manager.device, manager.say, self._known, True, True)
-        with (
-            GlobalGenerators(device=manager.device).preserved(),
-            modes.evaluating(models.values(), (), training),
-            reporting.report_scope({}),
-        ):
+        with self._sandbox.undone(training), reporting.report_scope({}):
             measured = LossCounter(setting).measure(computation, Piece(seen.batch, 1))
         return self._measure(seen._replace(outputs=measured.result, scored=measured.scored))

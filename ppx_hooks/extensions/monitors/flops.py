@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.internals.ppe_core import reporting
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.sandbox import Sandbox
@@ -61,7 +62,7 @@ def _count(manager: ExtensionsManager) -> float:
         Sandbox(models).undone(training=True),
         modules.kept_local(models),
         reporting.report_scope({}),
-        torch.compiler.set_stance("force_eager"),
+        dynamo.eagerly(),
     ):
         return flops.count(lambda: handler.eval_step(manager.models, manager.batch))
 
