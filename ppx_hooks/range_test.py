@@ -224,7 +224,7 @@ def _with_own_state(trainer: Trainer, loader: Any) -> list[Any]:
 
 
 def _load_if_changed(owner: Any, state: Any) -> None:
-    """Loading is no formality: a sampler may skip ahead in the pass that follows it."""
+    """Load a state only if it differs, since a sampler may skip ahead after any load."""
     if digest(members.state_of(owner)) != digest(state):
         members.load(owner, state)
 

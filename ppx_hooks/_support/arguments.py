@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 def whole(name: str, value: Any, least: int = 1) -> int:
     """Return `value` as an int. ``1e5`` passes; ``2.5`` and ``True`` do not."""
-    number = exact(name, value, zero=True) if least >= 0 else Fraction(value)
+    number = exact(name, value, zero=True)
     if number.denominator != 1 or number < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(number)

@@ -114,7 +114,7 @@ def _members_are_sound(file: BinaryIO) -> bool:
 
 
 def _raise_failed_read(error: Exception) -> None:
-    """zipfile reports a read that failed as a bad zip, but that file may well be sound."""
+    """Raise the I/O error, if any, that zipfile has reported as damage to the file."""
     cause = error.__context__
     if isinstance(cause, OSError) and cause.errno != errno.EINVAL:  # That is a seek before 0.
         raise cause from None

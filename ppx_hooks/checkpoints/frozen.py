@@ -288,7 +288,7 @@ def _locate(path: Location, folder: str, pack: str) -> Location:
 def _read_pack(
     pack: Location, markers: Markers, targets: Targets, mapped: bool
 ) -> dict[Place, Tensor]:
-    """Tensors that are merely equal have one digest, and must not come back as one tensor."""
+    """Return each marker's tensor. Equal ones share a digest, but only tied ones an object."""
     if not pack.is_file():
         folder = ShardedFolder(pack)
         shards = {at: folder.state[m[_MARKER]] | {"tie": at} for at, m in markers.items()}

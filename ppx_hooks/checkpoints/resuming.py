@@ -60,7 +60,7 @@ class StartFrom:
         return finding.load_first(self.source, store.verify, self._epoch, self._suffix)[0]
 
     def load_weights(self, manager: ExtensionsManager, path: Location) -> None:
-        """Load the weights of the checkpoint that `find` gave."""
+        """Load the weights of the checkpoint that `find_weights` gave."""
         models = manager.models
         for name, model in models.items():
             saved_as = name if len(models) > 1 else None
@@ -188,7 +188,7 @@ class Chooser:
         return self.ranks.from_main("the run's origin", lineage)
 
     def _restarted(self, present: dict[int, Location]) -> Choice:
-        """A job that its scheduler has restarted goes on with the run that it began itself."""
+        """Start anew, unless SLURM or torchrun has restarted the job that began this run."""
         now = self.ranks.from_main("the job's restarts", _restarts())
         if any(now.values()):
             with contextlib.suppress(DamagedCheckpointError):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppx_hooks._support.models import devices, modules
+from ppx_hooks._support.models.buffers import is_plain
 from ppx_hooks._support.serialization import codec
 
 _ALIGNMENT = 64
@@ -71,8 +72,7 @@ def _host_mesh_of(mesh: Any) -> Any:
 
 def is_dense(tensor: Tensor) -> bool:
     """Return whether a tensor is no more than its type, its shape and its elements."""
-    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    return is_plain(tensor) and not tensor.is_quantized
 
 
 def identity(tensor: Tensor) -> Any:

@@ -88,7 +88,7 @@ def _live(life: str, command: list[str], folder: Location, plan: dict[str, Any])
 
 
 def _environment(folder: Location) -> dict[str, str]:
-    """The script's own calls of a tracker must go nowhere too."""
+    """Return variables that divert the run's files, and the script's own calls of a tracker."""
     own = {VARIABLE: str(folder), "PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}
     own |= {"MLFLOW_TRACKING_URI": f"file://{folder}/mlruns", "MLFLOW_ALLOW_FILE_STORE": "true"}
     dropped = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
@@ -117,7 +117,7 @@ def _run_until(done: Location, command: list[str], environment: dict[str, str], 
 
 
 def _kill_with_descendants(process: "subprocess.Popen[bytes]") -> None:
-    """torchrun's ranks have sessions of their own, and a loader's workers outlive their parent."""
+    """Kill a process's group, and descendants that have left it, as torchrun's ranks have."""
     descendants = []
     if process.returncode is None:
         with contextlib.suppress(psutil.Error):

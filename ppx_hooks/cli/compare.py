@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _runs_at(folder: Location) -> list[Location]:
-    """A folder that holds runs stands for them, as a URL cannot have the shell's wildcards."""
+    """List the runs in a folder, or the folder if it is one. A URL cannot have wildcards."""
     if folder.is_file():  # A shell's wildcard gives the other files of a sweep too.
         return []
     return [folder] if status.is_run(folder) else status.runs_in(folder) or [folder]
@@ -102,7 +102,7 @@ def _unknown(key: str, known: list[str]) -> str:
 
 
 def _differing(configs: list[dict[str, Any]]) -> list[str]:
-    """The JSON text is compared, since Python takes true for 1."""
+    """List the keys whose values differ. They are compared as JSON, where true is not 1."""
     keys = dict.fromkeys(key for config in configs for key in config)
     return [
         key
@@ -112,7 +112,7 @@ def _differing(configs: list[dict[str, Any]]) -> list[str]:
 
 
 def _is_out_dir(key: str, runs: list[Run]) -> bool:
-    """A setting that only repeats each run's own folder says nothing new."""
+    """Return whether a setting only repeats each run's own folder."""
     values = [str(r["config"].get(key)).removeprefix("./").rstrip("/") for r in runs]
     paths = [f"/{storage.location(r['run']).resolve()}" for r in runs]
     return all(

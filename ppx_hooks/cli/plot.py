@@ -2,7 +2,6 @@
 
 import collections
 import importlib.util
-import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -35,9 +34,7 @@ def draw(runs: Sequence[dict[str, Any]], keys: Sequence[str], target: Location) 
                 panels[key][run["name"]].add(row["iteration"], float(row[key]))
     if not (panels := {key: lines for key, lines in panels.items() if lines}):
         raise ValueError(f"The curves come from {status.LOG}, and no run has one with these keys.")
-    picture = io.BytesIO()
-    _figure_of(panels, [run["name"] for run in runs]).savefig(picture, format=kind, dpi=100)
-    target.write_bytes(picture.getvalue())
+    target.write_bytes(curves.picture_in(kind, _figure_of(panels, [run["name"] for run in runs])))
     target.wait()
 
 
@@ -72,5 +69,5 @@ def _figure_of(panels: dict[str, dict[str, curves.Curve]], names: list[str]) -> 
 
 
 def _label(name: str) -> str:
-    """A long name would squeeze the panels, or run over its neighbours."""
+    """Wrap a long name, which would squeeze the panels or run over its neighbours."""
     return textwrap.fill(printable(name), _LONGEST_LINE, max_lines=4, placeholder="...")

@@ -9,9 +9,11 @@ import ast
 import inspect
 import re
 from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 
 from torch import nn
+
+from ppx_hooks._support.objects.walk import names_in
 
 _SKIP_META = {"trunc_normal_", "orthogonal_", "dirac_", "sparse_"}
 _READS = {"shape", "size", "dtype", "device", "numel", "clone", "new", "new_zeros", "new_ones"}
@@ -50,20 +52,15 @@ def _reached(kind: type, methods: Collection[str], stops: Collection[str]) -> se
             continue
         if (function.__module__ or "").partition(".")[0] != "torch":
             found.add(function)
-            names = _names_in(function.__code__).difference(stops)
+            names = set(names_in(function.__code__)).difference(stops)
             scopes = function.__globals__, *map(vars, kind.__mro__)
             waiting += (scope.get(name) for name in names for scope in scopes)
     return found
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
-
-
 def _targets(function: FunctionType) -> Iterator[str]:
     """Yield how the names of the tensors that a function writes to end. "" stands for any."""
-    if not _SKIP_META.isdisjoint(names := _names_in(function.__code__)):
+    if not _SKIP_META.isdisjoint(names := names_in(function.__code__)):
         yield ""
     try:
         source = inspect.getsource(function) if "data" in names else ""

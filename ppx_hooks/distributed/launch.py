@@ -116,7 +116,7 @@ def host_group(
 
 
 def _allow_sockets(ranks: int) -> None:
-    """A gloo group has a socket for each rank, and many systems begin with a limit of 1,024."""
+    """Raise the limit on open files, often 1,024. A gloo group has a socket for each rank."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = psutil.Process().num_fds() + ranks + _SPARE_FILES
     if 0 <= soft < needed:
@@ -151,7 +151,7 @@ def interface_for_gloo(environment: Mapping[str, str]) -> str | None:
 
 
 def _is_own_name_loopback() -> bool:
-    """Debian gives a machine's own name the address 127.0.1.1, which no other machine reaches."""
+    """Return whether the host's name has an address that no other reaches, as on Debian."""
     try:
         return ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
     except OSError:  # gloo then takes the loopback address too.

@@ -4,13 +4,12 @@ import itertools
 import zlib
 from collections.abc import Iterable, Mapping
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppx_hooks._support.internals.process_groups import check_reduced
-from ppx_hooks._support.models import layouts, modules
+from ppx_hooks._support.models import buffers, layouts, modules
 from ppx_hooks._support.serialization.digests import checksums
 from ppx_hooks.distributed.topology import Ranks
 
@@ -87,12 +86,8 @@ def _replicated(
     return {
         names.get(parameter, name): parameter
         for name, parameter in itertools.chain(trainable, of_optimizers)
-        if parameter not in apart and _is_plain(modules.local_part(parameter.detach()))
+        if parameter not in apart and buffers.is_plain(modules.local_part(parameter.detach()))
     }
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def _coordinates(tensor: Tensor) -> list[int]:

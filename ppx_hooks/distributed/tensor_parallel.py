@@ -190,7 +190,7 @@ def compare_peers(models: Mapping[str, nn.Module], optimizer: Optimizer, ranks: 
 
     def before_step(*_: Any) -> None:
         steps[0] += 1
-        if not steps[0] & (steps[0] - 1):
+        if steps[0].bit_count() == 1:
             sums = {name: _sums(p.grad) for name, p in replicated.items() if p.grad is not None}
             first = ranks.peers.from_main("the peers' gradients", sums)
             ranks.on_each(

@@ -49,7 +49,7 @@ def _is_replicated(part: nn.Module) -> bool:
     return modules.is_parallel(part) or detour_of(part) is not None
 
 
-def is_parallel(model: nn.Module) -> bool:
+def has_parallel_part(model: nn.Module) -> bool:
     """Return whether any part of the model is wrapped or sharded."""
     return bool(modules.sharded_units([model])) or any(map(_is_replicated, model.modules()))
 

@@ -15,7 +15,7 @@ from ppx_hooks._support.models import modes
 from ppx_hooks._support.models.optimizers import copy_hyperparameters, set_hyperparameters
 from ppx_hooks._support.rng import GlobalGenerators, State
 from ppx_hooks.engine.evaluator import EvaluationSteps, PpeEvaluator
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.manager import ExtensionsManager, StepResult
 from ppx_hooks.step.forward import Outputs, target_of
 
@@ -74,9 +74,8 @@ class _Callbacks(StockExtension):
                 # These calls switch modes, which the checkpoint knows better.
                 stack.enter_context(modes.in_mode(manager.raw_models.values(), True))
             self._handler.train_setup(manager.trainer, manager.loader)
-            for entry in manager.entries:
-                if isinstance(entry.extension, PpeEvaluator):
-                    entry.extension.set_up()
+            for evaluator in extensions_of(manager, PpeEvaluator):
+                evaluator.set_up()
             if self._in_epoch:
                 self._repeat_epoch_begin(manager)
 

@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.records.run_record import RunRecord
 from ppx_hooks.extensions.training.guard import DivergenceCheck
 from ppx_hooks.extensions.training.script_schedulers import ScriptSchedulers
@@ -24,7 +25,6 @@ def add_record(manager: ExtensionsManager) -> RunRecord:
 
 def add_once(manager: ExtensionsManager, kind: type[T]) -> T:
     """Return the run's extension of a class, which is registered now if there is none."""
-    found = next((e.extension for e in manager.entries if type(e.extension) is kind), None)
-    if found is None:
-        manager.extend(found := kind())
-    return found
+    if not extensions_of(manager, kind):
+        manager.extend(kind())
+    return extensions_of(manager, kind)[0]

@@ -6,7 +6,7 @@ from ppx_hooks import storage
 from ppx_hooks._support import arguments
 from ppx_hooks.checkpoints.resuming import StartFrom
 from ppx_hooks.extensions import Checkpoint
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.hooks.base_hook import Preset
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.storage import PathOrUrl
@@ -76,7 +76,7 @@ class _Start(StockExtension):
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
         self._start = self._make(self._folder or storage.location("checkpoints", manager.out_dir))
-        self._savers = [e.extension for e in manager.entries if isinstance(e.extension, Checkpoint)]
+        self._savers = extensions_of(manager, Checkpoint)
         for saver in self._savers:
             saver.resume = self._start
 

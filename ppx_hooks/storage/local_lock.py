@@ -93,7 +93,7 @@ class _KernelLock:
 
 
 def _close_inherited_locks() -> None:
-    """A forked loader worker may outlive a killed run, and must not keep its folder locked."""
+    """Drop the locks in a forked worker, which may outlive a killed run."""
     for lock in _HELD:
         lock.file.close()
 

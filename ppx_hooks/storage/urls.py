@@ -44,7 +44,7 @@ def location(where: PathOrUrl, within: PathOrUrl | None = None) -> Location:
 
 
 def _from_url(scheme: str, rest: str) -> Location:
-    """The errors do not repeat the URL, which may hold a secret."""
+    """Return the place that a URL names. No error repeats the URL, which may hold a secret."""
     if scheme == "file":
         return LocalLocation(Path("/", urllib.parse.unquote(rest.removeprefix("localhost/"))))
     if scheme not in _SCHEMES:

@@ -144,7 +144,7 @@ class Masker:
         return items
 
     def _named(self, names: list[str], value: Any) -> Any:
-        """A name speaks for the parts of its value too, as in api_keys.openai."""
+        """Mask a value, or its parts as in api_keys.openai, if a name marks it as a secret."""
         if isinstance(value, list):
             return [self._named(names, item) for item in value]
         if isinstance(value, dict):

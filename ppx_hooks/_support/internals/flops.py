@@ -35,7 +35,7 @@ def count(forward: Callable[[], Any]) -> float:
 
 
 def _both_passes(formula: Callable[..., int], *args: Any, **kwargs: Any) -> float:
-    """The backward pass of a product makes one product of that size for each trained factor."""
+    """Count a product, and one more of that size for the gradient of each trained factor."""
     flat = (part for arg in args for part in (arg if isinstance(arg, list) else [arg]))
     factors = [part for part in flat if isinstance(part, Tensor) and part.ndim > 1]
     trained = min(sum(factor.requires_grad for factor in factors), 2)

@@ -150,7 +150,7 @@ def _are_same(left: list[Any], right: list[Any]) -> bool:
 
 
 def _restore_notes(module: nn.Module, before: dict[str, Any]) -> None:
-    """A module whose cache is taken back must not go on believing that it has filled it."""
+    """Put back the attributes that describe a module's buffers, such as a cache's length."""
     now = vars(module)
     for name in (now.keys() | before.keys()) - {"training"}:
         if name in before and isinstance(before[name], _NOTES):

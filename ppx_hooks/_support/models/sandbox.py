@@ -83,7 +83,7 @@ class Sandbox:
         return [t for part in parts for t in own_tensors(part) if isinstance(t, nn.Parameter)]
 
     def _has_fixed_parameters(self, parts: Sequence[nn.Module]) -> bool:
-        """FSDP and lazy layers replace their parameters in a forward pass, which must stand."""
+        """Return False under FSDP and for lazy layers, whose passes replace their parameters."""
         return not (modules.sharded_units(self.modules) or any(map(modules.is_lazy, parts)))
 
     def _put_in_place(self, places: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:

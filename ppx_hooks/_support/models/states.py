@@ -23,6 +23,7 @@ from ppx_hooks._support.serialization import codec, walk
 
 #: Objects whose ``forget(tensors)`` is called with the tensors that `load_new_weights` has set.
 WEIGHT_FOLLOWERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_MOST_LISTED = 20
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
@@ -105,10 +106,10 @@ def _copy_sharing_parameters(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
 
 
-def list_differences(found: Mapping[str, str], most: int = 20) -> str:
+def list_differences(found: Mapping[str, str]) -> str:
     """Format `differences` for an error message."""
-    lines = [f"\n  {key}: {how}" for key, how in itertools.islice(found.items(), most)]
-    return "".join(lines) + (f"\n  and {len(found) - most} more" if len(found) > most else "")
+    lines = [f"\n  {key}: {how}" for key, how in itertools.islice(found.items(), _MOST_LISTED)]
+    return "".join(lines) + (f"\n  and {more} more" if (more := len(found) - len(lines)) else "")
 
 
 def dtypes_differ(model: nn.Module, saved: Mapping[str, Any]) -> bool:

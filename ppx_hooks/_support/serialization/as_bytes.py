@@ -14,16 +14,16 @@ from ppx_hooks._support.serialization import codec
 
 def to_bytes(value: Any) -> bytes:
     """Return a value as bytes. It is a TypeError if a checkpoint could not hold that value."""
-    _Writer(file := io.BytesIO(), protocol=4).dump(value)
+    _Pickler(file := io.BytesIO(), protocol=4).dump(value)
     return file.getvalue()
 
 
 def from_bytes(data: bytes) -> Any:
     """Undo `to_bytes`."""
-    return _Reader(io.BytesIO(data)).load()
+    return _Unpickler(io.BytesIO(data)).load()
 
 
-class _Writer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Save what is no plain number, text or container as a checkpoint would."""
         if value is _load_value:
@@ -35,9 +35,9 @@ class _Writer(pickle.Pickler):
         return _load_value, (file.getvalue(),)
 
 
-class _Reader(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Return the one function that `_Writer` names, whatever the bytes ask for."""
+        """Return the one function that `_Pickler` names, whatever the bytes ask for."""
         return _load_value
 
 

@@ -10,6 +10,7 @@ from ppx_hooks.cli.rehearsal import variables
 from ppx_hooks.cli.rehearsal.variables import Values
 from ppx_hooks.data.trial import unseeded_order
 from ppx_hooks.evaluation.evaluator import Evaluator
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.logs.rows import RowWriter
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
@@ -36,8 +37,8 @@ class Director:
         self._is_idle = False
 
     def preload(self, manager: ExtensionsManager) -> None:
-        """A script that starts anew each time is asked what a resume would give."""
-        for checkpoint in _of_kind(manager, Checkpoint):
+        """Turn resuming on in a script that starts anew each time, to see what it would give."""
+        for checkpoint in extensions_of(manager, Checkpoint):
             if self._plan["saved_at"] is not None and checkpoint.resume in (False, "fresh"):
                 self._trace["overridden"], checkpoint.resume = repr(checkpoint.resume), True
 
@@ -48,14 +49,14 @@ class Director:
         self._is_idle = any(entry.name == "find_lr" for entry in manager.entries)
 
     def before_init(self, manager: ExtensionsManager) -> None:
-        """All entries are registered by now. No other checkpoint may replace the one half-way."""
+        """Silence the Checkpoints' triggers, and evaluate and log at the save and at the end."""
         self.preload(manager)
         for entry in manager.entries:
             if isinstance(entry.extension, Checkpoint):
                 entry.trigger = get_trigger(lambda _: False)
             elif isinstance(entry.extension, Evaluator | RowWriter):
                 entry.trigger |= lambda m: m.iteration in (self._save_at, self._end_at)
-        for evaluator in _of_kind(manager, Evaluator):
+        for evaluator in extensions_of(manager, Evaluator):
             evaluator.shorten(self._plan["eval_batches"])
 
     def before_train(self, manager: ExtensionsManager) -> None:
@@ -75,7 +76,7 @@ class Director:
                 f"The run saved at iteration {plan['saved_at']}, and its next start began at "
                 f"{start}. If out_dir has the time or a random name in it, give it a fixed one.",
             )
-        if not _of_kind(manager, Checkpoint):
+        if not extensions_of(manager, Checkpoint):
             self._end(manager, "The run is never saved, so a kill loses it. Add ext.Checkpoint().")
         if plan["saved_at"] is None:
             self._check_order(manager)
@@ -100,14 +101,14 @@ class Director:
             manager.at_cut(self._note_update, phase="first")
 
     def _save(self, manager: ExtensionsManager) -> None:
-        _of_kind(manager, Checkpoint)[0].save(manager)
+        extensions_of(manager, Checkpoint)[0].save(manager)
         self._note_variables(manager, "at_save")
 
     def _note_variables(self, manager: ExtensionsManager, moment: str) -> None:
         self._trace[moment], self._trace["weights"] = variables.of_script(manager)
 
     def _note_update(self, manager: ExtensionsManager) -> None:
-        prefixes = tuple(f"{evaluator.prefix}/" for evaluator in _of_kind(manager, Evaluator))
+        prefixes = tuple(f"{evaluator.prefix}/" for evaluator in extensions_of(manager, Evaluator))
         noted = self._before | variables.results_of_update(manager, prefixes)
         self._trace["updates"][manager.iteration] = noted
         if manager.iteration == self._end_at:
@@ -126,10 +127,6 @@ class Director:
             "the end of a rehearsal", lambda: (self._notes / "done").write_text("")
         )
         _die()
-
-
-def _of_kind(manager: ExtensionsManager, kind: type) -> list[Any]:
-    return [entry.extension for entry in manager.entries if isinstance(entry.extension, kind)]
 
 
 def _die() -> NoReturn:

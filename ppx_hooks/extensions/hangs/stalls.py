@@ -107,7 +107,7 @@ class StallTimer:
         return status
 
     def _read_stack(self, lines: list[tuple[CodeType, int]]) -> None:
-        """Code that compiles or keeps getting to new places is slow, which is not yet a hang."""
+        """Count it as movement if the stack is new, or shows a compiler or a debugger."""
         if (place := hash(tuple(lines))) not in self._places:
             self._places.add(place)
             self._moved_at = self._seconds

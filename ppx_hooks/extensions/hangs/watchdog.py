@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ppx_hooks._support import arguments
 from ppx_hooks.distributed.watcher import WATCHERS, Watcher
 from ppx_hooks.evaluation.evaluator import Evaluator
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.extensions.hangs.sentry import Sentry
 from ppx_hooks.extensions.hangs.stalls import Phase, StallTimer
 from ppx_hooks.extensions.recovery.events import Events
@@ -57,8 +57,7 @@ class Watchdog(StockExtension):
         self._watching = contextlib.ExitStack()
 
     def after_hook_is_attached(self, manager: ExtensionsManager) -> None:
-        others = (entry.extension for entry in manager.entries if entry.extension is not self)
-        if any(isinstance(other, Watchdog) for other in others):
+        if len(extensions_of(manager, Watchdog)) > 1:
             raise ValueError("A run takes one Watchdog. Remove the others.")
         self._events = add_once(manager, Events)
         manager.wrap_calls(self._as_phase)

@@ -146,6 +146,6 @@ class TensorBoard(RowWriter):
 
 
 def _as_hparam(value: Any) -> Any:
-    """The tab knows truth values, texts and doubles, which would round a long seed."""
+    """Turn into text what a double cannot hold, such as a long seed. The tab has no integers."""
     fits = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
     return value if fits else str(value)

@@ -93,7 +93,7 @@ class Life:
             files.write(self._folder, name, document)
 
     def _is_second_try(self, run: Document) -> bool:
-        """A run that was cut short before its first checkpoint starts from 0, and is that run."""
+        """Return whether this start repeats `run`, which ended before its first checkpoint."""
         is_alike = all(run[key] == self._setup[key] for key in ("config", "command"))
         return is_alike and run["lives"][-1]["outcome"] in ("killed", "interrupted")
 
@@ -191,7 +191,7 @@ class Life:
 
 
 def _watch(reference: "weakref.ref[Life]", ended: threading.Event, pause: float) -> None:
-    """The reference is weak, so a run that a notebook has dropped frees its models and its lock."""
+    """Poll a life. The weak reference lets a run that is dropped free its models and its lock."""
     while not ended.wait(pause) and (life := reference()) is not None:
         life.poll()
         del life
@@ -212,5 +212,5 @@ def outcome_of(manager: ExtensionsManager) -> tuple[str, str | None]:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity. As in the log, they become text that ``float`` reads."""
+    """Turn NaN and infinity, which JSON lacks, into text that ``float`` reads."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -77,7 +77,7 @@ class RunRecord(StockExtension):
     # The clock.
 
     def _start_clock(self) -> None:
-        """A script's start-up began with its process. In a notebook, that may be days ago."""
+        """Count from the start of the process for a script's first run, and otherwise from now."""
         self._started = now = time.time()
         if RunRecord._is_first_in_process and hasattr(sys.modules["__main__"], "__file__"):
             self._started = min(psutil.Process().create_time(), now)
@@ -90,7 +90,7 @@ class RunRecord(StockExtension):
         return self._stopwatch.switch(part) if self._stopwatch else part
 
     def _timed(self, entry: Entry | None, call: Call) -> Call:
-        """Evaluations are entries, and checkpoints are actions of the cut."""
+        """Time evaluators, and charge each action of the cut, which has no entry, to saving."""
         if entry is not None and not isinstance(entry.extension, Evaluator):
             return call
         return charged_to(CHECKPOINTS if entry is None else EVALUATION, call, self._switch)
@@ -196,7 +196,7 @@ class RunRecord(StockExtension):
 
 
 def _relative(path: Location, folder: str) -> str:
-    """A place within the run's folder moves with it, and any other is found from anywhere."""
+    """Make a path relative to the run's folder, which may move, or absolute if it is outside."""
     return str(path).removeprefix(folder) if str(path).startswith(folder) else str(path.resolve())
 
 

@@ -19,6 +19,7 @@ from ppx_hooks.batches.splitting import CannotSplitError
 from ppx_hooks.batches.structure import leaves
 from ppx_hooks.checkpoints import finite
 from ppx_hooks.checkpoints.finite import Reading, fault_of
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.recovery import memory
 from ppx_hooks.extensions.recovery.ledger import Finding, Ledger
 from ppx_hooks.extensions.recovery.narrator import Narrator
@@ -251,13 +252,12 @@ def hold_schedulers(
     stack: contextlib.ExitStack, manager: ExtensionsManager, optimizers: Any, updates: int
 ) -> None:
     """Have `stack` take back the coming step of the schedulers that the script steps itself."""
-    for entry in manager.entries:
-        if isinstance(entry.extension, ScriptSchedulers):
-            stack.callback(entry.extension.held_still(optimizers, updates))
+    for schedulers in extensions_of(manager, ScriptSchedulers):
+        stack.callback(schedulers.held_still(optimizers, updates))
 
 
 def _holds_non_finite(batch: Any) -> bool:
-    """A mask may hold minus infinity by design."""
+    """Return whether a batch holds NaN or +inf. A mask may hold -inf by design."""
     tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and fault_of(leaf))
     parts = (part for tensor in tensors for part in finite.floats_in(tensor))
     return any((part.isnan() | part.isposinf()).any() for part in parts)

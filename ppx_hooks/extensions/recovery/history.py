@@ -35,7 +35,7 @@ class Rise:
 
     @property
     def is_high(self) -> bool:
-        """Whether the latest loss is."""
+        """Whether the latest loss is above the limit, or not finite."""
         return self.latest > self.limit or not self.is_finite
 
     @property
@@ -70,12 +70,12 @@ class Rise:
 
 @dataclasses.dataclass
 class LossHistory:
-    """It is all plain data, for a checkpoint.
+    """The recent losses of one update, as plain data that a checkpoint can hold.
 
     Attributes:
         losses, norms: Those of the latest updates that were finite, skipped spikes included.
         first: The loss at the start, which gives the scale of the problem.
-        rise: The one that is under way.
+        rise: The rise that is under way, if any.
     """
 
     losses: list[float] = dataclasses.field(default_factory=list)
@@ -106,7 +106,7 @@ class LossHistory:
         low, usual, high = _quartiles(self.losses)
         fall = self.first - usual
         if usual <= 0 and fall <= high - low:
-            return usual, math.inf  # Like a policy gradient's, it has no scale and may be no error.
+            return usual, math.inf  # A rise of such a loss, as of a policy gradient's, is no fault.
         margin = max(
             thresholds.SHARE_OF_FALL * fall,
             thresholds.SPREADS * (high - low),

@@ -20,7 +20,7 @@ class Finding:
     Attributes:
         kind: "non_finite", "spike" or "out_of_memory".
         rank: The rank whose batch stands out, if one does.
-        is_in_data: Whether the batch itself holds NaN or an infinity, which clears the weights.
+        is_in_data: Whether the batch holds NaN or an infinity, so the weights are not to blame.
         values: The update's loss and gradient norm, for the event.
     """
 
@@ -57,11 +57,11 @@ class Record:
 
     @property
     def rises(self) -> list[Rise]:
-        """Those that are under way."""
+        """The rises of the loss that are under way."""
         return [history.rise for history in self.histories.values() if history.rise]
 
     def history(self, name: str) -> LossHistory:
-        """Return that of an update, which may be new."""
+        """Return the history of an update, which is empty for a new name."""
         return self.histories.setdefault(name, LossHistory())
 
     def end_rises(self, up_to: float) -> None:

@@ -61,7 +61,7 @@ class Policy:
         rise.drop()
 
     def at_the_end(self, are_weights_finite: bool) -> None:
-        """The run is about to end, so a trouble that is still open cannot be waited out."""
+        """Decide on any trouble that is still open, since no further update will settle it."""
         record = self._record
         if not are_weights_finite:
             self._diverged(self._now + 1, "the weights are no longer finite", is_finite=False)
@@ -91,7 +91,7 @@ class Policy:
             plan.halt = first - 1, story
 
     def _train_through(self, earlier: list[Rollback], since: int, cause: str) -> None:
-        """Leaving batches out has not helped, so the rise may be a part of this training."""
+        """Accept a rise that leaving batches out has not cured, as a part of this training."""
         text = f"{cause}, but the roll-backs are spent. Training on, as without Recover"
         if earlier and not self._older.is_whole:
             since = self._withdraw(earlier, since)

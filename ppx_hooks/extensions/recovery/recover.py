@@ -12,7 +12,7 @@ from ppx_hooks._support.models.memory import is_out_of_memory
 from ppx_hooks.data import loaders
 from ppx_hooks.data.failures import Tolerance
 from ppx_hooks.evaluation.evaluator import Evaluator
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.extensions.recovery.evaluations import Supervisor
 from ppx_hooks.extensions.recovery.events import Events
 from ppx_hooks.extensions.recovery.gate import Iteration, UpdateGate
@@ -91,10 +91,9 @@ class Recover(StockExtension):
                 "Recover needs a Trainer: it cannot repeat the body of a loop of your own. Make "
                 "that body a step function, or use NonFiniteGuard."
             )
-        extensions = [entry.extension for entry in manager.entries]
-        if any(isinstance(other, Recover) and other is not self for other in extensions):
+        if len(extensions_of(manager, Recover)) > 1:
             raise ValueError("A run takes one Recover. Remove the others.")
-        if not any(isinstance(other, Checkpoint) for other in extensions):
+        if not extensions_of(manager, Checkpoint):
             manager.extend(Checkpoint())
         add_once(manager, DivergenceCheck).glances = False  # What it would end, this heals.
         self._manager, self._events = manager, add_once(manager, Events)
@@ -105,12 +104,11 @@ class Recover(StockExtension):
         self._origins = manager.tolerate(self._data_errors)
         self._narrator = narrator = Narrator(manager, self._events, self._ledger)
         manager.windows.gauges.append(self._totals)
-        for entry in manager.entries:
-            if isinstance(entry.extension, KeepBest):
-                entry.extension.spares = 1
-            if isinstance(entry.extension, Evaluator) and entry.owns_extension:
-                parts = self._record, narrator, Tolerance(self._data_errors)
-                entry.extension.supervisor = Supervisor(manager, entry.name, *parts)
+        for keeper in extensions_of(manager, KeepBest):
+            keeper.spares = 1
+        for evaluator in extensions_of(manager, Evaluator):
+            name, tolerance = manager.entry_of(evaluator).name, Tolerance(self._data_errors)
+            evaluator.supervisor = Supervisor(manager, name, self._record, narrator, tolerance)
 
     def before_train(self, manager: ExtensionsManager) -> None:
         handler, ledger = manager.trainer.handler, self._ledger
@@ -131,9 +129,8 @@ class Recover(StockExtension):
     def finalize(self, manager: ExtensionsManager) -> None:
         if isinstance(handler := getattr(manager.trainer, "handler", None), Handler):
             handler.gate = None
-        for entry in manager.entries:
-            if isinstance(entry.extension, Evaluator):
-                entry.extension.supervisor = None
+        for evaluator in extensions_of(manager, Evaluator):
+            evaluator.supervisor = None
 
     def state_dict(self) -> dict[str, Any]:
         return self._ledger.state_dict()

@@ -8,6 +8,7 @@ from ppx_hooks._support.serialization import codec
 from ppx_hooks.checkpoints import store
 from ppx_hooks.checkpoints.finite import FiniteCheck
 from ppx_hooks.checkpoints.parameters import ParameterKeys, live_tensors
+from ppx_hooks.extensions.base import extensions_of
 from ppx_hooks.extensions.recovery import thresholds
 from ppx_hooks.extensions.recovery.ledger import Ledger
 from ppx_hooks.extensions.recovery.narrator import Narrator
@@ -25,12 +26,11 @@ class Rewinder:
 
     def __init__(self, manager: ExtensionsManager, ledger: Ledger, narrator: Narrator) -> None:
         self._manager, self._ledger, self._narrator = manager, ledger, narrator
-        found = (entry.extension for entry in manager.entries)
-        self._checkpoints = list(dict.fromkeys(e for e in found if isinstance(e, Checkpoint)))
+        self._checkpoints = extensions_of(manager, Checkpoint)
         self._first = first = self._checkpoints[0]
         for checkpoint in self._checkpoints:
             checkpoint.warden = self
-        # Its name keeps it from being resumed: a run that has made no update ties no folder.
+        # No resume loads a file of this name, so a script may still change before it has trained.
         self._start = first.folder / f"start{first.suffix}.pt"
         models = manager.raw_models.values()
         self._finite = FiniteCheck(live_tensors(manager), manager.optimizers, models)
@@ -135,7 +135,7 @@ class Rewinder:
     # What a Checkpoint asks.
 
     def may_save(self) -> bool:
-        """Leave a bad state for the next update to notice. If that does not, the writer raises."""
+        """Put off one save of weights that are not finite, for the next update to heal them."""
         self._has_objected = not self._has_objected and not self.are_weights_finite()
         return not self._has_objected
 

@@ -13,7 +13,7 @@ from ppx_hooks.checkpoints import finding, frozen, store
 from ppx_hooks.checkpoints.resuming import Choice, Chooser, Lineage, Resume, StartFrom
 from ppx_hooks.checkpoints.saver import Saver, SaveRequest, saver_of
 from ppx_hooks.distributed.topology import Ranks
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.extensions.safeguards import add_record, add_safeguards
 from ppx_hooks.extensions.saving.preemption import Preemption
 from ppx_hooks.manager import ExtensionsManager
@@ -103,8 +103,8 @@ class Checkpoint(StockExtension):
         self._packs = None if self._single_file else root / f"{frozen.FOLDER}{suffix}"
         if "on_exception" in manager.entry_of(self).trigger.events:
             raise ValueError("A Checkpoint cannot run on_exception: the state is not whole there.")
-        siblings = _checkpoints_of(manager)
-        places = [(other._folder_in(manager).resolve(), other.suffix) for other in set(siblings)]
+        siblings = extensions_of(manager, Checkpoint)
+        places = [(other._folder_in(manager).resolve(), other.suffix) for other in siblings]
         if len(set(places)) < len(places):
             raise ValueError(
                 f"Two Checkpoints would write to {self.folder}. Join their triggers, as in "
@@ -128,8 +128,8 @@ class Checkpoint(StockExtension):
         return Chooser(manager, ranks, self.name, folder, self.suffix, *self._loaded)
 
     def _resume_in(self, manager: ExtensionsManager) -> Resume:
-        """If one Checkpoint starts anew all do, or another would bring the old run back."""
-        is_fresh = any(other.resume == "fresh" for other in _checkpoints_of(manager))
+        """Return `resume`, or "fresh" if any Checkpoint has that: this would load the old run."""
+        is_fresh = any(other.resume == "fresh" for other in extensions_of(manager, Checkpoint))
         return "fresh" if is_fresh else self.resume
 
     def preload(self, manager: ExtensionsManager) -> None:
@@ -308,10 +308,6 @@ def _checked(resume: Any) -> Resume:
     if not isinstance(resume, str | os.PathLike | Location):
         raise TypeError(f"resume must be True, False, 'fresh' or a path, not {resume!r}.")
     return StartFrom(resume)
-
-
-def _checkpoints_of(manager: ExtensionsManager) -> list[Checkpoint]:
-    return [entry.extension for entry in manager.entries if isinstance(entry.extension, Checkpoint)]
 
 
 def _moment(manager: ExtensionsManager) -> tuple[int, int, str | None]:

@@ -10,7 +10,7 @@ from ppx_hooks.checkpoints import frozen, store
 from ppx_hooks.checkpoints.archive import DamagedCheckpointError
 from ppx_hooks.checkpoints.finding import BEST_RECORD, read_best_record
 from ppx_hooks.checkpoints.saver import Saver, SaveRequest, saver_of
-from ppx_hooks.extensions.base import StockExtension
+from ppx_hooks.extensions.base import StockExtension, extensions_of
 from ppx_hooks.extensions.safeguards import add_record
 from ppx_hooks.extensions.saving.checkpoint import Checkpoint
 from ppx_hooks.manager import ExtensionsManager
@@ -64,11 +64,9 @@ class KeepBest(StockExtension):
         self._out_dir = storage.location(manager.out_dir)
         self._packs = None if self._single_file else self._out_dir / frozen.FOLDER
         self.folder = self._out_dir / "best" / storage.file_name(self.key)
-        for entry in manager.entries:
-            other = entry.extension
-            if other is not self and isinstance(other, KeepBest):
-                if storage.file_name(other.key) == self.folder.name:
-                    raise ValueError(f"Two KeepBests would write to {self.folder}. Remove one.")
+        for other in extensions_of(manager, KeepBest):
+            if other is not self and storage.file_name(other.key) == self.folder.name:
+                raise ValueError(f"Two KeepBests would write to {self.folder}. Remove one.")
 
     def initialize(self, manager: ExtensionsManager) -> None:
         self._window = manager.window(self.name, [self.key])
@@ -165,7 +163,7 @@ class KeepBest(StockExtension):
         self._consider(manager, value)
 
     def after_train(self, manager: ExtensionsManager) -> None:
-        """The run's last weights may have been evaluated only now."""
+        """Consider the closing evaluation, which comes after the last tick."""
         self._consider(manager, self._just_reported(manager))
         manager.at_cut(self._finish, phase="last")
 

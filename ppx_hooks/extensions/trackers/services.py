@@ -96,7 +96,7 @@ class MLflowService(Service):
         return self._id, steps, f"run {self._id} of experiment {run.info.experiment_id}"
 
     def _own_run(self, key: str) -> Any:
-        """A tag finds the run again, even if a kill came right after its creation."""
+        """Find the run by its tag, or create it. A kill may have come before its id was noted."""
         client, options = self._client, self._options
         name = options["experiment"] or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         if name:
@@ -110,7 +110,7 @@ class MLflowService(Service):
         return client.create_run(experiment, tags=tags, run_name=options["run_name"])
 
     def _write_config(self, config: Config, stored: Mapping[str, str]) -> None:
-        """A parameter can never change in MLflow, so a new value of one becomes a tag."""
+        """Log the settings. MLflow's parameters cannot change, so a new value becomes a tag."""
         from mlflow.entities import Param, RunTag
 
         texts = {
@@ -126,7 +126,7 @@ class MLflowService(Service):
         self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
 
     def _name_of(self, key: str) -> str:
-        """MLflow refuses a whole batch for one odd name. A hash keeps two such names apart."""
+        """Replace a name for which MLflow would refuse the batch. A hash keeps two apart."""
         is_path = posixpath.normpath(key) == key and not key.startswith(("/", "."))
         if is_path and len(key) <= self._LONGEST_KEY and re.fullmatch(r"[\w/. -]+", key):
             return key
@@ -161,10 +161,10 @@ class WandBService(Service):
             _give_steps_their_own_axis(run)
 
     def connect(self) -> None:
-        """W&B has no client apart from a run."""
+        """Do nothing, since W&B's client comes with the run that `open` starts."""
 
     def _start(self, run_id: str, last_id: str | None) -> Any:
-        """W&B never takes the id of a deleted run again, so its successor gets a longer one."""
+        """Start or resume the run. W&B refuses a deleted run's id, so that gets a suffix."""
         import wandb
 
         # This process is not the script, so its output and its code say nothing of the run.

@@ -228,7 +228,7 @@ class Distribute(StockExtension):
 
     def wrap(self, manager: ExtensionsManager, model: nn.Module) -> nn.Module:
         """Return `model` made parallel over the ranks. One that is parallel already is left."""
-        if manager.ranks.size == 1 or wrapping.is_parallel(model):
+        if manager.ranks.size == 1 or wrapping.has_parallel_part(model):
             return model
         optimizers = [o for o in manager.optimizers.values() if modules.trains(o, model)]
         if self._is_sharded:

@@ -22,7 +22,7 @@ from ppx_hooks.triggers.values import check_key, same_basis
 
 
 @dataclasses.dataclass
-class _Progress:
+class _Steps:
     """What an LRScheduler saves beside its scheduler."""
 
     steps: int = 0
@@ -66,7 +66,7 @@ class LRScheduler(StockExtension):
         optimizer: torch.optim.Optimizer | str | None = None,
     ) -> None:
         self._key, self._log, self._lr_key = None if key is None else check_key(key), log, ""
-        self._progress = _Progress()
+        self._progress = _Steps()
         self._loaded: dict[str, Any] = {}
         self._factory: SchedulerFactory | None = None
         self.scheduler: Any = None
@@ -249,7 +249,7 @@ class LRScheduler(StockExtension):
             )
         self._resumable.load(to_load["scheduler"], to_load["initial_lrs"])
         vars(self.scheduler).update(to_load["rest"])
-        self._progress = _Progress(**{name: to_load[name] for name in vars(self._progress)})
+        self._progress = _Steps(**{name: to_load[name] for name in vars(self._progress)})
 
     def before_train(self, manager: ExtensionsManager) -> None:
         """Settle the differences between the checkpoint's schedule and the script's."""

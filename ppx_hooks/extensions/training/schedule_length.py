@@ -13,7 +13,7 @@ from torch import nn
 
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.rng import GlobalGenerators
-from ppx_hooks.extensions.training.schedules import parts_of
+from ppx_hooks.extensions.training.schedules import with_inner_schedulers
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import IntervalTrigger, Trigger
 
@@ -65,7 +65,7 @@ def objection_to_epochs(scheduler: Any, manager: ExtensionsManager) -> str | Non
 
 def _copy_without_weights(scheduler: Any) -> Any:
     optimizer = scheduler.optimizer
-    held = (value for part in parts_of(scheduler) for value in vars(part).values())
+    held = (value for part in with_inner_schedulers(scheduler) for value in vars(part).values())
     shared = [*modules.parameters_of(optimizer), *(v for v in held if isinstance(v, nn.Module))]
     copies: dict[int, Any] = {id(value): value for value in shared}
     copies[id(optimizer)] = types.SimpleNamespace(

@@ -16,7 +16,7 @@ _NO_SETTING = (*SCHEDULER_PROGRESS, "last_epoch", "base_lrs", "verbose")
 _BASE_RATES = ("base_lrs", "base_values")  # torch's name for a list of each group's, and timm's.
 
 
-def parts_of(scheduler: Any) -> list[Any]:
+def with_inner_schedulers(scheduler: Any) -> list[Any]:
     """List a scheduler and all the schedulers that it holds, depth first."""
     found, waiting = {}, [scheduler]
     while waiting:
@@ -41,7 +41,7 @@ class ResumableScheduler:
                 "LRScheduler needs a torch scheduler or one like it, or a function that returns "
                 f"one, not a {type(scheduler).__name__}."
             )
-        self.scheduler, self.parts = scheduler, parts_of(scheduler)
+        self.scheduler, self.parts = scheduler, with_inner_schedulers(scheduler)
         self._known_groups = 0
         self._first_state = copy.deepcopy(members.state_of(scheduler))
         self.first_rates = [

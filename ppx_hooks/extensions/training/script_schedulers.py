@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ppx_hooks._support.models.optimizers import copy_hyperparameters, set_hyperparameters
 from ppx_hooks._support.serialization import members
 from ppx_hooks.extensions.base import StockExtension
-from ppx_hooks.extensions.training.schedules import ResumableScheduler, parts_of
+from ppx_hooks.extensions.training.schedules import ResumableScheduler, with_inner_schedulers
 from ppx_hooks.manager import ExtensionsManager
 from ppx_hooks.triggers import ManualScheduleTrigger
 
@@ -187,7 +187,7 @@ def find_schedulers(optimizers: Mapping[str, Any]) -> list[Any]:
 def schedulers_among(holders: list[Any]) -> list[Any]:
     """List the holders that can be saved, but not those that another of them holds and saves."""
     schedulers = list(filter(members.is_scheduler, holders))
-    inner = {id(part) for scheduler in schedulers for part in parts_of(scheduler)[1:]}
+    inner = {id(part) for scheduler in schedulers for part in with_inner_schedulers(scheduler)[1:]}
     return [scheduler for scheduler in schedulers if id(scheduler) not in inner]
 
 

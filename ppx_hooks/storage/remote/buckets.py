@@ -109,7 +109,7 @@ def bucket_of(scheme: str, name: str) -> Bucket:
 
 @atexit.register
 def _finish_uploads() -> None:
-    """A script may write after its run has ended, and must not lose that by exiting."""
+    """Wait at exit for what the script has written after its run."""
     for (process, *_), bucket in list(_BUCKETS.items()):
         if process == os.getpid():
             try:

@@ -91,7 +91,7 @@ class BucketLease(Lease):
             self._client.delete(note)
 
     def _abort_own_uploads(self) -> None:
-        """A request that begins an upload leaves one behind if its answer is lost."""
+        """Abort the multipart uploads that were begun by requests whose answers were lost."""
         if self._uploaded:
             # Without the lease, which rank 0 may have given up by now, the keys are the next run's.
             if not self._follows and self.is_valid():
