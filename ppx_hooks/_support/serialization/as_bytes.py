@@ -14,16 +14,16 @@ from ppx_hooks._support.serialization import codec
 
 def to_bytes(value: Any) -> bytes:
     """Return a value as bytes. It is a TypeError if a checkpoint could not hold that value."""
-    _Pickler(file := io.BytesIO(), protocol=4).dump(value)
+    _ValuePickler(file := io.BytesIO(), protocol=4).dump(value)
     return file.getvalue()
 
 
 def from_bytes(data: bytes) -> Any:
     """Undo `to_bytes`."""
-    return _Unpickler(io.BytesIO(data)).load()
+    return _ValueUnpickler(io.BytesIO(data)).load()
 
 
-class _Pickler(pickle.Pickler):
+class _ValuePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Save what is no plain number, text or container as a checkpoint would."""
         if value is _load_value:
@@ -35,9 +35,9 @@ class _Pickler(pickle.Pickler):
         return _load_value, (file.getvalue(),)
 
 
-class _Unpickler(pickle.Unpickler):
+class _ValueUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Return the one function that `_Pickler` names, whatever the bytes ask for."""
+        """Return the one function that `_ValuePickler` names, whatever the bytes ask for."""
         return _load_value
 
 
