@@ -70,8 +70,8 @@ def _digest(content: bytes) -> str:
 
 def _versions() -> dict[str, str]:
     """Return the versions of Python and of the libraries that have been imported."""
-    names = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
-    found = {name: _version(name) for name in sorted(names) if name.isidentifier()}
+    names = set(filter(str.isidentifier, list(sys.modules))) - sys.stdlib_module_names
+    found = {name: _version(name) for name in sorted(names)}
     return {"python": platform.python_version()} | {n: v for n, v in found.items() if v}
 
 

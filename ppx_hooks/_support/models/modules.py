@@ -7,24 +7,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from pytorch_pfn_extras.nn import parallel as ppe_parallel
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
 from ppx_hooks._support.internals.modules import parts_of as parts_of
 from ppx_hooks._support.models import layouts
 
-_PARALLEL = (
-    nn.parallel.DistributedDataParallel,
-    nn.DataParallel,
-    ppe_parallel.DistributedDataParallel,
-)
 _DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.
 
 
 def is_parallel(module: nn.Module) -> bool:
     """Return whether a module is a data-parallel wrapper, torch's or ppe's."""
-    return isinstance(module, _PARALLEL)
+    # A spawned loader worker imports this module, and would need seconds to import ppe.
+    ppe = getattr(sys.modules.get("pytorch_pfn_extras.nn.parallel"), "DistributedDataParallel", ())
+    return isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel, ppe))
 
 
 def without_parallel(name: str, model: nn.Module) -> nn.Module:
