@@ -201,3 +201,15 @@ class Run:
 
     def __exit__(self, *error):
         self.feed.close()
+
+
+def assert_resumes(make, count, places, start=Run):
+    """A new run goes on from each place as the first has. Return their feeds' last states."""
+    states, ends = [], []
+    with start(make) as run:
+        seen = run.steps(count, states)
+    for place in places:
+        with start(make).load(states[place - 1]) as run:
+            assert run.steps(count - place) == seen[place:], place
+            ends.append(run.feed.state_dict())
+    return ends

@@ -19,6 +19,7 @@ from tests.data import parts
 from tests.data.kinds import KINDS, PERSISTENT, Run, by_hand
 
 pytestmark = [
+    pytest.mark.xdist_group("kinds"),  # One worker runs each hand-written loop.
     pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning"),
     pytest.mark.filterwarnings("ignore:'set_vital'"),
     pytest.mark.filterwarnings("ignore::ResourceWarning"),  # webdataset leaves its shards open.

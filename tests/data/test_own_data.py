@@ -19,7 +19,7 @@ import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.data.ranks import dealing
 from tests.data import parts
-from tests.data.kinds import Run, by_hand
+from tests.data.kinds import Run, assert_resumes, by_hand
 from tests.support import Killed, idle_trainer, kill_at, make_loader, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'")
@@ -200,12 +200,7 @@ def test_a_state_is_verified_for_every_worker(kind, monkeypatch):
     def make():
         return kind(LosesItsBuffer(False), 2, num_workers=2)
 
-    states = []
-    with Run(make) as run:
-        seen = run.steps(12, states)
-    for place in (2, 4, 5):
-        with Run(make).load(states[place - 1]) as run:
-            assert run.steps(12 - place) == seen[place:], place
+    assert_resumes(make, 12, (2, 4, 5))
 
 
 def test_shuffled_and_interleaved_streams_of_hugging_face_resume_early_in_an_epoch(monkeypatch):
@@ -220,12 +215,7 @@ def test_shuffled_and_interleaved_streams_of_hugging_face_resume_early_in_an_epo
     def indices(rows):
         return torch.tensor([row["index"] for row in rows])
 
-    states = []
-    with Run(make) as run:
-        seen = run.steps(48, states)
-    for place in (1, 2, 3):
-        with Run(make).load(states[place - 1]) as run:
-            assert run.steps(48 - place) == seen[place:], place
+    assert_resumes(make, 48, (1, 2, 3))
 
 
 class NotesItsReads(parts.KeepsItsPlace):

@@ -7,9 +7,10 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data import parts
-from tests.data.kinds import IN_PROCESS, KINDS, REMEMBERING, Run, by_hand
+from tests.data.kinds import IN_PROCESS, KINDS, REMEMBERING, Run, assert_resumes, by_hand
 
 pytestmark = [
+    pytest.mark.xdist_group("kinds"),  # One worker runs each hand-written loop.
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:'set_vital'"),
     pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning"),
@@ -67,28 +68,18 @@ def test_a_live_feed_goes_back_and_forth(kind):
     ids=["a late generator", "a state that fails to load"],
 )
 def test_new_workers_go_on_exactly(make):
-    states = []
-    with Run(make) as run:
-        seen = run.steps(10, states)
-    for place in (6, 8):
-        with Run(make).load(states[place - 1]) as run:
-            assert run.steps(2) == seen[place : place + 2], place
+    assert_resumes(make, 10, (6, 8))
 
 
 @pytest.mark.parametrize("stream", [parts.RarelyMasks, lambda: parts.KeepsItsPlace(False)])
 def test_the_workers_of_torchdata_draw_the_same_numbers_after_a_resume(stream, monkeypatch):
-    def on_rank_1():
-        run = Run(lambda: StatefulDataLoader(stream(), 1, num_workers=1))
+    def on_rank_1(make):
+        run = Run(make)
         run.feed._stream.rank, run.feed._stream.reseeds = 1, {2: None}
         return run
 
     monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", 0)
-    states = []
-    with on_rank_1() as run:
-        seen = run.steps(24, states)
-    for place in (5, 8):
-        with on_rank_1().load(states[place - 1]) as run:
-            assert run.steps(24 - place) == seen[place:], place
+    assert_resumes(lambda: StatefulDataLoader(stream(), 1, num_workers=1), 24, (5, 8), on_rank_1)
 
 
 class UnequalShares(parts.KeepsItsPlace):
@@ -106,13 +97,8 @@ def test_workers_go_on_in_turn_from_their_anchors_when_some_have_run_out(pause, 
         return DataLoader(UnequalShares(False), num_workers=4)
 
     monkeypatch.setattr("ppx_hooks.data.anchors.PAUSE", pause)
-    states = []
-    with Run(make) as run:
-        seen = run.steps(10, states)
-    for place in (6, 7, 9):
-        with Run(make).load(states[place - 1]) as run:
-            assert run.steps(10 - place) == seen[place:], place
-            assert run.feed.state_dict()["cursor"]["is_trusted"]
+    for state in assert_resumes(make, 10, (6, 7, 9)):
+        assert state["cursor"]["is_trusted"]
 
 
 def test_a_pass_that_has_begun_inside_a_wrapper_loses_no_batch():
