@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
 
+# The tests start hundreds of processes, which should find their modules compiled.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -q
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

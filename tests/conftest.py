@@ -3,12 +3,12 @@ import logging
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
-# The suite runs in parallel on few cores. Child processes inherit this.
+from tests import savings
+
+# The suite runs in parallel on few cores. torch reads this when it is imported, here or in a child.
 os.environ["OMP_NUM_THREADS"] = "1"
-torch.set_num_threads(1)
 # pytest gives a handler to each logger that does not propagate. On this one, that makes torch
 # write out every graph that it compiles.
 logging.getLogger("torch.__trace").propagate = True
@@ -28,6 +28,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# These take long, and come first so that all workers end together.
+SLOW = ("test_simulated_device", "ranks", "data/", "distributed/", "test_compiled", "inductor")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    if session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller imports no test.
+        return (yield)
+    with savings.importing():
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give a file's tests to one worker, which makes their straight runs and fixtures once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.location[0]))
+    items.sort(key=lambda item: not any(part in item.location[0] for part in SLOW))
 
 
 @pytest.fixture(autouse=True)

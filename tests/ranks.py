@@ -7,13 +7,9 @@
 import atexit
 import contextlib
 import datetime
-import faulthandler
 import functools
-import gc
-import importlib
 import json
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -22,16 +18,13 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
-import ppx_hooks
 from ppx_hooks.distributed import topology, watcher
 from tests.support import child_environment
 
-_ALWAYS_IMPORTED = ["torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
 _IMPORTED_IF_TESTS_HAVE = {
     *("datasets", "hypothesis", "peft", "torchmetrics", "webdataset"),
     *("torchdata.stateful_dataloader", "transformers.modeling_utils"),
@@ -79,7 +72,7 @@ def _launch(own_environments, arguments, check, timeout, environment):
 @functools.cache
 def _server():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-m", __name__]
+    command = [sys.executable, "-m", "tests.fork_server"]
     server = subprocess.Popen(command, env=child_environment(), start_new_session=True, **pipes)
     atexit.register(_end, server)
     return server
@@ -100,57 +93,6 @@ def _ask(request):
         _end(server)
         _server.cache_clear()
         raise
-
-
-def _serve():
-    """Fork the ranks of each request. Only a rank returns anything: its number and its request."""
-    for package in (ppx_hooks, ppx_hooks.extensions):  # They import a name at its first use.
-        for name in package.__all__:
-            getattr(package, name)
-    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
-    for request in map(json.loads, sys.stdin):
-        for name in _ALWAYS_IMPORTED + request["imports"]:
-            importlib.import_module(name)
-        gc.freeze()  # A collection would copy every page that the ranks share.
-        children = []
-        for rank in range(len(request["environments"])):
-            if not (child := os.fork()):
-                return rank, request
-            children.append(child)
-        deadline = time.monotonic() + request["timeout"]
-        print(json.dumps([_exit_code(child, deadline) for child in children]), flush=True)
-    sys.exit()
-
-
-def _exit_code(child, deadline):
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if time.monotonic() > deadline:
-            os.kill(child, signal.SIGKILL)
-        time.sleep(0.02)
-    return os.waitstatus_to_exitcode(ended[1])
-
-
-def _run(rank, request):
-    os.chdir(request["cwd"])
-    os.environ.clear()
-    os.environ.update(request["environments"][rank])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for number, path in enumerate(request["outputs"], 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
-    faulthandler.dump_traceback_later(request["timeout"] - 1)  # This shows where a rank hangs.
-    if hasattr(os, "SCHED_BATCH"):
-        # With more ranks than cores, gloo's threads would displace them and then spin on a lock.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    torch.seed()  # New processes have different seeds.
-    np.random.seed()
-    sys.argv = request["arguments"]
-    if sys.argv[0] == "-m":
-        del sys.argv[0]
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    elif sys.argv[0] == "-c":
-        exec(sys.argv.pop(1), {"__name__": "__main__"})
-    else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def run_scenarios(scenarios, names=()):
@@ -222,7 +164,3 @@ def error_of(function):
         function()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-
-
-if __name__ == "__main__":
-    _run(*_serve())

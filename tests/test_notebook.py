@@ -7,8 +7,6 @@ from jupyter_client.manager import KernelManager
 
 from tests.support import child_environment
 
-pytestmark = pytest.mark.xdist_group("kernel")
-
 SET_UP = """
 import os, pathlib, time
 import ppx_hooks as ppx

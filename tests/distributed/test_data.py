@@ -25,7 +25,7 @@ from tests.data.parts import Samples, sample
 from tests.data.test_older_formats import fixture, migrated, upgraded
 from tests.ranks import error_of, on_ranks
 
-pytestmark = [pytest.mark.xdist_group("data ranks"), pytest.mark.timeout(300)]
+pytestmark = pytest.mark.timeout(300)
 RANK = int(os.environ.get("RANK", 0))
 
 

@@ -32,8 +32,6 @@ from tests.ranks import (
 )
 from tests.support import assert_same, make_loader, make_model, seed
 
-pytestmark = pytest.mark.xdist_group("ranks")
-
 
 def trainer_of(model, out, handler=None, *extensions, run=None, **options):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

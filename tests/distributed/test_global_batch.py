@@ -16,7 +16,7 @@ from tests.data import parts
 from tests.ranks import error_of, launched, rank, results_of, run_scenarios, size
 from tests.support import make_dataset, make_model, seed
 
-pytestmark = [pytest.mark.xdist_group("global batch"), pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 STAGES = {4: 4, 3: 9, 1: 14}  # By the number of ranks, the iteration that they train to.
 READ = []
 

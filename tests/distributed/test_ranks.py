@@ -17,7 +17,7 @@ from tests.distributed import scenarios
 from tests.ranks import forked, launched, on_ranks, results_of
 from tests.support import ROOT, assert_same
 
-pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 
 @launched

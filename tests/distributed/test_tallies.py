@@ -11,7 +11,6 @@ from ppx_hooks.distributed.topology import OutOfStepError, Ranks
 from tests.ranks import be_impatient, error_of, launched, on_ranks, results_of, run_scenarios
 
 SIZE = 3
-pytestmark = pytest.mark.xdist_group("ranks")
 
 
 def numbers(rank):

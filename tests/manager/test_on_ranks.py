@@ -14,7 +14,7 @@ from tests.manager.rich_run import Fault, RichRun
 from tests.ranks import on_ranks
 from tests.support import assert_same, idle_trainer, read_log
 
-pytestmark = [pytest.mark.xdist_group("manager ranks"), pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 RANK = int(os.environ.get("RANK", 0))
 # The rank that has the fault, its place, its count and its kind.

@@ -13,7 +13,7 @@ from tests.ranks import launched, results_of
 from tests.support import assert_same
 
 RANKS = 4
-pytestmark = [pytest.mark.xdist_group("mesh"), pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 
 @launched

@@ -23,7 +23,7 @@ from tests.recovery.test_false_alarms import harder_from
 from tests.recovery.test_skipping import HANDLERS, Stream, by_hand
 from tests.support import Killed, assert_same, kill_at, make_trainer, seed
 
-pytestmark = [pytest.mark.xdist_group("recovery ranks"), pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 PLAIN = {"norm": False, "dropout": 0}
 # Iteration i has batch 2i - 1 on rank 0, and batch 2i on rank 1.

@@ -25,7 +25,6 @@ from tests.recovery.runs import events
 from tests.support import assert_same, make_loader, make_trainer, weights
 
 STEP, EVALUATION = Phase("step"), Phase("evaluation", "val")
-pytestmark = pytest.mark.xdist_group("watchdog")
 
 
 def wait_for_ever():

@@ -26,8 +26,6 @@ from tests.ranks import error_of
 from tests.runs.parts import GoBack, at, train, until
 from tests.support import Killed, assert_same, kill_at, read_log, weights
 
-pytestmark = pytest.mark.xdist_group("trackers")  # One process imports the clients.
-
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):

@@ -11,7 +11,6 @@ from tests.step import language, on_ranks
 from tests.step.losses import LOSSES, joined, make_model
 from tests.support import assert_same
 
-pytestmark = pytest.mark.xdist_group("step ranks")
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
