@@ -26,15 +26,19 @@ class AnchorTaker:
         self._holder, self._describe, self._witnesses = holder, describe, witnesses
         self._pending: Anchor | None = None
         self._due_at = 0.0
-        # Before its first sample a stream may show its last pass. After a failure it has read on.
-        self._is_at_rest = False
+        self._is_at_rest = True  # After a failure, a stream has read on.
+
+    def start_from(self, own: bytes, index: int) -> None:
+        """Make an anchor of a state that the holder has been given, and may not show yet."""
+        self._pending = {"own": own, "index": index, "witnesses": [], **self._describe()}
 
     def around(
         self, index: int, fetch: Callable[[], Loaded | None]
     ) -> tuple[Loaded | None, Anchor | None]:
         """Fetch batch `index`, and return it with the anchor whose last witness it is, if any."""
-        if self._is_at_rest and self._pending is None and time.perf_counter() >= self._due_at:
-            self._pending = self._take(index)
+        is_due = self._pending is None and time.perf_counter() >= self._due_at
+        if is_due and self._is_at_rest and index:  # Before that, it may show its last pass.
+            self._take(index)
         loaded, anchor = fetch(), self._pending
         self._is_at_rest = loaded is not None and not loaded.has_failed
         if anchor is None or loaded is None or loaded.has_failed:
@@ -48,7 +52,7 @@ class AnchorTaker:
         self._pending = None
         return loaded, anchor
 
-    def _take(self, index: int) -> Anchor | None:
+    def _take(self, index: int) -> None:
         began = time.perf_counter()
         try:
             own = to_bytes(self._holder.state_dict())
@@ -56,11 +60,10 @@ class AnchorTaker:
             # A wrapper, such as accelerate's, has the method even if its loader has no state. Such
             # a stream, and one whose state no checkpoint can hold, is read again.
             self._due_at = float("inf")
-            return None
-        anchor = {"own": own, "index": index, "witnesses": [], **self._describe()}
+            return
+        self.start_from(own, index)
         # Sending it to the run takes about two nanoseconds a byte.
         self._due_at = began + PAUSE * (time.perf_counter() - began + 2e-9 * len(own))
-        return anchor
 
 
 def read_on(anchor: Anchor, end: int, fetch: Callable[[int], Loaded | None]) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
+from ppx_hooks._support.internals import data_loader, hugging_face
+from ppx_hooks._support.objects.walk import SHORT
 from ppx_hooks._support.rng import State
 from ppx_hooks._support.serialization import codec
 from ppx_hooks._support.serialization.digests import digest
@@ -50,10 +52,22 @@ class Declared:
         changed = self.differing(self._copied) if self._is_put_off else ()
         return any(not isinstance(self.parts[name], _Argument) for name in changed)
 
-    def differing(self, states: State) -> State:
+    def differing(self, states: State, key: Callable[[Any], Any] = digest) -> State:
         """Return those of the states that their parts are not in."""
         now = {name: part.state_dict() for name, part in self.parts.items() if name in states}
-        return {name: states[name] for name in now if digest(now[name]) != digest(states[name])}
+        return {name: states[name] for name in now if key(now[name]) != key(states[name])}
+
+    def changed(self, states: State) -> State:
+        """As `differing`, but blind to the places that the parts leave to a library."""
+        return self.differing(states, lambda state: digest(_without_libraries(state)))
+
+    def skip_after_a_load(self) -> bool:
+        """Return whether a load leaves a note for the next ``iter``, such as where to begin."""
+        parts = list(self.parts.values())
+        streams = outline.hugging_face_streams(parts, ())
+        before = outline.checksum(parts, streams)
+        self.load(self.capture())
+        return outline.checksum(parts, streams) != before
 
     def load(self, states: State) -> None:
         """Give the parts these states."""
@@ -74,6 +88,16 @@ class Declared:
         states = self.capture()
         yield
         self.restore(states)
+
+
+def _without_libraries(state: Any) -> Any:
+    """Leave out the states of Hugging Face and torchdata, which a resume alone makes differ."""
+    if isinstance(state, list | tuple) and len(state) <= SHORT:
+        return [*map(_without_libraries, state)]
+    if not isinstance(state, dict):
+        return state
+    places = hugging_face.PLACE, *data_loader.PLACES
+    return {key: _without_libraries(own) for key, own in state.items() if key not in places}
 
 
 def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:

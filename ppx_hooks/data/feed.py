@@ -74,7 +74,8 @@ class Feed:
         inner = own.inner if isinstance(own, SharedStream) else own
         self._stream = inner if isinstance(inner, ReplayCursor) else None
         waits = self._stream is not None and outline.holds_queue(loader)
-        traits = own.reader is not None, waits, any(own.parts_with_state)
+        has_states = self._stream is not None or any(own.parts_with_state)
+        traits = own.reader is not None, waits, has_states
         self._can_fail, self._waits, self._has_states = map(
             any, zip(*ranks.exchange("the data", traits), strict=True)
         )
@@ -236,11 +237,12 @@ class Feed:
         if self._batches is None:
             return True
         place, random = self._cursor.place(will_save), self._globals.capture()
+        present = self._innermost.present(False, False) if self._saves_failures else dict
         try:
             loaded = self._fetch()
         except BaseException:
             if self._saves_failures:
-                self._go_back(self._with_counters(place), random)
+                self._go_back(self._with_counters(place, present), random)
             raise
         if loaded is None:
             self._end_pass()
@@ -322,7 +324,7 @@ class Feed:
         """Let `state_dict` give the place before a failed fetch, until a state is loaded."""
         self._frozen = place
         self._globals.restore(random)
-        has_moved = any(parts.may_have_moved() for parts in self._cursor.parts_with_state)
+        has_moved = any(parts.may_have_moved() for parts in self._innermost.parts_with_state)
         self.is_before_failure = not (self._has_states and self._world.any("the data", has_moved))
         if not self.is_before_failure and self._world.is_main:
             say(

@@ -14,7 +14,7 @@ from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.internals.data_loader import draw_worker_seed
 from ppx_hooks._support.rng import GLOBAL, State, set_state, state_of
 from ppx_hooks._support.serialization.as_bytes import from_bytes, to_bytes
-from ppx_hooks.data import loaders, outline
+from ppx_hooks.data import loaders
 from ppx_hooks.data.cursor import Cursor, Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared, adjustable_arguments, parts_with_state, sample_makers
 from ppx_hooks.data.passes import Pass, RecordingCursor, Rereading
@@ -98,18 +98,12 @@ class Order(RecordingCursor):
         """Give the sampler what the run has changed in its state, and keep its place."""
         if not (differing := self.declared.differing(states)):
             return
-        skips = self._has_own_state and self.current is not None and self._skips_after_a_load()
+        skips = self._has_own_state and self.current and self.declared.skip_after_a_load()
         if skips and (self.record.ended or (self._is_midway and self._reading_changes_state)):
             self._restart_from(self.declared, states)
             self._is_restarted = True
         else:
             self.declared.load(differing)
-
-    def _skips_after_a_load(self) -> bool:
-        """Return whether a load leaves a note for the next ``iter``, such as where to begin."""
-        before = outline.checksum(self.root, [self.loader.dataset])
-        self.declared.load(self.declared.capture())
-        return outline.checksum(self.root, [self.loader.dataset]) != before
 
     def verify(self, evidence: int | None) -> None:
         """If `seek` has relied on a state, raise unless the indices since give this `evidence`."""

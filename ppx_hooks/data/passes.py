@@ -315,17 +315,23 @@ class RecordingCursor(Cursor):
             self.generators.find()
         return loaded
 
-    def _restart_from(self, parts: Declared, states: State) -> None:
-        """Load states that count for the next ``iter``, and call that, so no later pass does."""
+    def _restart_from(
+        self, parts: Declared, states: State, load: Callable[[], None] | None = None
+    ) -> None:
+        """Load states that count for the next ``iter``, and call that, so no later pass does.
+
+        If the pass has more items, `load` takes the place of that load.
+        """
         with self.generators.all.preserved():
-            is_over = self.record.ended or self._next() is None
-            parts.load(states)
+            had_ended = self.record.ended
+            self.record.ended = is_over = had_ended or self._next() is None
+            if is_over and not parts:
+                return
+            parts.load(states) if is_over or load is None else load()
             self._start()
-            if is_over:
-                self.record.ended = True
-                if self._next() is not None or parts.differing(states):
-                    self.stop()  # These states stand for the start of the next pass.
-                    parts.load(states)
+            if is_over and (self._next() is not None or (had_ended and parts.changed(states))):
+                self.stop()  # These states stand for the start of the next pass.
+                parts.load(states)
 
     def _draw_as_in(self, record: Pass, number: int) -> None:
         """Put the generators where other code had left them before that call."""

@@ -37,6 +37,7 @@ class ReplayCursor(RecordingCursor):
         self.reader = Reader(loader)
         self.rank = 0
         self.reseeds: Reseeds = {}
+        self._was_read_here = False  # Whether this process, and no worker, has read the loader.
         self._noisy: set[str] = set()  # The fields that unseeded augmentation changes.
         self._spared_seconds = self._seconds_at_open = 0.0
 
@@ -89,6 +90,7 @@ class ReplayCursor(RecordingCursor):
         return False
 
     def _start(self) -> None:
+        self._was_read_here |= not self.reader.num_workers
         self.reader.start(self.generators)
 
     def _next(self) -> Loaded | None:
@@ -173,35 +175,67 @@ class ReplayCursor(RecordingCursor):
         try:
             super().seek(state, midway)
         finally:
-            hugging_face.forget_loaded_states(part for _, part in outline.parts_of(self.loader))
+            self._forget_loaded_states()
         if state is not None and saved:
             self.reader.worker_random = saved["worker_random"]
-            if not midway:
-                self._placeless().restore(state["declared"])
+            if not midway:  # A collator, say, has a state but no place in the data.
+                parts = self.declared.parts.items()
+                placeless = {n: part for n, part in parts if not isinstance(part, Iterable)}
+                Declared(placeless).restore(state["declared"])
         elif state is not None and was_used:
             self.declared.restore(state["declared"])
 
-    def _placeless(self) -> Declared:
-        """Return the parts that have a state but no place in the data, such as a collator."""
-        parts = self.declared.parts
-        return Declared({n: part for n, part in parts.items() if not isinstance(part, Iterable)})
+    # What the run changes in the data, such as a curriculum's level, no reading brings back.
+
+    @property
+    def _changeable(self) -> Declared:
+        """The parts whose state the run may change."""
+        return self.declared
+
+    @property
+    def parts_with_state(self) -> Sequence[Declared]:  # type: ignore[override]
+        return [self._changeable]
+
+    def _copied(self) -> set[str]:
+        """Name those of which the latest pass has read only its workers' copies."""
+        has_workers = self.current and self.current.workers["count"]
+        readers = [self.loader] if has_workers else loaders.inner_loaders(self.loader)
+        held = {id(part) for each in readers for _, part in outline.parts_of(each.dataset)}
+        return {name for name, part in self._changeable.parts.items() if id(part) in held}
 
     def present(self, will_save: bool, is_ahead: bool) -> Place:
-        return {"declared": self.declared.capture()}.copy if will_save else dict
+        states = self._changeable.note(will_save)
+        # A place from a pass without workers would be where each new worker begins.
+        stale = self._copied() if self._was_read_here and self.reader.num_workers else ()
+        return lambda: {"declared": {n: own for n, own in states().items() if n not in stale}}
 
     def catch_up(self, present: State) -> None:
-        self._placeless().restore(states := present.get("declared", {}))
-        if self.current is None or self.reader.all_workers:
-            return
-        # A state that reading changes may hold a place, which would count for the next pass.
-        changed, moving = map(self.declared.differing, (states, self.current.declared))
-        self.declared.load({name: own for name, own in changed.items() if name not in moving})
-        if lost := sorted(changed.keys() & moving.keys()):
-            kind = type(self.declared.parts[lost[0]]).__name__
-            warn_inexact(
-                f"the run has changed the state of its {kind}, which is read again",
-                "Give a sampler __len__, or the outermost stream state_dict and load_state_dict.",
+        parts, copied = self._changeable, self._copied()
+        changed = parts.changed(present.get("declared", {}))
+        read = {n: parts.parts[n] for n in changed if n not in copied and self.current}
+        read = {name: part for name, part in read.items() if isinstance(part, Iterable)}
+        if read:
+            self._change(Declared(read), {name: changed[name] for name in read})
+        parts.load({name: own for name, own in changed.items() if name not in read})
+        self._forget_loaded_states()
+
+    def _change(self, parts: Declared, states: State) -> None:
+        """Give other states to parts that this process reads, and keep their place."""
+        record, skips = self.record, parts.skip_after_a_load()
+        if skips and record.ended:
+            self._restart_from(parts, states)
+        # Workers, and a reading from an anchor, have passed the moment of the change unchecked.
+        elif record.ended or not (skips or record.anchors or self.reader.all_workers):
+            parts.load(states)
+        else:
+            kind = type(next(iter(parts.parts.values()))).__name__
+            raise PlaceNotFound(
+                f"the run has changed its {kind} within a pass that cannot go on from that state",
+                "Change it between epochs.",
             )
+
+    def _forget_loaded_states(self) -> None:
+        hugging_face.forget_loaded_states(part for _, part in outline.parts_of(self.loader))
 
     @property
     def _has_memory(self) -> bool:

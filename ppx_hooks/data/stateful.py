@@ -1,25 +1,29 @@
 """A loader or a stream with a ``state_dict``. It resumes by that, and is verified."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ppx_hooks._support.internals import data_loader, hugging_face
+from ppx_hooks._support.internals import data_loader
 from ppx_hooks._support.objects.walk import reachable
 from ppx_hooks._support.rng import State
 from ppx_hooks._support.serialization.as_bytes import from_bytes, to_bytes
 from ppx_hooks.data import anchors, digests, loaders
 from ppx_hooks.data.cursor import Loaded, Place, PlaceNotFound
 from ppx_hooks.data.declared import Declared, parts_with_state
-from ppx_hooks.data.outline import Reread, hugging_face_streams
+from ppx_hooks.data.outline import Reread
 from ppx_hooks.data.passes import Pass, Rereading, recorded
 from ppx_hooks.data.replayed import ReplayCursor
 from ppx_hooks.data.workers import WorkerStart
 
-_SOURCES = "sources"  # The key of their states among those that a pass began with.
+# The keys of their states among those that a pass began with.
+_SOURCES, _OTHERS = "sources", "others"
+_HOLDER = "holder"  # The name of the object whose state leads to a place.
+_SMALL = 2**16  # A state of fewer bytes than this is noted with every place that may be saved.
 
 
 class _MisleadingStateError(Exception):
@@ -48,19 +52,16 @@ class StatefulCursor(ReplayCursor):
         self._holder = loader if loaders.has_state(loader) else loader.dataset
         self._loaders = [part for _, part in reachable(loader) if isinstance(part, DataLoader)]
         self._datasets = [each.dataset for each in self._loaders if loaders.is_map_style(each)]
+        self._is_wrapper = not isinstance(self._holder, IterableDataset | DataLoader)
         super().__init__(loader)
         # Unless its iterator has a state, torchdata reads a stream without one from its top.
         self._may_read_from_top = any(
             isinstance(source, IterableDataset) and not loaders.has_state(source)
             for source in self.root
         )
-        # The states of libraries' loaders and streams differ after a resume though nothing changed.
-        is_own = isinstance(self._holder, IterableDataset)
-        is_own = is_own and not hugging_face_streams(self._holder, ())
-        self._adjustable = Declared({"own": self._holder} if is_own else {})
         self._is_trusted = True
         self._loads_anchor = False  # Whether the `seek` under way does.
-        self._was_read_here = False  # Whether this process, and no worker, has read the holder.
+        self._loaded: State | None = None  # The `present` that the pass is about to go on from.
         self._first_states: State = {}  # Those of the sources, before the first pass.
         self._previous: Pass | None = None  # The pass before the current one, with its anchors.
         self._taker: anchors.AnchorTaker | None = None
@@ -99,10 +100,12 @@ class StatefulCursor(ReplayCursor):
 
     def _start(self) -> None:
         if (record := self.current) is not None and not record.opens:  # This is no replay.
-            record.declared = record.declared | {_SOURCES: self._sources.capture()}
+            parts, sources = self._changeable.parts, [*map(id, self._sources.parts.values())]
+            now = super().present(True, False)()["declared"]
+            others = {name: own for name, own in now.items() if id(parts[name]) not in sources}
+            record.declared = record.declared | {_SOURCES: self._sources.capture(), _OTHERS: others}
             if not record.epoch:
                 self._first_states = record.declared[_SOURCES]
-        self._was_read_here |= not self.reader.num_workers
         super()._start()
 
     def _next_new(self) -> Loaded | None:
@@ -113,11 +116,17 @@ class StatefulCursor(ReplayCursor):
             return loaded
         if not self._is_trusted:
             return self._next()
-        if self._taker is None:
-            self._taker = anchors.AnchorTaker(self._holder, self._describe, reader.all_workers)
-        loaded, anchor = self._taker.around(record.read, self._next)
+        loaded, anchor = self._anchor_taker().around(record.read, self._next)
         record.anchors = record.anchors if anchor is None else {0: anchor}
+        if self._loaded is not None:
+            self._loaded = None
+            self._forget_loaded_states()
         return loaded
+
+    def _anchor_taker(self) -> anchors.AnchorTaker:
+        witnesses = self.reader.all_workers
+        self._taker = self._taker or anchors.AnchorTaker(self._holder, self._describe, witnesses)
+        return self._taker
 
     def _describe(self) -> State:
         own = {"random": self.generators.all.capture(), "declared": self.declared.capture()}
@@ -135,34 +144,67 @@ class StatefulCursor(ReplayCursor):
         current = self.current
         is_needed = previous and previous.anchors and current and not self._is_anchored(current)
         own = {"previous": vars(previous) if is_needed else None, "is_trusted": self._is_trusted}
-        return lambda: place() | own | {"unread": self._state_for_new_workers()}
+        # The batch after this place may be read early, and must then see the same changes again.
+        anchor = current and current.anchors.get(0)
+        if will_save and anchor and len(anchor["own"]) < _SMALL and self._can_restart:
+            own["changes"] = self.present(will_save, False)()
+        return lambda: place() | own
 
-    # What the run changes in a stream, such as the weights of a mixture, comes after any anchor.
+    # What the run changes in the data.
+
+    @property
+    def _changeable(self) -> Declared:
+        # A loader that is asked for its state before its first pass might begin that pass.
+        return self.declared if self._is_wrapper and not self._was_read_here else self._own_parts
 
     @functools.cached_property
-    def _origin(self) -> Declared:
-        """The script's stream below the steps of `ppx.streams`, which hold nothing until read."""
-        stream = self._holder
-        while hasattr(stream, "reads_source_again"):
-            stream = stream.source
-        return Declared({"own": stream} if self._adjustable and loaders.has_state(stream) else {})
+    def _own_parts(self) -> Declared:
+        """The script's loader, streams, datasets, samplers and collators that have a state."""
+        roots = [] if isinstance(self._holder, DataLoader) else [self._holder]
+        for each in self._loaders:
+            roots += [each.dataset, _source_of(each)]
+        found = {
+            _HOLDER if part is self._holder else f"part {number}{path}": part
+            for number, root in enumerate({id(r): r for r in map(_origin, roots)}.values())
+            for path, part in parts_with_state(root).items()
+            if not type(part).__module__.startswith("torchdata.")
+        }
+        return Declared(self.declared.parts | found)
 
-    def _state_for_new_workers(self) -> bytes | None:
-        """Return the state of a stream of which only copies are read, a new one in each pass."""
-        is_copied = self.reader.num_workers and not self.reader.is_persistent
-        return _as_bytes(self._origin) if is_copied and not self._was_read_here else None
+    @property
+    def _has_own_parts(self) -> bool:
+        return len(self._changeable) > len(self.declared)
+
+    @property
+    def _can_restart(self) -> bool:
+        """Whether the run may change a pass that can go on from any state of the holder."""
+        record, is_here = self.current, self._is_trusted and not self.reader.all_workers
+        return bool(is_here and record and record.read and not record.ended and self._has_own_parts)
 
     def present(self, will_save: bool, is_ahead: bool) -> Place:
-        present = super().present(will_save, is_ahead)()
-        if will_save and self.current and self.current.anchors and not self.reader.all_workers:
-            present["own"] = _as_bytes(self._adjustable)
-        return present.copy
+        if self._loaded is not None:
+            return self._loaded.copy
+        present, own = super().present(will_save, is_ahead), {}
+        if will_save and self._can_restart and _HOLDER not in self._changeable.parts:
+            with contextlib.suppress(Exception):  # As for an anchor, there may be no such state.
+                own = {_HOLDER: from_bytes(to_bytes(self._holder.state_dict()))}
+        return lambda: {"declared": present()["declared"] | own}
 
     def catch_up(self, present: State) -> None:
-        if present.get("own") and self._is_trusted and self.current is not None:
-            if self._adjustable.differing(states := from_bytes(present["own"])):
-                self._restart_from(self._adjustable, states)
-        super().catch_up(present)
+        parts, states = self._changeable, present.get("declared", {})
+        changed = parts.changed(states) if _HOLDER in states and self._can_restart else {}
+        own = Declared({n: parts.parts[n] for n in changed if n not in self.declared.parts})
+        # Until an anchor has shown that the state leads to its place, a plain load is safer.
+        if not (own and (self.record.anchors or own.skip_after_a_load())):
+            return super().catch_up(present)
+        read = {name: part for name, part in own.parts.items() if isinstance(part, Iterable)}
+        parts.load({name: changed[name] for name in changed.keys() - read.keys()})
+        load = functools.partial(self._holder.load_state_dict, copy.deepcopy(states[_HOLDER]))
+        self._restart_from(Declared(read), {name: changed[name] for name in read}, load)
+        if self.record.ended:
+            return self._forget_loaded_states()
+        self._loaded = present
+        return self._anchor_taker().start_from(to_bytes(states[_HOLDER]), self.record.read)
 
     def _is_anchored(self, record: Pass) -> bool:
         """Return whether there is an anchor for every worker that has not run out."""
@@ -174,21 +216,20 @@ class StatefulCursor(ReplayCursor):
     # Finding a place.
 
     def seek(self, state: State | None, midway: bool) -> None:
-        self._previous = self._taker = None
+        self._previous = self._taker = self._loaded = None
         earlier, record = ((), None) if state is None else recorded(state)
         if state is None or record is None:
             self._go_to_first_state()
             return super().seek(state, midway)
         if self._loaders and not self.is_used:  # Any other loader might begin a pass if asked.
             self._first_states = self._sources.capture()
-        if state.get("unread"):
-            self._origin.restore(from_bytes(state["unread"]))
         self._is_trusted &= state.get("is_trusted", True)
         has_memory = any(past.reread in ("first", "whole") for past in (*earlier, record))
         if self._is_trusted and not has_memory:
             self._previous = Pass(**previous) if (previous := state.get("previous")) else None
             try:
-                return self._seek_by(state, midway, self._is_anchored(record))
+                self._seek_by(state, midway, self._is_anchored(record))
+                return self.catch_up(state["changes"]) if midway and "changes" in state else None
             except _MisleadingStateError:
                 self._is_trusted, self._previous = False, None
                 data_loader.forget_loaded_state(self.loader)
@@ -232,16 +273,23 @@ class StatefulCursor(ReplayCursor):
 
     def _is_read_whole(self, record: Pass) -> bool:
         is_forgotten = self._is_per_worker(record) and not self.loader.persistent_workers
-        is_astray = not self._is_trusted and record.declared.get(_SOURCES)
+        is_astray = not self._is_trusted and (record.declared.get(_SOURCES) or self._is_wrapper)
         is_needed = (record.anchors and not is_forgotten) or is_astray
         return bool(is_needed) or super()._is_read_whole(record)
 
     def _load_opening_states(self, record: Pass) -> bool:
-        may_differ = self._adjustable or not self._is_trusted
+        may_differ = self._has_own_parts or not self._is_trusted
         opening = record.declared.get(_SOURCES, {}) if may_differ else {}
         is_astray = bool(opening) and self._sources.restore(opening)
-        hugging_face.forget_loaded_states(part for _, part in reachable(self.loader))
+        self._changeable.load(self._changeable.changed(record.declared.get(_OTHERS, {})))
+        self._forget_loaded_states()
         return super()._load_opening_states(record) or is_astray
+
+    def _start_again(self, record: Pass) -> None:
+        opening = record.declared.get(_OTHERS, {})
+        if self._changeable.restore({name: opening[name] for name in self._copied() & {*opening}}):
+            self._forget_loaded_states()
+        super()._start_again(record)
 
     def _worker_starts(self, record: Pass) -> dict[int, WorkerStart]:
         starts = super()._worker_starts(record)
@@ -288,10 +336,9 @@ class StatefulCursor(ReplayCursor):
         anchors.read_on(anchor, record.read, functools.partial(self._fetch_again, record))
 
 
-def _as_bytes(parts: Declared) -> bytes | None:
-    with contextlib.suppress(Exception):  # As for an anchor, there may be no such state.
-        return to_bytes({name: part.state_dict() for name, part in parts.parts.items()})
-    return None
+def _origin(stream: Any) -> Any:
+    """Return the script's stream below the steps of `ppx.streams`, which a run leaves alone."""
+    return _origin(stream.source) if hasattr(stream, "reads_source_again") else stream
 
 
 def _source_of(loader: DataLoader[Any]) -> Any:

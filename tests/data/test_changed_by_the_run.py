@@ -1,16 +1,19 @@
 """Samplers and datasets with a state, which the run changes within a pass."""
 
+import functools
 import shutil
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks.data import anchors, declared
 from ppx_hooks.records import layout
 from tests.data.kinds import Run
-from tests.data.parts import Wrapper
+from tests.data.parts import Wrapper, hugging_face
 from tests.support import idle_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning")
@@ -182,3 +185,193 @@ def test_a_failed_fetch_saves_no_large_state_that_it_has_changed(counts, monkeyp
     with pytest.raises(OSError, match="has gone"):
         run(fails_at=11)
     assert run() == run(out_dir="straight")[3 if counts else 5 :]
+
+
+class Level:
+    def __init__(self):
+        self.level = 0
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+class LevelledRows(Level, IterableDataset):
+    """Leaves its place to the stream of Hugging Face that it holds."""
+
+    def __init__(self, buffer=0):
+        self.level, self.rows = 0, hugging_face(12, buffer).dataset
+
+    def __iter__(self):
+        return (torch.tensor([row["index"], self.level]) for row in self.rows)
+
+    def state_dict(self):
+        return super().state_dict() | {"rows": self.rows.state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.rows.load_state_dict(state["rows"])
+
+
+class LevelledSet(Level):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.level])
+
+
+class LevelledOrder(Curriculum):
+    def __iter__(self):
+        return (sum(pair.tolist()) for pair in super().__iter__())
+
+
+class LevelledLoader(Level):
+    def __init__(self):
+        self.level, self.inner = 0, StatefulDataLoader(range(12), 3)
+
+    def __iter__(self):
+        return (batch + 100 * self.level for batch in self.inner)
+
+    def state_dict(self):
+        return super().state_dict() | {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.load_state_dict(state["inner"])
+
+
+class Stateless(IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        yield from self.source
+
+
+def plain(data, workers):
+    return DataLoader(data, 3, num_workers=workers)
+
+
+def stateful(data, workers):
+    return StatefulDataLoader(data, 3, num_workers=workers)
+
+
+def shuffled(data, workers):
+    return plain(ppx.streams.Shuffle(data, 2), workers)
+
+
+def as_sampler(order, workers):
+    return StatefulDataLoader(range(99), 3, sampler=order, num_workers=workers)
+
+
+own_stream = functools.partial(Curriculum, False)
+#: What has the level, and its loader. Each has a state that leads to its place.
+RESUMABLE = {
+    "over Hugging Face": (LevelledRows, plain),
+    "over Hugging Face, below a Shuffle": (LevelledRows, shuffled),
+    "over Hugging Face, in torchdata": (LevelledRows, stateful),
+    "a stream": (own_stream, plain),
+    "a stream in torchdata": (own_stream, stateful),
+    "a dataset in torchdata": (LevelledSet, stateful),
+    "a sampler in torchdata": (functools.partial(LevelledOrder, False), as_sampler),
+    "a loader around torchdata": (LevelledLoader, lambda loader, _: loader),
+}
+READ_AGAIN = {
+    "over a shuffle of Hugging Face": (functools.partial(LevelledRows, 4), plain),
+    "over a shuffle of Hugging Face, in torchdata": (functools.partial(LevelledRows, 4), stateful),
+    "below a stream without a state": (own_stream, lambda data, n: plain(Stateless(data), n)),
+}
+CURRICULA = RESUMABLE | READ_AGAIN
+
+
+def levelled(name, trigger, workers=0, resume=None, source="after None"):
+    """Return the batches of a run whose extension raises a level, and the last level."""
+    torch.manual_seed(0)
+    make, load = CURRICULA[name]
+    data, seen, out_dir = make(), [], f"after {resume}"
+    path = resume and f"{source}/checkpoints/{layout.name_of(resume)}"
+    trainer = idle_trainer(lambda _, b: seen.append(b.tolist()), max_epochs=3, out_dir=out_dir)
+    trainer.extend(lambda _: setattr(data, "level", data.level + 1), trigger=trigger)
+    trainer.extend(ext.Checkpoint(keep=None, resume=path or True), trigger=(1, "iteration"))
+    trainer.run(load(data, workers))
+    return seen, data.level
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", CURRICULA)
+def test_a_level_that_is_raised_after_each_epoch_survives_a_resume(name, workers):
+    seen, level = levelled(name, (1, "epoch"), workers)
+    each = len(seen) // 3
+    for at in {each, each + 1, 2 * each - 1}:
+        assert levelled(name, (1, "epoch"), workers, at) == (seen[at:], level), at
+
+
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_a_level_that_is_raised_within_a_pass_survives_a_resume(name):
+    seen, level = levelled(name, (1, "iteration"))
+    for at in (1, 2, 3, 4, 6):
+        assert levelled(name, (1, "iteration"), 0, at) == (seen[at:], level), at
+
+
+@pytest.mark.parametrize("name", ["over Hugging Face", "a stream", "a stream in torchdata"])
+def test_a_level_survives_one_resume_after_another(name):
+    seen, level = levelled(name, (1, "iteration"))
+    for at in range(2, 7):
+        source = f"after {at - 1 if at > 2 else None}"
+        assert levelled(name, (1, "iteration"), 0, at, source) == (seen[at:], level), at
+
+
+def test_a_pass_that_is_read_again_gets_a_level_that_has_just_been_raised():
+    name, trigger = "over a shuffle of Hugging Face", (3, "iteration")
+    seen, level = levelled(name, trigger)
+    assert levelled(name, trigger, 0, 3) == (seen[3:], level)
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"), [("below a stream without a state", 0), ("a sampler in torchdata", 1)]
+)
+def test_a_level_that_cannot_be_brought_back_is_an_error(name, workers):
+    levelled(name, (2, "iteration"), workers)
+    with pytest.raises(ValueError, match="Change it between epochs"):
+        levelled(name, (2, "iteration"), workers, 2)
+
+
+def test_a_level_survives_the_checkpoint_of_a_failed_fetch(monkeypatch):
+    monkeypatch.setattr(declared, "_CHEAP", 1)
+
+    def run(fails_at=None, **options):
+        def collate(rows):
+            if rows[0][0] == fails_at:
+                raise OSError("The disk has gone.")
+            return torch.stack(rows).tolist()
+
+        stream, seen = Curriculum(False), []
+        trainer = idle_trainer(lambda _, batch: seen.append(batch), **options)
+        trainer.extend(lambda _: setattr(stream, "level", 1), trigger=(3, "iteration"))
+        trainer.extend(ext.Checkpoint())
+        trainer.run(DataLoader(stream, 2, collate_fn=collate))
+        return seen
+
+    with pytest.raises(OSError, match="has gone"):
+        run(fails_at=8)
+    assert run() == run(out_dir="straight")[4:]
+
+
+def test_a_level_that_persistent_workers_share_survives_a_resume(monkeypatch):
+    class Shared(Curriculum):
+        def __init__(self):
+            self.shared = torch.tensor(0).share_memory_()
+            super().__init__(False)
+
+        level = property(lambda self: int(self.shared), lambda self, n: self.shared.fill_(n))
+
+    def persistent(data, workers):
+        return DataLoader(data, 1, num_workers=workers, persistent_workers=True)
+
+    monkeypatch.setitem(CURRICULA, "shared", (Shared, persistent))
+    seen, level = levelled("shared", (1, "epoch"), 1)
+    for at in (5, 7, 10):
+        assert levelled("shared", (1, "epoch"), 1, at) == (seen[at:], level), at

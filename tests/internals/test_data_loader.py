@@ -67,6 +67,11 @@ def test_torchdatas_loader_is_known_and_can_forget_a_loaded_state():
     assert len(list(loader)) == 2, CHANGED
 
 
+def test_the_state_of_torchdatas_loader_has_its_places_under_known_keys():
+    states = (StatefulDataLoader([0], num_workers=n).state_dict() for n in (0, 1))
+    assert set(data_loader.PLACES) <= set().union(*states), CHANGED
+
+
 def test_terminate_can_be_replaced():
     process, calls = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60]), []
     process.start()

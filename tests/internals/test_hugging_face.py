@@ -21,6 +21,10 @@ def test_a_loaded_state_can_be_forgotten():
     assert len(list(stream)) == 8, CHANGED
 
 
+def test_a_state_has_its_place_under_one_key():
+    assert rows().state_dict().keys() == {hugging_face.PLACE, "epoch"}, CHANGED
+
+
 def test_a_shuffle_buffer_is_found_below_other_steps():
     mixed = datasets.interleave_datasets([rows(), rows().shuffle(0).map(dict)])
     assert hugging_face.has_shuffle_buffer(mixed), CHANGED

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, _DatasetKind
 
 #: The attribute in which a loader keeps the iterator that owns its persistent workers.
 LIVE_ITERATOR = "_iterator"
+#: The keys under which the state of a StatefulDataLoader has its sampler, dataset and workers.
+PLACES = "_sampler_iter_state", "_index_sampler_state", "dataset_state", "_snapshot"
 
 
 def copy_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:

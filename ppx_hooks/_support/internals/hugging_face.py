@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+#: The key under which the state of a stream has its place.
+PLACE = "examples_iterable"
 #: The steps that give the same rows whether a stream is divided before them or after them.
 ROW_BY_ROW = frozenset(
     {
