@@ -141,13 +141,14 @@ class Updater:
         self._pieces[:] = pieces
         self._items: Any = None
         self._counts: dict[str, Count] = {}
-        self._made: list[UpdateLoss] = []
+        self._made: list[tuple[UpdateLoss, Callable[[], float | None]]] = []
         self.outputs: Outputs | None = None
         self.skipped: tuple[Optimizer, ...] = ()
 
     def run(self, computation: Computation) -> StepResult:
         """Make the iteration one update of all optimizers, and end it."""
-        self._made.append(done := self._update(self.optimizers, computation, None))
+        done = self._update(self.optimizers, computation, None)
+        self._made.append((done, done.loss.item))
         return self._result({"train/loss": done.loss}, self._totals)
 
     def _note_joined(self, joined: Counts) -> None:
@@ -175,8 +176,8 @@ class Updater:
         self._precision.end_iteration()
         addends = {}
         for key, value in values.items():
-            found = [done for done in self._made if value is done.loss]
-            for done in found or [d for d in self._made if _is_copy(key, value, d.loss)]:
+            found = [done for done, _ in self._made if value is done.loss]
+            for done in found or [d for d, read in self._made if _is_copy(value, d.loss, read)]:
                 self._counts[key] = done.count
                 addends.update({key: done.addends} if done.addends else {})
         items = self._pieces[0].samples if self._items is None else self._items
@@ -206,7 +207,7 @@ class Updater:
         if devices.is_accelerator(self._device):  # The step may run the model again.
             done = UpdateLoss(*devices.lasting(tuple(done)))
             devices.make_lasting(self.manager.observation)
-        self._made.append(done)
+        self._made.append((done, devices.sent_to_host(done.loss)))
         return done.loss
 
     def _update(
@@ -311,6 +312,7 @@ class Updater:
             handler.knowledge.setdefault(name, Knowledge()),
             handler.counts_given,
             any(getattr(each, "needs_scores", False) for each in handler.listeners),
+            self._may_edit_batches(),
         )
         if compiler is None:
             counter = LossCounter(setting)
@@ -343,9 +345,12 @@ class Updater:
         own += ["the Handler"] if handler.listeners or (has_outputs and handler.may_look) else []
         # An extension may be registered on one rank only, and all must trim alike.
         reader = next(itertools.chain(*ranks.exchange("the readers of outputs", own)), None)
+        return Cutter(handler.trimming, job, name, reader, self._may_edit_batches())
+
+    def _may_edit_batches(self) -> bool:
+        entries = self.manager.entries
         early = (e for e in entries if "before_train_iter" in (*e.methods, *e.trigger.events))
-        may_be_edited = handler.has_own_step or any(entry.may_read_outputs for entry in early)
-        return Cutter(handler.trimming, job, name, reader, may_be_edited)
+        return self._handler.has_own_step or any(entry.may_read_outputs for entry in early)
 
     def _obstacles(
         self, optimizers: list[Optimizer], computation: Computation
@@ -432,11 +437,10 @@ class Updater:
         return results[0]
 
 
-def _is_copy(key: str, value: Any, loss: Tensor) -> bool:
+def _is_copy(value: Any, loss: Tensor, read: Callable[[], float | None]) -> bool:
     """Return whether a step's value is an update's loss in another form, such as ``loss.item()``.
 
-    Comparing with a loss on a device is a wait. So that is done only for a number that is named
-    like a loss, for which the script has had to wait already.
+    A script that has read the loss has waited for it. So one that `read` lacks has no copy.
     """
     if isinstance(value, Tensor):
         if type(value) is not Tensor or value.numel() != 1:
@@ -445,10 +449,8 @@ def _is_copy(key: str, value: Any, loss: Tensor) -> bool:
             return value.untyped_storage() is loss.untyped_storage()
     elif not isinstance(value, float):
         return False
-    if not (loss.is_cpu or "loss" in key.lower()):
-        return False
-    own, other = float(value), float(loss)
-    return own == other or (math.isnan(own) and math.isnan(other))
+    own, other = float(value), read()
+    return other is not None and (own == other or (math.isnan(own) and math.isnan(other)))
 
 
 def _name_of(code: Any) -> str:

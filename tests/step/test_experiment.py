@@ -78,6 +78,41 @@ def test_a_loss_over_batches_that_have_time_first(loss_fn, form, is_collated):
     assert_joined(handler, model, loader if is_collated else list(loader), expected)
 
 
+def concordance(scores, target):
+    guess, truth = scores[..., 0], target.clamp(min=0).float()
+    shared = ((guess - guess.mean(0)) * (truth - truth.mean(0))).mean(0)
+    return (1 - 2 * shared / (guess.var(0, False) + truth.var(0, False) + 1)).mean()
+
+
+OVER_SAMPLES = {
+    "variance": lambda o, t: o.var(0).mean(),
+    "spread": lambda o, t: (o - o.mean(0)).abs().mean(),
+    "beside a mean": lambda o, t: flat(o, t) + F.relu(1 - (o.var(0, False) + 1e-4).sqrt()).mean(),
+    "concordance": concordance,
+}
+
+
+@pytest.mark.parametrize("sizes", [[4, 4, 4], [6, 6, 3], [8, 5]])
+@pytest.mark.parametrize("name", OVER_SAMPLES)
+def test_a_statistic_over_the_samples_is_not_taken_for_one_over_time(name, sizes):
+    batches, loss_fn = make_batches([[6] * size for size in sizes]), OVER_SAMPLES[name]
+    handler = ppx.Handler(loss_fn, accumulate=3)
+    assert_joined(handler, make_model(), batches, joined(loss_fn, batches))
+
+
+def test_a_model_that_mixes_its_rows_shows_that_time_comes_first(capsys):
+    class Recurrent(nn.Sequential):
+        def forward(self, inputs):
+            return super().forward(inputs)[0]
+
+    model, loss_fn = Recurrent(make_model(), nn.GRU(V, V)), OVER_SAMPLES["variance"]
+    batches = [[part.T for part in batch] for batch in make_batches([[6] * 4, [6] * 4, [6] * 2])]
+    whole = [torch.cat(parts, 1) for parts in zip(*batches, strict=True)]
+    handler = ppx.Handler(loss_fn, accumulate=3)
+    assert_joined(handler, model, batches, joined(loss_fn, [whole], model))
+    assert "along the second dimension" in capsys.readouterr().err
+
+
 DUMMIES = [lambda o: 0 * o.sum(), lambda o: o.mean() * 0.0, lambda o: o.new_zeros(()) * o.sum()]
 
 

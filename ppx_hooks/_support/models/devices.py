@@ -1,6 +1,7 @@
 """What the toolkit asks of an accelerator, in the same way for every kind that torch supports."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,6 +55,15 @@ def wait_for(device: torch.device) -> None:
 def host_scalar(like: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a zero on the host, into which the device of `like` can copy without a wait."""
     return torch.zeros((), dtype=dtype, device="cpu", pin_memory=copies_in_background(like.device))
+
+
+def sent_to_host(scalar: Tensor) -> Callable[[], float | None]:
+    """Return what gives a scalar's value with no wait, or None until the device has made it."""
+    if not copies_in_background(scalar.device):
+        return scalar.item  # A device without streams has to be waited for.
+    copy, arrived = scalar.to("cpu", non_blocking=True), torch.Event(scalar.device)
+    arrived.record(torch.accelerator.current_stream(scalar.device))
+    return lambda: copy.item() if arrived.query() else None
 
 
 def memory(device: torch.device) -> tuple[int | None, int | None]:

@@ -7,5 +7,5 @@ comes a `verdict` on how each term is counted, which `knowledge` keeps with the 
 
 For each batch, a `trace` finds the terms and their divisors, while `watcher` keeps it out of the
 model's layers. `weighing` applies the verdict to them. Where a count is needed without a trace,
-`formulas` reads it off the batch.
+`formulas` reads it off the batch. On a device, `mirror` gives the divisors that check those.
 """

@@ -12,12 +12,13 @@ from torch import nn
 from ppx_hooks._support.internals import dynamo
 from ppx_hooks._support.models import modules
 from ppx_hooks._support.models.sandbox import Sandbox
-from ppx_hooks.batches.structure import cloned
+from ppx_hooks.batches.structure import cloned, leaves
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.step.counting import watcher, weighing
 from ppx_hooks.step.counting.experiment import Experiment
 from ppx_hooks.step.counting.formulas import Countable, Learned, agreed_counts, like_first
 from ppx_hooks.step.counting.knowledge import Knowledge
+from ppx_hooks.step.counting.mirror import MirroringTrace
 from ppx_hooks.step.counting.rows import shared_pieces
 from ppx_hooks.step.counting.terms import (
     MAIN,
@@ -55,6 +56,7 @@ class Setting:
     Attributes:
         counts_given: Whether each piece's `samples` is what its loss is a mean over.
         keep_scores: Whether metrics need to know what the cross-entropies compared.
+        may_be_edited: Whether the script may change a batch after its move to the device.
     """
 
     models: Sequence[nn.Module]
@@ -63,6 +65,7 @@ class Setting:
     knowledge: Knowledge
     counts_given: bool = False
     keep_scores: bool = False
+    may_be_edited: bool = False
 
 
 class LossCounter:
@@ -223,8 +226,14 @@ class LossCounter:
         if known.layout is None:
             seen, known.layout = watcher.explore(computation, piece.batch, models, keep_scores)
             return seen
-        trace = Trace(keep_scores, 1 if WHOLE in self._rules else MOST_ADDENDS)
+        options = keep_scores, 1 if WHOLE in self._rules else MOST_ADDENDS
+        trace = MirroringTrace(piece, *options) if self._is_mirrored(piece) else Trace(*options)
         return watcher.watch(computation, piece.batch, models, known.layout, trace)
+
+    def _is_mirrored(self, piece: Piece) -> bool:
+        if not self._needs_totals or self.setting.may_be_edited:
+            return False
+        return any(torch.is_tensor(part) and not part.is_cpu for part in leaves(piece.batch))
 
     def needs_trace(self, piece: Piece) -> bool:
         """Return whether a batch's counts or scores can be had only from a trace."""
@@ -270,8 +279,7 @@ class LossCounter:
         if verdict is not None and verdict.most_joined and not self._is_joined:
             seen = seen._replace(addends={})  # It counts by samples, as it does on joined outputs.
         measured = weighing.by_rules(seen, self._rules, batch)
-        needs_totals = self._has_several_counts and torch.is_grad_enabled()
-        if piece.samples and (self._avoids_traces or needs_totals):
+        if piece.samples and (self._avoids_traces or self._needs_totals):
             measured = self._learn(learned, measured, seen, batch)
         if self._has_one_weight:
             return measured._replace(terms={MAIN: Term(seen.loss, measured.terms[MAIN].count)})
@@ -286,7 +294,8 @@ class LossCounter:
             self.say_once(_WITHOUT_COMPILER)
         values = measured.counts if self._avoids_traces else {}
         # Reading a count from a device is a wait. It is worth one to check what weights gradients.
-        terms = learned.learn(measured.terms, values, seen, batch, is_hidden and learned.is_due)
+        may_wait = is_hidden and learned.is_due
+        terms = learned.learn(measured.terms, values, seen, batch, may_wait, self._needs_totals)
         self._known.formulas = learned if MAIN in learned.of_terms else None
         return measured._replace(terms=terms)
 
@@ -305,6 +314,10 @@ class LossCounter:
     def _has_several_counts(self) -> bool:
         is_weighted = self._is_joined and not self.joins_outputs
         return is_weighted and self.verdict is not None and self.verdict.has_several_counts
+
+    @property
+    def _needs_totals(self) -> bool:
+        return self._has_several_counts and torch.is_grad_enabled()
 
     @property
     def _avoids_traces(self) -> bool:

@@ -73,9 +73,26 @@ class Experiment:
         if may_be_time_first and not is_mean and (not evidence or evidence.has_fixed_divisor):
             turned, _ = self._first_of(functools.partial(self._at_inputs, axis=1))
             has_divisors = any(rule.divisor for rule in turned.rules.values())
+            turned.is_turned = not is_time_first
             if turned.is_confirmed and (has_divisors or is_time_first):
-                return turned
+                return verdict if verdict.most_joined and self._pools_samples() else turned
         return verdict if evidence else self._first_of(self._by_doubling)[0]
+
+    def _pools_samples(self) -> bool:
+        """Return whether a loss that is a mean over columns is a statistic of samples in each.
+
+        The rows are time steps if the model mixes them, or if a column's loss is a mean or a sum.
+        """
+        pair, size, backwards = self._seen.result, self._size, range(self._size)[::-1]
+        with contextlib.suppress(TrialError, CannotSplitError), modes.in_mode(self._models, False):
+            straight = take_rows(self._trials.predict(self._batch), backwards, size)
+            flipped = self._trials.predict(take_rows(self._batch, backwards, size))
+            if self._ranks.any("the rows", not _are_near(straight, flipped)):
+                return False
+            columns = Rows([pair], [_shapes(self._batch, ndim=2)[0][1]], axis=1)
+            column = Rows([columns.take(columns.by_fullness[:1])], [size])
+            return not decide(_compared(self._trials.score, column)).is_confirmed
+        return True
 
     def _first_of(self, *ways: Callable[[], Any]) -> tuple[Verdict, Evidence | None]:
         for way in ways if self._seen.addends else ():
@@ -220,6 +237,12 @@ def _repeated(once: Callable[[], Run], twice: Callable[[], Run], repeats: int) -
 def _differ(left: Run, right: Run, tolerance: float = 1e-6) -> bool:
     one, other = left.terms[WHOLE].value, right.terms[WHOLE].value
     return abs(one - other) > tolerance * abs(one)
+
+
+def _are_near(left: Any, right: Any) -> bool:
+    pairs = zip(leaves(left), leaves(right), strict=True)
+    floats = [(a, b) for a, b in pairs if isinstance(a, Tensor) and a.is_floating_point()]
+    return not any((a - b).norm() > 0.02 * a.norm() for a, b in floats)
 
 
 def _most_joined(evidence: Evidence) -> int:

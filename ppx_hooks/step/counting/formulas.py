@@ -156,16 +156,23 @@ class Learned:
         seen: Seen,
         batch: Countable,
         may_wait: bool,
+        is_checked: bool,
     ) -> dict[str, Term]:
         """Keep the formulas that give a traced pass's counts. Return its terms, counted by them.
 
-        A count on a device is read only if the formulas differ, or if it `may_wait`.
+        A count on a device is read only if the formulas differ, or if it `may_wait`. Otherwise
+        they are believed, unless each term's count `is_checked`. Then they are given up.
         """
 
         def narrow(tables: dict[str, Table], key: str, count: Count, by_value: bool) -> Count:
             if (table := tables.get(key)) == {}:
                 return count
             agreed = batch.agreed(table or {}) if torch.is_tensor(count) and not may_wait else None
+            if agreed is not None and is_checked and tables is self.of_terms:
+                if agreed > 1:  # Only its value tells whether a divisor of 1 stands for nothing.
+                    tables[key] = {}
+                    return count
+                agreed = None
             count = float(count) if agreed is None else agreed
             if table:
                 tables[key] = batch.fitting(count, table)

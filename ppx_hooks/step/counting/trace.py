@@ -93,6 +93,10 @@ class Trace(TorchFunctionMode):
         """Return the modules in which the calls that made a scalar were made."""
         return self._sums[id(value)].places if id(value) in self._sums else frozenset()
 
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's value on the host if that takes no wait, and else the tensor."""
+        return tensor
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -192,6 +196,8 @@ class Trace(TorchFunctionMode):
                 self.places_of_scores |= self.place
         if result.ndim:
             return None
+        if ignored is not None and given.get("weight") is None:
+            target = self.on_host(given["target"])
         count = denominator(given, args[0].shape, target)
         counted, labels = () if count is None else (count,), None if ignored is None else count
         return {object(): Addend(result, name, counted, labels=labels)}
@@ -264,6 +270,7 @@ class Trace(TorchFunctionMode):
         addends = self._each(dividend, lambda value: value / divisor, result)
         if isinstance(divisor, Tensor) and divisor.numel() != 1:
             return addends
+        divisor = self.on_host(divisor) if _is_scalar(divisor) else divisor
         counted, numbers = ((divisor,), ()) if isinstance(divisor, Tensor) else ((), (divisor,))
         return {
             key: each._replace(

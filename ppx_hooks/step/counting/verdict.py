@@ -58,12 +58,14 @@ class Verdict:
         trusts_count: Whether a count that the loss returns is used.
         most_joined: If the loss is computed on joined outputs, the most samples for that.
         why_apart: If a function of the whole batch is not, the reason.
+        is_turned: Whether the samples are taken to lie along the second dimension, unconfirmed.
     """
 
     rules: dict[str, Rule]
     trusts_count: bool = True
     most_joined: int = 0
     why_apart: str = ""
+    is_turned: bool = False
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Verdict":
@@ -98,6 +100,11 @@ class Verdict:
             parts.append(
                 "The loss's second value is not what it is a mean over, so it is not used as a "
                 "count. To log it, return a mapping with a 'loss' key."
+            )
+        if self.is_turned:
+            parts.append(
+                "The loss is taken for a mean over samples that lie along the second dimension. If "
+                "they lie along the first, use a DataLoader whose batch_size is not that size."
             )
         if self.most_joined:
             parts.append(
