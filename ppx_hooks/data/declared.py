@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,10 @@ class Declared:
 
     def __len__(self) -> int:
         return len(self.parts)
+
+    def placeless(self) -> "Declared":
+        """Return those that have no place in the data, such as a collator."""
+        return Declared({n: own for n, own in self.parts.items() if not isinstance(own, Iterable)})
 
     def capture(self) -> State:
         """Return a copy of each part's state."""
@@ -103,7 +107,11 @@ def _without_libraries(state: Any) -> Any:
 def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:
     """Return, by path, the outermost parts of `root` whose state a checkpoint can hold."""
     found: dict[str, Any] = {}
-    for path, part in outline.parts_of(root, [*skip, *outline.hugging_face_streams(root, skip)]):
+    streams = outline.hugging_face_streams(root, skip)
+    # The state of such a stream leaves out the objects that it calls.
+    called = outline.parts_of([*map(hugging_face.functions_of, streams)], [*skip, *streams])
+    parts = outline.parts_of(root, [*skip, *streams]) + [(f"called{n}", p) for n, p in called]
+    for path, part in parts:
         if not any(path.startswith(f"{outer}.") for outer in found) and _can_be_saved(part):
             found[path] = part
     return found

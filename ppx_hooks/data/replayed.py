@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ppx_hooks._support.console.messages import warn_inexact
@@ -178,10 +178,8 @@ class ReplayCursor(RecordingCursor):
             self._forget_loaded_states()
         if state is not None and saved:
             self.reader.worker_random = saved["worker_random"]
-            if not midway:  # A collator, say, has a state but no place in the data.
-                parts = self.declared.parts.items()
-                placeless = {n: part for n, part in parts if not isinstance(part, Iterable)}
-                Declared(placeless).restore(state["declared"])
+            if not midway:
+                self.declared.placeless().restore(state["declared"])
         elif state is not None and was_used:
             self.declared.restore(state["declared"])
 
@@ -212,8 +210,8 @@ class ReplayCursor(RecordingCursor):
     def catch_up(self, present: State) -> None:
         parts, copied = self._changeable, self._copied()
         changed = parts.changed(present.get("declared", {}))
-        read = {n: parts.parts[n] for n in changed if n not in copied and self.current}
-        read = {name: part for name, part in read.items() if isinstance(part, Iterable)}
+        unread = {*copied, *parts.placeless().parts} if self.current else changed
+        read = {name: parts.parts[name] for name in changed if name not in unread}
         if read:
             self._change(Declared(read), {name: changed[name] for name in read})
         parts.load({name: own for name, own in changed.items() if name not in read})

@@ -59,7 +59,7 @@ class StatefulCursor(ReplayCursor):
             isinstance(source, IterableDataset) and not loaders.has_state(source)
             for source in self.root
         )
-        self._is_trusted = True
+        self._is_trusted, self._has_given = True, False
         self._loads_anchor = False  # Whether the `seek` under way does.
         self._loaded: State | None = None  # The `present` that the pass is about to go on from.
         self._first_states: State = {}  # Those of the sources, before the first pass.
@@ -108,6 +108,13 @@ class StatefulCursor(ReplayCursor):
                 self._first_states = record.declared[_SOURCES]
         super()._start()
 
+    def _next(self) -> Loaded | None:
+        loaded = super()._next()
+        if not self._has_given:  # Only now may a stream have a state, or one that cannot be saved.
+            self._has_given = True
+            vars(self).pop("_own_parts", None)
+        return loaded
+
     def _next_new(self) -> Loaded | None:
         record, reader = self.record, self.reader
         if self._is_per_worker(record):
@@ -129,7 +136,8 @@ class StatefulCursor(ReplayCursor):
         return self._taker
 
     def _describe(self) -> State:
-        own = {"random": self.generators.all.capture(), "declared": self.declared.capture()}
+        declared = self._changeable.placeless().capture()
+        own = {"random": self.generators.all.capture(), "declared": declared}
         return own | {"worker_random": self.reader.worker_random, "made": self.reader.made}
 
     def _unseen_reread(self) -> Reread | None:
@@ -155,7 +163,7 @@ class StatefulCursor(ReplayCursor):
     @property
     def _changeable(self) -> Declared:
         # A loader that is asked for its state before its first pass might begin that pass.
-        return self.declared if self._is_wrapper and not self._was_read_here else self._own_parts
+        return self.declared if self._is_wrapper and not self._has_given else self._own_parts
 
     @functools.cached_property
     def _own_parts(self) -> Declared:
@@ -188,7 +196,14 @@ class StatefulCursor(ReplayCursor):
         if will_save and self._can_restart and _HOLDER not in self._changeable.parts:
             with contextlib.suppress(Exception):  # As for an anchor, there may be no such state.
                 own = {_HOLDER: from_bytes(to_bytes(self._holder.state_dict()))}
-        return lambda: {"declared": present()["declared"] | own}
+
+        def described() -> State:
+            with contextlib.suppress(Exception):
+                to_bytes(states := present()["declared"])
+                return {"declared": states | own}
+            return {"declared": self.declared.capture()}
+
+        return described
 
     def catch_up(self, present: State) -> None:
         parts, states = self._changeable, present.get("declared", {})
@@ -324,7 +339,7 @@ class StatefulCursor(ReplayCursor):
 
     def _read_on(self, record: Pass, anchor: anchors.Anchor) -> None:
         self._holder.load_state_dict(from_bytes(anchor["own"]))
-        self.declared.restore(anchor["declared"])
+        self._changeable.restore(anchor["declared"])
         self.generators.find()
         # Persistent workers keep the dataset as it was in the epoch that started them.
         if is_older := self.reader.is_persistent and self._is_map_style:

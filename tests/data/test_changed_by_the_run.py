@@ -13,7 +13,7 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.data import anchors, declared
 from ppx_hooks.records import layout
 from tests.data.kinds import Run
-from tests.data.parts import Wrapper, hugging_face
+from tests.data.parts import Wrapper, collate_rows, hugging_face
 from tests.support import idle_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::ppx_hooks.InexactResumeWarning")
@@ -197,6 +197,9 @@ class Level:
     def load_state_dict(self, state):
         self.level = state["level"]
 
+    def mark(self, row):
+        return {"index": row["index"] + 100 * self.level}
+
 
 class LevelledRows(Level, IterableDataset):
     """Leaves its place to the stream of Hugging Face that it holds."""
@@ -226,6 +229,13 @@ class LevelledSet(Level):
 class LevelledOrder(Curriculum):
     def __iter__(self):
         return (sum(pair.tolist()) for pair in super().__iter__())
+
+
+class LateCurriculum(Curriculum):
+    """Has no state until it is read."""
+
+    def __init__(self):
+        self.start, self.level, self.wraps = 0, 0, False
 
 
 class LevelledLoader(Level):
@@ -263,6 +273,11 @@ def shuffled(data, workers):
     return plain(ppx.streams.Shuffle(data, 2), workers)
 
 
+def mapping(level, workers, buffer=0):
+    rows = hugging_face(12, buffer).dataset.map(level.mark)
+    return DataLoader(rows, 3, collate_fn=lambda rows: collate_rows(rows)[0], num_workers=workers)
+
+
 def as_sampler(order, workers):
     return StatefulDataLoader(range(99), 3, sampler=order, num_workers=workers)
 
@@ -273,6 +288,7 @@ RESUMABLE = {
     "over Hugging Face": (LevelledRows, plain),
     "over Hugging Face, below a Shuffle": (LevelledRows, shuffled),
     "over Hugging Face, in torchdata": (LevelledRows, stateful),
+    "in a map of Hugging Face": (Level, mapping),
     "a stream": (own_stream, plain),
     "a stream in torchdata": (own_stream, stateful),
     "a dataset in torchdata": (LevelledSet, stateful),
@@ -282,6 +298,7 @@ RESUMABLE = {
 READ_AGAIN = {
     "over a shuffle of Hugging Face": (functools.partial(LevelledRows, 4), plain),
     "over a shuffle of Hugging Face, in torchdata": (functools.partial(LevelledRows, 4), stateful),
+    "in a map after a shuffle": (Level, functools.partial(mapping, buffer=4)),
     "below a stream without a state": (own_stream, lambda data, n: plain(Stateless(data), n)),
 }
 CURRICULA = RESUMABLE | READ_AGAIN
@@ -322,6 +339,13 @@ def test_a_level_survives_one_resume_after_another(name):
     for at in range(2, 7):
         source = f"after {at - 1 if at > 2 else None}"
         assert levelled(name, (1, "iteration"), 0, at, source) == (seen[at:], level), at
+
+
+def test_a_level_survives_in_a_stream_that_has_no_state_until_it_is_read(monkeypatch):
+    monkeypatch.setitem(CURRICULA, "late", (LateCurriculum, plain))
+    seen, level = levelled("late", (2, "iteration"))
+    for at in (2, 4):
+        assert levelled("late", (2, "iteration"), 0, at) == (seen[at:], level), at
 
 
 def test_a_pass_that_is_read_again_gets_a_level_that_has_just_been_raised():

@@ -25,6 +25,10 @@ def test_a_state_has_its_place_under_one_key():
     assert rows().state_dict().keys() == {hugging_face.PLACE, "epoch"}, CHANGED
 
 
+def test_the_function_of_a_map_is_found():
+    assert hugging_face.functions_of(rows().map(dict).take(1)) == [dict], CHANGED
+
+
 def test_a_shuffle_buffer_is_found_below_other_steps():
     mixed = datasets.interleave_datasets([rows(), rows().shuffle(0).map(dict)])
     assert hugging_face.has_shuffle_buffer(mixed), CHANGED

@@ -50,6 +50,11 @@ def sources_of(stream: Any) -> list[Any]:
     return [value for step in steps_of(stream) for value in getattr(step, "kwargs", {}).values()]
 
 
+def functions_of(stream: Any) -> list[Any]:
+    """List the functions that ``map`` and ``filter`` have been given."""
+    return [step.function for step in steps_of(stream) if hasattr(step, "function")]
+
+
 def has_shuffle_buffer(stream: Any) -> bool:
     """Return whether `stream` is one of `datasets` after ``shuffle()``, whose state loses rows."""
     steps = steps_of(stream) if is_stream(stream) else ()

@@ -37,7 +37,7 @@ _REDUCTIONS = frozenset({"dot", "einsum", "mean", "nanmean", "nansum", "sum", UN
 _ByOrigin = dict[Hashable, Addend]
 
 
-class _Sum(NamedTuple):
+class _Followed(NamedTuple):
     """A followed value, which this keeps alive so that its id stays its own."""
 
     value: Any
@@ -63,7 +63,7 @@ class Trace(TorchFunctionMode):
         self.places_of_scores: frozenset[str] = frozenset()
         self.ignored: list[int] = []
         self._keep_scores, self._most = keep_scores, most
-        self._sums: dict[int, _Sum] = {}
+        self._sums: dict[int, _Followed] = {}
         # After a sum over the batch, a mean may be one over classes, whose size is no count.
         self._has_pooled = False
         self._of_pooled: set[Hashable] = set()
@@ -143,7 +143,7 @@ class Trace(TorchFunctionMode):
         if len(addends) > self._most or (len(addends) == 1 and isinstance(value, Tensor)):
             addends = {next(iter(addends)): as_one(value, list(addends.values()))}
         places = self.place.union(*map(self.places_of, operands))
-        self._sums[id(value)] = _Sum(value, addends, places)
+        self._sums[id(value)] = _Followed(value, addends, places)
 
     def _of(self, value: Any) -> _ByOrigin:
         if id(value) not in self._sums:
