@@ -30,7 +30,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These take long, and come first so that all workers end together.
-SLOW = ("test_simulated_device", "ranks", "data/", "distributed/", "test_compiled", "inductor")
+SLOW = ("simulated_device", "ranks", "data/", "distributed/", "storage", "compiled", "inductor")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -46,7 +46,8 @@ def pytest_collection_modifyitems(items):
     """Give a file's tests to one worker, which makes their straight runs and fixtures once."""
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(item.location[0]))
+            group = "S3 server" if item.path.parent.name == "storage" else item.location[0]
+            item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: not any(part in item.location[0] for part in SLOW))
 
 

@@ -36,7 +36,7 @@ def _skip_torchs_diagnostics():
     dynamic_rendezvous.get_method_name = lambda depth=2: sys._getframe(depth).f_code.co_name
     # For each kind of device, a seed is queued with a formatted stack until that is first used.
     for kind in (torch.cuda, torch.xpu, torch.mtia):
-        if not kind.is_available():
+        if not kind._is_compiled():  # Asking for a device would keep forks from using it.
             kind.manual_seed_all = lambda seed: None
 
 

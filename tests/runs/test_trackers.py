@@ -13,11 +13,8 @@ import sys
 import threading
 from pathlib import Path
 
-import mlflow
 import psutil
 import pytest
-import wandb
-from wandb.proto import wandb_internal_pb2
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
@@ -25,6 +22,15 @@ from ppx_hooks.extensions.trackers import process, sender, services, tracker
 from tests.ranks import error_of
 from tests.runs.parts import GoBack, at, train, until
 from tests.support import Killed, assert_same, kill_at, read_log, weights
+
+
+@pytest.fixture(scope="module", autouse=True)
+def clients():
+    """Imported at the top, they would make every fork of every worker slower."""
+    global mlflow, wandb, wandb_internal_pb2
+    import mlflow
+    import wandb
+    from wandb.proto import wandb_internal_pb2
 
 
 @pytest.fixture(autouse=True)
