@@ -37,35 +37,35 @@ def width_of(lengths: Integers) -> int:
 def group(lengths: Integers, budget: Budget, at_least: int = 1) -> list[list[int]]:
     """Return the rows of each pass, with the largest pass first.
 
-    All rows start in one group. The cut that saves most is made again and again, until every group
-    fits the budget and no cut pays for the pass that it adds.
+    All rows start in one group. The split that saves most is made again and again, until every
+    group fits the budget and no split pays for the pass that it adds.
 
     Args:
         lengths: Each row's length on each axis, such as its source and its target.
         at_least: The groups to make even at a loss, if there are that many rows.
     """
     done: list[Integers] = []
-    cuts: list[_Cut] = []
+    splits: list[_Split] = []
 
     def consider(rows: Integers) -> None:
         if len(rows) == 1:
             done.append(rows)
         else:
-            heapq.heappush(cuts, _best_cut(lengths, rows, budget))
+            heapq.heappush(splits, _best_split(lengths, rows, budget))
 
     consider(np.arange(len(lengths)))
-    while cuts and (not cuts[0].fits or cuts[0].extra_cost < 0 or len(done) + len(cuts) < at_least):
-        cut = heapq.heappop(cuts)
-        consider(cut.rows[: cut.place])
-        consider(cut.rows[cut.place :])
-    groups = done + [cut.rows for cut in cuts]
+    while splits and (splits[0].is_due or len(done) + len(splits) < at_least):
+        split = heapq.heappop(splits)
+        consider(split.rows[: split.place])
+        consider(split.rows[split.place :])
+    groups = done + [split.rows for split in splits]
     # The later passes then fit into the memory that the first has freed.
     groups.sort(key=lambda rows: (-len(rows) * width_of(lengths[rows]), rows.min()))
     return [sorted(rows.tolist()) for rows in groups]
 
 
-class _Cut(NamedTuple):
-    """The best way to cut a group in two. Cuts sort by how urgent they are."""
+class _Split(NamedTuple):
+    """The best way to split a group in two. Splits sort by how urgent they are."""
 
     fits: bool
     extra_cost: int
@@ -73,8 +73,12 @@ class _Cut(NamedTuple):
     rows: Integers
     place: int
 
+    @property
+    def is_due(self) -> bool:
+        return not self.fits or self.extra_cost < 0
 
-def _best_cut(lengths: Integers, rows: Integers, budget: Budget) -> _Cut:
+
+def _best_split(lengths: Integers, rows: Integers, budget: Budget) -> _Split:
     own, count = lengths[rows], len(rows)
     before = np.arange(1, count)
     ways = []
@@ -83,9 +87,9 @@ def _best_cut(lengths: Integers, rows: Integers, budget: Budget) -> _Cut:
         left = np.maximum.accumulate(own[order]).sum(1)[:-1]
         right = np.maximum.accumulate(own[order[::-1]]).sum(1)[-2::-1]
         costs = budget.cost(before, left) + budget.cost(count - before, right)
-        best = np.lexsort((abs(2 * before - count), costs))[0]  # Of equal cuts, the most even.
+        best = np.lexsort((abs(2 * before - count), costs))[0]  # Of equal splits, the most even.
         ways.append((int(costs[best]), rows[order], int(before[best])))
     cost, in_order, place = min(ways, key=lambda way: way[0])
     width = width_of(own)
     fits = bool(budget.passes(count, width) == 1)
-    return _Cut(fits, cost - int(budget.cost(count, width)), int(rows.min()), in_order, place)
+    return _Split(fits, cost - int(budget.cost(count, width)), int(rows.min()), in_order, place)
