@@ -81,7 +81,7 @@ class StepGate(Protocol):
         """Hear of an update that has been stepped without an `attempt`."""
 
 
-class _Handler(Protocol):
+class _UpdateSettings(Protocol):
     gate: StepGate | None
     accumulate: int
     clip_norm: float | None
@@ -111,7 +111,9 @@ class Updater:
         cutter: What has cut the latest update into pieces.
     """
 
-    def __init__(self, handler: _Handler, manager: ExtensionsManager, precision: Precision) -> None:
+    def __init__(
+        self, handler: _UpdateSettings, manager: ExtensionsManager, precision: Precision
+    ) -> None:
         self._handler, self.manager, self._precision = handler, manager, precision
         self._models, self._ranks = list(manager.raw_models.values()), manager.ranks.data
         self._device = manager.device
