@@ -18,7 +18,8 @@ from ppx_hooks._support.serialization.digests import digest
 from ppx_hooks.data import outline
 from ppx_hooks.data.loaders import has_state, samplers_of
 
-_CHEAP = 2e-4  # States that take fewer seconds than this to copy are noted with every place.
+# States are noted with every place if a copy takes under these seconds, or this share of the time.
+_CHEAP, _SHARE = 2e-4, 0.02
 
 
 class Declared:
@@ -26,7 +27,7 @@ class Declared:
 
     def __init__(self, parts: Mapping[str, Any] | None = None) -> None:
         self.parts = dict(parts or {})
-        self._seconds = 0.0
+        self._seconds, self._notes, self._first_note = 0.0, 0, 0.0
         self._copied: State = {}
         self._is_put_off = False  # Whether the latest `note` has left the copying until later.
 
@@ -48,7 +49,10 @@ class Declared:
 
     def note(self, will_save: bool) -> Callable[[], State]:
         """Return what gives their present states. Slow ones wait until then, unless `will_save`."""
-        self._is_put_off = not will_save and self._seconds >= _CHEAP
+        self._notes, now = self._notes + 1, time.perf_counter()
+        self._first_note = self._first_note or now
+        between_notes = (now - self._first_note) / self._notes
+        self._is_put_off = not will_save and self._seconds >= max(_CHEAP, _SHARE * between_notes)
         return self.capture if self._is_put_off else self.capture().copy
 
     def may_have_moved(self) -> bool:

@@ -171,9 +171,12 @@ def test_a_changed_sampler_whose_state_leaves_out_its_place_is_refused():
         resumed(HidesItsPlace, 6)
 
 
-@pytest.mark.parametrize("counts", [False, True])
-def test_a_failed_fetch_saves_no_large_state_that_it_has_changed(counts, monkeypatch):
+@pytest.mark.parametrize(("counts", "share", "saved"), [(False, 0, 5), (True, 0, 3), (True, 9, 5)])
+def test_a_failed_fetch_is_saved_unless_it_changes_a_state_that_is_slow_beside_a_step(
+    counts, share, saved, monkeypatch
+):
     monkeypatch.setattr(declared, "_CHEAP", 0)
+    monkeypatch.setattr(declared, "_SHARE", share)
 
     def run(fails_at=None, **options):
         seen = []
@@ -184,7 +187,7 @@ def test_a_failed_fetch_saves_no_large_state_that_it_has_changed(counts, monkeyp
 
     with pytest.raises(OSError, match="has gone"):
         run(fails_at=11)
-    assert run() == run(out_dir="straight")[3 if counts else 5 :]
+    assert run() == run(out_dir="straight")[saved:]
 
 
 class Level:
