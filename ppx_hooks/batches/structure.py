@@ -137,9 +137,6 @@ def _unless_row(part: Any) -> Mapping[Any, Any] | None:
 
 def known_size(batch: Any) -> int | None:
     """Return the number of samples that all parts of a batch agree on, or None if there is none."""
-    match batch:  # The usual batch is measured in every update, and needs no walk.
-        case [Tensor() as x, Tensor() as y] if x.ndim and y.ndim and x.size(0) == y.size(0):
-            return x.size(0)
     return next(iter(_sizes(batch) or ()), None)
 
 

@@ -141,7 +141,7 @@ def normalising_layers(models: Iterable[nn.Module]) -> list[Any]:
 
     An extreme input makes that infinite for good, while the loss and its gradient stay finite.
     """
-    layers = modules.parts_of(models)
+    layers = modules.submodules(models)
     tracking = (layer for layer in layers if getattr(layer, "track_running_stats", False))
     return [layer for layer in tracking if torch.is_tensor(getattr(layer, "running_var", None))]
 

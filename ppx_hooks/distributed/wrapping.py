@@ -93,7 +93,7 @@ def average_unwrapped(models: Iterable[nn.Module], optimizers: Iterable[Optimize
     They are those of parameters outside the models, and of any that are frozen now and thaw later.
     """
     models = list(models)
-    replicated = filter(_is_replicated, modules.parts_of(models))
+    replicated = filter(_is_replicated, modules.submodules(models))
     covered = {p for part in replicated for p in part.parameters() if p.requires_grad}
     trained = dict.fromkeys(p for optimizer in optimizers for p in modules.parameters_of(optimizer))
     # A frozen parameter that is in no optimizer may yet join one, with add_param_group.

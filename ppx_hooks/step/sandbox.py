@@ -80,7 +80,7 @@ class WatchingSandbox(Sandbox):
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Like `models_kept`, and see each operation. The block may talk to other ranks."""
-        keeps_writes = self._has_fixed_parameters(modules.parts_of(self.modules))
+        keeps_writes = self._has_fixed_parameters(modules.submodules(self.modules))
         self._new_memory.clear()
         with self.models_kept(), Intercepting(lambda call: self._watch(call, keeps_writes)):
             yield

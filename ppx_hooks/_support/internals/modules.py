@@ -1,6 +1,5 @@
 """Private parts of torch's modules, and of those of transformers."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,18 +8,6 @@ from torch import Tensor, nn
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """Return a module's own buffers by name. ``named_buffers`` hides those that are None."""
     return dict(module._buffers.items())
-
-
-def parts_of(models: Iterable[nn.Module]) -> list[nn.Module]:
-    """List the models and their modules, parents first, in a fifth of the time of ``modules``."""
-    parts = list(dict.fromkeys(models))
-    seen = {None, *parts}
-    for part in parts:
-        for child in part._modules.values():
-            if child not in seen:
-                seen.add(child)
-                parts.append(child)  # type: ignore[arg-type]
-    return parts
 
 
 def own_tensors(module: nn.Module) -> list[Any]:

@@ -112,7 +112,7 @@ class BufferBackup:
 
     def take(self) -> None:
         """Note the buffers as they are now. A lazy layer is left to make its own."""
-        self.parts = modules.parts_of(self._models)
+        self.parts = modules.submodules(self._models)
         self._tables = [
             (part, slots, vars(part).copy())
             for part in self.parts

@@ -151,7 +151,7 @@ def evaluating(
 def in_mode(models: Iterable[nn.Module], training: bool | None) -> Iterator[None]:
     """Give each submodule its mode back after a block, which runs in `training` unless None."""
     models = list(models)
-    modes = [(module, module.training) for module in modules.parts_of(models)]
+    modes = [(module, module.training) for module in modules.submodules(models)]
     try:
         for model in () if training is None else models:
             model.train(bool(training))

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ppx_hooks._support.internals.modules import COMPILED, child, is_compile_wrapper, own_tensors
-from ppx_hooks._support.internals.modules import parts_of as parts_of
 from ppx_hooks._support.models import layouts
 
 _DETERMINED = "lazy_parmeters_determined"  # ppe spells it so.
+
+
+def submodules(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """List the models and their modules, each once and parents first."""
+    return list(dict.fromkeys(part for model in models for part in model.modules()))
 
 
 def is_parallel(module: nn.Module) -> bool:
@@ -58,7 +62,7 @@ def plain_name(model: nn.Module, name: str) -> str:
 def replicas(models: Iterable[nn.Module]) -> list[nn.parallel.DistributedDataParallel]:
     """List torch's DDP wrappers in the models."""
     kind = nn.parallel.DistributedDataParallel
-    return [part for part in parts_of(models) if isinstance(part, kind)]
+    return [part for part in submodules(models) if isinstance(part, kind)]
 
 
 @contextlib.contextmanager
@@ -111,7 +115,7 @@ def sharded_units(models: Iterable[nn.Module]) -> list[Any]:
     """List the modules that FSDP shards, in the order in which they were registered."""
     models = list(models)
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import, and rarely needed.
-    if fsdp is None or not any(isinstance(part, fsdp.FSDPModule) for part in parts_of(models)):
+    if fsdp is None or not any(isinstance(part, fsdp.FSDPModule) for part in submodules(models)):
         return []
     return [
         part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule)

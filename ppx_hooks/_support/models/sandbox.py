@@ -68,7 +68,7 @@ class Sandbox:
     @contextlib.contextmanager
     def models_kept(self) -> Iterator[None]:
         """Leave no trace in buffers and attributes. Gradients and random draws stand."""
-        parts = modules.parts_of(self.modules)
+        parts = modules.submodules(self.modules)
         with contextlib.ExitStack() as stack:
             if self._has_fixed_parameters(parts):
                 holders = (h for h in (*parts, *self._owners) if hasattr(h, "__dict__"))

@@ -56,7 +56,7 @@ class RecentCopy:
     def take(self) -> None:
         """Copy the state before an iteration."""
         manager = self._manager
-        if any(map(modules.is_lazy, modules.parts_of(manager.raw_models.values()))):
+        if any(map(modules.is_lazy, modules.submodules(manager.raw_models.values()))):
             return
         if self.is_whole:
             self.unproven = exact_copy(manager, with_frozen=False)

@@ -56,7 +56,7 @@ class Rewinder:
         return self._manager.ranks.on_main("the checkpoints", look)
 
     def _save_start(self, manager: ExtensionsManager) -> None:
-        parts = modules.parts_of(manager.models.values())
+        parts = modules.submodules(manager.models.values())
         # A lazy layer has no weights to save until it has seen a batch.
         self._awaits_weights = not manager.iteration and any(map(modules.is_lazy, parts))
         if not self._awaits_weights:

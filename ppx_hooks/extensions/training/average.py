@@ -158,7 +158,7 @@ def _structure_of(model: nn.Module) -> list[Any]:
     """Return what changes when a tensor is added, replaced, converted, resized or thawed."""
     return [
         (id(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad)
-        for part in modules.parts_of([model])
+        for part in modules.submodules([model])
         for tensor in own_tensors(part)
         if tensor is not None and not nn.parameter.is_lazy(tensor)
     ]

@@ -340,7 +340,7 @@ class LossCounter:
 
     @functools.cached_property
     def _has_compiled_parts(self) -> bool:
-        return any(map(dynamo.is_compiled, modules.parts_of(self.setting.models)))
+        return any(map(dynamo.is_compiled, modules.submodules(self.setting.models)))
 
     def _countable(self, piece: Piece) -> Countable:
         batch = piece.batch if piece.on_host is None else piece.on_host
