@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,8 +30,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These take long, and come first so that all workers end together.
-SLOW = ("simulated_device", "ranks", "data/", "distributed/", "storage", "compiled", "inductor")
+# These files take long, and come first so that all workers end together.
+SLOW = "simulated|ranks|data/|distributed/|storage|compiled|inductor|examples|test_docs"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -48,7 +49,7 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("xdist_group"):
             group = "S3 server" if item.path.parent.name == "storage" else item.location[0]
             item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(key=lambda item: not any(part in item.location[0] for part in SLOW))
+    items.sort(key=lambda item: not re.search(SLOW, item.location[0]))
 
 
 @pytest.fixture(autouse=True)
