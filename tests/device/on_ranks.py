@@ -119,4 +119,30 @@ for name, options in {"fsdp": {}, "offloaded": {"offload_policy": CPUOffloadPoli
     assert_same(
         run_sharded(f"{name}-killed", sharding()), run_sharded(f"{name}-straight", sharding())
     )
+
+
+def with_a_count_of_all_ranks(scores, target):
+    dist.all_reduce(count := (target > 0).sum())
+    penalty = (scores[:, 0].square() * (target > 0)).sum()
+    return F.cross_entropy(scores, target) + penalty / (count / 2).clamp(min=1)
+
+
+class MayEditBatches(ppx.Extension):
+    """With this, no count is taken from a batch's copy on the host."""
+
+    def before_train_iter(self, manager):
+        pass
+
+
+def run_counting(*more):
+    seed()
+    model, handler = make_model(0), ppx.Handler(with_a_count_of_all_ranks, accumulate=2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"extensions": [ext.Distribute(), *more], "max_epochs": 1}
+    trainer = ppx.Trainer(handler, models=model, optimizers=optimizer, **options)
+    trainer.run(make_loader(128, 8))
+    return weights(trainer)
+
+
+torch.testing.assert_close(run_counting(), run_counting(MayEditBatches()))
 print(f"rank {dist.get_rank()} agrees")

@@ -12,6 +12,8 @@ from ppx_hooks.batches.structure import leaves, map_batch
 from ppx_hooks.step.counting.terms import Piece
 from ppx_hooks.step.counting.trace import Trace
 
+_COLLECTIVES = ("torch.distributed", "torch._ops._c10d")
+
 
 class MirroringTrace(Trace):
     """Notes the calls that need only the batch, and repeats those of a divisor on its host copy."""
@@ -28,7 +30,11 @@ class MirroringTrace(Trace):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, Tensor) and not result.requires_grad:
+        if str(getattr(func, "__module__", "")).startswith(_COLLECTIVES):
+            # These write what other ranks have counted, and raise no version.
+            written = filter(torch.is_tensor, leaves([args, kwargs]))
+            self._made |= {id(x): (x, None, None) for x in written if id(x) in self._made}
+        elif isinstance(result, Tensor) and not result.requires_grad:
             operands = leaves([args, kwargs])
             if all(
                 id(x) in self._made for x in operands if isinstance(x, Tensor | torch.Generator)
