@@ -67,7 +67,7 @@ class Declared:
 
     def changed(self, states: State) -> State:
         """As `differing`, but blind to the places that the parts leave to a library."""
-        return self.differing(states, lambda state: digest(_without_libraries(state)))
+        return self.differing(states, _values_of)
 
     def skip_after_a_load(self) -> bool:
         """Return whether a load leaves a note for the next ``iter``, such as where to begin."""
@@ -98,14 +98,23 @@ class Declared:
         self.restore(states)
 
 
-def _without_libraries(state: Any) -> Any:
-    """Leave out the states of Hugging Face and torchdata, which a resume alone makes differ."""
+def _values_of(state: Any, path: tuple[Any, ...] = ()) -> dict[Any, str]:
+    """Return a digest of each value in a state, by its path.
+
+    The places of Hugging Face and torchdata are left out, since a resume alone makes them differ.
+    """
     if isinstance(state, list | tuple) and len(state) <= SHORT:
-        return [*map(_without_libraries, state)]
-    if not isinstance(state, dict):
-        return state
-    places = hugging_face.PLACE, *data_loader.PLACES
-    return {key: _without_libraries(own) for key, own in state.items() if key not in places}
+        state = dict(enumerate(state))
+    if not isinstance(state, dict) or len(state) > SHORT:
+        return {path: digest(state)}
+    keys = state.keys() - {hugging_face.PLACE, *data_loader.PLACES}
+    return {at: own for key in keys for at, own in _values_of(state[key], (*path, key)).items()}
+
+
+def differences(states: State, others: State) -> set[Any]:
+    """Return the paths of the values in `states` that differ in `others`, or that only one has."""
+    own, theirs = _values_of(states), _values_of({name: others.get(name) for name in states})
+    return {path for path, _ in own.items() ^ theirs.items()}
 
 
 def parts_with_state(root: Any, skip: Collection[Any] = ()) -> dict[str, Any]:

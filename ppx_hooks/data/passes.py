@@ -17,7 +17,7 @@ from ppx_hooks._support.console.messages import warn_inexact
 from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, HeldGenerators, State, drawn_between
 from ppx_hooks.data import loaders
 from ppx_hooks.data.cursor import Cursor, Loaded, Place, PlaceNotFound
-from ppx_hooks.data.declared import Declared
+from ppx_hooks.data.declared import Declared, differences
 from ppx_hooks.data.outline import MemoryWatch, Reread
 
 T = TypeVar("T")
@@ -327,9 +327,13 @@ class RecordingCursor(Cursor):
             self.record.ended = is_over = had_ended or self._next() is None
             if is_over and not parts:
                 return
+            apart = differences(states, parts.capture())
             parts.load(states) if is_over or load is None else load()
             self._start()
-            if is_over and (self._next() is not None or (had_ended and parts.changed(states))):
+            if not is_over:
+                return
+            # A value that differed before, such as a time, is no sign that this pass has moved it.
+            if self._next() or (had_ended and differences(states, parts.capture()) - apart):
                 self.stop()  # These states stand for the start of the next pass.
                 parts.load(states)
 

@@ -11,7 +11,7 @@ from ppx_hooks._support.internals import hugging_face
 from ppx_hooks._support.rng import GLOBAL, GlobalGenerators, State, drawn_between
 from ppx_hooks.data import digests, loaders, outline
 from ppx_hooks.data.cursor import Loaded, Place, PlaceNotFound
-from ppx_hooks.data.declared import Declared, parts_with_state
+from ppx_hooks.data.declared import Declared, differences, parts_with_state
 from ppx_hooks.data.passes import Pass, RecordingCursor, Rereading
 from ppx_hooks.data.reader import Reader
 from ppx_hooks.data.workers import Reseeds, WorkerConfig, WorkerStart
@@ -38,6 +38,8 @@ class ReplayCursor(RecordingCursor):
         self.rank = 0
         self.reseeds: Reseeds = {}
         self._was_read_here = False  # Whether this process, and no worker, has read the loader.
+        self._loads_anchor = False  # Whether the latest `seek` has skipped batches by a state.
+        self._read_from: State = {}  # The saved states of the parts from which it has read on.
         self._noisy: set[str] = set()  # The fields that unseeded augmentation changes.
         self._spared_seconds = self._seconds_at_open = 0.0
 
@@ -219,18 +221,38 @@ class ReplayCursor(RecordingCursor):
 
     def _change(self, parts: Declared, states: State) -> None:
         """Give other states to parts that this process reads, and keep their place."""
-        record, skips = self.record, parts.skip_after_a_load()
-        if skips and record.ended:
-            self._restart_from(parts, states)
+        if self.record.ended:
+            skips = parts.skip_after_a_load()
+            return self._restart_from(parts, states) if skips else parts.load(states)
+        kind = type(next(iter(parts.parts.values()))).__name__
+        by_the_run, unexplained = self._causes(parts, states)
+        if not by_the_run:
+            if unexplained:
+                warn_inexact(
+                    f"its {kind} has another state when it is read again, and is left in that",
+                    "If the run changes it, do so between epochs. Keep times out of its state.",
+                )
+            return None
         # Workers, and a reading from an anchor, have passed the moment of the change unchecked.
-        elif record.ended or not (skips or record.anchors or self.reader.all_workers):
-            parts.load(states)
-        else:
-            kind = type(next(iter(parts.parts.values()))).__name__
+        if self._loads_anchor or self.reader.all_workers or parts.skip_after_a_load():
             raise PlaceNotFound(
                 f"the run has changed its {kind} within a pass that cannot go on from that state",
                 "Change it between epochs.",
             )
+        return parts.load(states)
+
+    def _causes(self, parts: Declared, states: State) -> tuple[set[Any], set[Any]]:
+        """Return the values that the saved run has changed, and those that reading moves too."""
+        now = parts.capture()
+        start = now | self._read_from
+        # A value that was saved as it began differs only by the resume, as a host's name does.
+        lost = differences(states, now) & differences(states, start)
+        moving = differences(now, start)
+        return lost - moving, lost & moving
+
+    def _load_opening_states(self, record: Pass) -> bool:
+        self._read_from = record.declared
+        return super()._load_opening_states(record)
 
     def _forget_loaded_states(self) -> None:
         hugging_face.forget_loaded_states(part for _, part in outline.parts_of(self.loader))

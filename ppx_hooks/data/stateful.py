@@ -60,7 +60,6 @@ class StatefulCursor(ReplayCursor):
             for source in self.root
         )
         self._is_trusted, self._has_given = True, False
-        self._loads_anchor = False  # Whether the `seek` under way does.
         self._loaded: State | None = None  # The `present` that the pass is about to go on from.
         self._first_states: State = {}  # Those of the sources, before the first pass.
         self._previous: Pass | None = None  # The pass before the current one, with its anchors.
@@ -136,8 +135,8 @@ class StatefulCursor(ReplayCursor):
         return self._taker
 
     def _describe(self) -> State:
-        declared = self._changeable.placeless().capture()
-        own = {"random": self.generators.all.capture(), "declared": declared}
+        parts = Declared({n: own for n, own in self._changeable.parts.items() if n != _HOLDER})
+        own = {"random": self.generators.all.capture(), "declared": parts.capture()}
         return own | {"worker_random": self.reader.worker_random, "made": self.reader.made}
 
     def _unseen_reread(self) -> Reread | None:
@@ -210,7 +209,11 @@ class StatefulCursor(ReplayCursor):
         changed = parts.changed(states) if _HOLDER in states and self._can_restart else {}
         own = Declared({n: parts.parts[n] for n in changed if n not in self.declared.parts})
         # Until an anchor has shown that the state leads to its place, a plain load is safer.
-        if not (own and (self.record.anchors or own.skip_after_a_load())):
+        is_due = self._loads_anchor or (
+            self._causes(own, {name: changed[name] for name in own.parts})[0]
+            and own.skip_after_a_load()
+        )
+        if not (own and is_due):
             return super().catch_up(present)
         read = {name: part for name, part in own.parts.items() if isinstance(part, Iterable)}
         parts.load({name: changed[name] for name in changed.keys() - read.keys()})
@@ -298,7 +301,11 @@ class StatefulCursor(ReplayCursor):
         is_astray = bool(opening) and self._sources.restore(opening)
         self._changeable.load(self._changeable.changed(record.declared.get(_OTHERS, {})))
         self._forget_loaded_states()
-        return super()._load_opening_states(record) or is_astray
+        is_astray |= super()._load_opening_states(record)
+        sources = {id(self._sources.parts[name]): own for name, own in opening.items()}
+        named = {n: sources[id(p)] for n, p in self._changeable.parts.items() if id(p) in sources}
+        self._read_from = named | record.declared.get(_OTHERS, {})
+        return is_astray
 
     def _start_again(self, record: Pass) -> None:
         opening = record.declared.get(_OTHERS, {})
@@ -339,7 +346,8 @@ class StatefulCursor(ReplayCursor):
 
     def _read_on(self, record: Pass, anchor: anchors.Anchor) -> None:
         self._holder.load_state_dict(from_bytes(anchor["own"]))
-        self._changeable.restore(anchor["declared"])
+        self._changeable.placeless().restore(anchor["declared"])
+        self._read_from = anchor["declared"] | {_HOLDER: from_bytes(anchor["own"])}
         self.generators.find()
         # Persistent workers keep the dataset as it was in the epoch that started them.
         if is_older := self.reader.is_persistent and self._is_map_style:

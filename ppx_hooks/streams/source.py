@@ -89,9 +89,8 @@ class SourcePass:
 
     def _from_the_top(self) -> Iterator[Any]:
         # A source that has loaded the end of a pass may first give the empty rest of that pass.
-        attempts = 1 if self._loaded is None else 2
         forget_loaded_states([self._source])
-        for _ in range(attempts):
+        for _ in range(2):
             rows = iter(self._source)
             if (row := next(rows, END)) is not END:
                 return itertools.chain([row], rows)

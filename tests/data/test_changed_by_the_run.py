@@ -1,7 +1,9 @@
 """Samplers and datasets with a state, which the run changes within a pass."""
 
 import functools
+import itertools
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -272,8 +274,8 @@ def stateful(data, workers):
     return StatefulDataLoader(data, 3, num_workers=workers)
 
 
-def shuffled(data, workers):
-    return plain(ppx.streams.Shuffle(data, 2), workers)
+def shuffled(data, workers, buffer=2):
+    return plain(ppx.streams.Shuffle(data, buffer), workers)
 
 
 def mapping(level, workers, buffer=0):
@@ -294,6 +296,7 @@ RESUMABLE = {
     "in a map of Hugging Face": (Level, mapping),
     "a stream": (own_stream, plain),
     "a stream in torchdata": (own_stream, stateful),
+    "a stream below a Shuffle": (own_stream, lambda data, n: shuffled(data, n, 8)),
     "a dataset in torchdata": (LevelledSet, stateful),
     "a sampler in torchdata": (functools.partial(LevelledOrder, False), as_sampler),
     "a loader around torchdata": (LevelledLoader, lambda loader, _: loader),
@@ -366,6 +369,58 @@ def test_a_level_that_cannot_be_brought_back_is_an_error(name, workers):
         levelled(name, (2, "iteration"), workers, 2)
 
 
+CLOCK = itertools.count()
+
+
+class Noted(Curriculum):
+    """Its state has a note that no run changes, and that differs after a resume."""
+
+    def __init__(self, note):
+        super().__init__(False)
+        self.note, self.host, self.resumes = note, next(CLOCK), 0
+
+    def state_dict(self):
+        note = next(CLOCK) if self.note == "time" else getattr(self, self.note)
+        return super().state_dict() | {"note": note}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.resumes = state["note"] + 1
+
+
+class NotedOrder(Noted, LevelledOrder):
+    pass
+
+
+@pytest.mark.parametrize("note", ["time", "host", "resumes"])
+@pytest.mark.parametrize(
+    ("kind", "load", "workers"),
+    [
+        (Noted, plain, 0),
+        (Noted, stateful, 0),
+        (Noted, shuffled, 0),
+        (Noted, lambda data, n: plain(Stateless(data), n), 0),
+        (NotedOrder, as_sampler, 1),
+        (NotedOrder, lambda order, _: DataLoader(range(99), 3, sampler=order), 0),
+    ],
+)
+def test_what_a_resume_alone_makes_differ_is_no_change(kind, load, workers, note, monkeypatch):
+    monkeypatch.setitem(CURRICULA, "noted", (functools.partial(kind, note), load))
+    if note == "time":
+        warnings.filterwarnings("ignore", ".*has another state")
+    seen, level = levelled("noted", (2, "epoch"), workers)
+    for at in (3, 4, 6, 8):
+        assert levelled("noted", (2, "epoch"), workers, at) == (seen[at:], level), at
+
+
+def test_a_value_that_reading_moves_and_does_not_bring_back_is_a_warning(monkeypatch):
+    _, load = CURRICULA["below a stream without a state"]
+    monkeypatch.setitem(CURRICULA, "noted", (functools.partial(Noted, "time"), load))
+    levelled("noted", (1, "epoch"))
+    with pytest.warns(ppx.InexactResumeWarning, match="Noted has another state"):
+        levelled("noted", (1, "epoch"), 0, 2)
+
+
 def test_a_level_survives_the_checkpoint_of_a_failed_fetch(monkeypatch):
     monkeypatch.setattr(declared, "_CHEAP", 1)
 
@@ -385,6 +440,29 @@ def test_a_level_survives_the_checkpoint_of_a_failed_fetch(monkeypatch):
     with pytest.raises(OSError, match="has gone"):
         run(fails_at=8)
     assert run() == run(out_dir="straight")[4:]
+
+
+def test_a_resume_skips_ahead_after_the_source_of_a_shuffle_has_ended(monkeypatch):
+    monkeypatch.setattr(declared, "_CHEAP", 1)
+    monkeypatch.setattr(anchors, "PAUSE", 0)
+
+    def run(fails_at=None, **options):
+        def collate(rows):
+            if len(seen) == fails_at:
+                raise OSError("The disk has gone.")
+            read.append(torch.stack(rows).tolist())
+            return read[-1]
+
+        seen, read = [], []
+        trainer = idle_trainer(lambda _, batch: seen.append(batch), **options)
+        trainer.extend(ext.Checkpoint())
+        trainer.run(DataLoader(ppx.streams.Shuffle(Curriculum(False), 20), 2, collate_fn=collate))
+        return seen, read
+
+    with pytest.raises(OSError, match="has gone"):
+        run(fails_at=3)
+    straight, _ = run(out_dir="straight")
+    assert run() == (straight[3:], straight[2:])
 
 
 def test_a_level_that_persistent_workers_share_survives_a_resume(monkeypatch):
