@@ -16,6 +16,22 @@ from ppx_hooks.reporting.summaries import Summary, means
 from tests.support import make_loader, make_trainer
 
 
+def test_the_graph_of_an_update_is_gone_before_the_next_forward_pass():
+    class Note:
+        pass
+
+    def loss_fn(output, target):
+        alive.extend(note() is not None for note in notes)
+        loss = F.cross_entropy(output, target)
+        loss.grad_fn.metadata["note"] = note = Note()
+        notes[:] = [weakref.ref(note)]
+        return loss
+
+    notes, alive = [], []
+    make_trainer(ppx.Handler(loss_fn), extensions=[ext.LogReport()]).run(make_loader())
+    assert len(alive) >= 11 and not any(alive)
+
+
 def test_an_output_that_nothing_reads_is_gone_before_the_backward_pass():
     outputs, alive = [], []
 

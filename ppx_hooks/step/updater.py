@@ -403,7 +403,7 @@ class Updater:
         handler = self._handler
         outputs = measured.result if type(measured.result) is Outputs else None
         if outputs is not None:
-            self.outputs = outputs if self._keeps_output else Outputs(None, *outputs[1:])
+            self.outputs = outputs if self._keeps_output else _without_graph(outputs)
         if handler.listeners:
             shown = self.manager.outputs
             if outputs is None and shown is not shown_before and isinstance(shown, Outputs):
@@ -437,6 +437,12 @@ class Updater:
 
         optimizers[0].step(closure)
         return results[0]
+
+
+def _without_graph(outputs: Outputs) -> Outputs:
+    """Keep the target and the loss's value. The graph would last through the next forward pass."""
+    loss = outputs.loss
+    return Outputs(None, outputs.target, loss.detach() if isinstance(loss, Tensor) else loss)
 
 
 def _is_copy(value: Any, loss: Tensor, read: Callable[[], float | None]) -> bool:
