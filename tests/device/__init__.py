@@ -17,12 +17,6 @@ elif DEVICE:
     torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def share_a_lone_device():
-    """NCCL refuses two ranks on one GPU, so there they talk over gloo."""
-    if "RANK" in os.environ and torch.accelerator.device_count() == 1:
-        torch.distributed.init_process_group("gloo")
-
-
 class Waits:
     """Lists the moments at which the host waits for the device, between `start` and `stop`."""
 

@@ -13,13 +13,14 @@ import torch
 from tests.device import DEVICE
 
 collect_ignore_glob = [] if DEVICE else ["*.py"]
+SLOW = {"test_compiled.py": 1, "test_signals.py": 2}
 DEADLINE = time.monotonic() + float(os.environ.get("TEST_SECONDS", "inf"))
 
 
 def pytest_collection_modifyitems(items):
-    """Compiles take the longest, so they come last."""
+    """Compiles and new processes take the longest, so they come last."""
     if DEVICE:
-        items.sort(key=lambda item: item.path.name == "test_compiled.py")
+        items.sort(key=lambda item: SLOW.get(item.path.name, 0))
 
 
 @pytest.fixture(autouse=True)

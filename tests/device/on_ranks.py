@@ -1,4 +1,4 @@
-"""Two ranks with a device each if there are two. torchrun runs it."""
+"""Two ranks with a device each. torchrun runs it."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from ppx_hooks._support.models.modules import laid_out_like
-from tests.device import DEVICE, Waits, share_a_lone_device
+from tests.device import DEVICE, Waits
 from tests.support import (
     Killed,
     assert_same,
@@ -28,7 +28,6 @@ from tests.support import (
 RANK = int(os.environ["RANK"])
 # The agents of two machines may have restarted their ranks a different number of times.
 os.environ["TORCHELASTIC_RESTART_COUNT"] = str(RANK)
-share_a_lone_device()
 
 
 def build(out_dir, extensions, dropout=0.3, device=None):
@@ -52,7 +51,7 @@ def build(out_dir, extensions, dropout=0.3, device=None):
 trainer = build("ranks", [ext.Distribute()], dropout=0)
 waits = Waits().between(trainer, 6, 9)
 trainer.run(make_loader(38))
-assert trainer.manager.device == torch.device(DEVICE, RANK % torch.accelerator.device_count())
+assert trainer.manager.device == torch.device(DEVICE, RANK)
 # Only the temperature's gradient comes to the host, and checksums when the replicas are compared.
 assert len([wait for wait in waits if "replicas" not in wait]) <= 3, waits
 alone = build(f"alone-{RANK}", [], dropout=0, device="cpu")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
-from tests.device import DEVICE, models, share_a_lone_device
+from tests.device import DEVICE, models
 from tests.support import seed
 
 out, form, *signals = sys.argv[1:]
@@ -21,7 +21,6 @@ def send(manager):
         os.kill(os.getpid(), signal.Signals[signals[0]])
 
 
-share_a_lone_device()
 seed()
 model, rows = models.Attention(), TensorDataset(*torch.randint(20, (2, 40, 16)))
 handler = ppx.Handler(F.cross_entropy, precision="bf16", clip_norm=1, compile=form == "compiled")

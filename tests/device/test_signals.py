@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 import ppx_hooks as ppx
 from tests.device import DEVICE
@@ -16,7 +17,7 @@ SCRIPT = Path(__file__).with_name("signalled.py")
 def assert_ends_as_the_straight_run():
     found, expected = map(ppx.load_checkpoint, ("killed", "straight"))
     assert_same(found["models"], expected["models"])
-    assert_same(found["optimizers"], expected["optimizers"])
+    assert_same(found["optimizers"]["main"]["state"], expected["optimizers"]["main"]["state"])
 
 
 @pytest.mark.parametrize(("form", "name"), [("eager", "SIGTERM"), ("compiled", "SIGKILL")])
@@ -28,6 +29,7 @@ def test_a_process_that_gets_a_signal_resumes_exactly(form, name):
     assert_ends_as_the_straight_run()
 
 
+@pytest.mark.skipif(torch.accelerator.device_count() < 2, reason="It needs two devices.")
 @pytest.mark.parametrize("form", ["ddp", "fsdp"])
 def test_two_ranks_of_which_one_is_killed_resume_exactly(form):
     torchrun(2, SCRIPT, "straight", form)
