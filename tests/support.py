@@ -1,10 +1,12 @@
 """Small real parts that many tests build on."""
 
+import gc
 import json
 import os
 import random
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +79,13 @@ def weights(trainer):
     return {key: value.clone() for key, value in trainer.state_dict()["models"]["main"].items()}
 
 
+def assert_freed(train):
+    """Call a function that returns a model which it has trained, and see its weights go."""
+    references = [weakref.ref(parameter) for parameter in train().parameters()]
+    gc.collect()
+    assert references and not any(reference() is not None for reference in references)
+
+
 def assert_same(left, right):
     """Nested tensors and numbers are equal, bit for bit."""
     torch.testing.assert_close(left, right, rtol=0, atol=0)
@@ -94,7 +103,8 @@ def signal_own_group(name):
 
 
 def child_environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **extra}
 
 
 def run_python(*arguments, check=True, timeout=200, **environment):

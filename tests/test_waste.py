@@ -13,7 +13,8 @@ from ppx_hooks import extensions as ext
 from ppx_hooks.distributed.topology import Ranks
 from ppx_hooks.reporting.reports import Reports
 from ppx_hooks.reporting.summaries import Summary, means
-from tests.support import make_loader, make_trainer
+from tests.step.compiling import only_tracing
+from tests.support import assert_freed, make_loader, make_trainer
 
 
 def test_the_graph_of_an_update_is_gone_before_the_next_forward_pass():
@@ -48,6 +49,27 @@ def test_an_output_that_nothing_reads_is_gone_before_the_backward_pass():
     weight.register_hook(lambda _: alive.append(sum(ref() is not None for ref in outputs)))
     trainer.run(make_loader())
     assert alive == [0, 0, 0]
+
+
+class InParts(ppx.Handler):
+    def backward(self, *args, **options):
+        return super().backward(*args, **options)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(("kind", "accumulate"), [(ppx.Handler, 1), (ppx.Handler, 2), (InParts, 1)])
+def test_a_model_is_freed_with_its_trainer(kind, accumulate, compiles, monkeypatch):
+    def train():
+        graphs = only_tracing(monkeypatch)
+        handler = kind(F.cross_entropy, accumulate=accumulate, compile=compiles)
+        usual = [ext.LogReport(), ext.Checkpoint(), ext.EMA(), ext.Recover()]
+        trainer = make_trainer(handler, evaluate=True, extensions=usual, max_epochs=1)
+        trainer.run(make_loader())
+        assert bool(graphs) == compiles
+        graphs.clear()
+        return trainer.models["main"]
+
+    assert_freed(train)
 
 
 @pytest.mark.parametrize("reader", ["extension", "predicate", "trigger", "log"])

@@ -14,7 +14,15 @@ from torch.utils.data import DataLoader
 import ppx_hooks as ppx
 from ppx_hooks import extensions as ext
 from tests.step.compiling import only_tracing
-from tests.support import Killed, assert_same, kill_at, make_loader, make_trainer, weights
+from tests.support import (
+    Killed,
+    assert_freed,
+    assert_same,
+    kill_at,
+    make_loader,
+    make_trainer,
+    weights,
+)
 from tests.trimming import parts
 from tests.trimming.parts import (
     LENGTHS,
@@ -249,6 +257,16 @@ def test_weights_in_bfloat16_are_checked_to_their_own_precision():
     assert trained(parts.gpt2().bfloat16(), batches_of(rows), trim=True).positions < 0.7 * PADDED
     batches = batches_of(rows, 6, left_padded)
     assert trained(parts.gpt2().bfloat16(), batches, trim=True).positions == PADDED
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_check_does_not_keep_the_model_alive(dtype):
+    def train():
+        model = parts.llama().to(dtype)
+        assert trained(model, batches_of(rows_of("causal")), trim=True).positions < PADDED
+        return model
+
+    assert_freed(train)
 
 
 def test_an_extension_that_reads_the_outputs_gets_those_of_its_batch(capsys):

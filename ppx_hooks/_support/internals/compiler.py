@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -103,9 +104,16 @@ class Guarded:
         # Dynamo keeps its graphs on the code object.
         code = function.__code__.replace()
         self._function = types.FunctionType(code, function.__globals__, function.__name__)
-        self._compiled = torch.compile(
-            self._function, backend=backend, fullgraph=whole, dynamic=False
-        )
+        # Dynamo holds a back end and its results until the process ends. Those hold the models, so
+        # this object owns them, and Dynamo gets weak references.
+        self._owned: list[Callable[..., Any]] = []
+        lent = self._lend(lambda graph, examples: self._lend(backend(graph, examples)))
+        self._compiled = torch.compile(self._function, backend=lent, fullgraph=whole, dynamic=False)
+
+    def _lend(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self._owned.append(function)
+        weak = weakref.proxy(function)
+        return lambda *args: weak(*args)
 
     def __call__(self, *args: Any) -> Any:
         """Run a graph whose guards pass, at a third of the cost of `compiling`.

@@ -116,7 +116,8 @@ class TrimCheck:
         self._types = {torch.float16 if has_tf32 else torch.float32}  # Those have one mantissa.
         self._output: Any = None
         self._layout: Layout = {}
-        self._draws = self._reads_padding = False
+        self._draws = False
+        self._reads_padding: list[bool] = []  # For each embedding that was watched.
         self._objections: dict[str, str | None] = {}
 
     def verdict(self, tries_head: bool) -> TrimVerdict | None:
@@ -185,7 +186,7 @@ class TrimCheck:
             why = self._difference(trial, restorer, len(cuts))
         except Exception as error:
             why = f"the model then fails ({self._of(error)})"
-        if why is None and trim and self._reads_padding:
+        if why is None and trim and any(self._reads_padding):
             why = "the loss has a gradient in the padding"
         if why is None:
             self._layout = restorer.layout
@@ -297,9 +298,13 @@ class TrimCheck:
         if not (torch.is_grad_enabled() and (paddings := self._sample.paddings_of(inputs[0]))):
             return None
 
+        # A hook that held `self` would close a cycle through the graph, which Python cannot
+        # collect, and so the model would never be freed.
+        found = self._reads_padding
+
         def note(gradient: Tensor) -> None:
             is_read = (gradient.abs() > 0).any(-1).cpu()
-            self._reads_padding |= all(is_read[padding].any() for padding in paddings)
+            found.append(all(is_read[padding].any() for padding in paddings))
 
         # The embedding may be frozen, and the model may add to its output in place.
         watched: Tensor = output.requires_grad_().clone()
