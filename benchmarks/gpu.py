@@ -148,7 +148,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=3600, help="the time for all rows")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument(
+        "--no-cudnn-attention",
+        action="store_true",
+        help="its plan for each new shape is kept, which favours the later rows",
+    )
     args, start = parser.parse_args(), time.monotonic()
+    if args.no_cudnn_attention:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if args.device == "sim":
         os.environ["TEST_DEVICE"] = "sim"
         import tests.device  # noqa: F401
