@@ -297,9 +297,10 @@ class ReplayCursor(RecordingCursor):
             raise PlaceNotFound(f"{name} gave other batches when its pass was read again", CURE)
         self._noisy = digests.differing_fields(old, new)
         if self._noisy:
+            # The labels of a batch or two can match by chance, so another order is not ruled out.
             warn_inexact(
-                f"{name} gave the same samples with other values when its pass was read again",
-                "Seed its augmentation.",
+                f"{name} gave other values for what seem the same samples when read again",
+                "Seed its augmentation and any shuffling.",
             )
         if count is None and record.ended:
             self._fetch_again(record, record.read)

@@ -171,7 +171,7 @@ def test_unseeded_augmentation_still_gives_every_sample_once(make):
         lambda: DataLoader(Samples(24), batch_sampler=parts.UnseededBatches()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*WebDataset gave other batches")
+@pytest.mark.filterwarnings("ignore:.*WebDataset gave other (batches|values)")
 def test_an_unseeded_order_resumes_only_between_epochs_and_a_trial_names_it(make):
     assert "only resume at the end of an epoch" in unseeded_order(make())
     train(make(), kill=7, epochs=3)
@@ -179,6 +179,20 @@ def test_an_unseeded_order_resumes_only_between_epochs_and_a_trial_names_it(make
     with pytest.raises(ValueError, match=r"gave other.*seed what"):
         train(make())
     assert sorted(train(make(), changed="adopt")) == list(range(24))
+
+
+@pytest.mark.parametrize("kill", [2, 3])
+@pytest.mark.filterwarnings("ignore:.*Seed its augmentation")
+def test_another_order_whose_first_labels_match_is_refused_by_its_second_batch(kill):
+    train(DataLoader(OfIndices(list(range(24))), 4), kill=kill)
+    with pytest.raises(ValueError, match="cannot be found"):
+        train(DataLoader(OfIndices([3, 4, 5, 6, 2, 1, 0, *range(7, 24)]), 4))
+
+
+def test_where_only_the_labels_match_the_warning_names_shuffling_too():
+    train(DataLoader(OfIndices(list(range(24))), 4), kill=2)
+    with pytest.warns(ppx.InexactResumeWarning, match="augmentation and any shuffling"):
+        train(DataLoader(OfIndices([*range(3, 24), 0, 1, 2]), 4))
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "in place", "chain", "torch buffer", "webdataset"])
