@@ -162,16 +162,21 @@ def test_unseeded_augmentation_still_gives_every_sample_once(make):
     assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24))
 
 
+def labelled_by_index(sample):
+    """With three classes, the labels of two shuffled batches would often match by chance."""
+    return sample[0], int(sample[0][0])
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: DataLoader(parts.UnseededOrder(), 4),
-        lambda: DataLoader(parts.web_dataset().shuffle(24), 4),
+        lambda: DataLoader(parts.web_dataset().map(labelled_by_index).shuffle(24), 4),
         lambda: StatefulDataLoader(parts.UnseededOrder(), 4),
         lambda: DataLoader(Samples(24), batch_sampler=parts.UnseededBatches()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*WebDataset gave other (batches|values)")
+@pytest.mark.filterwarnings("ignore:.*WebDataset gave other batches")
 def test_an_unseeded_order_resumes_only_between_epochs_and_a_trial_names_it(make):
     assert "only resume at the end of an epoch" in unseeded_order(make())
     train(make(), kill=7, epochs=3)
